@@ -1,0 +1,55 @@
+"""The input pipeline for JAX. Only `Infeed` needs JAX, which is imported when it is first named."""
+
+from typing import TYPE_CHECKING, Any
+
+from jaxfeed.api.batches import Batches
+from jaxfeed.api.dataset import Dataset
+from jaxfeed.api.joins import concatenate, mix, zip
+from jaxfeed.api.sources import arange, from_arrays, from_source, read_npy, read_tokens
+from jaxfeed.errors import ClosedError, DataError, Error, ExhaustedError, SpecError, StateError
+from jaxfeed.execution.rendezvous import Rendezvous
+from jaxfeed.execution.threads import Threads
+from jaxfeed.infeed import HOST
+from jaxfeed.rows.ragged import Ragged
+from jaxfeed.rows.spec import Spec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "HOST",
+    "Batches",
+    "ClosedError",
+    "DataError",
+    "Dataset",
+    "Error",
+    "ExhaustedError",
+    "Infeed",
+    "Ragged",
+    "Rendezvous",
+    "Spec",
+    "SpecError",
+    "StateError",
+    "Threads",
+    "arange",
+    "concatenate",
+    "from_arrays",
+    "from_source",
+    "mix",
+    "read_npy",
+    "read_tokens",
+    "zip",
+]
+
+if TYPE_CHECKING:
+    from jaxfeed.infeed.feed import Infeed
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name == "Infeed":
+            from jaxfeed.infeed.feed import Infeed
+
+            return Infeed
+        raise AttributeError(f"module 'jaxfeed' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

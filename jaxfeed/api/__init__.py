@@ -1,0 +1,1 @@
+"""The fluent classes and functions with which users build plans."""

@@ -1,0 +1,47 @@
+"""Plans whose items are batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.api.plan import Plan
+from jaxfeed.execution import threads
+from jaxfeed.execution.iterator import Iterator
+from jaxfeed.plan import maps
+from jaxfeed.plan.functions import Function
+
+
+class Batches(Plan):
+    """A sequence of batches. Iterate it for NumPy arrays, or give it to `Infeed`."""
+
+    def __iter__(self) -> Iterator:
+        return self.iterate()
+
+    def iterate(self, executor: threads.Threads | None = None) -> Iterator:
+        """Returns an iterator that computes ahead on `executor`, which never changes the data."""
+        return Iterator(self._node, threads.checked(executor))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """Computes one batch, or returns the `Batches` in a slice."""
+        return self._slice(index) if isinstance(index, slice) else self._item(index)
+
+    def map(
+        self, fn: Callable[[Any], Any], *, spec: Any = None, version: str | int | None = None
+    ) -> Batches:
+        """Applies a pure function to each whole batch. See `Dataset.map` for the options."""
+        return Batches(maps.MapBatches(self._node, Function.of("map", fn, spec, version)))
+
+    def random_map(
+        self,
+        fn: Callable[[Any, np.random.Generator], Any],
+        seed: int,
+        *,
+        spec: Any = None,
+        version: str | int | None = None,
+    ) -> Batches:
+        """Applies `fn(batch, generator)`, with a generator of its own for each batch and epoch."""
+        function = Function.of("random_map", fn, spec, version).seeded(seed)
+        return Batches(maps.MapBatches(self._node, function))

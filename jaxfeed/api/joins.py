@@ -1,0 +1,83 @@
+"""The functions that join plans."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxfeed.api.dataset import Dataset
+from jaxfeed.api.plan import Plan, node_of
+from jaxfeed.errors import SpecError
+from jaxfeed.plan import joins, mixing
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.stage import ENDLESS
+from jaxfeed.rows import tree
+
+
+def concatenate(parts: Iterable[Dataset]) -> Dataset:
+    """Returns all rows of each part in turn.
+
+    The parts must have the same structure and dtypes. Axes on which they differ become free.
+    """
+    nodes = _nodes(parts, "concatenate")
+    for number, node in enumerate(nodes[:-1]):
+        if node.length == ENDLESS:
+            warnings.warn(
+                f"concatenate: part {number} is endless, so the parts after it are never reached. "
+                "Bound it with take(n), or use mix.",
+                stacklevel=2,
+            )
+            break
+    joins.check_parts(nodes, "concatenate")
+    return Dataset(joins.Concatenate.of(nodes))
+
+
+def mix(
+    parts: Iterable[Dataset],
+    weights: Iterable[float] | Mapping[int, Iterable[float]],
+    seed: int = 0,
+    on_exhausted: str = "stop",
+) -> Dataset:
+    """Interleaves parts in exact proportions, keeping each part's rows in order.
+
+    Args:
+        parts: Have the same structure and dtypes.
+        weights: A share of the rows for each part, or a schedule, `{start_row: weights}`. Saved
+            state stays valid when a phase that it has not reached is added.
+        seed: Decides the pattern in which the parts take turns.
+        on_exhausted: `"stop"` ends the mix when a part has no row for its turn. `"continue"`
+            goes on with the others, so every row appears once.
+    """
+    nodes = _nodes(parts, "mix")
+    schedule = mixing.Schedule.of(weights, len(nodes), seed, on_exhausted)
+    joins.check_parts(nodes, "mix")
+    return Dataset(joins.Mix(nodes, schedule))
+
+
+def zip(tree_of_parts: Any) -> Dataset:
+    """Returns rows shaped like `tree_of_parts`, each holding one row of every part.
+
+    The finite parts must be equally long. A list of parts counts as a tuple.
+    """
+    if isinstance(tree_of_parts, list):
+        tree_of_parts = tuple(tree_of_parts)
+    structure, parts = tree.flatten(tree_of_parts)
+    nodes = _nodes(parts, "zip")
+    joins.zipped_length(structure, [node.length for node in nodes])
+    return Dataset(joins.Zip(nodes, structure))
+
+
+def _nodes(parts: Any, join: str) -> tuple[Node, ...]:
+    if isinstance(parts, Plan | Mapping) or not isinstance(parts, Iterable):
+        raise TypeError(f"{join} takes a list of parts, not {parts!r}. Write {join}([a, b]).")
+    parts = list(parts)
+    if not parts:
+        raise SpecError(f"{join} was given no parts. Pass at least one.")
+    for number, part in enumerate(parts):
+        if not isinstance(part, Dataset):
+            raise TypeError(
+                f"{join}: part {number} is a {type(part).__name__}, not a Dataset. Join before "
+                "batching, and wrap arrays with jf.from_arrays."
+            )
+    return tuple(map(node_of, parts))

@@ -1,0 +1,97 @@
+"""What Datasets and Batches have in common."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Self
+
+import numpy as np
+
+from jaxfeed import arguments
+from jaxfeed.execution.iterator import Iterator
+from jaxfeed.plan import ranges
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.request import INDEX_LIMIT, Context, Request
+from jaxfeed.plan.stage import ENDLESS, Stage
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array
+
+
+class Plan:
+    """An immutable description of a sequence. Every method returns a new plan."""
+
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Stage):
+            raise TypeError(
+                f"{type(self).__name__} is not built directly. Start from jf.from_arrays, "
+                "jf.from_source or one of the jf.read_* functions."
+            )
+        self._node = node
+
+    @property
+    def cardinality(self) -> int | float | None:
+        """The number of items: an int, `math.inf`, or `None` if it is unknown."""
+        return self._node.length
+
+    @property
+    def spec(self) -> Any:
+        """A tree of `Spec`s that describes one item. It may compute the first item to find out."""
+        return self._node.schema.spec_tree()
+
+    def __len__(self) -> int:
+        size = self.cardinality
+        if not isinstance(size, int):
+            raise TypeError(f"This plan's cardinality is {size}, so it has no len(). Use take(n).")
+        return size
+
+    def __bool__(self) -> bool:
+        return self.cardinality != 0
+
+    def __iter__(self) -> Iterator:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        names = [self._node.name]
+        stage: Stage = self._node
+        while len(stage.parents) == 1:
+            stage = stage.parents[0]
+            names.append(stage.name)
+        return f"<jaxfeed.{type(self).__name__}: {' > '.join(reversed(names))}>"
+
+    def repeat(self, n: int | None = None) -> Self:
+        """Makes `n` passes, or passes without end. Each is a new epoch for earlier shuffles."""
+        count = ENDLESS if n is None else arguments.integer("repeat's count", n, 0)
+        return type(self)(ranges.Repeat.of(self._node, count))
+
+    def take(self, n: int) -> Self:
+        """Keeps the first `n` items: the same ones in every epoch."""
+        return self._slice(slice(arguments.integer("take's count", n, 0)))
+
+    def skip(self, n: int) -> Self:
+        """Leaves out the first `n` items: the same ones in every epoch."""
+        return self._slice(slice(arguments.integer("skip's count", n, 0), None))
+
+    def _slice(self, bounds: slice) -> Self:
+        return type(self)(ranges.Slice.of(self._node, bounds))
+
+    def _item(self, index: Any) -> Any:
+        number = arguments.integer("An index", index)
+        self._check_range(number, number)
+        found = self._read(np.array([number]))
+        return self._node.schema.structure.build([columns.leaves(column)[0] for column in found])
+
+    def _check_range(self, lowest: int, highest: int) -> None:
+        if lowest < 0:
+            raise IndexError(f"Index {lowest} is out of range. Count from 0; the last is len - 1.")
+        if highest >= (size := min(self._node.length, INDEX_LIMIT)):
+            raise IndexError(f"Index {highest} is out of range: it must be below {size}.")
+
+    def _read(self, index: Array) -> list[Column]:
+        with contextlib.closing(Context()) as context:
+            return self._node.read(Request.of(index, context))
+
+
+def node_of(plan: Plan) -> Node:
+    """Gives the rest of the library the node behind a plan."""
+    return plan._node

@@ -1,0 +1,61 @@
+"""The functions that plans start from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jaxfeed import arguments
+from jaxfeed.api.dataset import Dataset
+from jaxfeed.rows.spec import Schema
+from jaxfeed.sources import array_files, memory
+from jaxfeed.sources.paths import Paths
+
+
+def from_arrays(tree: Any) -> Dataset:
+    """Returns the rows along axis 0 of a tree of columns.
+
+    A column is an array, a list or a `Ragged`. Arrays are not copied, so leave them unchanged.
+    """
+    return Dataset(memory.Arrays.of(tree))
+
+
+def arange(n: int) -> Dataset:
+    """Returns the int64 rows 0 to `n - 1`, in constant memory."""
+    return Dataset(memory.Range(arguments.integer("arange's n", n, 0)))
+
+
+def from_source(obj: Any, spec: Any = None, *, version: str | int | None = None) -> Dataset:
+    """Returns the rows of anything with `__len__` and `__getitem__`.
+
+    Args:
+        obj: Is indexed with Python ints, from several threads at once unless the executor is
+            `Threads(0)` or `Threads(1)`.
+        spec: A tree of `Spec`s. Without it, dtype and rank come from the first row.
+        version: Identifies the data in saved state, in place of a sample of its first row.
+    """
+    if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
+        raise TypeError(
+            f"from_source needs __len__ and __getitem__, which {type(obj).__name__} lacks. Give "
+            "an iterable of batches straight to Infeed."
+        )
+    declared = None if spec is None else Schema.of(spec)
+    return Dataset(memory.Indexable(obj, len(obj), declared, arguments.version(version)))
+
+
+def read_tokens(paths: Paths, *, dtype: Any, length: int) -> Dataset:
+    """Returns rows of `length` consecutive tokens from memory-mapped files.
+
+    No row spans two files. The tokens after a file's last whole row are left out, and counted in
+    `stats()["unused_tokens"]`.
+
+    Args:
+        paths: A path, a pattern or a list of them, naming raw binary or `.npy` files.
+        dtype: The type of a token in the files, and in the rows.
+        length: The tokens in a row.
+    """
+    return Dataset(array_files.tokens(paths, dtype, arguments.integer("length", length, 1)))
+
+
+def read_npy(paths: Paths) -> Dataset:
+    """Returns the rows along axis 0 of memory-mapped `.npy` files: a path, a pattern or a list."""
+    return Dataset(array_files.npy(paths))

@@ -1,0 +1,1 @@
+"""Runs plans: executors, the rendezvous that orders their results, and iterators."""

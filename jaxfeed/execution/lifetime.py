@@ -1,0 +1,59 @@
+"""Starts and ends the library's threads, also for owners that were never closed."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+
+# Python cannot stop a thread that is inside a user's function. One that takes longer than this is
+# left to end when the function returns, so that closing and Ctrl-C never hang.
+PATIENCE_SECONDS = 1.5
+
+
+class Thread(threading.Thread):
+    """A daemon, so that a stuck function cannot keep the process alive."""
+
+    def __init__(self, role: str, target: Callable[[], None]) -> None:
+        super().__init__(name=f"jaxfeed-{role}", target=target, daemon=True)
+
+
+def deadline() -> float:
+    return time.monotonic() + PATIENCE_SECONDS
+
+
+def join(threads: Iterable[Thread], until: float) -> None:
+    for thread in threads:
+        if thread is not threading.current_thread() and thread.ident is not None:
+            thread.join(max(until - time.monotonic(), 0))
+            if thread.is_alive():
+                logging.getLogger("jaxfeed").info("%s is still busy; not waiting.", thread.name)
+
+
+class Guard:
+    """Calls `close` once: when asked, when `owner` is collected, or at exit."""
+
+    def __init__(self, owner: object, close: Callable[[], None]) -> None:
+        self._close = close
+        self._finalizer = weakref.finalize(owner, self._collected)
+        self._finalizer.atexit = False
+        # Exit hooks run latest first, so this one runs before JAX tears down its backends.
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        if self._finalizer.detach():
+            self._finish()
+
+    def _collected(self) -> None:
+        if isinstance(threading.current_thread(), Thread):
+            # The collector can interrupt one of our threads while it holds a lock that we need.
+            Thread("close", self._finish).start()
+        else:
+            self._finish()
+
+    def _finish(self) -> None:
+        atexit.unregister(self.close)
+        self._close()

@@ -1,0 +1,26 @@
+"""The contract between an iterator and whatever produces its items."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
+
+# An item, the position after it, and what was left out on the way to it.
+Delivery: TypeAlias = tuple[Any, Any, "collections.Counter[str] | None"]
+
+# Turns an item's leaves into what is delivered. It runs where the item is computed.
+Finish: TypeAlias = Callable[[Sequence[Any]], Any]
+
+
+class Reader(Protocol):
+    """Produces items from one position on. After an error it is closed, not read again."""
+
+    def read(self) -> Delivery | None:
+        """Returns the next item, or `None` at the end."""
+
+    def stop(self) -> None:
+        """Wakes a blocked `read` and tells all work to end. Any thread may call it."""
+
+    def close(self, until: float) -> None:
+        """Stops, waits for threads until the monotonic time `until`, and frees everything."""

@@ -1,0 +1,139 @@
+"""The executor that computes on threads of this process."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import queue
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from jaxfeed import arguments
+from jaxfeed.errors import ClosedError
+from jaxfeed.execution import lifetime
+from jaxfeed.execution.rendezvous import Rendezvous
+
+_MOST_DEFAULT_THREADS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Threads:
+    """Computes batches on threads. It holds none itself, so many iterators may share one.
+
+    Attributes:
+        n: The number of threads; with 0, the caller's own thread computes. The default starts
+            with one and adds another whenever the consumer has to wait, up to the usable cores.
+        memory: The most bytes to compute ahead. The next batch is computed whatever its size.
+    """
+
+    n: int | None = None
+    memory: int = dataclasses.field(default=1 << 30, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.n is not None:
+            arguments.integer("The number of threads", self.n, 0)
+        arguments.integer("memory", self.memory, 0)
+
+
+def checked(executor: Any) -> Threads:
+    if executor is None:
+        return Threads()
+    if not isinstance(executor, Threads):
+        raise TypeError(f"executor is {executor!r}. Pass jf.Threads(n), or None for the default.")
+    return executor
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Pool:
+    """The threads of one run. Jobs start in the order submitted, and are collected by key.
+
+    One thread submits and collects; any thread may close.
+    """
+
+    def __init__(self, executor: Threads) -> None:
+        default = min(_usable_cores(), _MOST_DEFAULT_THREADS)
+        self._most = default if executor.n is None else executor.n
+        self.size = 1 if executor.n is None else executor.n
+        self._memory = executor.memory
+        self._reserved: dict[Hashable, int] = {}
+        self._deferred: dict[Hashable, Callable[[], Any]] = {}
+        self._jobs: queue.SimpleQueue[tuple[Hashable, Callable[[], Any]] | None]
+        self._jobs = queue.SimpleQueue()
+        self._results = Rendezvous()
+        self._threads: list[lifetime.Thread] = []
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether a job of this size may be submitted ahead of need."""
+        # Two spare jobs keep every thread busy while the consumer works through a result.
+        return (
+            self.size > 0
+            and len(self._reserved) < self.size + 2
+            and sum(self._reserved.values()) + nbytes <= self._memory
+        )
+
+    def submit(self, key: Hashable, job: Callable[[], Any], nbytes: int) -> None:
+        self._reserved[key] = nbytes
+        if self.size == 0:
+            self._deferred[key] = job
+            return
+        with self._lock:
+            if self._closed:
+                raise _closed()
+            self._jobs.put((key, job))
+            while len(self._threads) < min(self.size, len(self._reserved)):
+                self._threads.append(lifetime.Thread("worker", self._work))
+                self._threads[-1].start()
+
+    def collect(self, key: Hashable) -> Any:
+        """Returns a job's result. If interrupted, it can be called again."""
+        if key in self._deferred:
+            result = self._deferred[key]()
+            del self._deferred[key]
+        else:
+            if self.size < self._most and len(self._reserved) > 1:
+                self.size += key not in self._results.pending()
+            result, error = self._results.recv(key)
+            if error is not None:
+                raise error
+        del self._reserved[key]
+        return result
+
+    def stop(self) -> None:
+        """Wakes the collector and tells the threads to end."""
+        with self._lock:
+            self._closed = True
+            for _ in self._threads:
+                self._jobs.put(None)
+        self._results.abort(_closed())
+
+    def join(self, until: float) -> None:
+        lifetime.join(self._threads, until)
+
+    def _work(self) -> None:
+        while (entry := self._jobs.get()) is not None:
+            if not self._closed:
+                self._run(*entry)
+            del entry
+
+    def _run(self, key: Hashable, job: Callable[[], Any]) -> None:
+        outcome: tuple[Any, BaseException | None]
+        try:
+            outcome = job(), None
+        except BaseException as error:
+            outcome = None, error
+        try:
+            self._results.send(key, outcome)
+        except ClosedError:
+            return
+
+
+def _closed() -> ClosedError:
+    return ClosedError("The iterator was closed.")

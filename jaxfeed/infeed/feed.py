@@ -1,0 +1,157 @@
+"""The iterator whose batches are on the devices."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxfeed import arguments
+from jaxfeed.api.batches import Batches
+from jaxfeed.api.plan import Plan, node_of
+from jaxfeed.errors import SpecError
+from jaxfeed.execution import lifetime, threads
+from jaxfeed.execution.iterator import Iterator
+from jaxfeed.execution.reader import Reader
+from jaxfeed.execution.run import Run
+from jaxfeed.execution.units import UnitReader
+from jaxfeed.infeed.foreign import Foreign
+from jaxfeed.infeed.link import Link
+from jaxfeed.infeed.on_device import OnDevice
+from jaxfeed.infeed.placement import Placement
+from jaxfeed.infeed.ring import Ring
+from jaxfeed.infeed.shardings import Shardings
+from jaxfeed.infeed.transfers import Transfers
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.stage import NoRowsError
+
+
+class Infeed(Iterator):
+    """Yields batches as global `jax.Array`s, moving the next ones while the step runs.
+
+    Its state is what has been consumed, whatever has been read ahead. The mesh and the 64-bit
+    mode in force when it is built apply for its whole life.
+
+    Args:
+        batches: `Batches`, or any iterable of trees of arrays, such as a PyTorch `DataLoader`.
+        sharding: A `Sharding`, `Format`, `Device` or `jf.HOST`, or a tree prefix of them. By
+            default, rows are split over all devices and scalars are replicated.
+        executor: Computes `Batches`.
+        prefetch: How many batches to keep on the devices ahead of the consumer.
+        on_device: A function of the batch, jitted and applied to each. Fields that stay on the
+            host go around it.
+        seed: If given, `on_device` is called as `fn(batch, key)`, with a key for each step.
+        local: Whether each host's iterable supplies only its own rows. One host ignores it.
+        spec: For an iterable, a tree of `Spec`s that describes a batch and may have free axes.
+            Without it, the first batch decides.
+    """
+
+    def __init__(
+        self,
+        batches: Batches | Iterable[Any],
+        sharding: Any = None,
+        *,
+        executor: threads.Threads | None = None,
+        prefetch: int = 2,
+        on_device: Callable[..., Any] | None = None,
+        seed: int | None = None,
+        local: bool | None = None,
+        spec: Any = None,
+    ) -> None:
+        _check_input(batches, spec)
+        plan = node_of(batches) if isinstance(batches, Batches) else None
+        super().__init__(plan, threads.checked(executor))
+        self._depth = arguments.integer("prefetch", prefetch, 0)
+        if on_device is not None:
+            arguments.function("on_device", on_device)
+        if seed is not None:
+            seed = arguments.integer("seed", seed)
+            if on_device is None:
+                raise SpecError(f"seed={seed} is only for on_device. Seed the plan's own stages.")
+        self._given = Shardings(sharding)
+        self._on_device = OnDevice(on_device, seed, self._given.x64)
+        self._link = Link(self._given)
+        self._foreign: Foreign | None = None
+        if plan is None:
+            self._foreign_ring = Ring(self._link)
+            self._foreign = Foreign(batches, spec, self._given, self._foreign_ring)
+        elif plan.length:
+            _ = self._placement  # refuses now the forms that cannot be sharded
+
+    @lazy
+    def specs(self) -> list[Any]:
+        """Every form that a batch can take, as trees of `jax.ShapeDtypeStruct` with shardings.
+
+        A field that stays on the host is described by a `jf.Spec`. For an iterable with no `spec=`,
+        this waits for the first batch.
+        """
+        try:
+            placement = self._placement
+        except NoRowsError:
+            return []
+        return [self._on_device.describe(placement, structs) for structs in placement.structs()]
+
+    def skip(self, n: int) -> None:
+        """Moves past the next `n` batches. Those of a live input are read and thrown away."""
+        if self._plan is not None:
+            super().skip(n)
+            return
+        for _ in zip(range(arguments.integer("The number to skip", n, 0)), self, strict=False):
+            self._delivered -= 1
+
+    def stats(self) -> dict[str, Any]:
+        """Adds `route`, which is `"dma"` or `"plain"`, and for the latter `route_reason`."""
+        reason = self._link.refusal
+        route = {"route": "dma"} if reason is None else {"route": "plain", "route_reason": reason}
+        return super().stats() | route
+
+    def close(self) -> None:
+        super().close()
+        if self._foreign is not None:
+            self._foreign.close(lifetime.deadline())
+
+    @lazy
+    def _placement(self) -> Placement:
+        if self._foreign is not None:
+            return self._foreign.placement()
+        plan = self._stateful()
+        return Placement(plan.schema.spec_tree(), plan.forms(0, plan.length), self._given)
+
+    def _open(self) -> Reader:
+        if self._foreign is not None:
+            return Transfers(self._foreign, self._link, self._foreign_ring, self._depth)
+        placement, ring = self._placement, Ring(self._link)
+
+        def prepare(leaves: Sequence[Any]) -> Any:
+            return placement, placement.prepare(leaves, ring)
+
+        staged = UnitReader(self._stateful(), self._step, Run(self._executor, ring), prepare)
+        return Transfers(staged, self._link, ring, self._depth)
+
+    def _hand_over(self, item: Any) -> Any:
+        return self._on_device.apply(self._placement, item, self._step)
+
+    def _fail(self, error: BaseException) -> None:
+        # A live input cannot be read again, so Ctrl-C must leave its batches in flight.
+        if self._foreign is None or isinstance(error, Exception):
+            super()._fail(error)
+
+
+def _check_input(batches: Any, spec: Any) -> None:
+    if isinstance(batches, Batches):
+        if spec is not None:
+            raise SpecError("Infeed's spec= is for other iterables; Batches know their own.")
+    elif isinstance(batches, Plan):
+        raise TypeError(
+            f"Infeed takes batches, but {batches!r} holds rows. Call .batch(size) on it; if each "
+            "row is a batch already, pass iter(rows)."
+        )
+    elif (
+        isinstance(batches, Mapping | str | bytes)
+        or hasattr(batches, "__array__")
+        or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__"))
+    ):
+        raise TypeError(
+            f"Infeed takes Batches or an iterable of batches, not {reprlib.repr(batches)}. For "
+            "arrays, pass jf.from_arrays(arrays).batch(size); for a generator function, call it."
+        )

@@ -1,0 +1,45 @@
+"""Staging memory that a device can read by DMA."""
+
+from __future__ import annotations
+
+import mmap
+import threading
+
+from jaxfeed.execution.arena import Arena, Block
+from jaxfeed.infeed.link import Link
+
+
+class Ring(Arena):
+    """An arena of registered blocks, which rows are gathered into and devices read from.
+
+    A transfer holds its views until it has finished, so a block comes round again only then.
+    """
+
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self._link = link
+        self._registry_lock = threading.Lock()
+        self._registered: dict[int, Block] = {}  # keeps a block mapped while it is registered
+
+    def _create(self, size: int) -> Block:
+        if self._link.refusal is not None:
+            return super()._create(size)
+        # Shared pages are not copied on write, so a fork elsewhere in the program cannot part the
+        # pages that we write from those that the device reads.
+        block = Block(-1, size, flags=mmap.MAP_SHARED)
+        with self._registry_lock:
+            if not self._closed and self._link.register(block):
+                self._registered[id(block)] = block
+        return block
+
+    def _discard(self, block: Block) -> None:
+        with self._registry_lock:
+            if self._registered.pop(id(block), None) is not None:
+                self._link.unregister(block)
+
+    def close(self) -> None:
+        """Unregisters every block. No transfer may be in flight."""
+        super().close()
+        with self._registry_lock:
+            while self._registered:
+                self._link.unregister(self._registered.popitem()[1])

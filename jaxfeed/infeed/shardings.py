@@ -1,0 +1,140 @@
+"""Works out where each leaf of a batch goes, and whether its shape can go there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.experimental.layout import Format
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from jaxfeed.errors import SpecError
+from jaxfeed.infeed import HOST
+from jaxfeed.rows import tree
+from jaxfeed.rows.spec import Shape
+
+KeyPath: TypeAlias = tuple[Any, ...]
+
+
+def key_of(entry: Any) -> Any:
+    """Returns the dict key, position or attribute name in one entry of a JAX key path."""
+    return next(getattr(entry, name) for name in ("key", "idx", "name") if hasattr(entry, name))
+
+
+def path_text(path: KeyPath) -> str:
+    attribute = jax.tree_util.GetAttrKey
+    return "".join(str(e) if isinstance(e, attribute) else tree.subscript(key_of(e)) for e in path)
+
+
+def _is_entry(value: Any) -> bool:
+    kinds = (Sharding, Format, PartitionSpec, jax.Device)
+    return value is None or value is HOST or isinstance(value, kinds)
+
+
+class Shardings:
+    """An `Infeed`'s `sharding` argument, with the thread's mesh and 64-bit mode at that moment."""
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        self.x64 = bool(jax.enable_x64.value)
+        self._ambient = jax.sharding.get_mesh()
+        self._entries = jax.tree.flatten_with_path(given, is_leaf=_is_entry)[0]
+        for path, entry in self._entries:
+            if not _is_entry(entry):
+                raise TypeError(
+                    f"sharding{path_text(path)} is {entry!r}. Pass a Sharding, a Format, a Device "
+                    "or jf.HOST, or a tree of them."
+                )
+            if isinstance(entry, PartitionSpec) and self._ambient.empty:
+                raise SpecError(
+                    f"sharding{path_text(path)} is {entry}, which names no mesh. Pass "
+                    f"NamedSharding(mesh, {entry}), or call jax.set_mesh first."
+                )
+
+    def any_device(self) -> Any:
+        """Returns one of the local devices that batches will go to."""
+        chosen = [entry for _, entry in self._entries if entry is not HOST] or [None]
+        sharding, _ = self.resolve(chosen[0], rank=0, row_axis=0)
+        return min(sharding.addressable_devices or jax.local_devices(), key=lambda d: d.id)
+
+    def entries_for(self, paths: Sequence[KeyPath]) -> list[Any]:
+        """Returns the entry that covers each leaf. Lists and tuples stand in for one another."""
+        found, used = [], set()
+        for path in paths:
+            node, depth = self._given, 0
+            while not _is_entry(node):
+                try:
+                    node = _child(node, path, depth)
+                except (LookupError, AttributeError, TypeError):
+                    raise SpecError(
+                        f"sharding has no entry for batch{path_text(path)}. Add one (jf.HOST "
+                        "leaves it on the host), or pass one sharding for the whole batch."
+                    ) from None
+                depth += 1
+            found.append(node)
+            used.add(path[:depth])
+        if len(used) < sum(entry is not None for _, entry in self._entries):
+            covered = {path_text(path) for path in used}
+            spare = [path_text(p) for p, _ in self._entries if path_text(p) not in covered]
+            raise SpecError(
+                f"sharding{spare[-1]} matches no field of the batch, which has "
+                f"{', '.join('batch' + path_text(path) for path in paths)}. Remove that entry."
+            )
+        return found
+
+    def resolve(self, entry: Any, rank: int, row_axis: int) -> tuple[Sharding, Format | None]:
+        """Returns a leaf's sharding, and the format to give it on the device if it has one."""
+        if isinstance(entry, Format):
+            sharding, _ = self.resolve(entry.sharding, rank, row_axis)
+            return sharding, None if entry.layout is None else Format(entry.layout, sharding)
+        if isinstance(entry, Sharding):
+            return entry, None
+        if isinstance(entry, PartitionSpec):
+            return NamedSharding(self._ambient, entry), None
+        if entry is not None:
+            return SingleDeviceSharding(entry), None
+        mesh = Mesh(np.array(jax.devices()), ("data",)) if self._ambient.empty else self._ambient
+        axes = [*[None] * row_axis, mesh.axis_names] if rank > row_axis else []
+        return NamedSharding(mesh, PartitionSpec(*axes)), None
+
+
+def _child(node: Any, path: KeyPath, depth: int) -> Any:
+    key = key_of(path[depth])
+    if isinstance(node, Mapping) or isinstance(key, int):
+        return node[key]
+    return getattr(node, key)
+
+
+def check_fits(name: str, shape: Shape, sharding: Sharding, row_axis: int) -> None:
+    """Raises unless `sharding` can split every known axis of `shape` evenly."""
+    if not isinstance(sharding, NamedSharding):
+        if None not in shape:
+            try:
+                sharding.shard_shape(tuple(size or 0 for size in shape))
+            except (ValueError, AssertionError) as error:
+                raise SpecError(f"{name}: {shape} cannot take {sharding}. {error}") from None
+        return
+    if len(sharding.spec) > len(shape):
+        what = f"has shape {shape}, too few axes" if shape else "is a scalar, with no axis"
+        raise SpecError(
+            f"{name} {what} for {sharding.spec}. Give this field a sharding of its own, such as "
+            "NamedSharding(mesh, P()) to replicate it."
+        )
+    for axis, (size, entry) in enumerate(zip(shape, sharding.spec, strict=False)):
+        names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+        parts = math.prod(sharding.mesh.shape[mesh_axis] for mesh_axis in names)
+        if size is None or size % parts == 0:
+            continue
+        over = f"{parts} devices on axis " + " x ".join(f'"{mesh_axis}"' for mesh_axis in names)
+        if axis == row_axis:
+            raise SpecError(
+                f"{name}: {size} rows do not divide over {over}. Use a batch size that is a "
+                f'multiple of {parts}, and remainder="drop" or "pad" for a short last batch.'
+            )
+        raise SpecError(
+            f"{name}: the {size} entries of axis {axis} do not divide over {over}. Pad or crop "
+            f"that axis to a multiple of {parts}, or leave it unsharded."
+        )

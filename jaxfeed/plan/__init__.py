@@ -1,0 +1,1 @@
+"""Plan nodes: immutable, random-access descriptions of which rows come in which order."""

@@ -1,0 +1,125 @@
+"""A user's function as a stage applies it: to each row, to whole columns, or to each batch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxfeed import arguments
+from jaxfeed.errors import SpecError
+from jaxfeed.plan import randomness
+from jaxfeed.rows import collate, columns, leaves, tree
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Field, Schema, Spec
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """A function with the options that every stage which takes one accepts.
+
+    Attributes:
+        operation: The method that was given the function.
+        declared: The schema from `spec=`.
+        seed: Set if the function takes a generator as its second argument.
+    """
+
+    operation: str
+    call: Callable[..., Any]
+    declared: Schema | None
+    version: str | None
+    seed: int | None = None
+
+    @classmethod
+    def of(cls, operation: str, call: Any, spec: Any, version: Any) -> Function:
+        arguments.function(operation, call)
+        declared = None if spec is None else Schema.of(spec)
+        return cls(operation, call, declared, arguments.version(version))
+
+    def seeded(self, seed: Any) -> Function:
+        return dataclasses.replace(self, seed=arguments.integer("seed", seed))
+
+    def __str__(self) -> str:
+        inner = getattr(self.call, "func", self.call)  # looks inside functools.partial
+        return f"{self.operation}({getattr(inner, '__name__', type(inner).__name__)})"
+
+    def facts(self) -> dict[str, Any]:
+        return {"structure": self.operation, "versions": self.version, "seeds": self.seed}
+
+    def on(self, rows: list[Any], stage: int, epochs: Array, index: Array) -> Callable[[int], Any]:
+        """Returns a function that gives the result for one of `rows`, by its number."""
+        call = self.call
+        if self.seed is None:
+            return lambda row: call(rows[row])
+        base = randomness.key("random_map", self.seed, stage)
+        generator_of = randomness.generators(base, epochs, index)
+        return lambda row: call(rows[row], generator_of(row))
+
+
+def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
+    """Returns columns as the rows that users see."""
+    if schema.structure.kind is None:
+        return columns.leaves(found[0])
+    return list(map(schema.structure.build, zip(*map(columns.leaves, found), strict=True)))
+
+
+def columns_tree(schema: Schema, found: list[Column]) -> Any:
+    """Returns columns as the tree that users see."""
+    return schema.structure.build(list(map(columns.presented, found, schema.fields)))
+
+
+def infer_from_columns(result: Any) -> Schema:
+    """Returns the schema of the rows in what a batched function returned."""
+    structure, values = tree.flatten(result)
+    fields = []
+    for path, value in zip(structure.paths(), values, strict=True):
+        _, spec = leaves.to_column(value, "result" + path)
+        free = None if spec.shape is None else [None] * len(spec.shape)
+        fields.append(Field(path, Spec(free, spec.dtype), guessed=spec.is_fixed))
+    return Schema.of(structure.build(fields))
+
+
+def checked_columns(schema: Schema, result: Any, count: int) -> list[Column]:
+    """Returns the columns in what a batched function returned for `count` rows."""
+    found = []
+    for field, value in zip(schema.fields, collate.flatten_row(schema, result), strict=True):
+        name, hint = "result" + field.path, collate.hint(field)
+        if isinstance(value, list):
+            rows = [leaves.conform(row, field.spec, name, hint) for row in value]
+            column = columns.from_rows(rows) if rows else rows
+        else:
+            column, spec = leaves.to_column(value, name)
+            if spec.dtype != field.spec.dtype:
+                raise leaves.wrong_dtype(name, spec.dtype, field.spec, hint)
+            if isinstance(column, np.ndarray) and column.dtype != field.spec.storage:
+                column = column.astype(field.spec.storage)
+        if len(column) != count:
+            raise SpecError(
+                f"{name} has {len(column)} rows, but the function was given {count}. With "
+                "batched=True, return one row for each row."
+            )
+        if (row := columns.first_misfit(column, field.spec)) is not None:
+            shape = columns.row_shape(column, row)
+            raise leaves.wrong_shape(f"A row of {name}", shape, field.spec, hint)
+        found.append(column)
+    return found
+
+
+def differing_fields(schema: Schema, one: list[Column], other: list[Column]) -> Iterator[str]:
+    """Yields the path of each field whose rows differ by more than rounding."""
+    for field, ours, theirs in zip(schema.fields, one, other, strict=True):
+        if not all(map(_close, columns.arrays(ours), columns.arrays(theirs))):
+            yield field.path
+
+
+def _close(one: Array, other: Array) -> bool:
+    if one.shape != other.shape:
+        return False
+    if one.dtype.kind not in "fc" and not one.dtype.name.startswith(("bfloat", "float")):
+        return bool(np.array_equal(one, other, equal_nan=one.dtype.kind in "mM"))
+    # A matrix product may sum in another order when it is given more rows.
+    one, other = one.astype(np.complex128), other.astype(np.complex128)
+    scale = np.abs(one[np.isfinite(one)]).max(initial=0)
+    return bool(np.allclose(one, other, rtol=0, atol=scale / 100 + 1e-12, equal_nan=True))

@@ -1,0 +1,175 @@
+"""Nodes that put several parts end to end, side by side, or in a mixture."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.errors import SpecError
+from jaxfeed.plan import mixing
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.node import Node, Route, groups, read_routes
+from jaxfeed.plan.request import INDEX_LIMIT, Request
+from jaxfeed.plan.stage import ENDLESS, NoRowsError, Stage
+from jaxfeed.rows import spec, tree
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Schema
+
+
+def common_schema(parts: Sequence[Stage], by: str) -> Schema:
+    """Returns the schema that admits every part's rows. An empty part need not know its own."""
+    schemas = {}
+    for number, part in enumerate(parts):
+        try:
+            schemas[number] = part.schema
+        except NoRowsError:
+            if number == len(parts) - 1 and not schemas:
+                raise
+    return spec.joined(schemas, by)
+
+
+def check_parts(parts: Sequence[Stage], by: str) -> None:
+    with contextlib.suppress(NoRowsError):
+        common_schema(parts, by)
+
+
+def zipped_schema(structure: tree.Structure, parts: Sequence[Stage]) -> Schema:
+    return Schema.of(structure.build([part.schema.field_tree() for part in parts]))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Join(Node):
+    parts: tuple[Node, ...]
+
+    @property
+    def parents(self) -> Sequence[Node]:
+        return self.parts
+
+    def _within_pass(self, request: Request) -> Request:
+        """Tells endless parts that a finite join reads only so far in each pass."""
+        return request if self.length == ENDLESS else request.but(reach=self.length)
+
+
+class _Choice(_Join):
+    """A join in which each row comes from one part."""
+
+    def find_schema(self) -> Schema:
+        return common_schema(self.parts, self.name)
+
+    def locate(self, index: Array) -> tuple[Array, Array]:
+        """Returns the part that each position reads, and the row of that part."""
+        raise NotImplementedError
+
+    def routes(self, request: Request) -> list[Route]:
+        part_of, index = self.locate(request.index)
+        request = self._within_pass(request)
+        return [
+            Route(self.parts[part], request.select(rows, index=index[rows]), rows)
+            for part, rows in groups(part_of)
+        ]
+
+    def read(self, request: Request) -> list[Column]:
+        return read_routes(self.routes(request), request)
+
+
+class Concatenate(_Choice):
+    name = "concatenate"
+
+    @classmethod
+    def of(cls, parts: Sequence[Node]) -> Concatenate:
+        nested = (part.parts if isinstance(part, cls) else (part,) for part in parts)
+        return cls(tuple(itertools.chain.from_iterable(nested)))
+
+    @lazy
+    def _bounds(self) -> list[int]:
+        return [0, *itertools.accumulate(part.length for part in self.parts)]
+
+    @lazy
+    def _starts(self) -> Array:
+        return np.array([start for start in self._bounds[:-1] if start < INDEX_LIMIT], np.int64)
+
+    def find_length(self) -> int:
+        return self._bounds[-1]
+
+    def locate(self, index: Array) -> tuple[Array, Array]:
+        part_of = np.searchsorted(self._starts, index, side="right") - 1
+        return part_of, index - self._starts[part_of]
+
+    def parent_reaches(self, reach: int) -> list[int]:
+        return [reach - start if reach > start else 0 for start in self._bounds[:-1]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mix(_Choice):
+    name = "mix"
+    schedule: mixing.Schedule
+
+    @lazy
+    def _timeline(self) -> mixing.Timeline:
+        return mixing.Timeline(self.schedule, [part.length for part in self.parts])
+
+    @lazy
+    def has_schedule(self) -> bool:
+        return len(self.schedule.phases) > 1 or any(part.has_schedule for part in self.parts)
+
+    def find_length(self) -> int:
+        return self._timeline.length
+
+    def locate(self, index: Array) -> tuple[Array, Array]:
+        return self._timeline.locate(index)
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return self.schedule.facts(reach)
+
+    def parent_reaches(self, reach: int) -> list[int]:
+        return self._timeline.counts(reach)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Zip(_Join):
+    name = "zip"
+    structure: tree.Structure
+
+    def find_length(self) -> int:
+        return zipped_length(self.structure, [part.length for part in self.parts])
+
+    def find_schema(self) -> Schema:
+        return zipped_schema(self.structure, self.parts)
+
+    @lazy
+    def _owners(self) -> list[tuple[int, int]]:
+        """The part that holds each column, and the column's number there."""
+        counts = (len(part.schema.fields) for part in self.parts)
+        return [(part, column) for part, count in enumerate(counts) for column in range(count)]
+
+    def routes(self, request: Request) -> list[Route]:
+        return super().routes(self._within_pass(request))
+
+    def read(self, request: Request) -> list[Column]:
+        wanted = [self._owners[column] for column in request.wanted(len(self._owners))]
+        found: dict[tuple[int, int], Column] = {}
+        for number, route in enumerate(self.routes(request)):
+            if own := tuple(column for part, column in wanted if part == number):
+                answer = route.parent.read(route.request.but(columns=own))
+                found.update(zip([(number, column) for column in own], answer, strict=True))
+        return [found[owner] for owner in wanted]
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {"structure": self.structure.paths()}
+
+
+def zipped_length(structure: tree.Structure, lengths: Sequence[int]) -> int:
+    shortest = min(lengths)
+    paths = structure.paths()
+    for path, length in zip(paths, lengths, strict=True):
+        if length not in (shortest, ENDLESS):
+            raise SpecError(
+                f"zip: parts{path} has {length} rows, but parts{paths[lengths.index(shortest)]} "
+                f"has {shortest}. Cut the longer with take({shortest}), or repeat() the shorter."
+            )
+    return shortest

@@ -1,0 +1,186 @@
+"""Nodes that compute new items from their parent's, one for one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.errors import SpecError
+from jaxfeed.plan import functions
+from jaxfeed.plan.functions import Function
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.node import Unary, each_row
+from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.stage import Form, Stage
+from jaxfeed.rows import collate, columns, leaves
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Schema, Spec
+
+_SPOT_CHECK_ROWS = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Map(Unary):
+    """Calls a function on each row."""
+
+    name = "map"
+    function: Function
+
+    @lazy
+    def random_stages(self) -> int:
+        return self.parent.random_stages + (self.function.seed is not None)
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return self.function.facts()
+
+    def forms(self, start: int, stop: int) -> list[Form]:
+        return Stage.forms(self, start, stop)
+
+    def _results(self, request: Request, inputs: list[Column]) -> Callable[[int], Any]:
+        rows = functions.rows_of(self.parent.schema, inputs)
+        return self.function.on(rows, self.random_stages, request.random_epoch, request.index)
+
+    def _first_result(self, request: Request) -> Any:
+        result_of, found = self._results(request, self.parent.read(request)), []
+        each_row(self, request, str(self.function), lambda row: found.append(result_of(row)))
+        return found[0]
+
+    def find_schema(self) -> Schema:
+        if self.function.declared:
+            return self.function.declared
+        try:
+            return collate.infer(self.probes(self._first_result, str(self.function)))
+        except SpecError as error:
+            error.add_note(f"jaxfeed: while finding the spec of {self.function}.")
+            raise
+
+    def read(self, request: Request) -> list[Column]:
+        result_of = self._results(request, self.parent.read(request.as_input()))
+        collator = collate.Collator(self.schema, len(request), request.allocate)
+        each_row(self, request, str(self.function), lambda row: collator.add(result_of(row)))
+        return request.answer(collator.columns())
+
+
+class MapBatches(Map):
+    """Calls a function on each batch. Batches are large, so the results are not copied."""
+
+    def read(self, request: Request) -> list[Column]:
+        # Fields that the function passes through are then already where they are wanted.
+        inputs = self.parent.read(request.as_input().but(allocate=request.allocate))
+        result_of, schema = self._results(request, inputs), self.schema
+        found: list[Column] = [[] for _ in schema.fields]
+
+        def visit(row: int) -> None:
+            values = collate.flatten_row(schema, result_of(row), "batch")
+            for field, value, column in zip(schema.fields, values, found, strict=True):
+                assert isinstance(column, list)
+                name = "batch" + field.path
+                column.append(leaves.conform(value, field.spec, name, collate.hint(field)))
+
+        each_row(self, request, str(self.function), visit)
+        return request.answer(found)
+
+    def forms(self, start: int, stop: int) -> list[Form]:
+        """Learns each form by calling the function on the first batch, cut or tiled to fit."""
+        inputs = self.parent.forms(start, stop)
+        declared = Stage.forms(self, start, stop)
+        if not inputs:
+            return []
+        if any(shape is None or None in shape for shape in itertools.chain(*inputs)):
+            return declared
+
+        def forms_from(request: Request) -> list[Form]:
+            return [self._form_from(request, form) for form in inputs]
+
+        return list(dict.fromkeys(next(self.probes(forms_from, str(self.function)))))
+
+    def _form_from(self, request: Request, form: Form) -> Form:
+        sample = (columns.arrays(column)[0] for column in self.parent.read(request))
+        fitted: list[Column] = [[np.resize(a, s)] for a, s in zip(sample, form, strict=True)]  # type: ignore[arg-type]
+        try:
+            values = collate.flatten_row(self.schema, self._results(request, fitted)(0), "batch")
+        except Exception as error:
+            error.add_note(f"jaxfeed: in {self.function}, on a trial batch of shapes {form}.")
+            raise
+        return tuple(np.shape(value) for value in values)
+
+
+class MapColumns(Map):
+    """Calls a row-wise function on many rows at once."""
+
+    def _call(self, request: Request, finish: Callable[[Any], Any]) -> Any:
+        given = functions.columns_tree(self.parent.schema, self.parent.read(request.as_input()))
+        try:
+            return finish(self.function.call(given))
+        except Exception as error:
+            first = self.origin(request.select(slice(1)))
+            error.add_note(f"jaxfeed: in {self.function}, on {len(request)} rows from {first} on.")
+            raise
+
+    def _columns(self, request: Request, schema: Schema) -> list[Column]:
+        found: list[Column] = self._call(
+            request, lambda result: functions.checked_columns(schema, result, len(request))
+        )
+        return found
+
+    def find_schema(self) -> Schema:
+        def infer(request: Request) -> Schema:
+            # Two rows, so that a function which squeezes its input keeps the rows' axis.
+            twice = request.select(np.zeros(2, np.int64))
+            schema: Schema = self._call(twice, functions.infer_from_columns)
+            return schema
+
+        schema = self.function.declared or next(self.probes(infer, str(self.function)))
+        self._check_row_wise(schema)
+        return schema
+
+    def _check_row_wise(self, schema: Schema) -> None:
+        """Refuses a function whose results would depend on how rows happen to be grouped."""
+        if self.length < 2:
+            return
+        with contextlib.closing(Context()) as context:
+            request = Request.of(range(min(self.length, _SPOT_CHECK_ROWS)), context)
+            try:
+                together = self._columns(request, schema)
+                halves = [self._columns(request.select(s), schema) for s in np.s_[:1, 1:]]
+            except Exception:
+                return  # it is raised when its row is due
+        apart = [columns.concatenate(parts) for parts in zip(*halves, strict=True)]
+        for path in functions.differing_fields(schema, together, apart):
+            raise SpecError(
+                f"{self.function} with batched=True is not row-wise: result{path} changes with "
+                "the rows that are passed along. For work across rows, call map after batch; "
+                "for randomness, use random_map."
+            )
+
+    def read(self, request: Request) -> list[Column]:
+        return request.answer(self._columns(request, self.schema))
+
+
+class WithIndex(Unary):
+    """Adds each row's position and epoch."""
+
+    name = "with_index"
+
+    def find_schema(self) -> Schema:
+        added = dict.fromkeys(("index", "epoch"), Spec((), np.int64))
+        return self.parent.schema.extended(added, "with_index")
+
+    def forms(self, start: int, stop: int) -> list[Form]:
+        return Stage.forms(self, start, stop)
+
+    def read(self, request: Request) -> list[Column]:
+        numbers = self.schema.columns_of(self.parent.schema)
+        wanted = request.wanted(len(numbers))
+        inherited = tuple(n for column in wanted if (n := numbers[column]) is not None)
+        found = iter(self.parent.read(request.but(columns=inherited)) if inherited else ())
+        added = {'["index"]': request.index, '["epoch"]': request.random_epoch}
+        return [
+            added[self.schema.fields[column].path].copy() if numbers[column] is None else next(found)
+            for column in wanted
+        ]

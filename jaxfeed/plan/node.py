@@ -1,0 +1,147 @@
+"""The base classes of random-access plan nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.stage import Form, NoRowsError, Stage
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array
+
+T = TypeVar("T")
+
+_MOST_PROBES = 1024
+_MOST_FAILED_PROBES = 8
+
+
+class Route(NamedTuple):
+    """The part of a request that goes to one parent, and which of the asked rows it answers."""
+
+    parent: Node
+    request: Request
+    rows: Array | None = None
+
+
+class Node(Stage):
+    """A sequence whose items can be read in any order. An item is a row, or a whole batch."""
+
+    @property
+    def parents(self) -> Sequence[Node]:
+        return ()
+
+    @lazy
+    def length(self) -> int:
+        """The number of items, or `ENDLESS`."""
+        return self.find_length()
+
+    def find_length(self) -> int:
+        return self.parents[0].length
+
+    def read(self, request: Request) -> list[Column]:
+        """Returns the requested items, of which there is at least one, as columns.
+
+        Reading `a` and then `b` must equal reading `a + b`. The caller owns the answer: it shares
+        no memory with the source.
+        """
+        raise NotImplementedError
+
+    def routes(self, request: Request) -> list[Route]:
+        """Returns where the requested items come from."""
+        return [Route(parent, request) for parent in self.parents]
+
+    def origin(self, request: Request) -> str:
+        """Names the source row behind the one requested item."""
+        return " and ".join(route.parent.origin(route.request) for route in self.routes(request))
+
+    def blame(self, error: BaseException, request: Request, row: int, what: str) -> None:
+        """Records that `error` belongs to one row of `request`, and says so in a note."""
+        request.report.failed_step = int(request.step[row])
+        error.add_note(f"jaxfeed: in {what}, on {self.origin(request.select(np.array([row])))}.")
+
+    def probes(self, compute: Callable[[Request], T], what: str) -> Iterator[T]:
+        """Yields `compute` of the first items, one at a time, to learn what the items are like.
+
+        Items that fail are passed over, so that their errors arrive when they are due.
+        """
+        failures: list[Exception] = []
+        found = False
+        with contextlib.closing(Context()) as context:
+            for index in range(min(self.length, _MOST_PROBES)):
+                try:
+                    value = compute(Request.of([index], context))
+                except Exception as error:
+                    failures.append(error)
+                    if len(failures) == _MOST_FAILED_PROBES:
+                        break
+                else:
+                    found = True
+                    yield value
+        if not found:
+            if failures:
+                raise failures[0]
+            raise NoRowsError(f"{what} has no rows to take a spec from. Pass spec=.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unary(Node):
+    """A node with one parent. Unless it overrides `read`, it only chooses the parent's items."""
+
+    parent: Node
+
+    @property
+    def parents(self) -> Sequence[Node]:
+        return (self.parent,)
+
+    def upstream(self, request: Request) -> Request:
+        """Returns the request for the parent's items behind the requested ones."""
+        return request
+
+    def routes(self, request: Request) -> list[Route]:
+        return [Route(self.parent, self.upstream(request))]
+
+    def read(self, request: Request) -> list[Column]:
+        return self.parent.read(self.upstream(request))
+
+    def forms(self, start: int, stop: int) -> list[Form]:
+        return self.parent.forms(start, stop)
+
+
+def groups(labels: Array) -> Iterator[tuple[int, Array]]:
+    """Yields each label, in rising order, with the positions that carry it."""
+    order = np.argsort(labels, kind="stable")
+    ordered = labels[order]
+    starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()]
+    for start, stop in zip(starts, [*starts[1:], len(order)], strict=True):
+        yield int(ordered[start]), order[start:stop]
+
+
+def read_routes(routes: list[Route], request: Request) -> list[Column]:
+    """Answers a request whose rows are shared out among several parents."""
+    if len(routes) == 1:
+        return routes[0].parent.read(routes[0].request)
+    scratch = request.context.scratch
+    answers = [route.parent.read(route.request.but(allocate=scratch)) for route in routes]
+    places = [route.rows for route in routes if route.rows is not None]
+    return [columns.scatter(parts, places, request.allocate) for parts in zip(*answers, strict=True)]
+
+
+def each_row(
+    node: Node, request: Request, what: str, visit: Callable[[int], object]
+) -> None:
+    """Calls `visit`, which runs a user's code, with the number of each requested row."""
+    check_open = request.context.check_open
+    for row in range(len(request)):
+        check_open()
+        try:
+            visit(row)
+        except Exception as error:
+            node.blame(error, request, row, what)
+            raise

@@ -1,0 +1,123 @@
+"""The argument of the one primitive that every node answers."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxfeed.errors import ClosedError
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.spec import Array
+
+T = TypeVar("T")
+
+INDEX_LIMIT = 2**63
+_MOST_RESOURCES = 16384  # a quarter of Linux's default limit on a process's mappings
+
+
+class Context:
+    """What the reads of one run share. Plans hold no resources: they end with the context.
+
+    Attributes:
+        scratch: Allocates columns that a later node consumes.
+    """
+
+    def __init__(self, scratch: Allocate = np.empty) -> None:
+        self.scratch = scratch
+        self._closed = False
+        self._resources: dict[Hashable, Any] = {}
+
+    def resource(self, key: Hashable, acquire: Callable[[], T]) -> T:
+        """Returns the run's copy of something that is released when its last reference dies."""
+        found: T | None = self._resources.get(key)
+        if found is None:
+            self.check_open()
+            if len(self._resources) >= _MOST_RESOURCES:
+                self._resources.clear()
+            found = self._resources.setdefault(key, acquire())
+        return found
+
+    def check_open(self) -> None:
+        """Ends a long read early once nobody is waiting for it."""
+        if self._closed:
+            raise ClosedError("The iterator was closed.")
+
+    def close(self) -> None:
+        self._closed = True
+        self._resources.clear()
+
+
+@dataclasses.dataclass
+class Report:
+    """What a read has to say besides its columns, by the step that each remark belongs to."""
+
+    failed_step: int | None = None
+    counts: dict[int, collections.Counter[str]] = dataclasses.field(default_factory=dict)
+
+    def count(self, name: str, steps: Array, amount: int = 1) -> None:
+        for step in steps.tolist():
+            self.counts.setdefault(step, collections.Counter())[name] += amount
+
+
+@dataclasses.dataclass(slots=True)
+class Request:
+    """Rows to read. The four arrays are int64 with an entry per row, and are never written.
+
+    Attributes:
+        index: Positions in the node that is asked.
+        order_epoch: The pass that seeds shuffles. A slice pins it, to keep its membership.
+        random_epoch: The pass that seeds random functions. Nothing pins it.
+        step: The item of the outermost plan that each row is for.
+        columns: The numbers of the fields wanted, in the order wanted, or `None` for all.
+        lengths: Answer with the size of each row's first axis, in place of its values.
+        allocate: Provides the memory for the answer.
+        reach: Bounds the indices of a whole pass, if an endless node has been cut short.
+    """
+
+    index: Array
+    order_epoch: Array
+    random_epoch: Array
+    step: Array
+    context: Context
+    report: Report
+    columns: tuple[int, ...] | None = None
+    lengths: bool = False
+    allocate: Allocate = np.empty
+    reach: int | None = None
+
+    @classmethod
+    def of(cls, index: Any, context: Context | None = None, **options: Any) -> Request:
+        """Returns a request for the first epoch of the given rows."""
+        index = np.asarray(index, np.int64)
+        first = np.zeros(len(index), np.int64)
+        return cls(index, first, first, index, context or Context(), Report(), **options)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def but(self, **changes: Any) -> Request:
+        return dataclasses.replace(self, **changes)
+
+    def select(self, rows: Array | slice, **changes: Any) -> Request:
+        """Returns the request for some of these rows."""
+        for name in ("index", "order_epoch", "random_epoch", "step"):
+            if name not in changes:
+                changes[name] = getattr(self, name)[rows]
+        return self.but(**changes)
+
+    def as_input(self) -> Request:
+        """Returns the request for these rows whole, for a node that computes others from them."""
+        return self.but(columns=None, lengths=False, allocate=self.context.scratch)
+
+    def wanted(self, available: int) -> tuple[int, ...]:
+        return tuple(range(available)) if self.columns is None else self.columns
+
+    def answer(self, computed: list[Column]) -> list[Column]:
+        """Returns what was asked for, given every column."""
+        picked = [computed[number] for number in self.wanted(len(computed))]
+        return [columns.lengths(column) for column in picked] if self.lengths else picked

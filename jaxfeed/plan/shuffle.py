@@ -1,0 +1,90 @@
+"""Shuffles that hold no buffer: each position is mapped to a row when it is read."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.errors import SpecError
+from jaxfeed.plan import randomness
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.node import Unary, groups
+from jaxfeed.plan.request import INDEX_LIMIT, Request
+from jaxfeed.plan.stage import ENDLESS
+from jaxfeed.rows.spec import Array
+
+BLOCKS_PER_WINDOW = 32
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shuffle(Unary):
+    """A new permutation of all rows in each epoch."""
+
+    name = "shuffle"
+    seed: int
+
+    def __post_init__(self) -> None:
+        if self.length == ENDLESS:
+            raise SpecError(
+                "shuffle needs a finite Dataset, but this one is endless. Shuffle first and then "
+                "repeat: each epoch gets a new order."
+            )
+        if self.length > INDEX_LIMIT:
+            raise SpecError(f"shuffle takes up to 2**63 rows, not {self.length}. Take fewer.")
+
+    @lazy
+    def _key(self) -> Array:
+        return randomness.key("shuffle", self.seed)
+
+    def upstream(self, request: Request) -> Request:
+        keys = randomness.fold_epochs(self._key, request.order_epoch)
+        return request.but(index=self._permute(request.index, keys), reach=None)
+
+    def _permute(self, index: Array, keys: Array) -> Array:
+        return randomness.permute(index, self.length, keys)
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {"seeds": self.seed}
+
+    def parent_reaches(self, reach: int) -> list[int]:
+        return [ENDLESS]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BlockShuffle(Shuffle):
+    """Permutes runs of `block` rows, then the rows within each `window` of the result.
+
+    A window holds whole blocks, so each block is needed for one stretch of the epoch. The short
+    last block joins a window chosen by the key, which is that much longer than the others.
+    """
+
+    block: int
+    window: int
+
+    def _permute(self, index: Array, keys: Array) -> Array:
+        blocks, tail = divmod(self.length, self.block)
+        whole = self.length - tail
+        if whole <= self.window:
+            return super()._permute(index, keys)
+        keys = np.broadcast_to(keys, index.shape)
+        tail_key, block_key, row_key = randomness.fold(keys, np.arange(3)[:, None])
+        host = (tail_key % np.uint64(-(-whole // self.window))).astype(np.int64)
+
+        window = index // self.window
+        window = np.where(window > host, np.maximum((index - tail) // self.window, host), window)
+        start = window * self.window
+        offset = index - start - tail * (window > host)
+        size = np.minimum(self.window, whole - start)
+
+        row_key = randomness.fold(row_key, window)
+        for count, rows in groups(size + tail * (window == host)):
+            offset[rows] = randomness.permute(offset[rows], count, row_key[rows])
+        in_tail = offset >= size
+        slot, within = np.divmod(np.where(in_tail, 0, start + offset), self.block)
+        placed = randomness.permute(slot, blocks, block_key) * self.block + within
+        return np.where(in_tail, whole + offset - size, placed)
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {"seeds": self.seed, "structure": "block", "lengths": [self.block, self.window]}

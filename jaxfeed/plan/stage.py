@@ -1,0 +1,107 @@
+"""What every step of a plan has: a size, a schema, and an identity that outlives the process."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeAlias
+
+from jaxfeed.errors import SpecError
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.rows.spec import Schema, Shape
+
+Form: TypeAlias = tuple[Shape | None, ...]
+Digests: TypeAlias = dict[str, str | None]
+
+ENDLESS: Any = math.inf
+
+# Stored in iterator state: neither the names nor the facts behind them may change.
+DIGESTS = {
+    "structure": "the operations, their order or their options",
+    "seeds": "a seed",
+    "lengths": "the number of rows in a source, or a size given to an operation",
+    "weights": "the weights of a mix",
+    "files": "the names or sizes of the files",
+    "versions": "a version= tag",
+    "data": "the values in a sample of a source's rows",
+}
+UNKNOWN = object()  # a fact that could not be established; its digest is None
+
+
+class NoRowsError(SpecError):
+    """A spec would have to come from the first row, and there is none."""
+
+
+class Stage:
+    """One step of a plan. Subclasses are frozen dataclasses."""
+
+    name: ClassVar[str]
+
+    @property
+    def parents(self) -> Sequence[Stage]:
+        return ()
+
+    @lazy
+    def schema(self) -> Schema:
+        return self.find_schema()
+
+    def find_schema(self) -> Schema:
+        return self.parents[0].schema
+
+    def check(self) -> None:
+        """Raises now whatever is wrong with the schema, which is otherwise found on first use."""
+        with contextlib.suppress(NoRowsError):
+            _ = self.schema
+
+    def forms(self, start: int, stop: int) -> list[Form]:
+        """Returns each combination of leaf shapes that items `start` to `stop` may have."""
+        return [tuple(field.spec.shape for field in self.schema.fields)]
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        """Returns what decides this stage's first `reach` items, as JSON values by digest name."""
+        return {}
+
+    def parent_reaches(self, reach: int) -> Sequence[int]:
+        """Bounds how many items of each parent the first `reach` items depend on."""
+        return [reach] * len(self.parents)
+
+    def left_out(self) -> collections.Counter[str]:
+        """Counts what never reaches any item, and so cannot be counted as items are read."""
+        return sum((parent.left_out() for parent in self.parents), collections.Counter())
+
+    @lazy
+    def random_stages(self) -> int:
+        """The most random functions on any path from a source to here."""
+        return max((parent.random_stages for parent in self.parents), default=0)
+
+    @lazy
+    def has_schedule(self) -> bool:
+        """Whether the digests depend on how far the plan has been read."""
+        return any(parent.has_schedule for parent in self.parents)
+
+    def digests(self, reach: int) -> Digests:
+        """Returns the identity of the first `reach` items."""
+        return self._digests(reach) if self.has_schedule else self._constant_digests
+
+    @lazy
+    def _constant_digests(self) -> Digests:
+        return self._digests(ENDLESS)
+
+    def _digests(self, reach: int) -> Digests:
+        facts = self.facts(reach)
+        facts["structure"] = [self.name, facts.get("structure")]
+        pairs = zip(self.parents, self.parent_reaches(reach), strict=True)
+        inherited = [parent.digests(parent_reach) for parent, parent_reach in pairs]
+        return {name: _digest(facts.get(name), [d[name] for d in inherited]) for name in DIGESTS}
+
+
+def _digest(fact: Any, inherited: list[str | None]) -> str | None:
+    if fact is UNKNOWN or None in inherited:
+        return None
+    if fact is None and len(inherited) == 1:
+        return inherited[0]  # so a new stage changes only the digests that it has a say in
+    return hashlib.blake2b(json.dumps([fact, inherited]).encode(), digest_size=8).hexdigest()

@@ -1,0 +1,130 @@
+"""Gathers rows that arrive one at a time into columns, checking each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.errors import SpecError
+from jaxfeed.rows import columns, leaves, tree
+from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.spec import Array, Field, Schema, Spec
+
+_FROM_FIRST_ROW = ", as in the first row"
+
+
+def infer(rows: Iterable[Any], noun: str = "row") -> Schema:
+    """Returns the structure, dtypes and ranks of the first of `rows`, which must not be empty.
+
+    Later rows are drawn only for as long as a field has shown nothing but empty lists.
+    """
+    rows = iter(rows)
+    structure, values = tree.flatten(next(rows))
+    while any(map(leaves.is_blank, values)):
+        try:
+            later = structure.flatten(next(rows))
+        except (StopIteration, tree.StructureMismatchError):
+            break
+        values = [b if leaves.is_blank(a) else a for a, b in zip(values, later, strict=True)]
+    fields = []
+    for path, value in zip(structure.paths(), values, strict=True):
+        array, dtype = leaves.to_array(value, noun + path)
+        spec = Spec([None] * array.ndim, np.int64 if leaves.is_blank(value) else dtype)
+        fields.append(Field(path, spec, guessed=True))
+    return Schema.of(structure.build(fields))
+
+
+def flatten_row(schema: Schema, row: Any, noun: str = "row") -> list[Any]:
+    try:
+        return schema.structure.flatten(row)
+    except tree.StructureMismatchError:
+        raise SpecError(
+            f"The {noun} is {tree.Structure.of(row)}, but {schema.structure} is expected"
+            f"{hint(schema.fields[0])}. Give every {noun} the same fields."
+        ) from None
+
+
+def hint(field: Field) -> str:
+    """Returns the words that say where an expectation of `field` came from."""
+    return _FROM_FIRST_ROW if field.guessed else ""
+
+
+class Collator:
+    """Builds the columns of at most `capacity` rows.
+
+    Each row is copied as it is added, so its producer may reuse its buffers.
+    """
+
+    def __init__(self, schema: Schema, capacity: int, allocate: Allocate = np.empty) -> None:
+        self._schema = schema
+        self._builders = [_ColumnBuilder(field, capacity, allocate) for field in schema.fields]
+        self.count = 0
+
+    def add(self, row: Any) -> None:
+        for builder, value in zip(self._builders, flatten_row(self._schema, row), strict=True):
+            builder.put(self.count, value)
+        self.count += 1
+
+    def columns(self) -> list[Column]:
+        return [builder.finish(self.count) for builder in self._builders]
+
+
+class _ColumnBuilder:
+    """Writes rows straight into a dense array until one differs in shape from the first."""
+
+    def __init__(self, field: Field, capacity: int, allocate: Allocate) -> None:
+        self._field, self._capacity, self._allocate = field, capacity, allocate
+        self._dtype = field.spec.storage
+        self._dense: Array | None = None
+        self._shape: tuple[int, ...] | None = None
+        self._rows: list[Array] | None = None
+        self._scalar_type: type | None = None
+
+    def put(self, row: int, value: Any) -> None:
+        kind = type(value)
+        if self._dense is not None and (
+            (kind is self._scalar_type and (kind is not int or -(2**63) <= value < 2**63))
+            or (
+                kind is np.ndarray
+                and value.shape == self._shape
+                and value.dtype == self._dtype
+                and not self._dtype.hasobject
+            )
+        ):
+            self._dense[row] = value
+            return
+        spec = self._field.spec
+        array = leaves.conform(value, spec, "row" + self._field.path, hint(self._field))
+        if row == 0:
+            self._start(array)
+        if self._dense is not None and array.shape != self._shape:
+            self._rows, self._dense = columns.arrays(self._dense[:row]), None
+        if self._dense is not None:
+            self._dense[row, ...] = array
+            if array.ndim == 0 and _always_fits(kind, spec):
+                self._scalar_type = kind
+        else:
+            assert self._rows is not None
+            self._rows[row:] = [array.copy()]
+
+    def _start(self, first: Array) -> None:
+        self._dense, self._rows, self._shape = None, [], first.shape
+        if self._field.guessed or self._field.spec.is_fixed:
+            self._dense = self._allocate((self._capacity, *first.shape), self._dtype)
+
+    def finish(self, count: int) -> Column:
+        if count == 0:
+            return columns.empty(self._field.spec)
+        if self._dense is not None:
+            return self._dense[:count]
+        assert self._rows is not None
+        return columns.from_rows(self._rows[:count])
+
+
+def _always_fits(kind: type, spec: Spec) -> bool:
+    """Whether scalars of type `kind` can skip the checks, given that one has passed them."""
+    if kind in (bool, int, float):
+        return spec.storage == np.dtype(kind)
+    return kind in (str, bytes) or issubclass(kind, np.number | np.bool_)

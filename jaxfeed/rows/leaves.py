@@ -1,0 +1,166 @@
+"""Turns the values that users supply into arrays, and checks them against a spec."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.errors import DataError, SpecError
+from jaxfeed.rows import columns, ragged
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.ragged import Ragged
+from jaxfeed.rows.spec import Array, DType, Spec, dtype_name
+
+_UNTYPED = (bool, int, float, complex, list, range)
+_KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2, "c": 3}  # bfloat16 has kind "V"
+
+
+def is_blank(value: Any) -> bool:
+    """Whether `value` is an empty list, which says nothing about its dtype."""
+    return type(value) in (list, range) and all(map(is_blank, value))
+
+
+def to_array(value: Any, name: str) -> tuple[Array, DType]:
+    """Returns a leaf as an array, with `str` and `bytes` held as objects, and its dtype."""
+    if isinstance(value, str | bytes | bytearray):
+        array = np.empty((), object)
+        array[()] = bytes(value) if isinstance(value, bytearray) else value
+    else:
+        try:
+            array = np.asarray(value, object if _starts_with_text(value) else None)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise SpecError(
+                f"{name} is {reprlib.repr(value)}, which NumPy cannot read as one array ({error}). "
+                "Convert it, or hold separate arrays in a tuple or a dict."
+            ) from None
+    if array.dtype.kind in "UST":
+        return array.astype(object), bytes if array.dtype.kind == "S" else str
+    if array.dtype.kind == "O":
+        return array, _text_type(array, name)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    return array, array.dtype
+
+
+def _starts_with_text(value: Any) -> bool:
+    """NumPy's own string dtypes would cut trailing zero bytes, and turn numbers into text."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, str | bytes)
+
+
+def _text_type(array: Array, name: str) -> DType:
+    kinds = set(map(type, array.flat))
+    if all(issubclass(kind, str) for kind in kinds):
+        return str
+    if all(issubclass(kind, bytes) for kind in kinds):
+        return bytes
+    if kinds == {int} and (huge := max(array.flat, key=abs)).bit_length() > 63:
+        raise DataError(f"{name} holds {huge}, which does not fit 64 bits. Store it as a string.")
+    found = ", ".join(sorted(kind.__name__ for kind in kinds))
+    raise SpecError(
+        f"{name} holds {found}: {reprlib.repr(array.tolist())}. A leaf is an array, a number, a "
+        "list of numbers, a str or bytes; convert it, or leave it out."
+    )
+
+
+def conform(value: Any, spec: Spec, name: str, hint: str = "") -> Array:
+    """Returns a leaf as an array that fits `spec`.
+
+    Python numbers and lists have no dtype of their own and take the spec's, if their values fit.
+    Arrays are never cast.
+    """
+    array = _with_dtype(value, spec, name, hint)
+    if array.shape == (0,) and type(value) is list and spec.shape and len(spec.shape) > 1:
+        array = array.reshape(0, *(size or 0 for size in spec.shape[1:]))
+    if not spec.admits(array.shape):
+        raise wrong_shape(name, array.shape, spec, hint)
+    return array
+
+
+def wrong_shape(name: str, shape: tuple[int, ...], spec: Spec, hint: str) -> SpecError:
+    return SpecError(
+        f"{name} has shape {shape}, but {spec.shape} is expected{hint}. Reshape it, or give a "
+        "spec= that admits it."
+    )
+
+
+def _with_dtype(value: Any, spec: Spec, name: str, hint: str) -> Array:
+    if type(value) is np.ndarray and value.dtype is spec.dtype:
+        return value
+    array, dtype = to_array(value, name)
+    if dtype == spec.dtype:
+        return array
+    untyped = type(value) in _UNTYPED
+    if array.size == 0 and (untyped or array.dtype.kind == "O"):
+        return array.astype(spec.storage)
+    target = spec.storage
+    if untyped and _KIND_ORDER.get(array.dtype.kind, 9) <= _KIND_ORDER.get(target.kind, -1):
+        return narrowed(array, np.empty(array.shape, target), name, "Give a wider dtype in spec=.")
+    raise wrong_dtype(name, dtype, spec, hint)
+
+
+def wrong_dtype(name: str, dtype: DType, spec: Spec, hint: str) -> SpecError:
+    return SpecError(
+        f"{name} has dtype {dtype_name(dtype)}, but {dtype_name(spec.dtype)} is expected{hint}. "
+        "Cast it with astype, or give the right dtype in spec=."
+    )
+
+
+def narrowed(array: Array, out: Array, name: str, cure: str) -> Array:
+    """Casts `array` into `out`. Floats may round, but nothing may wrap or overflow."""
+    lost = None
+    if out.dtype.kind in "iu" and array.size:
+        limits = np.iinfo(out.dtype)
+        extremes = (int(array.min()), int(array.max()))
+        lost = next((n for n in extremes if not limits.min <= n <= limits.max), None)
+    with np.errstate(over="ignore", invalid="ignore"):
+        out[...] = array
+    if out.dtype.kind not in "iub" and not np.isfinite(out).all():
+        overflowed = array[np.isfinite(array) & ~np.isfinite(out)]
+        lost = overflowed[0] if overflowed.size else None
+    if lost is not None:
+        raise DataError(f"{name} holds {lost}, which does not fit {out.dtype}. {cure}")
+    return out
+
+
+def to_column(value: Any, name: str) -> tuple[Column, Spec]:
+    """Returns a whole column, without copying it if it is an array, and the spec of its rows."""
+    if isinstance(value, Ragged):
+        values, spec = to_column(value.values, name)
+        assert isinstance(values, np.ndarray) and spec.shape is not None
+        return ragged.unchecked(values, value.offsets), Spec((None, *spec.shape), spec.dtype)
+    if type(value) not in _UNTYPED and hasattr(value, "__array__"):
+        value = np.asarray(value)
+        if value.dtype.kind != "O" and value.ndim:
+            return value, Spec(value.shape[1:], value.dtype)
+        if value.ndim == 1 and len(value) and not isinstance(value[0], str | bytes):
+            value = list(value)
+    if isinstance(value, list) and value and isinstance(value[0], list | np.ndarray):
+        return _from_list(value, name)
+    array, dtype = to_array(value, name)
+    if array.ndim == 0:
+        raise SpecError(
+            f"{name} is the scalar {reprlib.repr(value)}, but a column needs an entry per row. "
+            "Pass an array or a list (a tuple is a tree of columns, not a column)."
+        )
+    return array, Spec(array.shape[1:], dtype)
+
+
+def _from_list(values: list[Any], name: str) -> tuple[Column, Spec]:
+    found = [to_array(value, f"{name}[{row}]") for row, value in enumerate(values)]
+    telling = [pair for pair, value in zip(found, values, strict=True) if not is_blank(value)]
+    telling = telling or [(found[0][0], np.dtype(np.int64))]
+    dtypes = {dtype for _, dtype in telling}
+    dtype = telling[0][1]
+    if all(type(value) is list for value in values) and not dtypes & {str, bytes}:
+        dtype = np.result_type(*dtypes)
+    ranks = {array.ndim for array, _ in telling}
+    spec = Spec([None] * ranks.pop() if len(ranks) == 1 else None, dtype)
+    rows = [conform(v, spec, f"{name}[{row}]", ", as in other rows") for row, v in enumerate(values)]
+    if spec.shape is not None:
+        sizes = zip(*(row.shape for row in rows), strict=True)
+        spec = Spec([axis[0] if len(set(axis)) == 1 else None for axis in sizes], dtype)
+    return np.stack(rows) if spec.is_fixed else columns.from_rows(rows), spec

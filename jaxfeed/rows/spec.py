@@ -1,0 +1,186 @@
+"""Descriptions of leaves and of whole rows."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+import numpy.typing as npt
+
+from jaxfeed import arguments
+from jaxfeed.errors import SpecError
+from jaxfeed.rows import tree
+
+Array: TypeAlias = npt.NDArray[Any]
+Shape: TypeAlias = tuple[int | None, ...]
+DType: TypeAlias = "np.dtype[Any] | type[str] | type[bytes]"
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class Spec:
+    """The shape and dtype of one leaf.
+
+    Attributes:
+        shape: A size per axis, with `None` for a free axis. `None` itself means any rank.
+        dtype: A NumPy dtype, `str` or `bytes`.
+    """
+
+    shape: Shape | None
+    dtype: DType
+
+    def __init__(self, shape: Iterable[int | None] | None, dtype: Any) -> None:
+        if shape is not None:
+            if not isinstance(shape, Iterable):
+                raise TypeError(f"A Spec's shape is a tuple. Write ({shape!r},), not {shape!r}.")
+            name = "A Spec's axis (None for a free one)"
+            shape = tuple(n if n is None else arguments.integer(name, n, 0) for n in shape)
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "dtype", _canonical(dtype))
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.dtype, type)
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and None not in self.shape
+
+    @property
+    def storage(self) -> np.dtype[Any]:
+        """The dtype of the arrays that hold this leaf: `object` for `str` and `bytes`."""
+        return np.dtype(object) if isinstance(self.dtype, type) else self.dtype
+
+    @property
+    def zero(self) -> Any:
+        """The default filler: 0, False or the empty string."""
+        return self.dtype() if isinstance(self.dtype, type) else np.zeros((), self.dtype)[()]
+
+    def admits(self, shape: Sequence[int | None]) -> bool:
+        """Whether an array of this shape fits."""
+        return self.shape is None or (
+            len(shape) == len(self.shape)
+            and all(want in (None, size) for want, size in zip(self.shape, shape, strict=True))
+        )
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Spec):
+            return NotImplemented
+        return self.shape == other.shape and self.dtype == other.dtype
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, {dtype_name(self.dtype)})"
+
+
+def _canonical(dtype: Any) -> DType:
+    if dtype is None or (found := np.dtype(dtype)).kind == "O":
+        raise SpecError(f"A Spec's dtype cannot be {dtype!r}. Use a NumPy dtype, str or bytes.")
+    if found.kind in "UT":
+        return str
+    if found.kind == "S":
+        return bytes
+    return found if found.isnative else found.newbyteorder("=")
+
+
+def dtype_name(dtype: DType) -> str:
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """One leaf of a row.
+
+    Attributes:
+        guessed: The axes are free only because nobody declared them; rows may well all agree.
+    """
+
+    path: str
+    spec: Spec
+    guessed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """The structure of a row and its leaves, in the order in which columns travel."""
+
+    structure: tree.Structure
+    fields: tuple[Field, ...]
+
+    @classmethod
+    def of(cls, described: Any) -> Schema:
+        """Returns the schema of a tree of `Spec`s or `Field`s."""
+        structure, leaves = tree.flatten(described)
+        fields = []
+        for path, leaf in zip(structure.paths(), leaves, strict=True):
+            if isinstance(leaf, Field):
+                fields.append(dataclasses.replace(leaf, path=path))
+            elif isinstance(leaf, Spec):
+                fields.append(Field(path, leaf))
+            else:
+                raise SpecError(
+                    f"spec{path} is {leaf!r}. A spec is a jf.Spec(shape, dtype), or dicts and "
+                    "tuples of them."
+                )
+        if not fields:
+            raise SpecError(f"A row needs at least one field, but {described!r} has none.")
+        return cls(structure, tuple(fields))
+
+    def spec_tree(self) -> Any:
+        return self.structure.build([field.spec for field in self.fields])
+
+    def field_tree(self) -> Any:
+        return self.structure.build(self.fields)
+
+    def with_shapes(self, shapes: Iterable[Shape | None]) -> Schema:
+        fields = zip(self.fields, shapes, strict=True)
+        return Schema(
+            self.structure, tuple(Field(f.path, Spec(shape, f.spec.dtype)) for f, shape in fields)
+        )
+
+    def extended(self, added: dict[str, Spec], by: str) -> Schema:
+        """Returns this schema with the top-level fields that the operation `by` adds."""
+        if self.structure.kind is not dict:
+            raise SpecError(
+                f"{by} adds the fields {list(added)}, so it needs dict rows, but the rows are "
+                f'{self.structure}. Name them first: .map(lambda x: {{"x": x}}, batched=True).'
+            )
+        if taken := [name for name in added if name in self.structure.keys]:
+            raise SpecError(f"{by} adds {taken}, which the rows already have. Rename that field.")
+        return Schema.of({**self.field_tree(), **added})
+
+    def columns_of(self, other: Schema) -> list[int | None]:
+        """Returns where each of these fields is in `other`, or `None` if it is not there."""
+        numbers = {field.path: number for number, field in enumerate(other.fields)}
+        return [numbers.get(field.path) for field in self.fields]
+
+
+def joined(schemas: dict[int, Schema], by: str) -> Schema:
+    """Returns the schema that admits the rows of every numbered part: shapes loosen, dtypes not."""
+    (first, result), *others = schemas.items()
+    fields = list(result.fields)
+    for number, schema in others:
+        if schema.structure != result.structure:
+            raise SpecError(
+                f"{by}: part {number} has rows {schema.structure}, but part {first} has "
+                f"{result.structure}. Use map to give all parts the same fields."
+            )
+        for column, (ours, theirs) in enumerate(zip(fields, schema.fields, strict=True)):
+            if ours.spec.dtype != theirs.spec.dtype:
+                raise SpecError(
+                    f"{by}: row{ours.path} is {dtype_name(theirs.spec.dtype)} in part {number}, "
+                    f"but {dtype_name(ours.spec.dtype)} in part {first}. Use map to cast one."
+                )
+            spec = Spec(loosened(ours.spec.shape, theirs.spec.shape), ours.spec.dtype)
+            fields[column] = Field(ours.path, spec, ours.guessed or theirs.guessed)
+    return Schema(result.structure, tuple(fields))
+
+
+def loosened(one: Shape | None, other: Shape | None) -> Shape | None:
+    if one is None or other is None or len(one) != len(other):
+        return None
+    return tuple(a if a == b else None for a, b in zip(one, other, strict=True))

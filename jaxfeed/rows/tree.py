@@ -1,0 +1,102 @@
+"""Trees of dicts, tuples and namedtuples, without importing JAX."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+_COMMON_LEAVES = frozenset({np.ndarray, int, float, str, bytes, list})
+
+
+class StructureMismatchError(Exception):
+    """A tree is nested differently from the structure asked to flatten it."""
+
+
+def _is_branch(value: Any) -> bool:
+    return type(value) not in _COMMON_LEAVES and isinstance(value, tuple | Mapping)
+
+
+def subscript(key: Any) -> str:
+    """Returns the text that selects `key`, such as `["image"]` or `[0]`."""
+    return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else key}]"
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """The nesting of a tree. Leaves are numbered as JAX numbers them, with dict keys sorted."""
+
+    kind: type | None = dataclasses.field(default=None, compare=False)  # None marks a leaf
+    family: str = "leaf"
+    keys: tuple[Any, ...] = ()
+    children: tuple[Structure, ...] = ()
+
+    @classmethod
+    def of(cls, tree: Any) -> Structure:
+        if not _is_branch(tree):
+            return cls()
+        if isinstance(tree, Mapping):
+            keys = tuple(sorted(tree, key=lambda key: (isinstance(key, str), key)))
+            return cls(dict, "dict", keys, tuple(cls.of(tree[key]) for key in keys))
+        children = tuple(cls.of(child) for child in tree)
+        if hasattr(tree, "_fields"):
+            return cls(type(tree), "namedtuple", tuple(tree._fields), children)
+        return cls(tuple, "tuple", tuple(range(len(tree))), children)
+
+    def flatten(self, tree: Any) -> list[Any]:
+        leaves: list[Any] = []
+        self._collect(tree, leaves)
+        return leaves
+
+    def _collect(self, tree: Any, leaves: list[Any]) -> None:
+        if self.kind is None:
+            if _is_branch(tree):
+                raise StructureMismatchError
+            leaves.append(tree)
+        elif self.kind is dict:
+            is_mapping = type(tree) is dict or isinstance(tree, Mapping)
+            if not is_mapping or len(tree) != len(self.keys):
+                raise StructureMismatchError
+            for key, child in zip(self.keys, self.children, strict=True):
+                if key not in tree:
+                    raise StructureMismatchError
+                child._collect(tree[key], leaves)
+        else:
+            if not isinstance(tree, tuple) or len(tree) != len(self.keys):
+                raise StructureMismatchError
+            if getattr(tree, "_fields", self.keys) != self.keys:
+                raise StructureMismatchError
+            for value, child in zip(tree, self.children, strict=True):
+                child._collect(value, leaves)
+
+    def build(self, leaves: Sequence[Any]) -> Any:
+        """Returns the tree that holds `leaves`."""
+        return leaves[0] if self.kind is None else self._build(iter(leaves))
+
+    def _build(self, leaves: Iterator[Any]) -> Any:
+        values = [next(leaves) if c.kind is None else c._build(leaves) for c in self.children]
+        if self.kind is dict:
+            return dict(zip(self.keys, values, strict=True))
+        assert self.kind is not None
+        return tuple(values) if self.kind is tuple else self.kind(*values)
+
+    def paths(self) -> list[str]:
+        """Returns the text that selects each leaf, such as `["boxes"][0]`."""
+        if self.kind is None:
+            return [""]
+        return [
+            (f".{key}" if self.family == "namedtuple" else subscript(key)) + path
+            for key, child in zip(self.keys, self.children, strict=True)
+            for path in child.paths()
+        ]
+
+    def __str__(self) -> str:
+        return repr(self.build([...] * len(self.paths()))).replace("Ellipsis", "*")
+
+
+def flatten(tree: Any) -> tuple[Structure, list[Any]]:
+    structure = Structure.of(tree)
+    return structure, structure.flatten(tree)

@@ -1,0 +1,1 @@
+"""The nodes that plans start from: memory, and files."""

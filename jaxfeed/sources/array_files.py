@@ -1,0 +1,191 @@
+"""Files that hold rows of one size: raw tokens, and `.npy` arrays."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+import tokenize
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxfeed.errors import DataError, SpecError
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.node import Node, groups
+from jaxfeed.plan.request import Context, Request
+from jaxfeed.rows import columns, ragged
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Schema, Spec, loosened
+from jaxfeed.sources import mapping, paths, sample
+from jaxfeed.sources.paths import File, Paths
+
+_COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".zip", ".npz")
+# From this size, a copy per row is quicker than gathering a file's rows and then scattering them.
+_LARGE_ROW = 1 << 14
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shard:
+    """Where an array lies in a file."""
+
+    file: File
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    order: Literal["C", "F"] = "C"
+
+    def rows(self, context: Context) -> Array:
+        mapping.check_unchanged(self.file)
+        return context.resource(self, self._map)
+
+    def _map(self) -> Array:
+        data = mapping.map_bytes(self.file)
+        return np.ndarray(self.shape, self.dtype, data, self.offset, order=self.order)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ArrayFiles(Node):
+    """The rows of several files, end to end."""
+
+    name = "array files"
+    shards: tuple[Shard, ...]
+    spec: Spec
+    unused_tokens: int = 0
+
+    @lazy
+    def _starts(self) -> Array:
+        return ragged.offsets_of([shard.shape[0] for shard in self.shards])
+
+    def find_length(self) -> int:
+        return int(self._starts[-1])
+
+    def find_schema(self) -> Schema:
+        return Schema.of(self.spec)
+
+    def _locate(self, index: Array) -> tuple[Array, Array]:
+        shard_of = np.searchsorted(self._starts, index, side="right") - 1
+        return shard_of, index - self._starts[shard_of]
+
+    def read(self, request: Request) -> list[Column]:
+        if len(self.shards) == 1 and not request.lengths:
+            rows = self.shards[0].rows(request.context)
+            return [columns.take(rows, request.index, request.allocate)]
+        shard_of, index = self._locate(request.index)
+        if request.lengths:
+            return [np.array([shard.shape[1] for shard in self.shards])[shard_of]]
+        if self.spec.is_fixed:
+            return [self._gather(shard_of, index, request)]
+        numbers, places = zip(*groups(shard_of), strict=True)
+        parts = [
+            columns.take(self.shards[number].rows(request.context), index[where])
+            for number, where in zip(numbers, places, strict=True)
+        ]
+        return [columns.scatter(parts, places, request.allocate)]
+
+    def _gather(self, shard_of: Array, index: Array, request: Request) -> Array:
+        out = request.allocate((len(index), *self.shards[0].shape[1:]), self.spec.storage)
+        for number, where in groups(shard_of):
+            rows = self.shards[number].rows(request.context)
+            if where[-1] - where[0] == len(where) - 1:
+                columns.gather(rows, index[where], out[where[0] : where[-1] + 1])
+            elif out[:1].nbytes >= _LARGE_ROW:
+                for place, row in zip(where.tolist(), index[where].tolist(), strict=True):
+                    out[place] = rows[row]
+            else:
+                out[where] = rows[index[where]]
+        return out
+
+    def origin(self, request: Request) -> str:
+        (number,), (row,) = self._locate(request.index)
+        return f"row {row} of {self.shards[number].file.path!r}"
+
+    def left_out(self) -> collections.Counter[str]:
+        return collections.Counter(unused_tokens=self.unused_tokens)
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {
+            "lengths": [self.length, self.spec.shape],
+            "files": paths.identity([shard.file for shard in self.shards]),
+            "data": sample.fingerprint(self, rows=4),
+        }
+
+
+def tokens(given: Paths, dtype: Any, length: int) -> ArrayFiles:
+    spec = Spec((length,), dtype)
+    if spec.is_text:
+        raise SpecError(f'read_tokens: dtype is {dtype!r}. Tokens are numbers, such as "uint16".')
+    runs = [_token_run(file, np.dtype(dtype)) for file in paths.resolve(given, "read_tokens")]
+    for run in runs:
+        if run.shape[0] < length:
+            raise DataError(
+                f"read_tokens: {run.file.path!r} holds {run.shape[0]} tokens, too few for one row "
+                f"of length={length}. If it was not cut short, lower length or leave the file out."
+            )
+    shards = (dataclasses.replace(run, shape=(run.shape[0] // length, length)) for run in runs)
+    return ArrayFiles(tuple(shards), spec, sum(run.shape[0] % length for run in runs))
+
+
+def _token_run(file: File, dtype: np.dtype[Any]) -> Shard:
+    """Returns all of a file's tokens as one vector."""
+    where = f"read_tokens: {file.path!r}"
+    if file.path.lower().endswith(_COMPRESSED):
+        raise DataError(f"{where} is compressed, so it cannot be mapped. Unpack it first.")
+    if _is_npy(file):
+        shard = _npy_shard(file, "read_tokens")
+        if shard.dtype != dtype:
+            raise DataError(f"{where} holds {shard.dtype}, not {dtype}. Pass that as dtype=.")
+        if shard.order == "F":
+            raise DataError(f"{where} is in Fortran order. Read its rows with read_npy.")
+        return dataclasses.replace(shard, shape=(math.prod(shard.shape),))
+    if file.size % dtype.itemsize:
+        raise DataError(
+            f"{where} has {file.size} bytes, not a whole number of {dtype} tokens. Either it was "
+            "cut short and must be written again, or dtype= is wrong."
+        )
+    return Shard(file, 0, (file.size // dtype.itemsize,), dtype)
+
+
+def npy(given: Paths) -> ArrayFiles:
+    first, *others = shards = [_npy_shard(f, "read_npy") for f in paths.resolve(given, "read_npy")]
+    spec = Spec(first.shape[1:], first.dtype)
+    for shard in others:
+        if Spec((), shard.dtype).dtype != spec.dtype:
+            raise SpecError(
+                f"read_npy: {shard.file.path!r} holds {shard.dtype}, but {first.file.path!r} "
+                f"holds {first.dtype}. Read them apart, cast one with map, and concatenate."
+            )
+        spec = Spec(loosened(spec.shape, shard.shape[1:]), spec.dtype)
+    return ArrayFiles(tuple(shards), spec)
+
+
+def _is_npy(file: File) -> bool:
+    with open(file.path, "rb") as opened:
+        return opened.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+
+
+def _npy_shard(file: File, reader: str) -> Shard:
+    where, header = f"{reader}: {file.path!r}", np.lib.format
+    try:
+        with open(file.path, "rb") as opened:
+            oldest = header.read_magic(opened) == (1, 0)
+            read = header.read_array_header_1_0 if oldest else header.read_array_header_2_0
+            shape, fortran, dtype = read(opened)
+            offset = opened.tell()
+    except (ValueError, SyntaxError, tokenize.TokenError) as error:
+        raise DataError(
+            f"{where} is cut short or is not a .npy file ({error}). Write it with np.save; unzip "
+            "an .npz first; read raw numbers with read_tokens."
+        ) from None
+    if dtype.hasobject:
+        raise DataError(f"{where} holds pickled objects, which are never loaded. Save numbers.")
+    if not shape or min(shape) < 0:
+        raise DataError(f"{where} has shape {shape}, so it has no rows. Save rows along axis 0.")
+    expected = offset + math.prod(shape) * dtype.itemsize
+    if file.size != expected:
+        cause = "was cut short" if file.size < expected else "holds more than one array"
+        raise DataError(
+            f"{where} has {file.size} bytes, but {dtype}{list(shape)} takes {expected}: it "
+            f"{cause}. Write it again, with one np.save."
+        )
+    return Shard(file, offset, shape, dtype, "F" if fortran else "C")

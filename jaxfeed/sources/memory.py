@@ -1,0 +1,126 @@
+"""Sources that are Python objects."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.errors import SpecError
+from jaxfeed.plan.node import Node, each_row
+from jaxfeed.plan.request import INDEX_LIMIT, Request
+from jaxfeed.plan.stage import UNKNOWN
+from jaxfeed.rows import collate, columns, leaves, tree
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Schema, Spec
+from jaxfeed.sources import sample
+
+
+class _InMemory(Node):
+    def origin(self, request: Request) -> str:
+        return f"row {request.index[0]} of {self.name}"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Range(_InMemory):
+    name = "arange"
+    stop: int
+
+    def __post_init__(self) -> None:
+        if self.stop > INDEX_LIMIT:
+            raise SpecError(f"arange({self.stop}) does not fit int64. Use at most 2**63.")
+
+    def find_length(self) -> int:
+        return self.stop
+
+    def find_schema(self) -> Schema:
+        return Schema.of(Spec((), np.int64))
+
+    def read(self, request: Request) -> list[Column]:
+        return request.answer([request.index.copy()])
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {"lengths": self.stop}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Arrays(_InMemory):
+    name = "from_arrays"
+    stored: tuple[Column, ...]
+    described: Schema
+
+    @classmethod
+    def of(cls, given: Any) -> Arrays:
+        structure, values = tree.flatten(given)
+        names = ["arrays" + path for path in structure.paths()]
+        found = list(map(leaves.to_column, values, names))
+        schema = Schema.of(structure.build([spec for _, spec in found]))
+        stored = tuple(column for column, _ in found)
+        for name, column in zip(names, stored, strict=True):
+            if len(column) != len(stored[0]):
+                raise SpecError(
+                    f"{name} has {len(column)} rows, but {names[0]} has {len(stored[0])}. Every "
+                    "column needs the same number: cut the longer, or check that axis 0 is rows."
+                )
+        return cls(stored, schema)
+
+    def find_length(self) -> int:
+        return len(self.stored[0])
+
+    def find_schema(self) -> Schema:
+        return self.described
+
+    def read(self, request: Request) -> list[Column]:
+        wanted = [self.stored[number] for number in request.wanted(len(self.stored))]
+        if request.lengths:
+            return [columns.lengths(column, request.index) for column in wanted]
+        return [columns.take(column, request.index, request.allocate) for column in wanted]
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {"lengths": self.length, "data": sample.fingerprint(self, rows=16)}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Indexable(_InMemory):
+    """Anything with `__getitem__`, read a row at a time."""
+
+    name = "from_source"
+    source: Any = dataclasses.field(repr=False)
+    size: int
+    declared: Schema | None
+    version: str | None
+
+    def find_length(self) -> int:
+        return self.size
+
+    def _first_row(self, request: Request) -> Any:
+        found: list[Any] = []
+        index = int(request.index[0])
+        each_row(self, request, self.name, lambda _: found.append(self.source[index]))
+        return found[0]
+
+    def find_schema(self) -> Schema:
+        return self.declared or collate.infer(self.probes(self._first_row, self.name))
+
+    def read(self, request: Request) -> list[Column]:
+        collator = collate.Collator(self.schema, len(request), request.allocate)
+        source, index = self.source, request.index.tolist()
+        each_row(self, request, self.name, lambda row: collator.add(source[index[row]]))
+        return request.answer(collator.columns())
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {"lengths": self.size, "versions": self.version, "data": self._fingerprint()}
+
+    def _fingerprint(self) -> object:
+        """Samples one row only, since a read may be costly, and none if there is a version.
+
+        A source that fails, or that answers differently each time, must still be resumable.
+        """
+        if self.version is not None:
+            return None
+        try:
+            once, twice = (sample.fingerprint(self, rows=1) for _ in range(2))
+        except Exception:
+            return UNKNOWN
+        return once if once == twice else UNKNOWN
