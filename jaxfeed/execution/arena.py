@@ -96,3 +96,13 @@ def _give_back(block: Block) -> None:
     arena = block.arena()
     if arena is not None and not arena._closed:
         arena._returned.append(block)
+
+
+def warm_malloc() -> None:
+    """Keeps glibc from returning to the kernel the arrays that users' functions allocate.
+
+    They are freed a unit at a time, which by default shrinks the heap, and faulting the pages back
+    in can cost more than the function does. glibc raises its thresholds to the largest mapped
+    chunk that it has freed, up to 32 MiB; this frees one without touching its pages.
+    """
+    np.empty(31 << 20, np.uint8)

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
-from jaxfeed.execution.arena import Arena
+from jaxfeed.execution.arena import Arena, warm_malloc
 from jaxfeed.execution.threads import Pool, Threads
 from jaxfeed.plan.request import Context
 
@@ -23,6 +23,7 @@ class Run:
     """
 
     def __init__(self, executor: Threads, destination: Arena | None = None) -> None:
+        warm_malloc()
         self._scratch = Arena()
         self.destination = destination or self._scratch
         self.context = Context(self._scratch.empty)

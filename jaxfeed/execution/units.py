@@ -19,7 +19,7 @@ from jaxfeed.rows import columns
 
 # A hand-off between Python threads costs more than a small batch does, so units are coarse.
 _TARGET_SECONDS = 0.008
-_MOST_BYTES = 8 << 20
+_MOST_BYTES = 16 << 20
 _MOST_ITEMS = 256
 
 

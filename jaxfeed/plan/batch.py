@@ -63,9 +63,14 @@ class Batch(Unary):
         return [tuple(f.spec.shape for f in self._schema_with(size).fields) for size in sizes]
 
     def upstream(self, request: Request) -> Request:
-        if (int(request.index.max()) + 1) * self.size > INDEX_LIMIT:
-            raise IndexError(f"Batch {request.index.max()} lies past row 2**63, the last one.")
-        index = (request.index[:, None] * self.size + np.arange(self.size)).ravel()
+        numbers = request.index.tolist()
+        first, last = numbers[0], max(numbers)
+        if (last + 1) * self.size > INDEX_LIMIT:
+            raise IndexError(f"Batch {last} lies past row 2**63, the last that can be read.")
+        if numbers == list(range(first, first + len(numbers))):
+            index = np.arange(first * self.size, (last + 1) * self.size, dtype=np.int64)
+        else:
+            index = (request.index[:, None] * self.size + np.arange(self.size)).ravel()
         rows = request.but(
             index=index,
             order_epoch=request.order_epoch.repeat(self.size),
@@ -75,29 +80,28 @@ class Batch(Unary):
             lengths=False,
             reach=None if request.reach is None else request.reach * self.size,
         )
-        if self._tail and (request.index == self.parent.length // self.size).any():
+        if self._tail and last == self.parent.length // self.size:
             return rows.select(index < self.parent.length)
         return rows
 
     def read(self, request: Request) -> list[Column]:
         rows = self.upstream(request)
         found = [self._dense(*pair, rows) for pair in enumerate(self.parent.read(rows))]
-        sizes = np.full(len(request), self.size)
-        if self._tail:
-            last = request.index == self.length - 1
-            if self.remainder == "drop":
-                request.report.count("dropped_rows", request.step[last], self._tail)
-            else:
-                sizes[last] = self._tail
+        if self._tail and self.remainder == "drop":
+            last = request.step[request.index == self.length - 1]
+            request.report.count("dropped_rows", last, self._tail)
+        if len(rows) == len(request) * self.size and self.remainder != "pad":
+            return request.answer([a.reshape(len(request), self.size, *a.shape[1:]) for a in found])
+        sizes = np.where(request.index == self.length - 1, self._tail or self.size, self.size)
         if self.remainder == "pad":
             return request.answer(self._filled(found, sizes, request))
-        if len(rows) == len(request) * self.size:
-            return request.answer([a.reshape(len(request), self.size, *a.shape[1:]) for a in found])
         offsets = ragged.offsets_of(sizes)
         return request.answer([ragged.unchecked(values, offsets) for values in found])
 
     def _dense(self, number: int, column: Column, rows: Request) -> Array:
         field, shape = self.parent.schema.fields[number], self._row_shapes[number]
+        if isinstance(column, np.ndarray) and column.shape[1:] == shape:
+            return column
         if (row := columns.first_misfit(column, Spec(shape, field.spec.dtype))) is not None:
             error = SpecError(
                 f"row{field.path} has shape {columns.row_shape(column, row)}, but the first row "

@@ -86,7 +86,10 @@ def checked_columns(schema: Schema, result: Any, count: int) -> list[Column]:
     found = []
     for field, value in zip(schema.fields, collate.flatten_row(schema, result), strict=True):
         name, hint = "result" + field.path, collate.hint(field)
-        if isinstance(value, list):
+        column: Column
+        if type(value) is np.ndarray and value.dtype is field.spec.dtype and value.ndim:
+            column = value
+        elif isinstance(value, list):
             rows = [leaves.conform(row, field.spec, name, hint) for row in value]
             column = columns.from_rows(rows) if rows else rows
         else:

@@ -17,7 +17,7 @@ _HALF = _U64(32)
 
 # A Feistel network over a handful of values is visibly uneven, so small ranges are sorted.
 _LARGEST_SORTED = 256
-_DOUBLE_ROUNDS = 4
+_ROUNDS = 8
 
 
 def key(*parts: int | str) -> Array:
@@ -49,42 +49,64 @@ def permute(index: Array, size: int, keys: Array) -> Array:
         distinct, which = np.unique(keys, return_inverse=True)
         orders = np.argsort(fold(distinct[:, None], np.arange(size)), axis=1, kind="stable")
         return orders[which, index]
-    values = _feistel(index.astype(_U64), size, keys)
+    network = _Feistel(size, keys, len(index))
+    values = network.apply(index.astype(_U64))
     while (outside := np.flatnonzero(values >= size)).size:  # cycle-walking
-        values[outside] = _feistel(values[outside], size, keys[outside] if len(keys) > 1 else keys)
+        values[outside] = network.apply(values[outside], outside)
     return values.view(np.int64)
 
 
-def _feistel(values: Array, size: int, keys: Array) -> Array:
+class _Feistel:
     """Permutes a range that exceeds `size` by about its square root, so few values need a walk.
 
-    The low half is a run of bits, mixed by xor. The high half has any size, and is mixed by
-    modular addition.
+    The low half is a run of bits, mixed by xor in even rounds. The high half has any size, and is
+    mixed by modular addition in odd rounds.
     """
-    bits = (size - 1).bit_length() // 2
-    height = _U64(-(-size >> bits))
-    shift, drop = _U64(bits), _U64(64 - bits)
-    high, low = values >> shift, values & _U64((1 << bits) - 1)
-    round_keys = fold(keys, np.arange(2 * _DOUBLE_ROUNDS)[:, None])
-    noise, spare = np.empty_like(values), np.empty_like(values)
 
-    def scramble(half: Array, round_key: Array) -> None:
-        np.bitwise_xor(half, round_key, out=noise)
-        np.multiply(noise, _FIRST, out=noise)
-        np.bitwise_xor(noise, np.right_shift(noise, _HALF, out=spare), out=noise)
-        np.multiply(noise, _SECOND, out=noise)
+    def __init__(self, size: int, keys: Array, count: int) -> None:
+        self._bits = (size - 1).bit_length() // 2
+        self._height = _U64(-(-size >> self._bits))
+        self._keys = fold(keys, np.arange(_ROUNDS)[:, None])
+        # Tabulating the round functions gives the same values sooner, if the halves are small.
+        self._tables = None
+        if len(keys) == 1 and (entries := max(int(self._height), 1 << self._bits)) <= count:
+            self._tables = _scramble(np.arange(entries, dtype=_U64), self._keys)
+            self._reduce(0, self._tables[::2])
+            self._reduce(1, self._tables[1::2])
 
-    for low_key, high_key in zip(round_keys[::2], round_keys[1::2], strict=True):
-        scramble(high, low_key)
-        low ^= np.right_shift(noise, drop, out=noise)
-        scramble(low, high_key)
-        noise >>= _HALF
-        noise *= height
-        high += np.right_shift(noise, _HALF, out=noise)
-        np.minimum(high, np.subtract(high, height, out=spare), out=high)  # wraps unless too high
-    high <<= shift
-    high |= low
-    return high
+    def apply(self, values: Array, rows: Array | None = None) -> Array:
+        """Permutes `values`, which belong to the given rows of the keys, or to all of them."""
+        keys = self._keys if rows is None or self._keys.shape[1] == 1 else self._keys[:, rows]
+        high, low = values >> _U64(self._bits), values & _U64((1 << self._bits) - 1)
+        for number in range(0, _ROUNDS, 2):
+            low ^= self._round(number, high, keys)
+            high += self._round(number + 1, low, keys)
+            np.minimum(high, high - self._height, out=high)  # the difference wraps unless too high
+        high <<= _U64(self._bits)
+        high |= low
+        return high
+
+    def _round(self, number: int, half: Array, keys: Array) -> Array:
+        if self._tables is None:
+            return self._reduce(number, _scramble(half, keys[number]))
+        noise: Array = self._tables[number].take(half.view(np.int64))
+        return noise
+
+    def _reduce(self, number: int, noise: Array) -> Array:
+        """Scales 64 random bits, in place, to the half that this round changes."""
+        if number % 2:
+            noise >>= _HALF
+            noise *= self._height
+        noise >>= _HALF if number % 2 else _U64(64 - self._bits)
+        return noise
+
+
+def _scramble(half: Array, keys: Array) -> Array:
+    noise: Array = half ^ keys
+    noise *= _FIRST
+    noise ^= noise >> _HALF
+    noise *= _SECOND
+    return noise
 
 
 def generators(base: Array, epochs: Array, index: Array) -> Callable[[int], np.random.Generator]:

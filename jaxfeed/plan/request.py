@@ -64,7 +64,7 @@ class Report:
             self.counts.setdefault(step, collections.Counter())[name] += amount
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass
 class Request:
     """Rows to read. The four arrays are int64 with an entry per row, and are never written.
 
@@ -101,7 +101,9 @@ class Request:
         return len(self.index)
 
     def but(self, **changes: Any) -> Request:
-        return dataclasses.replace(self, **changes)
+        changed = object.__new__(Request)  # `dataclasses.replace` costs ten times as much
+        changed.__dict__ = self.__dict__ | changes
+        return changed
 
     def select(self, rows: Array | slice, **changes: Any) -> Request:
         """Returns the request for some of these rows."""

@@ -16,6 +16,9 @@ from jaxfeed.plan.stage import ENDLESS
 from jaxfeed.rows.spec import Array
 
 BLOCKS_PER_WINDOW = 32
+_FEWEST_FOR_SPAN = 16
+_UNITS_PER_SPAN = 32
+_SPAN = 1 << 15
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,8 +42,34 @@ class Shuffle(Unary):
         return randomness.key("shuffle", self.seed)
 
     def upstream(self, request: Request) -> Request:
-        keys = randomness.fold_epochs(self._key, request.order_epoch)
-        return request.but(index=self._permute(request.index, keys), reach=None)
+        index = self._from_span(request) if len(request) >= _FEWEST_FOR_SPAN else None
+        if index is None:
+            keys = randomness.fold_epochs(self._key, request.order_epoch)
+            index = self._permute(request.index, keys)
+        return request.but(index=index, reach=None)
+
+    def _from_span(self, request: Request) -> Array | None:
+        """Answers consecutive positions from a longer run of the order, computed once.
+
+        Each NumPy call hands the GIL to another thread, so threads that permute a unit at a time
+        spend longer taking turns than gathering rows.
+        """
+        index, epochs = request.index, request.order_epoch
+        start, epoch = int(index[0]), int(epochs[0])
+        stop = start + len(index)
+        # Bytes are compared because that keeps the GIL.
+        if index[-1] != stop - 1 or epochs.tobytes() != epochs[:1].tobytes() * len(epochs):
+            return None
+        if index.tobytes() != np.arange(start, stop, dtype=np.int64).tobytes():
+            return None
+        spans: list[tuple[int, int, Array]] = request.context.resource(self, list)
+        for known_epoch, first, order in tuple(spans):
+            if known_epoch == epoch and first <= start and stop <= first + len(order):
+                return order[start - first : stop - first]
+        end = min(start + max(len(index), min(len(index) * _UNITS_PER_SPAN, _SPAN)), self.length)
+        order = self._permute(np.arange(start, end), randomness.fold(self._key, epochs[:1]))
+        spans[:] = [(epoch, start, order), *spans[:1]]
+        return order[: len(index)]
 
     def _permute(self, index: Array, keys: Array) -> Array:
         return randomness.permute(index, self.length, keys)

@@ -159,6 +159,8 @@ def as_dense(column: Column, shape: tuple[int, ...]) -> Array:
 def presented(column: Column, field: Field) -> Array | Ragged:
     """Returns a column as users see it. Its type follows from the spec wherever one is declared."""
     spec = field.spec
+    if isinstance(column, np.ndarray) and (field.guessed or spec.is_fixed):
+        return column
     if isinstance(column, list):
         column = from_rows(column) if column else empty(spec)
     if field.guessed or spec.is_fixed:

@@ -1,0 +1,32 @@
+# Each target sets up the virtual environment that it needs. Pass flags with ARGS="...".
+PYTHON ?= python3
+VENV ?= .venv
+CONFIG ?= configs/text.py
+BIN := $(VENV)/bin
+
+.PHONY: train test lint bench clean
+
+train: $(VENV)/.train
+	$(BIN)/python scripts/train.py --config=$(CONFIG) $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.peers
+	$(BIN)/python scripts/benchmark.py $(ARGS)
+
+clean:
+	rm -rf $(VENV) .bench-data
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp file for each extra of pyproject.toml.
+$(VENV)/.train $(VENV)/.dev $(VENV)/.peers: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,86 @@
+"""A cell is one library, in one setting, on one workload. Each is measured in its own process."""
+
+import dataclasses
+import pathlib
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+Figures: TypeAlias = dict[str, float]
+# Takes the folder of data, and returns endless batches: tuples of NumPy arrays.
+Pipeline: TypeAlias = Callable[[pathlib.Path], Iterable[Any]]
+
+_WARM_UP_SECONDS = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """Attributes:
+    module: What must be installed. It is imported before the clock starts.
+    measure: Takes the folder of data and the seconds to run for, and returns at least `rate`.
+    """
+
+    library: str
+    setting: str
+    module: str
+    measure: Callable[[pathlib.Path, float], Figures]
+
+    @property
+    def name(self) -> str:
+        return f"{self.library}: {self.setting}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    """jaxfeed's rate must be `ratio` times the best of the cells whose names start with `other`."""
+
+    ratio: float
+    other: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """The first cell is jaxfeed on its defaults."""
+
+    summary: str
+    unit: str
+    cells: list[Cell]
+    goals: list[Goal]
+    prepare: Callable[[pathlib.Path], None] = lambda folder: None
+
+
+def throughput(library: str, setting: str, module: str, pipeline: Pipeline) -> Cell:
+    """Returns a cell that counts the rows of a pipeline's batches."""
+
+    def measure(folder: pathlib.Path, seconds: float) -> Figures:
+        began = time.perf_counter()
+        batches = iter(pipeline(folder))
+        next(batches)
+        first = time.perf_counter()
+        while time.perf_counter() - first < min(_WARM_UP_SECONDS, seconds):
+            next(batches)
+        rows, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds:
+            rows += len(next(batches)[0])
+        _kept.append(batches)
+        return {"rate": rows / elapsed, "first batch s": first - began, "peak MB": peak_megabytes()}
+
+    return Cell(library, setting, module, measure)
+
+
+_kept: list[Any] = []  # some peers block when their iterator is collected
+
+
+def peak_megabytes() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def write_once(path: pathlib.Path, write: Callable[[pathlib.Path], object]) -> None:
+    """Makes a data file unless it exists. An interrupted run leaves nothing under its name."""
+    if not path.exists():
+        partial = path.with_name("partial-" + path.name)
+        write(partial)
+        partial.rename(path)

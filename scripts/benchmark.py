@@ -1,0 +1,110 @@
+"""Measures jaxfeed beside its peers and the hardware's limit, in one run.
+
+    python scripts/benchmark.py --workloads=arrays,tokens --rounds=5
+
+Each measurement has a fresh process. The cells take turns, so that a noisy spell on the machine
+falls on all of them, and the median is reported. A peer that is not installed is left out.
+"""
+
+import importlib
+import importlib.util
+import json
+import multiprocessing
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+
+from absl import app, flags
+from bench import device, fixed
+from bench.cells import Figures, Workload
+
+WORKLOADS = fixed.WORKLOADS | device.WORKLOADS
+
+_WORKLOADS = flags.DEFINE_list("workloads", list(WORKLOADS), "The workloads to run.")
+_LIBRARIES = flags.DEFINE_list("libraries", None, "Run only these, such as jaxfeed,limit.")
+_SECONDS = flags.DEFINE_float("seconds", 2.0, "The length of a measurement.", lower_bound=0.01)
+_ROUNDS = flags.DEFINE_integer("rounds", 3, "Measurements of each cell.", lower_bound=1)
+_DATA = flags.DEFINE_string("data", ".bench-data", "The folder for generated data (about 500 MB).")
+_CHILD = flags.DEFINE_string("child", None, "Internal: a cell's number, or 'prepare'.")
+
+
+def in_child(name: str, task: str) -> Figures:
+    command = [sys.executable, __file__, f"--workloads={name}", f"--child={task}"]
+    command += [f"--seconds={_SECONDS.value}", f"--data={_DATA.value}"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300 + 3 * _SECONDS.value)
+    if done.returncode:
+        sys.exit(f"{name}, task {task}, failed:\n{done.stderr}")
+    figures: Figures = json.loads(done.stdout.splitlines()[-1])
+    return figures
+
+
+def be_child(workload: Workload, task: str, folder: pathlib.Path) -> None:
+    figures: Figures = {}
+    if task == "prepare":
+        folder.mkdir(parents=True, exist_ok=True)
+        workload.prepare(folder)
+    else:
+        cell = workload.cells[int(task)]
+        importlib.import_module(cell.module)
+        figures = cell.measure(folder, _SECONDS.value)
+    print(json.dumps(figures), flush=True)
+    for child in multiprocessing.active_children():
+        child.terminate()
+    os._exit(0)  # some peers hang while they shut down
+
+
+def run(name: str, workload: Workload) -> dict[str, Figures]:
+    """Returns the median figures of each cell that can run here."""
+    chosen = {}
+    for number, cell in enumerate(workload.cells):
+        if _LIBRARIES.value is not None and cell.library not in _LIBRARIES.value:
+            continue
+        if importlib.util.find_spec(cell.module) is None:
+            print(f'Leaving out {cell.name}: pip install ".[peers]" adds it.', file=sys.stderr)
+        else:
+            chosen[cell.name] = str(number)
+    in_child(name, "prepare")
+    rounds = []
+    for number in range(_ROUNDS.value):
+        print(f"{name}: round {number + 1} of {_ROUNDS.value}", file=sys.stderr)
+        rounds.append({cell: in_child(name, task) for cell, task in chosen.items()})
+    return {
+        cell: {key: statistics.median(r[cell][key] for r in rounds) for key in figures}
+        for cell, figures in rounds[0].items()
+    }
+
+
+def report(name: str, workload: Workload, results: dict[str, Figures]) -> None:
+    keys = list(dict.fromkeys(key for figures in results.values() for key in figures))
+    print(f"\n## {name}: {workload.summary}\n")
+    print("| | " + " | ".join(workload.unit if key == "rate" else key for key in keys) + " |")
+    print("|---|" + "--:|" * len(keys))
+    for cell, figures in results.items():
+        print(f"| {cell} | " + " | ".join(_number(figures.get(key)) for key in keys) + " |")
+    print()
+    ours = results.get(workload.cells[0].name)
+    for goal in workload.goals:
+        others = [f["rate"] for cell, f in results.items() if cell.startswith(goal.other)]
+        if ours and others:
+            ratio = ours["rate"] / max(others)
+            verdict = "met" if ratio >= goal.ratio else "NOT MET"
+            print(f"{ratio:.2f}x {goal.other} (goal {goal.ratio:.3g}x): {verdict}", flush=True)
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def main(argv: list[str]) -> None:
+    if unknown := [*argv[1:], *(name for name in _WORKLOADS.value if name not in WORKLOADS)]:
+        raise app.UsageError(f"Unknown: {unknown}. Use --workloads={','.join(WORKLOADS)}.")
+    for name in _WORKLOADS.value:
+        if _CHILD.value is not None:
+            be_child(WORKLOADS[name], _CHILD.value, pathlib.Path(_DATA.value))
+        report(name, WORKLOADS[name], run(name, WORKLOADS[name]))
+
+
+if __name__ == "__main__":
+    app.run(main)

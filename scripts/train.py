@@ -1,0 +1,117 @@
+"""Trains a small byte-level transformer through jaxfeed.
+
+python scripts/train.py --config=configs/text.py --config.batch_size=64 --config.data=book.txt
+"""
+
+import functools
+import pathlib
+import sys
+import tempfile
+import time
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from absl import app, flags
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from ml_collections import config_flags
+from training import transformer
+
+import jaxfeed as jf
+
+_DEFAULT_CONFIG = pathlib.Path(__file__).resolve().parent.parent / "configs" / "text.py"
+_CONFIG = config_flags.DEFINE_config_file("config", str(_DEFAULT_CONFIG), "The config file.")
+_CPU_DEVICES = flags.DEFINE_integer(
+    "cpu_devices", None, "Train on this many simulated CPU devices.", lower_bound=1
+)
+_LOG_EVERY = flags.DEFINE_integer("log_every", 25, "Steps between reports.", lower_bound=1)
+
+
+def train(config: Any, batches: jf.Batches) -> None:
+    mesh = Mesh(np.array(jax.devices()), ("data",))
+    replicated = NamedSharding(mesh, PartitionSpec())
+    schedule = optax.warmup_cosine_decay_schedule(
+        0.0, config.learning_rate, config.steps // 10, config.steps, config.learning_rate / 10
+    )
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+
+    @functools.partial(jax.jit, out_shardings=replicated)
+    def init() -> Any:
+        params = transformer.init(jax.random.key(config.seed), **config.model)
+        return params, optimizer.init(params)
+
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=replicated)
+    def train_step(state: Any, batch: Any) -> Any:
+        params, moments = state
+        (loss, tokens), grads = jax.value_and_grad(transformer.loss, has_aux=True)(params, batch)
+        updates, moments = optimizer.update(grads, moments, params)
+        return (optax.apply_updates(params, updates), moments), (loss, tokens)
+
+    with jf.Infeed(batches.take(config.steps), NamedSharding(mesh, PartitionSpec("data"))) as feed:
+        state = init()
+        shapes = [spec["tokens"].shape for spec in feed.specs]
+        print(f"Compiling for {shapes} on {mesh.size} {jax.default_backend()} device(s).")
+        for spec in feed.specs:
+            train_step.lower(state, spec).compile()
+
+        progress = Progress(config.steps)
+        running = None
+        for batch in feed:
+            state, latest = train_step(state, batch)
+            # Staying one step ahead keeps the device busy, and makes the time that the loop waits
+            # for input a true measure.
+            if running is not None:
+                progress.add(*running, feed)
+            running = latest
+        assert running is not None
+        progress.add(*running, feed)
+
+
+class Progress:
+    """Prints a line every few steps, and a summary after the last."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps, self._step, self._tokens = steps, 0, 0
+        self._first_loss = 0.0
+        self._losses: list[float] = []
+        self._began = time.perf_counter()
+
+    def add(self, loss: jax.Array, tokens: jax.Array, feed: jf.Infeed) -> None:
+        self._step += 1
+        self._tokens += int(tokens)
+        self._losses.append(float(loss))
+        if self._step == 1:
+            self._first_loss = self._losses[0]
+        elif self._step % _LOG_EVERY.value and self._step < self._steps:
+            return
+        seconds, mean = time.perf_counter() - self._began, float(np.mean(self._losses))
+        self._losses.clear()
+        rates = (
+            f"{self._tokens / seconds:,.0f} tokens/s  "
+            f"input wait {feed.stats()['wait_seconds'] / seconds:.2%}"
+        )
+        print(f"step {self._step:>5}/{self._steps}  loss {mean:.3f}  {rates}", flush=True)
+        if self._step == self._steps:
+            print(f"Done in {seconds:.1f} s: loss {self._first_loss:.3f} -> {mean:.3f}  {rates}")
+
+
+def main(argv: list[str]) -> None:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected argument {argv[1]!r}. For data, use --config.data=PATH.")
+    config = _CONFIG.value
+    for name in ("steps", "batch_size", "length"):
+        if config[name] < 1:
+            raise app.UsageError(f"--config.{name} is {config[name]}, but must be at least 1.")
+    if _CPU_DEVICES.value:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", _CPU_DEVICES.value)
+    with tempfile.TemporaryDirectory(prefix="jaxfeed-") as scratch:
+        try:
+            train(config, config.make_batches(config, pathlib.Path(scratch)))
+        except (jf.Error, OSError) as error:
+            sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
+
+
+if __name__ == "__main__":
+    app.run(main)

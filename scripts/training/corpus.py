@@ -1,0 +1,60 @@
+"""Finds text files, and reads them as UTF-8 with Unix line ends however they were saved."""
+
+import codecs
+import glob
+import os
+import pathlib
+import sysconfig
+from collections.abc import Iterator
+
+import jaxfeed as jf
+
+_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def files(data: str) -> list[pathlib.Path]:
+    """Returns the files that `data` names: one file, those under a folder, or a pattern's."""
+    if not data:
+        return sorted(pathlib.Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    data = os.path.expanduser(data)
+    if os.path.isfile(data):
+        return [pathlib.Path(data)]
+    pattern = os.path.join(glob.escape(data), "**") if os.path.isdir(data) else data
+    matches = map(pathlib.Path, sorted(glob.glob(pattern, recursive=True)))  # skips dot files
+    found = [path for path in matches if path.is_file()]
+    if not found:
+        raise jf.DataError(
+            f"--config.data={data!r} names no file. Pass a text file, a folder of them, or a "
+            "quoted pattern."
+        )
+    return found
+
+
+def chunks(data: str) -> Iterator[bytes]:
+    """Yields all the text, in pieces of bounded size. Each file ends with a newline."""
+    for path in files(data):
+        last = b"\n"
+        for last in _read(path):
+            yield last
+        if not last.endswith(b"\n"):
+            yield b"\n"
+
+
+def _read(path: pathlib.Path) -> Iterator[bytes]:
+    with path.open("rb") as raw:
+        start = raw.read(4)
+    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+    cure = "Unpack it or save it as UTF-8, or pass a pattern that leaves it out."
+    try:
+        with path.open(encoding=encoding) as file:
+            while text := file.read(1 << 20):
+                if "\0" in text:
+                    raise jf.DataError(f"{str(path)!r} holds zero bytes, so is not text. {cure}")
+                yield text.encode()
+    except UnicodeError as error:
+        raise jf.DataError(f"{str(path)!r} is not Unicode text ({error}). {cure}") from None
