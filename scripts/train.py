@@ -62,10 +62,10 @@ def train(config: Any, batches: jf.Batches) -> None:
             # Staying one step ahead keeps the device busy, and makes the time that the loop waits
             # for input a true measure.
             if running is not None:
-                progress.add(*running, feed)
+                progress.add(running, feed)
             running = latest
         assert running is not None
-        progress.add(*running, feed)
+        progress.add(running, feed)
 
 
 class Progress:
@@ -77,7 +77,8 @@ class Progress:
         self._losses: list[float] = []
         self._began = time.perf_counter()
 
-    def add(self, loss: jax.Array, tokens: jax.Array, feed: jf.Infeed) -> None:
+    def add(self, result: tuple[jax.Array, jax.Array], feed: jf.Infeed) -> None:
+        loss, tokens = result
         self._step += 1
         self._tokens += int(tokens)
         self._losses.append(float(loss))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import threading
@@ -98,6 +99,7 @@ def _give_back(block: Block) -> None:
         arena._returned.append(block)
 
 
+@functools.cache
 def warm_malloc() -> None:
     """Keeps glibc from returning to the kernel the arrays that users' functions allocate.
 
@@ -105,4 +107,6 @@ def warm_malloc() -> None:
     in can cost more than the function does. glibc raises its thresholds to the largest mapped
     chunk that it has freed, up to 32 MiB; this frees one without touching its pages.
     """
-    np.empty(31 << 20, np.uint8)
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(31 << 20))))

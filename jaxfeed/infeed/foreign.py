@@ -35,6 +35,7 @@ def _is_leaf(value: Any) -> bool:
 
 
 def _flatten(batch: Any) -> tuple[list[Any], Any]:
+    treedef: Any
     values, treedef = jax.tree.flatten(batch, is_leaf=_is_leaf)
     if any(isinstance(value, Mapping) for value in values):  # JAX knows only dicts
         plain = [dict(value) if isinstance(value, Mapping) else value for value in values]
@@ -90,7 +91,7 @@ class Foreign:
 
     def close(self, until: float) -> None:
         iterator, self._iterator, self._peeked = self._iterator, None, []
-        if self._owns_iterator and hasattr(iterator, "close"):
+        if self._owns_iterator and iterator is not None and hasattr(iterator, "close"):
             with contextlib.suppress(ValueError):  # a generator that is still running
                 iterator.close()
 

@@ -57,6 +57,7 @@ class Placement:
     """
 
     def __init__(self, specs: Any, forms: list[Form], given: Shardings, row_axis: int = 0) -> None:
+        self.treedef: Any
         pairs, self.treedef = jax.tree.flatten_with_path(specs)
         self.forms, self.row_axis = forms, row_axis
         self.leaves = [
@@ -195,7 +196,9 @@ def _split(shape: tuple[int, ...], sharding: Sharding) -> list[Any]:
 def _laid_out(array: Array, leaf: Leaf, arena: Arena) -> Array:
     """Returns `array` row-major in the arena, as the device's dtype; often it is there already."""
     if array.dtype != leaf.device_dtype:
-        return leaves.narrowed(array, arena.empty(array.shape, leaf.device_dtype), leaf.name, _WIDER)
+        return leaves.narrowed(
+            array, arena.empty(array.shape, leaf.device_dtype), leaf.name, _WIDER
+        )
     if arena.owns(array) and array.flags.c_contiguous:
         return array
     out = arena.empty(array.shape, array.dtype)

@@ -101,7 +101,7 @@ class MapBatches(Map):
 
     def _form_from(self, request: Request, form: Form) -> Form:
         sample = (columns.arrays(column)[0] for column in self.parent.read(request))
-        fitted: list[Column] = [[np.resize(a, s)] for a, s in zip(sample, form, strict=True)]  # type: ignore[arg-type]
+        fitted: list[Column] = [[np.resize(a, s)] for a, s in zip(sample, form, strict=True)]
         try:
             values = collate.flatten_row(self.schema, self._results(request, fitted)(0), "batch")
         except Exception as error:
@@ -147,10 +147,10 @@ class MapColumns(Map):
             request = Request.of(range(min(self.length, _SPOT_CHECK_ROWS)), context)
             try:
                 together = self._columns(request, schema)
-                halves = [self._columns(request.select(s), schema) for s in np.s_[:1, 1:]]
+                alone = [self._columns(request.select(i), schema) for i in request.index[:, None]]
             except Exception:
                 return  # it is raised when its row is due
-        apart = [columns.concatenate(parts) for parts in zip(*halves, strict=True)]
+        apart = [columns.concatenate(parts) for parts in zip(*alone, strict=True)]
         for path in functions.differing_fields(schema, together, apart):
             raise SpecError(
                 f"{self.function} with batched=True is not row-wise: result{path} changes with "
@@ -181,6 +181,8 @@ class WithIndex(Unary):
         found = iter(self.parent.read(request.but(columns=inherited)) if inherited else ())
         added = {'["index"]': request.index, '["epoch"]': request.random_epoch}
         return [
-            added[self.schema.fields[column].path].copy() if numbers[column] is None else next(found)
+            added[self.schema.fields[column].path].copy()
+            if numbers[column] is None
+            else next(found)
             for column in wanted
         ]

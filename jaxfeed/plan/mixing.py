@@ -128,8 +128,8 @@ class Phase:
         # slots go to a part that does not exist, and stay at the end.
         parts, slots = len(self._quotas), np.arange(self._width)
         held = np.column_stack([after - before, self._width - sizes])
-        listed = np.repeat(np.tile(np.arange(parts + 1), len(starts)), held.ravel())
-        listed = listed.reshape(len(starts), self._width)
+        labels = np.tile(np.arange(parts + 1), len(starts))
+        listed = np.repeat(labels, held.ravel()).reshape(len(starts), self._width)
         noise = randomness.fold(self._key, starts[:, None] + slots)
         noise[listed == parts] = np.iinfo(np.uint64).max
         dealt = np.take_along_axis(listed, np.argsort(noise, axis=1, kind="stable"), axis=1)
@@ -154,12 +154,16 @@ class Phase:
     def first_shortage(self, available: Sequence[int]) -> tuple[int, int]:
         """Returns the first position that asks a part for more than it has, and that part."""
         pairs = zip(available, self._quotas, strict=True)
-        periods = min(rows // quota if quota and rows != ENDLESS else ENDLESS for rows, quota in pairs)
+        periods = min(
+            rows // quota if quota and rows != ENDLESS else ENDLESS for rows, quota in pairs
+        )
         if (periods + 1) * self._period >= INDEX_LIMIT:
             return ENDLESS, -1
         limit = np.array([min(rows, INDEX_LIMIT - 1) for rows in available], np.int64)
         edges = range(periods * self._period, (periods + 1) * self._period, self._width)
-        past = bisect.bisect(edges, False, key=lambda e: (self._spread(np.array([e])) > limit).any())
+        past = bisect.bisect(
+            edges, False, key=lambda e: bool((self._spread(np.array([e])) > limit).any())
+        )
         positions = np.arange(edges[past - 1], min(edges[past - 1] + self._width, edges.stop))
         parts, rows = self.locate(positions)
         first = int((rows >= limit[parts]).argmax())

@@ -130,12 +130,12 @@ def read_routes(routes: list[Route], request: Request) -> list[Column]:
     scratch = request.context.scratch
     answers = [route.parent.read(route.request.but(allocate=scratch)) for route in routes]
     places = [route.rows for route in routes if route.rows is not None]
-    return [columns.scatter(parts, places, request.allocate) for parts in zip(*answers, strict=True)]
+    return [
+        columns.scatter(parts, places, request.allocate) for parts in zip(*answers, strict=True)
+    ]
 
 
-def each_row(
-    node: Node, request: Request, what: str, visit: Callable[[int], object]
-) -> None:
+def each_row(node: Node, request: Request, what: str, visit: Callable[[int], object]) -> None:
     """Calls `visit`, which runs a user's code, with the number of each requested row."""
     check_open = request.context.check_open
     for row in range(len(request)):

@@ -1,4 +1,4 @@
-"""Stateless, keyed randomness. Every constant here decides the order of users' data: change none."""
+"""Stateless, keyed randomness. Each constant decides the order of users' data: change none."""
 
 from __future__ import annotations
 
@@ -29,8 +29,10 @@ def key(*parts: int | str) -> Array:
 def fold(keys: Array, numbers: Array) -> Array:
     """Returns an independent key for each number: SplitMix64's output at that position."""
     mixed: Array = keys + (numbers.astype(_U64) + _U64(1)) * _GOLDEN
-    mixed = (mixed ^ (mixed >> _U64(30))) * _FIRST
-    mixed = (mixed ^ (mixed >> _U64(27))) * _SECOND
+    mixed ^= mixed >> _U64(30)
+    mixed *= _FIRST
+    mixed ^= mixed >> _U64(27)
+    mixed *= _SECOND
     mixed ^= mixed >> _U64(31)
     return mixed
 

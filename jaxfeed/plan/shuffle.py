@@ -113,7 +113,8 @@ class BlockShuffle(Shuffle):
         in_tail = offset >= size
         slot, within = np.divmod(np.where(in_tail, 0, start + offset), self.block)
         placed = randomness.permute(slot, blocks, block_key) * self.block + within
-        return np.where(in_tail, whole + offset - size, placed)
+        result: Array = np.where(in_tail, whole + offset - size, placed)
+        return result
 
     def facts(self, reach: int) -> dict[str, Any]:
         return {"seeds": self.seed, "structure": "block", "lengths": [self.block, self.window]}

@@ -29,7 +29,10 @@ def to_array(value: Any, name: str) -> tuple[Array, DType]:
         array[()] = bytes(value) if isinstance(value, bytearray) else value
     else:
         try:
+            # NumPy's own string dtypes cut trailing zero bytes, and turn numbers into text.
             array = np.asarray(value, object if _starts_with_text(value) else None)
+            if array.dtype.kind in "US" and isinstance(value, list):
+                array = np.asarray(value, object)
         except (TypeError, ValueError, RuntimeError) as error:
             raise SpecError(
                 f"{name} is {reprlib.repr(value)}, which NumPy cannot read as one array ({error}). "
@@ -45,7 +48,6 @@ def to_array(value: Any, name: str) -> tuple[Array, DType]:
 
 
 def _starts_with_text(value: Any) -> bool:
-    """NumPy's own string dtypes would cut trailing zero bytes, and turn numbers into text."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
     return isinstance(value, str | bytes)
@@ -159,7 +161,9 @@ def _from_list(values: list[Any], name: str) -> tuple[Column, Spec]:
         dtype = np.result_type(*dtypes)
     ranks = {array.ndim for array, _ in telling}
     spec = Spec([None] * ranks.pop() if len(ranks) == 1 else None, dtype)
-    rows = [conform(v, spec, f"{name}[{row}]", ", as in other rows") for row, v in enumerate(values)]
+    rows = [
+        conform(v, spec, f"{name}[{row}]", ", as in other rows") for row, v in enumerate(values)
+    ]
     if spec.shape is not None:
         sizes = zip(*(row.shape for row in rows), strict=True)
         spec = Spec([axis[0] if len(set(axis)) == 1 else None for axis in sizes], dtype)

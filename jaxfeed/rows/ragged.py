@@ -48,7 +48,7 @@ class Ragged:
 
     @property
     def lengths(self) -> Array:
-        return np.subtract(self.offsets[1:], self.offsets[:-1])  # type: ignore[no-any-return]
+        return np.subtract(self.offsets[1:], self.offsets[:-1])
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -78,7 +78,8 @@ class Spec:
 
 
 def _canonical(dtype: Any) -> DType:
-    if dtype is None or (found := np.dtype(dtype)).kind == "O":
+    found: np.dtype[Any] = np.dtype(dtype)
+    if dtype is None or found.kind == "O":
         raise SpecError(f"A Spec's dtype cannot be {dtype!r}. Use a NumPy dtype, str or bytes.")
     if found.kind in "UT":
         return str

@@ -128,7 +128,7 @@ WORKLOADS = {
         [],
     ),
     "step": Workload(
-        "the same batches under a 10 ms step (on the CPU backend, the gather takes the step's cores)",
+        "the same batches under a 10 ms step (on the CPU backend they compete for its cores)",
         "steps/s",
         [
             Cell("jaxfeed", "defaults", "jax", _step(_infeed)),

@@ -41,7 +41,9 @@ class Tokens:
 
 def _write_arrays(folder: pathlib.Path) -> None:
     draw = np.random.default_rng(0).integers
-    write_once(folder / "images.npy", lambda p: np.save(p, draw(256, None, (IMAGES, 32, 32, 3), "u1")))
+    write_once(
+        folder / "images.npy", lambda p: np.save(p, draw(256, None, (IMAGES, 32, 32, 3), "u1"))
+    )
     write_once(folder / "labels.npy", lambda p: np.save(p, draw(10, None, IMAGES, "i4")))
 
 

@@ -1,5 +1,6 @@
 """A small decoder-only transformer over bytes, in plain JAX."""
 
+import math
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ def init(key: jax.Array, width: int, layers: int, heads: int) -> dict[str, Any]:
     keys = iter(jax.random.split(key, 2 + 4 * layers))
 
     def weights(fan_in: int, *shape: int) -> jax.Array:
-        return jax.random.normal(next(keys), shape) * fan_in**-0.5
+        return jax.random.normal(next(keys), shape) / math.sqrt(fan_in)
 
     def block() -> dict[str, jax.Array]:
         return {

@@ -1,0 +1,29 @@
+import gc
+import os
+import threading
+
+import hypothesis
+import pytest
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_running():
+    yield
+    if left := [t for t in threading.enumerate() if t.name.startswith("jaxfeed")]:
+        gc.collect()
+        for thread in left:
+            thread.join(10)
+        assert not [thread.name for thread in left if thread.is_alive()]

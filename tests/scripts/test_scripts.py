@@ -1,0 +1,76 @@
+import codecs
+import importlib
+import re
+
+import pytest
+
+import jaxfeed as jf
+from tests.support import ROOT, run_python
+
+SMALL = [
+    "--config.steps=40",
+    "--config.length=32",
+    "--config.model.width=32",
+    "--config.batch_size=16",
+]
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_training_lowers_the_loss(devices):
+    done = run_python(
+        "scripts/train.py", "--config=configs/text.py", f"--cpu_devices={devices}", *SMALL
+    )
+    assert done.returncode == 0, done.stderr
+    assert f"on {devices} cpu" in done.stdout
+    first, last = re.search(r"loss (\S+) -> (\S+) .*tokens/s  input wait", done.stdout).groups()
+    assert float(last) < float(first) - 1
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--config.data=nowhere", "names no file"),
+        ("--config.batch_size=12", "do not divide over 8"),
+    ],
+)
+def test_a_mistake_gets_a_message_without_a_traceback(flag, words):
+    done = run_python("scripts/train.py", flag)
+    assert done.returncode == 1 and words in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def corpus(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    return importlib.import_module("training.corpus")
+
+
+TEXT = "één\n\ntwo\n"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        codecs.BOM_UTF8 + TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.replace("\n", "\r").encode("utf-32"),
+        TEXT.rstrip().encode(),
+    ],
+)
+def test_text_reads_the_same_however_it_was_saved(corpus, tmp_path, saved):
+    (tmp_path / "a.txt").write_bytes(saved)
+    (tmp_path / ".DS_Store").write_bytes(b"\0")
+    assert b"".join(corpus.chunks(str(tmp_path))) == TEXT.encode()
+
+
+@pytest.mark.parametrize("saved", [TEXT.encode("cp1252"), "text".encode("utf-16-le")])
+def test_an_unmarked_encoding_is_not_guessed(corpus, tmp_path, saved):
+    (tmp_path / "a.txt").write_bytes(saved)
+    with pytest.raises(jf.DataError, match=r"a\.txt.*UTF-8"):
+        list(corpus.chunks(str(tmp_path)))
+
+
+def test_the_benchmark_reports_its_ratios(tmp_path):
+    flags = ["--workloads=arrays", "--libraries=jaxfeed,limit", "--rounds=1", "--seconds=0.05"]
+    done = run_python("scripts/benchmark.py", f"--data={tmp_path}", *flags)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"\d\.\d\dx limit \(goal", done.stdout)

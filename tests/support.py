@@ -1,0 +1,96 @@
+"""What the tests share."""
+
+import concurrent.futures
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import textwrap
+import threading
+
+import numpy as np
+
+ROOT = pathlib.Path(__file__).parent.parent
+WAIT = 30  # seconds; only a failing test waits this long
+
+
+def plain(value):
+    """Returns a tree as plain Python, so that == compares it."""
+    if isinstance(value, dict):
+        return {key: plain(entry) for key, entry in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(plain, value))
+    if isinstance(value, list):
+        return list(map(plain, value))
+    return np.asarray(value).tolist() if hasattr(value, "__array__") else value
+
+
+def listed(items):
+    return [plain(item) for item in items]
+
+
+def through_json(state):
+    return json.loads(json.dumps(state))
+
+
+def until_error(iterator):
+    """Returns the items before the first error, and the error."""
+    items = []
+    try:
+        for item in iterator:
+            items.append(plain(item))
+    except Exception as error:
+        return items, error
+    raise AssertionError("Nothing was raised.")
+
+
+def described(error):
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
+def library_threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("jaxfeed")]
+
+
+def in_thread(function, *args, **kwargs):
+    """Starts a call on a thread of its own, and returns its future."""
+    future = concurrent.futures.Future()
+
+    def run():
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def run_python(*args, code=None):
+    command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, args)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=100, cwd=ROOT, env=environment
+    )
+
+
+class Recorded:
+    """A source of the rows 0 to n - 1 that notes what is read."""
+
+    def __init__(self, n):
+        self.n, self.reads = n, []
+        self.changed = threading.Condition()
+
+    def __len__(self):
+        return self.n
+
+    def __getitem__(self, index):
+        with self.changed:
+            self.reads.append(index)
+            self.changed.notify_all()
+        return index
+
+    def wait_for_row(self, index):
+        with self.changed:
+            assert self.changed.wait_for(lambda: index in self.reads, WAIT)

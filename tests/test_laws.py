@@ -1,0 +1,201 @@
+"""Every operation, run through the same laws. A new operation adds a line to `CASES`."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import jaxfeed as jf
+from jaxfeed.api.plan import node_of
+from jaxfeed.plan.request import Request
+from jaxfeed.rows import columns
+from tests.support import listed, plain, through_json
+
+N = 23
+X = list(range(N))
+ROWS = [{"x": i, "v": [i, -i]} for i in X]
+SEQS = [list(range(1, 1 + i * 7 % 6)) for i in X]
+
+
+def numbers(n=N):
+    return jf.arange(n)
+
+
+def rows():
+    return jf.from_arrays({"x": np.array(X), "v": np.array([row["v"] for row in ROWS])})
+
+
+def seqs():
+    return jf.from_arrays(
+        jf.Ragged(np.concatenate(SEQS).astype("i4"), np.cumsum([0, *map(len, SEQS)]))
+    )
+
+
+def chunks(values, size):
+    return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+class AnyOrder(list):
+    """A model that says which items appear, and leaves their order to the golden tests."""
+
+
+def noisy(value, rng):
+    return value + rng.random() / 2
+
+
+def floor(value):
+    return value.astype(int)
+
+
+# name: (plan, what plain Python says it holds)
+CASES = {
+    "arange": (numbers, X),
+    "from_arrays": (rows, ROWS),
+    "from_arrays ragged": (seqs, SEQS),
+    "from_arrays text": (
+        lambda: jf.from_arrays((["a", "é"], [b"\0", b""])),
+        [("a", b"\0"), ("é", b"")],
+    ),
+    "from_source": (lambda: jf.from_source(ROWS), ROWS),
+    "from_source ragged": (lambda: jf.from_source(SEQS), SEQS),
+    "slice": (lambda: rows()[3:-2:3], ROWS[3:-2:3]),
+    "slice reversed": (lambda: seqs()[::-2], SEQS[::-2]),
+    "take": (lambda: numbers().take(5), X[:5]),
+    "skip": (lambda: numbers().skip(20), X[20:]),
+    "repeat": (lambda: numbers(4).repeat(3), [0, 1, 2, 3] * 3),
+    "repeat endless": (lambda: numbers(4).repeat().skip(2).take(7), [2, 3, 0, 1, 2, 3, 0]),
+    "shuffle": (lambda: rows().shuffle(1).repeat(2), AnyOrder(ROWS * 2)),
+    "shuffle blocks": (lambda: numbers().shuffle(1, 2, window=6).repeat(2), AnyOrder(X * 2)),
+    "with_index": (
+        lambda: rows().with_index().repeat(2),
+        [{**row, "index": row["x"], "epoch": epoch} for epoch in (0, 1) for row in ROWS],
+    ),
+    "map": (lambda: rows().map(lambda r: (r["x"] + 1, str(r["x"]))), [(i + 1, str(i)) for i in X]),
+    "map ragged": (lambda: numbers().map(lambda i: SEQS[i]), SEQS),
+    "map batched": (lambda: rows().map(lambda r: r["v"] * 2, True), [[2 * i, -2 * i] for i in X]),
+    "random_map": (lambda: numbers().random_map(noisy, 0).map(floor), X),
+    "concatenate": (lambda: jf.concatenate([numbers(3), numbers(0), numbers(2)]), [0, 1, 2, 0, 1]),
+    "concatenate shapes": (
+        lambda: jf.concatenate([jf.from_arrays(np.ones((2, 3), "i4")), seqs()]).shuffle(0),
+        AnyOrder([[1, 1, 1]] * 2 + SEQS),
+    ),
+    "mix": (lambda: jf.mix([numbers()[:15], numbers()[15:20]], [3, 1]), AnyOrder(X[:20])),
+    "mix continue": (
+        lambda: jf.mix([numbers()[:4], numbers()[4:]], [1, 1], on_exhausted="continue"),
+        AnyOrder(X),
+    ),
+    "mix schedule": (
+        lambda: jf.mix([numbers()[:9], numbers()[9:]], {0: [1, 0], 9: [0, 1]}),
+        X,
+    ),
+    "zip": (
+        lambda: jf.zip({"a": seqs(), "b": (numbers(), numbers(2).repeat())}),
+        [{"a": SEQS[i], "b": (i, i % 2)} for i in X],
+    ),
+    "batch": (lambda: numbers().batch(5), chunks(X, 5)),
+    "batch drop": (lambda: numbers().batch(5, "drop"), chunks(X, 5)[:-1]),
+    "batch pad": (
+        lambda: jf.zip({"x": numbers(3)}).batch(2, "pad").repeat(2),
+        [{"x": [0, 1], "valid": [True, True]}, {"x": [2, 0], "valid": [True, False]}] * 2,
+    ),
+    "batch over epochs": (lambda: numbers().repeat(2).batch(5), chunks(X * 2, 5)),
+    "batches repeat": (lambda: numbers().batch(5).repeat(3), chunks(X, 5) * 3),
+    "batches take skip": (lambda: numbers().batch(2).skip(3).take(4), chunks(X, 2)[3:7]),
+    "batches map": (lambda: numbers().batch(5).map(np.sum), list(map(sum, chunks(X, 5)))),
+    "batches random_map": (
+        lambda: numbers().batch(5).random_map(noisy, 0).map(floor),
+        chunks(X, 5),
+    ),
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return CASES[request.param]
+
+
+def test_agrees_with_plain_python(case):
+    make, model = case
+    found = listed(make())
+    if isinstance(model, AnyOrder):
+        assert found != model
+        found, model = sorted(found, key=repr), sorted(map(dict_sorted, model), key=repr)
+    assert found == model
+    assert make().cardinality in (None, len(model))
+
+
+def dict_sorted(item):
+    return dict(sorted(item.items())) if isinstance(item, dict) else item
+
+
+def test_iterating_twice_gives_the_same(case):
+    plan = case[0]()
+    assert listed(plan) == listed(plan)
+
+
+def test_reading_apart_equals_reading_together(case):
+    plan = case[0]()
+    node, whole = node_of(plan), listed(plan)
+    index = np.random.default_rng(0).integers(len(whole), size=40)
+
+    def read(part):
+        found = map(columns.leaves, node.read(Request.of(part)))
+        return [plain(node.schema.structure.build(leaves)) for leaves in zip(*found)]
+
+    assert read(index) == read(index[:1]) + read(index[1:17]) + read(index[17:])
+    assert read(index) == [whole[i] for i in index] == [plain(plan[i]) for i in index]
+
+
+def test_each_column_and_its_lengths_can_be_read_alone(case):
+    node = node_of(case[0]())
+    index = np.arange(node.length)[::-1]
+    for number, column in enumerate(node.read(Request.of(index))):
+        (alone,) = node.read(Request.of(index, columns=(number,)))
+        assert listed(columns.leaves(alone)) == listed(columns.leaves(column))
+        if node.schema.fields[number].spec.shape:
+            (lengths,) = node.read(Request.of(index, columns=(number,), lengths=True))
+            assert lengths.tolist() == [len(row) for row in column]
+
+
+def test_the_spec_admits_every_item(case):
+    plan = case[0]()
+    schema = node_of(plan).schema
+    for item in plan:
+        for field, leaf in zip(schema.fields, schema.structure.flatten(item)):
+            assert field.spec.admits(np.shape(leaf))
+            assert field.spec.is_text or leaf.dtype == field.spec.dtype
+
+
+@pytest.mark.parametrize("threads", [0, 1, 3, None])
+def test_every_executor_gives_the_same(case, threads):
+    plan = case[0]()
+    expected = listed(plan)
+    if not isinstance(plan, jf.Batches):
+        plan, expected = (
+            plan.map(lambda row: repr(plain(row))).batch(2),
+            chunks(list(map(repr, expected)), 2),
+        )
+    assert listed(plan.iterate(jf.Threads(threads))) == expected
+
+
+def test_restores_at_every_step(case):
+    make = case[0]
+    whole, source = listed(make()), iter(make())
+    for step in range(len(whole) + 2):  # the last is after StopIteration
+        state = through_json(source.get_state())
+        with iter(make()) as restored:
+            restored.set_state(state)
+            assert through_json(restored.get_state()) == state
+            assert restored.step == min(step, len(whole))
+            assert listed(restored) == whole[step:]
+        next(source, None)
+
+
+def test_skip_equals_reading(case):
+    whole = listed(case[0]())
+    for before, count in itertools.product((0, 1), (0, 1, 3, 1000)):
+        with iter(case[0]()) as iterator:
+            assert listed(itertools.islice(iterator, before)) == whole[:before]
+            iterator.skip(count)
+            assert iterator.step == min(before + count, len(whole))
+            assert plain(next(iterator, None)) == next(iter(whole[before + count :]), None)
