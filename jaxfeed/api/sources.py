@@ -42,7 +42,7 @@ def from_source(obj: Any, spec: Any = None, *, version: str | int | None = None)
     return Dataset(memory.Indexable(obj, len(obj), declared, arguments.version(version)))
 
 
-def read_tokens(paths: Paths, *, dtype: Any, length: int) -> Dataset:
+def read_tokens(paths: Paths, *, dtype: Any, length: int, astype: Any = None) -> Dataset:
     """Returns rows of `length` consecutive tokens from memory-mapped files.
 
     No row spans two files. The tokens after a file's last whole row are left out, and counted in
@@ -50,10 +50,11 @@ def read_tokens(paths: Paths, *, dtype: Any, length: int) -> Dataset:
 
     Args:
         paths: A path, a pattern or a list of them, naming raw binary or `.npy` files.
-        dtype: The type of a token in the files, and in the rows.
+        dtype: The type of a token in the files.
         length: The tokens in a row.
+        astype: A wider type for the rows, cast while they are gathered.
     """
-    return Dataset(array_files.tokens(paths, dtype, arguments.integer("length", length, 1)))
+    return Dataset(array_files.tokens(paths, dtype, arguments.integer("length", length, 1), astype))
 
 
 def read_npy(paths: Paths) -> Dataset:

@@ -18,15 +18,19 @@ from jaxfeed.rows.spec import Array, Field, Spec
 Column: TypeAlias = Array | Ragged | list[Any]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
+_CACHED_BYTES = 1 << 19  # rows on their way to a cast pass through a buffer that stays in cache
+
 
 def gather(source: Array, index: Array, out: Array) -> Array:
-    """Copies rows of `source` into `out`. The indices must be in range."""
-    if source.flags.c_contiguous and source.flags.aligned and source.dtype == out.dtype:
-        # The default mode copies through a buffer, and any other layout makes `take` copy the
-        # whole source first.
-        source.take(index, axis=0, out=out, mode="clip")
-    else:
-        out[...] = source[index]
+    """Copies rows of `source` into `out`, casting if need be. The indices must be in range."""
+    # On any other layout, `take` copies the whole source first.
+    plain = source.flags.c_contiguous and source.flags.aligned
+    if plain and source.dtype == out.dtype:
+        return source.take(index, axis=0, out=out, mode="clip")  # the default mode buffers
+    step = max(_CACHED_BYTES // max(source[:1].nbytes, 1), 1)
+    for start in range(0, len(index), step):
+        rows = index[start : start + step]
+        out[start : start + step] = source.take(rows, axis=0) if plain else source[rows]
     return out
 
 

@@ -70,7 +70,7 @@ class ArrayFiles(Node):
     def read(self, request: Request) -> list[Column]:
         if len(self.shards) == 1 and not request.lengths:
             rows = self.shards[0].rows(request.context)
-            return [columns.take(rows, request.index, request.allocate)]
+            return [columns.gather(rows, request.index, self._output(request))]
         shard_of, index = self._locate(request.index)
         if request.lengths:
             return [np.array([shard.shape[1] for shard in self.shards])[shard_of]]
@@ -83,8 +83,11 @@ class ArrayFiles(Node):
         ]
         return [columns.scatter(parts, places, request.allocate)]
 
+    def _output(self, request: Request) -> Array:
+        return request.allocate((len(request), *self.shards[0].shape[1:]), self.spec.storage)
+
     def _gather(self, shard_of: Array, index: Array, request: Request) -> Array:
-        out = request.allocate((len(index), *self.shards[0].shape[1:]), self.spec.storage)
+        out = self._output(request)
         for number, where in groups(shard_of):
             rows = self.shards[number].rows(request.context)
             if where[-1] - where[0] == len(where) - 1:
@@ -111,10 +114,15 @@ class ArrayFiles(Node):
         }
 
 
-def tokens(given: Paths, dtype: Any, length: int) -> ArrayFiles:
-    spec = Spec((length,), dtype)
-    if spec.is_text:
+def tokens(given: Paths, dtype: Any, length: int, astype: Any) -> ArrayFiles:
+    spec = Spec((length,), dtype if astype is None else astype)
+    if spec.is_text or Spec((), dtype).is_text:
         raise SpecError(f'read_tokens: dtype is {dtype!r}. Tokens are numbers, such as "uint16".')
+    if not np.can_cast(dtype, spec.storage):
+        raise SpecError(
+            f"read_tokens: astype={astype!r} cannot hold every {np.dtype(dtype)}. Choose a wider "
+            "type, or narrow the rows in a map."
+        )
     runs = [_token_run(file, np.dtype(dtype)) for file in paths.resolve(given, "read_tokens")]
     for run in runs:
         if run.shape[0] < length:

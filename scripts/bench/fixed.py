@@ -58,6 +58,11 @@ def _arrays_jaxfeed(folder: pathlib.Path) -> jf.Batches:
 
 
 def _tokens_jaxfeed(folder: pathlib.Path) -> jf.Batches:
+    rows = jf.read_tokens(folder / "tokens.bin", dtype="uint16", length=ROW, astype="int32")
+    return jf.zip((rows,)).shuffle(0).repeat().batch(Tokens.batch_size)
+
+
+def _tokens_jaxfeed_map(folder: pathlib.Path) -> jf.Batches:
     rows = jf.read_tokens(folder / "tokens.bin", dtype="uint16", length=ROW).shuffle(0).repeat()
     return rows.map(lambda x: (x.astype(np.int32),), batched=True).batch(Tokens.batch_size)
 
@@ -130,6 +135,9 @@ WORKLOADS = {
         "rows/s",
         [
             throughput("jaxfeed", "defaults", "jaxfeed", _tokens_jaxfeed),
+            throughput(
+                "jaxfeed", "defaults, cast in a batched map", "jaxfeed", _tokens_jaxfeed_map
+            ),
             *_source_cells(Tokens),
             throughput("tf.data", _TF_GATHER, "tensorflow", _tokens_tf_gather),
         ],

@@ -33,6 +33,17 @@ def test_rows_come_from_sorted_files_and_the_rest_is_counted(shards):
     assert tokens([shards / "c.bin", str(shards / "[ab].bin")])[1][0] == 0
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+def test_tokens_widen_as_they_are_gathered(tmp_path, copies):
+    data = np.arange(600_000).astype("u2").reshape(-1, 1000)
+    data.tofile(path := tmp_path / "t.bin")
+    ds = jf.read_tokens([path] * copies, dtype="u2", length=1000, astype="i4")
+    found = ds[index := np.random.default_rng(0).permutation(len(ds))]
+    assert found.dtype == np.int32 and (found == data[index % 600]).all()
+    with pytest.raises(jf.SpecError, match="cannot hold every uint16"):
+        jf.read_tokens(path, dtype="u2", length=1000, astype="i2")
+
+
 @pytest.mark.parametrize("width", [3, 10_000])
 def test_a_shuffle_across_files_equals_one_across_an_array(tmp_path, width):
     data = np.random.default_rng(0).integers(1000, size=(30, width), dtype="u2")
