@@ -3,22 +3,13 @@
 import pathlib
 
 import ml_collections
-from training import corpus
+from training import corpus, defaults
 
 import jaxfeed as jf
 
 
 def get_config() -> ml_collections.ConfigDict:
-    config = ml_collections.ConfigDict()
-    config.data = ""  # a file, a folder or a pattern; by default, Python's standard library
-    config.seed = 0
-    config.batch_size = 32
-    config.length = 128
-    config.steps = 200
-    config.learning_rate = 5e-3
-    config.model = ml_collections.ConfigDict({"width": 96, "layers": 2, "heads": 4})
-    config.make_batches = make_batches
-    return config
+    return defaults.config(make_batches)
 
 
 def make_batches(config: ml_collections.ConfigDict, scratch: pathlib.Path) -> jf.Batches:

@@ -3,13 +3,21 @@
 from typing import TYPE_CHECKING, Any
 
 from jaxfeed.api.batches import Batches
-from jaxfeed.api.dataset import Dataset
-from jaxfeed.api.joins import concatenate, mix, zip
-from jaxfeed.api.sources import arange, from_arrays, from_source, read_npy, read_tokens
+from jaxfeed.api.dataset import Dataset, Stream
+from jaxfeed.api.joins import concatenate, interleave, mix, zip
+from jaxfeed.api.sources import (
+    arange,
+    from_arrays,
+    from_generator,
+    from_source,
+    read_npy,
+    read_tokens,
+)
 from jaxfeed.errors import ClosedError, DataError, Error, ExhaustedError, SpecError, StateError
 from jaxfeed.execution.rendezvous import Rendezvous
 from jaxfeed.execution.threads import Threads
 from jaxfeed.infeed import HOST
+from jaxfeed.queue.padding_queue import PaddingQueue
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Spec
 
@@ -24,16 +32,20 @@ __all__ = [
     "Error",
     "ExhaustedError",
     "Infeed",
+    "PaddingQueue",
     "Ragged",
     "Rendezvous",
     "Spec",
     "SpecError",
     "StateError",
+    "Stream",
     "Threads",
     "arange",
     "concatenate",
     "from_arrays",
+    "from_generator",
     "from_source",
+    "interleave",
     "mix",
     "read_npy",
     "read_tokens",

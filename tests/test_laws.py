@@ -7,12 +7,14 @@ import pytest
 
 import jaxfeed as jf
 from jaxfeed.api.plan import node_of
+from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from tests.support import listed, plain, through_json
 
 N = 23
 X = list(range(N))
+ODD = X[1::2]
 ROWS = [{"x": i, "v": [i, -i]} for i in X]
 SEQS = [list(range(1, 1 + i * 7 % 6)) for i in X]
 
@@ -33,6 +35,31 @@ def seqs():
 
 def chunks(values, size):
     return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def is_odd(value):
+    return value % 2
+
+
+def odds():
+    return numbers().filter(is_odd, window=5)
+
+
+def padded(rows, width=None, fill=0):
+    width = max(map(len, rows)) if width is None else width
+    return [(row + [fill] * width)[:width] for row in rows]
+
+
+def first_fit(examples, length):
+    rows = []
+    for example in filter(len, examples):
+        row = next((row for row in rows if len(row) + len(example) <= length), None)
+        rows.append(list(example)) if row is None else row.extend(example)
+    return rows
+
+
+def is_indexed(plan):
+    return isinstance(node_of(plan), Node)
 
 
 class AnyOrder(list):
@@ -106,12 +133,93 @@ CASES = {
         lambda: numbers().batch(5).random_map(noisy, 0).map(floor),
         chunks(X, 5),
     ),
+    "stack": (lambda: numbers(20).batch(2).stack(4), chunks(chunks(X[:20], 2), 4)),
+    "padded_batch": (lambda: seqs().padded_batch(4), list(map(padded, chunks(SEQS, 4)))),
+    "padded_batch fixed": (
+        lambda: seqs().padded_batch(4, 3, -1, overlong="truncate", remainder="drop"),
+        [padded(batch, 3, -1) for batch in chunks(SEQS, 4)[:-1]],
+    ),
+    "padded_batch drop": (
+        lambda: seqs().padded_batch(4, 3, overlong="drop"),
+        [padded(batch, 3) for batch in chunks([s for s in SEQS if len(s) <= 3], 4)],
+    ),
+    "interleave": (
+        lambda: jf.interleave([numbers(2), numbers()[2:8], numbers()[8:10]], 2, 2),
+        [0, 1, 2, 3, 4, 5, 8, 9, 6, 7],
+    ),
+    "filter": (odds, ODD),
+    "filter default window": (lambda: numbers().filter(is_odd), ODD),
+    "flat_map": (
+        lambda: numbers().flat_map(lambda i: SEQS[i], window=4),
+        list(itertools.chain(*SEQS)),
+    ),
+    "stream map": (lambda: odds().map(str), list(map(str, ODD))),
+    "stream map batched": (lambda: odds().map(np.negative, True), [-i for i in ODD]),
+    "stream random_map": (lambda: odds().random_map(noisy, 0).map(floor), ODD),
+    "stream shuffle": (lambda: odds().shuffle(0, window=4).repeat(2), AnyOrder(ODD * 2)),
+    "stream take skip": (lambda: odds().repeat().skip(3).take(12), (ODD * 2)[3:15]),
+    "stream concatenate": (
+        lambda: jf.concatenate([odds(), numbers(3).filter(lambda _: False), numbers(2), odds()]),
+        [*ODD, 0, 1, *ODD],
+    ),
+    "stream mix": (
+        lambda: jf.mix([odds(), numbers()[::2]], [1, 3], on_exhausted="continue"),
+        AnyOrder(X),
+    ),
+    "stream zip": (lambda: jf.zip((odds(), numbers(11))), list(zip(ODD, X))),
+    "stream interleave": (
+        lambda: jf.interleave([odds().take(2), odds().skip(5), numbers(2)], 2, 2),
+        [1, 3, 11, 13, 15, 17, 0, 1, 19, 21],
+    ),
+    "stream batch": (lambda: odds().batch(3), chunks(ODD, 3)),
+    "stream batch pad": (
+        lambda: jf.zip({"x": odds().take(3)}).batch(2, "pad"),
+        [{"x": [1, 3], "valid": [True, True]}, {"x": [5, 0], "valid": [True, False]}],
+    ),
+    "stream batches": (
+        lambda: odds().batch(2, "drop").map(np.negative).repeat(2).skip(1).stack(2),
+        chunks((chunks([-i for i in ODD[:10]], 2) * 2)[1:], 2),
+    ),
+    "stream padded_batch": (
+        lambda: seqs().filter(len, window=4).padded_batch(3),
+        list(map(padded, chunks(list(filter(len, SEQS)), 3))),
+    ),
+    "bucket": (
+        lambda: seqs().bucket([2, 5], 1, window=6),
+        AnyOrder(padded([s], 2 if len(s) <= 2 else 5) for s in SEQS),
+    ),
+    "pack": (
+        lambda: jf.zip({"s": seqs()}).pack(7, window=5).map(lambda row: row["s"]),
+        [row for window in chunks(SEQS, 5) for row in padded(first_fit(window, 7), 7)],
+    ),
+    "pack split": (
+        lambda: jf.zip({"s": seqs()}).pack(4, True, window=9).map(lambda row: row["s"]),
+        [row for w in chunks(SEQS, 9) for row in padded(chunks(list(itertools.chain(*w)), 4), 4)],
+    ),
+    "a chain of windows": (
+        lambda: (
+            jf.mix([odds().repeat(), numbers().shuffle(0).repeat()], [1, 2])
+            .flat_map(lambda i: [{"s": SEQS[i]}] * 2, window=3)
+            .shuffle(0, window=5)
+            .pack(6, window=7)
+            .filter(lambda row: row["s"][-1] == 0)
+            .batch(2)
+            .map(lambda batch: batch["s"][:, -1])
+            .take(12)
+        ),
+        [[0, 0]] * 12,
+    ),
 }
 
 
 @pytest.fixture(params=CASES)
 def case(request):
     return CASES[request.param]
+
+
+@pytest.fixture(params=[name for name, (make, _) in CASES.items() if is_indexed(make())])
+def indexed(request):
+    return CASES[request.param][0]()
 
 
 def test_agrees_with_plain_python(case):
@@ -133,8 +241,8 @@ def test_iterating_twice_gives_the_same(case):
     assert listed(plan) == listed(plan)
 
 
-def test_reading_apart_equals_reading_together(case):
-    plan = case[0]()
+def test_reading_apart_equals_reading_together(indexed):
+    plan = indexed
     node, whole = node_of(plan), listed(plan)
     index = np.random.default_rng(0).integers(len(whole), size=40)
 
@@ -146,8 +254,8 @@ def test_reading_apart_equals_reading_together(case):
     assert read(index) == [whole[i] for i in index] == [plain(plan[i]) for i in index]
 
 
-def test_each_column_and_its_lengths_can_be_read_alone(case):
-    node = node_of(case[0]())
+def test_each_column_and_its_lengths_can_be_read_alone(indexed):
+    node = node_of(indexed)
     index = np.arange(node.length)[::-1]
     for number, column in enumerate(node.read(Request.of(index))):
         (alone,) = node.read(Request.of(index, columns=(number,)))
@@ -189,6 +297,22 @@ def test_restores_at_every_step(case):
             assert restored.step == min(step, len(whole))
             assert listed(restored) == whole[step:]
         next(source, None)
+
+
+def test_state_does_not_depend_on_the_way_there(case):
+    with iter(case[0]()) as unbroken:
+        states = [unbroken.get_state(), *(unbroken.get_state() for _ in unbroken)]
+    with iter(case[0]()) as restored:
+        restored.set_state(states[len(states) // 2])
+        assert [restored.get_state() for _ in restored] == states[len(states) // 2 + 1 :]
+
+
+def test_a_cache_holds_the_same_rows(case, tmp_path):
+    plan = case[0]()
+    if not isinstance(plan, jf.Batches):
+        cached = plan.cache(tmp_path)
+        assert cached.spec == plan.spec
+        assert listed(cached) == listed(plan) == listed(cached[::-1])[::-1]
 
 
 def test_skip_equals_reading(case):

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.api import batching
 from jaxfeed.api.plan import Plan
 from jaxfeed.execution import threads
-from jaxfeed.execution.iterator import Iterator
+from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.plan import maps
 from jaxfeed.plan.functions import Function
 
@@ -25,14 +26,14 @@ class Batches(Plan):
         return Iterator(self._node, threads.checked(executor))
 
     def __getitem__(self, index: int | slice) -> Any:
-        """Computes one batch, or returns the `Batches` in a slice."""
+        """Computes one batch, or returns the `Batches` in a slice. Neither works on a Stream."""
         return self._slice(index) if isinstance(index, slice) else self._item(index)
 
     def map(
         self, fn: Callable[[Any], Any], *, spec: Any = None, version: str | int | None = None
     ) -> Batches:
         """Applies a pure function to each whole batch. See `Dataset.map` for the options."""
-        return Batches(maps.MapBatches(self._node, Function.of("map", fn, spec, version)))
+        return self._mapped(maps.MapBatches, Function.of("map", fn, spec, version))
 
     def random_map(
         self,
@@ -44,4 +45,11 @@ class Batches(Plan):
     ) -> Batches:
         """Applies `fn(batch, generator)`, with a generator of its own for each batch and epoch."""
         function = Function.of("random_map", fn, spec, version).seeded(seed)
-        return Batches(maps.MapBatches(self._node, function))
+        return self._mapped(maps.MapBatches, function)
+
+    def stack(self, n: int, remainder: str = "keep") -> Batches:
+        """Stacks `n` batches of one shape on a new leading axis, for `lax.scan`.
+
+        Rows are then axis 1. `remainder` is for a short last stack, as in `batch`.
+        """
+        return Batches(batching.grouped(self._node, n, remainder))

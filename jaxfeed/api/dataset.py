@@ -1,28 +1,220 @@
-"""Plans whose items are rows that can be read in any order."""
+"""Plans whose items are rows: Datasets, which have random access, and Streams, which do not."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 import numpy as np
 
 from jaxfeed import arguments
+from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
 from jaxfeed.errors import SpecError
-from jaxfeed.execution.iterator import Iterator
 from jaxfeed.execution.threads import Threads
-from jaxfeed.plan import batch, functions, maps, shuffle
+from jaxfeed.iteration.iterator import Iterator
+from jaxfeed.plan import functions, maps, shuffle
 from jaxfeed.plan.functions import Function
 from jaxfeed.rows import columns
+from jaxfeed.shaping import options
+from jaxfeed.shaping.buckets import Buckets
+from jaxfeed.shaping.options import Padding
+from jaxfeed.sources.paths import Path
+from jaxfeed.streams import caching, shapes, transforms
+from jaxfeed.streams.stage import DEFAULT_WINDOW
 
 
-class Dataset(Plan):
-    """Rows with random access. A row is a tree of dicts, tuples and namedtuples, or a bare leaf."""
+class Rows(Plan):
+    """A row is a tree of dicts, tuples and namedtuples, or a bare leaf."""
 
     def __iter__(self) -> Iterator:
         return Iterator(self._node, Threads(0))
+
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        batched: bool = False,
+        *,
+        spec: Any = None,
+        version: str | int | None = None,
+    ) -> Self:
+        """Applies a pure function to each row. It may be called more than once, on any thread.
+
+        Args:
+            fn: Takes a row and returns a row.
+            batched: Pass many rows at once, as columns. Each row of the result must depend on
+                that row of the input alone.
+            spec: A tree of `Spec`s for the result. Without it, dtype and rank come from the first
+                row. Every row is checked.
+            version: Change it when `fn` changes, to refuse state that was saved before.
+        """
+        kind = maps.MapColumns if batched else maps.Map
+        return self._mapped(kind, Function.of("map", fn, spec, version))
+
+    def random_map(
+        self,
+        fn: Callable[[Any, np.random.Generator], Any],
+        seed: int,
+        *,
+        spec: Any = None,
+        version: str | int | None = None,
+    ) -> Self:
+        """Applies `fn(row, generator)`, with a generator of its own for each row and epoch.
+
+        The generator is valid only during the call. See `map` for the options.
+        """
+        function = Function.of("random_map", fn, spec, version).seeded(seed)
+        return self._mapped(maps.Map, function)
+
+    def filter(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        spec: Any = None,
+        version: str | int | None = None,
+        window: int | None = None,
+    ) -> Stream:
+        """Keeps the rows for which a pure function is true.
+
+        `window` is how many rows are computed together; it does not change the result. See `map`
+        for the other options.
+        """
+        rows = self if spec is None else self.map(_unchanged, spec=spec)
+        function = Function.of("filter", fn, None, version)
+        return Stream(transforms.Filter(rows._node, function, _window(window)))
+
+    def flat_map(
+        self,
+        fn: Callable[[Any], Iterable[Any]],
+        *,
+        spec: Any = None,
+        version: str | int | None = None,
+        window: int | None = None,
+    ) -> Stream:
+        """Replaces each row with those that a pure function returns or yields.
+
+        The results of `window` rows are held together, so lower it if there are very many. See
+        `map` for the other options.
+        """
+        function = Function.of("flat_map", fn, spec, version)
+        return Stream(transforms.FlatMap(self._node, function, _window(window)))
+
+    def pack(
+        self,
+        length: Any,
+        split: bool = False,
+        *,
+        fill: Any = 0,
+        overlong: str = "error",
+        window: int = DEFAULT_WINDOW,
+    ) -> Stream:
+        """Joins examples into rows of one length, adding `<name>_segment_ids` and `_positions`.
+
+        Args:
+            length: The length of the packed rows, or a dict with one for each field.
+            split: Join the examples and cut them wherever a row is full. Otherwise each stays
+                whole, with all its fields in one row.
+            fill: The value for unused slots, or a dict of them.
+            overlong: `"error"`, `"truncate"` or `"drop"`, for an example that no row can hold.
+            window: How many examples are packed together. It changes the result.
+        """
+        overlong = arguments.choice("overlong", overlong, options.OVERLONG)
+        window = arguments.integer("window", window, 1)
+        node = shapes.Pack(self._node, length, bool(split), fill, overlong, window)
+        node.check()
+        return Stream(node)
+
+    def cache(self, path: Path) -> Dataset:
+        """Computes the rows now, stores them under the folder `path`, and returns them mapped.
+
+        A later call with the same plan opens what is stored. Functions are known only by name and
+        `version=`, so change that when you change one.
+        """
+        return Dataset(caching.cached(self._node, path))
+
+    def batch(self, size: int, remainder: str = "keep") -> Batches:
+        """Groups consecutive rows, which must all have the same shapes.
+
+        Args:
+            size: The rows in a batch, over all devices.
+            remainder: What to do with a short last batch: `"keep"` it, `"drop"` it, or `"pad"` it
+                with zero rows and add a boolean field `valid` to every batch.
+        """
+        return Batches(batching.grouped(self._node, size, remainder))
+
+    def padded_batch(
+        self,
+        size: int,
+        pad_to: Any = None,
+        fill: Any = 0,
+        lengths: bool = False,
+        remainder: str = "keep",
+        *,
+        overlong: str = "error",
+        pad_multiple: int = 1,
+        widths: Iterable[int] | None = None,
+    ) -> Batches:
+        """Groups consecutive rows, padding each free axis at its end.
+
+        Args:
+            size: The rows in a batch.
+            pad_to: A length or a shape, or a dict of them by field. `None`, also within a shape,
+                means the longest in the batch, and so a new shape for JAX with most batches.
+            fill: The value to pad with, or a dict of them.
+            lengths: Add `<name>_length`, the true length, for each padded field.
+            remainder: As for `batch`.
+            overlong: `"error"`, `"truncate"` or `"drop"`, for a row that does not fit.
+            pad_multiple: Round the longest length up to a multiple of this.
+            widths: Pad the fields that have no `pad_to` to the smallest of these that fits.
+        """
+        padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths)
+        return Batches(batching.grouped(self._node, size, remainder, padding))
+
+    def bucket(
+        self,
+        widths: Iterable[int],
+        batch_size: int | None = None,
+        max_tokens: int | None = None,
+        by: Any = None,
+        multiple_of: int = 1,
+        seed: int = 0,
+        *,
+        pad_to: Any = None,
+        fill: Any = 0,
+        lengths: bool = False,
+        remainder: str = "keep",
+        overlong: str = "error",
+        pad_multiple: int = 1,
+        window: int | None = None,
+    ) -> Batches:
+        """Batches rows of similar length together. See `padded_batch` for the other options.
+
+        Args:
+            widths: The padded lengths, rising. A row as long as a width fits it.
+            batch_size: The rows in every batch.
+            max_tokens: In place of `batch_size`, the most that rows times width may be.
+            by: The field or fields that take the widths; by default, all that vary in length and
+                have no `pad_to`.
+            multiple_of: Divides the number of rows in each batch; give the number of devices.
+            seed: Decides the order of the batches within a window.
+            window: How many rows are sorted together. It changes the result.
+        """
+        padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths, by)
+        buckets = Buckets.of(padding.widths, batch_size, max_tokens, multiple_of)
+        node = shapes.Bucket(
+            batching.fitting(self._node, padding),
+            batching.grouping(buckets.heights[-1], remainder, padding),
+            buckets,
+            arguments.integer("seed", seed),
+            buckets.window(window),
+        )
+        node.check()
+        return Batches(node)
+
+
+class Dataset(Rows):
+    """Rows that can be read in any order."""
 
     def __getitem__(self, index: Any) -> Any:
         """Returns a row for an integer, a Dataset for a slice, and columns for an index array."""
@@ -54,67 +246,33 @@ class Dataset(Plan):
         if block is None:
             if window is not None:
                 raise SpecError(f"shuffle: window={window} needs block=. Omit it to shuffle all.")
-            return Dataset(shuffle.Shuffle(self._node, seed))
+            return Dataset(shuffle.Shuffle(self._indexed(), seed))
         block = arguments.integer("block", block, 1)
         window = block * shuffle.BLOCKS_PER_WINDOW if window is None else window
         window = arguments.integer("window", window, block)
         if window % block:
             raise SpecError(f"shuffle: window={window} must be a multiple of block={block}.")
-        return Dataset(shuffle.BlockShuffle(self._node, seed, block, window))
+        return Dataset(shuffle.BlockShuffle(self._indexed(), seed, block, window))
 
     def with_index(self) -> Dataset:
         """Adds `index`, each row's position here, and `epoch`, the pass of any later `repeat`."""
-        node = maps.WithIndex(self._node)
+        node = maps.WithIndex(self._indexed())
         node.check()
         return Dataset(node)
 
-    def map(
-        self,
-        fn: Callable[[Any], Any],
-        batched: bool = False,
-        *,
-        spec: Any = None,
-        version: str | int | None = None,
-    ) -> Dataset:
-        """Applies a pure function to each row. It may be called more than once, on any thread.
 
-        Args:
-            fn: Takes a row and returns a row.
-            batched: Pass many rows at once, as columns. Each row of the result must depend on
-                that row of the input alone.
-            spec: A tree of `Spec`s for the result. Without it, dtype and rank come from the first
-                row. Every row is checked.
-            version: Change it when `fn` changes, to refuse state that was saved before.
-        """
-        kind = maps.MapColumns if batched else maps.Map
-        return Dataset(kind(self._node, Function.of("map", fn, spec, version)))
+class Stream(Rows):
+    """Rows that can only be read in order. They resume exactly, unless their source is live."""
 
-    def random_map(
-        self,
-        fn: Callable[[Any, np.random.Generator], Any],
-        seed: int,
-        *,
-        spec: Any = None,
-        version: str | int | None = None,
-    ) -> Dataset:
-        """Applies `fn(row, generator)`, with a generator of its own for each row and epoch.
+    def shuffle(self, seed: int, *, window: int = DEFAULT_WINDOW) -> Stream:
+        """Permutes each `window` of rows. To mix all rows, shuffle the Dataset instead."""
+        seed, window = arguments.integer("seed", seed), arguments.integer("window", window, 1)
+        return Stream(transforms.Shuffle(self._node, seed, window))
 
-        The generator is valid only during the call. See `map` for the options.
-        """
-        function = Function.of("random_map", fn, spec, version).seeded(seed)
-        return Dataset(maps.Map(self._node, function))
 
-    def batch(self, size: int, remainder: str = "keep") -> Batches:
-        """Groups consecutive rows, which must all have the same shapes.
+def _window(rows: Any) -> int | None:
+    return None if rows is None else arguments.integer("window", rows, 1)
 
-        Args:
-            size: The rows in a batch, over all devices.
-            remainder: What to do with a short last batch: `"keep"` it, `"drop"` it, or `"pad"` it
-                with zero rows and add a boolean field `valid` to every batch.
-        """
-        size = arguments.integer("The batch size", size, 1)
-        remainder = arguments.choice("remainder", remainder, batch.REMAINDERS)
-        node = batch.Batch(self._node, size, remainder)
-        if remainder == "pad":
-            node.check()
-        return Batches(node)
+
+def _unchanged(row: Any) -> Any:
+    return row

@@ -1,21 +1,26 @@
-"""The functions that join plans."""
+"""The functions that join plans. Datasets give a Dataset; any Stream among them gives a Stream."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from jaxfeed.api.dataset import Dataset
+from jaxfeed import arguments
+from jaxfeed.api.dataset import Dataset, Rows, Stream
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.errors import SpecError
 from jaxfeed.plan import joins, mixing
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.stage import ENDLESS
 from jaxfeed.rows import tree
+from jaxfeed.streams import joins as stream_joins
+from jaxfeed.streams import sequence
+
+R = TypeVar("R", bound=Rows)
 
 
-def concatenate(parts: Iterable[Dataset]) -> Dataset:
+def concatenate(parts: Iterable[R]) -> R:
     """Returns all rows of each part in turn.
 
     The parts must have the same structure and dtypes. Axes on which they differ become free.
@@ -30,15 +35,16 @@ def concatenate(parts: Iterable[Dataset]) -> Dataset:
             )
             break
     joins.check_parts(nodes, "concatenate")
-    return Dataset(joins.Concatenate.of(nodes))
+    joined: R = _join(joins.Concatenate.of, sequence.Concatenate.of, nodes)
+    return joined
 
 
 def mix(
-    parts: Iterable[Dataset],
+    parts: Iterable[R],
     weights: Iterable[float] | Mapping[int, Iterable[float]],
     seed: int = 0,
     on_exhausted: str = "stop",
-) -> Dataset:
+) -> R:
     """Interleaves parts in exact proportions, keeping each part's rows in order.
 
     Args:
@@ -52,10 +58,24 @@ def mix(
     nodes = _nodes(parts, "mix")
     schedule = mixing.Schedule.of(weights, len(nodes), seed, on_exhausted)
     joins.check_parts(nodes, "mix")
-    return Dataset(joins.Mix(nodes, schedule))
+    joined: R = _join(joins.Mix, stream_joins.Mix, nodes, schedule)
+    return joined
 
 
-def zip(tree_of_parts: Any) -> Dataset:
+def interleave(parts: Iterable[R], cycle_length: int, block_length: int = 1) -> R:
+    """Reads `cycle_length` parts at a time, taking `block_length` rows from each in turn.
+
+    A part that ends gives its place to the next. The order is that of tf.data's `interleave`.
+    """
+    nodes = _nodes(parts, "interleave")
+    cycle = arguments.integer("cycle_length", cycle_length, 1)
+    block = arguments.integer("block_length", block_length, 1)
+    joins.check_parts(nodes, "interleave")
+    joined: R = _join(joins.Interleave, stream_joins.Interleave, nodes, cycle, block)
+    return joined
+
+
+def zip(tree_of_parts: Any) -> Any:
     """Returns rows shaped like `tree_of_parts`, each holding one row of every part.
 
     The finite parts must be equally long. A list of parts counts as a tuple.
@@ -65,19 +85,25 @@ def zip(tree_of_parts: Any) -> Dataset:
     structure, parts = tree.flatten(tree_of_parts)
     nodes = _nodes(parts, "zip")
     joins.zipped_length(structure, [node.length for node in nodes])
-    return Dataset(joins.Zip(nodes, structure))
+    return _join(joins.Zip, stream_joins.Zip, nodes, structure)
 
 
-def _nodes(parts: Any, join: str) -> tuple[Node, ...]:
+def _join(indexed: Any, in_order: Any, nodes: tuple[Any, ...], *options: Any) -> Any:
+    if all(isinstance(node, Node) for node in nodes):
+        return Dataset(indexed(nodes, *options))
+    return Stream(in_order(nodes, *options))
+
+
+def _nodes(parts: Any, join: str) -> tuple[Any, ...]:
     if isinstance(parts, Plan | Mapping) or not isinstance(parts, Iterable):
         raise TypeError(f"{join} takes a list of parts, not {parts!r}. Write {join}([a, b]).")
     parts = list(parts)
     if not parts:
         raise SpecError(f"{join} was given no parts. Pass at least one.")
     for number, part in enumerate(parts):
-        if not isinstance(part, Dataset):
+        if not isinstance(part, Rows):
             raise TypeError(
-                f"{join}: part {number} is a {type(part).__name__}, not a Dataset. Join before "
-                "batching, and wrap arrays with jf.from_arrays."
+                f"{join}: part {number} is a {type(part).__name__}, not a Dataset or a Stream. "
+                "Join before batching, and wrap arrays with jf.from_arrays."
             )
     return tuple(map(node_of, parts))

@@ -1,4 +1,4 @@
-"""What Datasets and Batches have in common."""
+"""What Datasets, Streams and Batches have in common."""
 
 from __future__ import annotations
 
@@ -8,31 +8,35 @@ from typing import Any, Self
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.execution.iterator import Iterator
-from jaxfeed.plan import ranges
+from jaxfeed.iteration.iterator import Iterator
+from jaxfeed.plan import maps, ranges
+from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import INDEX_LIMIT, Context, Request
 from jaxfeed.plan.stage import ENDLESS, Stage
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
+from jaxfeed.streams import sequence, transforms
+from jaxfeed.streams.cursor import StreamNode
 
 
 class Plan:
     """An immutable description of a sequence. Every method returns a new plan."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Stage) -> None:
         if not isinstance(node, Stage):
             raise TypeError(
                 f"{type(self).__name__} is not built directly. Start from jf.from_arrays, "
-                "jf.from_source or one of the jf.read_* functions."
+                "jf.from_source, jf.from_generator or one of the jf.read_* functions."
             )
         self._node = node
 
     @property
     def cardinality(self) -> int | float | None:
         """The number of items: an int, `math.inf`, or `None` if it is unknown."""
-        return self._node.length
+        length: int | float | None = self._node.length
+        return length
 
     @property
     def spec(self) -> Any:
@@ -52,8 +56,7 @@ class Plan:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        names = [self._node.name]
-        stage: Stage = self._node
+        names = [(stage := self._node).name]
         while len(stage.parents) == 1:
             stage = stage.parents[0]
             names.append(stage.name)
@@ -62,18 +65,38 @@ class Plan:
     def repeat(self, n: int | None = None) -> Self:
         """Makes `n` passes, or passes without end. Each is a new epoch for earlier shuffles."""
         count = ENDLESS if n is None else arguments.integer("repeat's count", n, 0)
-        return type(self)(ranges.Repeat.of(self._node, count))
+        if isinstance(self._node, StreamNode):
+            return type(self)(sequence.Repeat(self._node, count))
+        return type(self)(ranges.Repeat.of(self._indexed(), count))
 
     def take(self, n: int) -> Self:
         """Keeps the first `n` items: the same ones in every epoch."""
-        return self._slice(slice(arguments.integer("take's count", n, 0)))
+        return self._between(0, arguments.integer("take's count", n, 0))
 
     def skip(self, n: int) -> Self:
         """Leaves out the first `n` items: the same ones in every epoch."""
-        return self._slice(slice(arguments.integer("skip's count", n, 0), None))
+        return self._between(arguments.integer("skip's count", n, 0), ENDLESS)
+
+    def _between(self, start: int, stop: int) -> Self:
+        if isinstance(self._node, StreamNode):
+            return type(self)(sequence.Slice(self._node, start, stop))
+        return self._slice(slice(start, None if stop == ENDLESS else stop))
+
+    def _mapped(self, kind: type[maps.Map], function: Function) -> Self:
+        if isinstance(self._node, Node):
+            return type(self)(kind(self._node, function))
+        return type(self)(transforms.Map(self._node, function, kind))
+
+    def _indexed(self) -> Node:
+        if not isinstance(self._node, Node):
+            raise TypeError(
+                f"{self!r} has a Stream stage, so it can only be read in order. Use take and "
+                "skip, or cache(path) the rows first."
+            )
+        return self._node
 
     def _slice(self, bounds: slice) -> Self:
-        return type(self)(ranges.Slice.of(self._node, bounds))
+        return type(self)(ranges.Slice.of(self._indexed(), bounds))
 
     def _item(self, index: Any) -> Any:
         number = arguments.integer("An index", index)
@@ -82,16 +105,17 @@ class Plan:
         return self._node.schema.structure.build([columns.leaves(column)[0] for column in found])
 
     def _check_range(self, lowest: int, highest: int) -> None:
+        size = min(self._indexed().length, INDEX_LIMIT)
         if lowest < 0:
             raise IndexError(f"Index {lowest} is out of range. Count from 0; the last is len - 1.")
-        if highest >= (size := min(self._node.length, INDEX_LIMIT)):
+        if highest >= size:
             raise IndexError(f"Index {highest} is out of range: it must be below {size}.")
 
     def _read(self, index: Array) -> list[Column]:
         with contextlib.closing(Context()) as context:
-            return self._node.read(Request.of(index, context))
+            return self._indexed().read(Request.of(index, context))
 
 
-def node_of(plan: Plan) -> Node:
+def node_of(plan: Plan) -> Stage:
     """Gives the rest of the library the node behind a plan."""
     return plan._node

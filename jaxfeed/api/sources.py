@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxfeed import arguments
-from jaxfeed.api.dataset import Dataset
+from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.rows.spec import Schema
 from jaxfeed.sources import array_files, memory
 from jaxfeed.sources.paths import Paths
+from jaxfeed.streams import live
 
 
 def from_arrays(tree: Any) -> Dataset:
@@ -35,11 +37,30 @@ def from_source(obj: Any, spec: Any = None, *, version: str | int | None = None)
     """
     if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise TypeError(
-            f"from_source needs __len__ and __getitem__, which {type(obj).__name__} lacks. Give "
-            "an iterable of batches straight to Infeed."
+            f"from_source needs __len__ and __getitem__, which {type(obj).__name__} lacks. For "
+            "rows that come in order, use from_generator."
         )
     declared = None if spec is None else Schema.of(spec)
     return Dataset(memory.Indexable(obj, len(obj), declared, arguments.version(version)))
+
+
+def from_generator(
+    fn: Callable[[], Iterable[Any]], spec: Any = None, *, version: str | int | None = None
+) -> Stream:
+    """Returns the rows of `fn()`, called anew for each pass. The Stream is live: it has no state.
+
+    Args:
+        fn: Returns an iterable of rows. Each is copied as it comes, so buffers may be reused.
+        spec: A tree of `Spec`s. Without it, dtype and rank come from the first row.
+        version: Tells `cache` that the rows have changed.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"from_generator needs a function that returns the rows, not {fn!r}. Pass the "
+            "generator function without calling it, or write lambda: rows."
+        )
+    declared = None if spec is None else Schema.of(spec)
+    return Stream(live.Generator(fn, declared, arguments.version(version)))
 
 
 def read_tokens(paths: Paths, *, dtype: Any, length: int, astype: Any = None) -> Dataset:

@@ -1,1 +1,1 @@
-"""Runs plans: executors, the rendezvous that orders their results, and iterators."""
+"""Threads, memory and ordering: what a running plan holds."""

@@ -40,8 +40,10 @@ class Arena:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Appended to by finalizers, which can run on any thread at any moment and so take no lock.
-        self._returned: collections.deque[Block] = collections.deque()
+        self._leases: dict[int, tuple[weakref.ref[Array], Block]] = {}
+        # A lease can die on any thread at any moment. Its callback is this deque's `append`, which
+        # takes no lock and runs no Python code in which Ctrl-C could be lost.
+        self._returned: collections.deque[weakref.ref[Array]] = collections.deque()
         self._idle: list[tuple[int, Block]] = []
         self._allocations = 0
         self._closed = False
@@ -57,7 +59,10 @@ class Arena:
             block = self._create(size)
             block.arena = weakref.ref(self)
         lease = np.ndarray(size, np.uint8, block)
-        weakref.finalize(lease, _give_back, block).atexit = False
+        with self._lock:
+            if not self._closed:
+                watch = weakref.ref(lease, self._returned.append)
+                self._leases[id(watch)] = watch, block
         return lease[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
 
     def owns(self, array: Array) -> bool:
@@ -68,6 +73,7 @@ class Arena:
         """Frees the idle blocks. Those in use are freed with their last view."""
         self._closed = True
         with self._lock:
+            self._leases.clear()
             self._returned.clear()
             self._idle.clear()
 
@@ -75,7 +81,8 @@ class Arena:
         with self._lock:
             self._allocations += 1
             while self._returned:
-                self._idle.append((self._allocations, self._returned.popleft()))
+                _, block = self._leases.pop(id(self._returned.popleft()))
+                self._idle.append((self._allocations, block))
             while self._idle and self._idle[0][0] < self._allocations - _IDLE_ALLOCATIONS:
                 self._discard(self._idle.pop(0)[1])
             for place in reversed(range(len(self._idle))):  # the latest is likeliest in cache
@@ -91,12 +98,6 @@ class Arena:
 
     def _discard(self, block: Block) -> None:
         """Called before an idle block is let go."""
-
-
-def _give_back(block: Block) -> None:
-    arena = block.arena()
-    if arena is not None and not arena._closed:
-        arena._returned.append(block)
 
 
 @functools.cache

@@ -27,7 +27,7 @@ def deadline() -> float:
 
 def join(threads: Iterable[Thread], until: float) -> None:
     for thread in threads:
-        if thread is not threading.current_thread() and thread.ident is not None:
+        if thread is not threading.current_thread() and thread.is_alive():
             thread.join(max(until - time.monotonic(), 0))
             if thread.is_alive():
                 logging.getLogger("jaxfeed").info("%s is still busy; not waiting.", thread.name)

@@ -38,7 +38,9 @@ class Rendezvous:
 
     def __init__(self, *, capacity: int | None = None) -> None:
         self._capacity = None if capacity is None else arguments.integer("capacity", capacity, 1)
-        self._lock = threading.Condition()
+        # Entering the lock itself is one step, which Ctrl-C cannot split as it can a Condition's.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._values: dict[Hashable, collections.deque[Any]] = {}
         self._receivers: _Receivers = {}
         self._held = 0
@@ -145,7 +147,7 @@ class Rendezvous:
         self.abort(ClosedError("The rendezvous was shut down at the end of its with block."))
         me = threading.get_ident()
         with self._lock:
-            self._lock.wait_for(lambda: all(thread == me for thread in self._completing))
+            self._changed.wait_for(lambda: all(thread == me for thread in self._completing))
 
     def _claim_receiver(self, key: Hashable) -> Future[Any] | None:
         """Removes the key's oldest live receiver, which from then on cannot be cancelled."""
@@ -173,7 +175,7 @@ class Rendezvous:
         finally:
             with self._lock:
                 self._completing.remove(threading.get_ident())
-                self._lock.notify_all()
+                self._changed.notify_all()
 
     def _deliver(self, key: Hashable, value: Any, *, returned: bool) -> None:
         """Places a new value, or one that an interrupted receiver has `returned` to the front."""

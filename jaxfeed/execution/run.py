@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import itertools
+import sys
+import weakref
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
@@ -37,14 +39,15 @@ class Run:
     def close(self, until: float) -> None:
         self.stop()
         self.pool.join(until)
+        self.context.close()  # again, for what a worker acquired as it was told to stop
         self._scratch.close()
 
 
 class Jobs(Protocol[T_co]):
     """A sequence of independent units of work."""
 
-    def expected_bytes(self) -> int | None:
-        """Returns about how much the next job will hold, or `None` if it must not run early."""
+    def expected_bytes(self) -> int:
+        """Returns about how much the next job will hold."""
 
     def next_job(self) -> Callable[[], T_co] | None:
         """Returns the next job, or `None` after the last."""
@@ -53,30 +56,39 @@ class Jobs(Protocol[T_co]):
 class Lane(Generic[T]):
     """Runs jobs ahead on the pool, and returns their results in order.
 
-    Room is granted in job order, and the oldest job needs none, so a lane always advances.
+    Room is granted in job order, and the oldest job needs none, so a lane always advances. An
+    `inline` lane runs each job when it is needed, on the consumer's thread.
     """
 
-    def __init__(self, run: Run, jobs: Jobs[T]) -> None:
-        self._pool, self._jobs = run.pool, jobs
+    def __init__(self, run: Run, jobs: Jobs[T], inline: bool = False) -> None:
+        self._pool, self._inline = run.pool, inline
+        # The jobs' owner holds the lane. With no cycle, what it holds is freed as soon as it is.
+        self._jobs: Jobs[T] = weakref.proxy(jobs)
         self._keys = zip(itertools.repeat(next(run.generations)), itertools.count())
         self._submitted: collections.deque[tuple[int, int]] = collections.deque()
 
     def next(self) -> T | None:
-        if not self._submitted and not self._submit(self._jobs.expected_bytes() or 0):
+        if not self._submitted and not self._submit(self._jobs.expected_bytes()):
             return None
         result: T = self._pool.collect(self._submitted[0])
         self._submitted.popleft()
         return result
 
-    def look_ahead(self) -> None:
-        while (nbytes := self._jobs.expected_bytes()) is not None and self._pool.has_room(nbytes):
-            if not self._submit(nbytes):
+    def look_ahead(self, most: int = sys.maxsize) -> None:
+        """Submits up to `most` further jobs, as far as there is room."""
+        for _ in range(0 if self._inline else most):
+            nbytes = self._jobs.expected_bytes()
+            if not self._pool.has_room(nbytes, not self._submitted) or not self._submit(nbytes):
                 return
+
+    def close(self) -> None:
+        while self._submitted:
+            self._pool.forget(self._submitted.popleft())
 
     def _submit(self, nbytes: int) -> bool:
         job = self._jobs.next_job()
         if job is not None:
             key = next(self._keys)
-            self._pool.submit(key, job, nbytes)
+            self._pool.submit(key, job, nbytes, self._inline)
             self._submitted.append(key)
         return job is not None

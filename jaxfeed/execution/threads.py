@@ -70,18 +70,19 @@ class Pool:
         self._lock = threading.Lock()
         self._closed = False
 
-    def has_room(self, nbytes: int) -> bool:
-        """Whether a job of this size may be submitted ahead of need."""
+    def has_room(self, nbytes: int, first: bool) -> bool:
+        """Whether a job may be submitted ahead of need. A lane's `first` needs only the memory."""
         # Two spare jobs keep every thread busy while the consumer works through a result.
         return (
             self.size > 0
-            and len(self._reserved) < self.size + 2
+            and (first or len(self._reserved) < self.size + 2)
             and sum(self._reserved.values()) + nbytes <= self._memory
         )
 
-    def submit(self, key: Hashable, job: Callable[[], Any], nbytes: int) -> None:
+    def submit(self, key: Hashable, job: Callable[[], Any], nbytes: int, inline: bool) -> None:
+        """Starts a job or, if it is `inline`, keeps it for `collect` to run."""
         self._reserved[key] = nbytes
-        if self.size == 0:
+        if inline or self.size == 0:
             self._deferred[key] = job
             return
         with self._lock:
@@ -105,6 +106,12 @@ class Pool:
                 raise error
         del self._reserved[key]
         return result
+
+    def forget(self, key: Hashable) -> None:
+        """Gives up a job that will not be collected."""
+        del self._reserved[key]
+        if self._deferred.pop(key, None) is None:
+            self._results.recv_async(key)
 
     def stop(self) -> None:
         """Wakes the collector and tells the threads to end."""
@@ -131,8 +138,10 @@ class Pool:
             outcome = None, error
         try:
             self._results.send(key, outcome)
-        except ClosedError:
-            return
+        except ClosedError as closed:
+            closed.__traceback__ = None
+        finally:
+            del outcome  # a traceback leads back here, and a cycle would keep files mapped
 
 
 def _closed() -> ClosedError:

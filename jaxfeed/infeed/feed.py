@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxfeed import arguments
@@ -11,10 +13,6 @@ from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.errors import SpecError
 from jaxfeed.execution import lifetime, threads
-from jaxfeed.execution.iterator import Iterator
-from jaxfeed.execution.reader import Reader
-from jaxfeed.execution.run import Run
-from jaxfeed.execution.units import UnitReader
 from jaxfeed.infeed.foreign import Foreign
 from jaxfeed.infeed.link import Link
 from jaxfeed.infeed.on_device import OnDevice
@@ -22,8 +20,10 @@ from jaxfeed.infeed.placement import Placement
 from jaxfeed.infeed.ring import Ring
 from jaxfeed.infeed.shardings import Shardings
 from jaxfeed.infeed.transfers import Transfers
+from jaxfeed.iteration.iterator import Iterator
+from jaxfeed.iteration.reader import Finish, Reader
 from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.stage import NoRowsError
+from jaxfeed.plan.stage import ENDLESS, NoRowsError
 
 
 class Infeed(Iterator):
@@ -65,18 +65,20 @@ class Infeed(Iterator):
         if on_device is not None:
             arguments.function("on_device", on_device)
         if seed is not None:
-            seed = arguments.integer("seed", seed)
+            if not 0 <= (seed := arguments.integer("seed", seed)) < 2**32:
+                raise SpecError(f"seed={seed} does not fit a JAX key. Use 0 to 2**32 - 1.")
             if on_device is None:
                 raise SpecError(f"seed={seed} is only for on_device. Seed the plan's own stages.")
         self._given = Shardings(sharding)
-        self._on_device = OnDevice(on_device, seed, self._given.x64)
+        self._on_device = OnDevice(on_device, seed, self._given)
         self._link = Link(self._given)
         self._foreign: Foreign | None = None
         if plan is None:
             self._foreign_ring = Ring(self._link)
             self._foreign = Foreign(batches, spec, self._given, self._foreign_ring)
-        elif plan.length:
-            _ = self._placement  # refuses now the forms that cannot be sharded
+        elif plan.length != 0 and not plan.schema_must_wait:
+            with contextlib.suppress(NoRowsError):
+                _ = self._placement  # refuses now the forms that cannot be sharded
 
     @lazy
     def specs(self) -> list[Any]:
@@ -90,14 +92,6 @@ class Infeed(Iterator):
         except NoRowsError:
             return []
         return [self._on_device.describe(placement, structs) for structs in placement.structs()]
-
-    def skip(self, n: int) -> None:
-        """Moves past the next `n` batches. Those of a live input are read and thrown away."""
-        if self._plan is not None:
-            super().skip(n)
-            return
-        for _ in zip(range(arguments.integer("The number to skip", n, 0)), self, strict=False):
-            self._delivered -= 1
 
     def stats(self) -> dict[str, Any]:
         """Adds `route`, which is `"dma"` or `"plain"`, and for the latter `route_reason`."""
@@ -114,27 +108,24 @@ class Infeed(Iterator):
     def _placement(self) -> Placement:
         if self._foreign is not None:
             return self._foreign.placement()
-        plan = self._stateful()
-        return Placement(plan.schema.spec_tree(), plan.forms(0, plan.length), self._given)
+        plan = self._plan
+        assert plan is not None
+        forms, row_axis = plan.forms(0, ENDLESS), plan.batch_axes - 1
+        return Placement(plan.schema.spec_tree(), forms, self._given, row_axis)
 
     def _open(self) -> Reader:
         if self._foreign is not None:
             return Transfers(self._foreign, self._link, self._foreign_ring, self._depth)
-        placement, ring = self._placement, Ring(self._link)
-
-        def prepare(leaves: Sequence[Any]) -> Any:
-            return placement, placement.prepare(leaves, ring)
-
-        staged = UnitReader(self._stateful(), self._step, Run(self._executor, ring), prepare)
+        ring = Ring(self._link)
+        staged = self._open_plan(functools.partial(self._preparer, ring), ring)
         return Transfers(staged, self._link, ring, self._depth)
+
+    def _preparer(self, ring: Ring) -> Finish:
+        placement = self._placement
+        return lambda leaves: (placement, placement.prepare(leaves, ring))
 
     def _hand_over(self, item: Any) -> Any:
         return self._on_device.apply(self._placement, item, self._step)
-
-    def _fail(self, error: BaseException) -> None:
-        # A live input cannot be read again, so Ctrl-C must leave its batches in flight.
-        if self._foreign is None or isinstance(error, Exception):
-            super()._fail(error)
 
 
 def _check_input(batches: Any, spec: Any) -> None:

@@ -12,15 +12,15 @@ import numpy as np
 
 from jaxfeed.errors import ClosedError, SpecError
 from jaxfeed.execution.arena import Arena
-from jaxfeed.execution.reader import Delivery
 from jaxfeed.infeed import HOST, shardings
 from jaxfeed.infeed.placement import Placement
 from jaxfeed.infeed.shardings import Shardings
+from jaxfeed.iteration.reader import END, Delivery
 from jaxfeed.plan.stage import Form, NoRowsError
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Schema, Spec
 
-_END = object()
+_ANY = Spec(None, bytes)  # stands for what stays on the host and is not an array
 
 
 def _is_leaf(value: Any) -> bool:
@@ -34,13 +34,25 @@ def _is_leaf(value: Any) -> bool:
     return False
 
 
-def _flatten(batch: Any) -> tuple[list[Any], Any]:
+def _flatten(batch: Any, given: Shardings) -> tuple[list[Any], Any]:
+    """What stays on the host is one leaf, whatever it holds. Every mapping becomes a dict."""
+
+    def is_leaf(path: shardings.KeyPath, value: Any) -> bool:
+        return given.stays_on_host(path) or _is_leaf(value) or _is_odd_mapping(value)
+
     treedef: Any
-    values, treedef = jax.tree.flatten(batch, is_leaf=_is_leaf)
-    if any(isinstance(value, Mapping) for value in values):  # JAX knows only dicts
-        plain = [dict(value) if isinstance(value, Mapping) else value for value in values]
-        return _flatten(treedef.unflatten(plain))
+    pairs, treedef = jax.tree.flatten_with_path(batch, is_leaf, is_leaf_takes_path=True)
+    values = [value for _, value in pairs]
+    if odd := [
+        n for n, (p, v) in enumerate(pairs) if _is_odd_mapping(v) and not given.stays_on_host(p)
+    ]:
+        plain = [dict(value) if n in odd else value for n, value in enumerate(values)]
+        return _flatten(treedef.unflatten(plain), given)
     return values, treedef
+
+
+def _is_odd_mapping(value: Any) -> bool:
+    return type(value) is not dict and isinstance(value, Mapping)
 
 
 class Foreign:
@@ -54,14 +66,15 @@ class Foreign:
         self._placement: Placement | None = None
         self._declared = spec is not None
         if spec is not None:
-            schema = Schema.of(spec)
-            form = tuple(field.spec.shape for field in schema.fields)
-            self._placement = Placement(schema.spec_tree(), [form], given)
+            described, treedef = _flatten(Schema.of(spec).spec_tree(), given)
+            self._placement = self._place(
+                treedef, [s if isinstance(s, Spec) else _ANY for s in described]
+            )
         self._iterator: Iterator[Any] | None = iter(iterable)
         self._owns_iterator = self._iterator is not iterable
         self._lock = threading.RLock()
         self._peeked: list[Any] = []
-        self._step = 0
+        self._error: Exception | None = None
 
     def placement(self) -> Placement:
         """Returns the placement, which may mean waiting for the first batch."""
@@ -71,20 +84,25 @@ class Foreign:
                     self._placement = self._learn(self._peek())
         return self._placement
 
-    def read(self) -> Delivery | None:
+    def read(self) -> Delivery:
         with self._lock:
-            if self._peek() is _END:
-                return None
+            if self._peek() is END:
+                return END, None, None
             placement = self.placement()
             arrays = placement.conform(self._values(self._peeked.pop(), placement))
             error = placement.mismatch(arrays, placement.forms)
             if error and placement.mismatch(arrays, [self._shorter_form(arrays, placement)]):
                 raise error
             staged = placement.stage(arrays, self._arena)
-            if error and self._peek() is not _END:
+            if error and not self._is_last():
                 raise error
-        self._step += 1
-        return (placement, staged), self._step, None
+        return (placement, staged), None, None
+
+    def _is_last(self) -> bool:
+        try:
+            return self._peek() is END
+        except Exception:
+            return True  # the next read raises it
 
     def stop(self) -> None:
         """Nothing can interrupt another library's `next`."""
@@ -101,13 +119,19 @@ class Foreign:
                 raise ClosedError(
                     "The infeed has let go of its input, after an error or close(). Make a new one."
                 )
-            self._peeked.append(next(iterator, _END))
+            if self._error is not None:
+                raise self._error
+            try:
+                self._peeked.append(next(iterator, END))
+            except Exception as error:
+                self._error = error
+                raise
         return self._peeked[0]
 
     def _learn(self, first: Any) -> Placement:
-        if first is _END:
+        if first is END:
             raise NoRowsError("The input has no batches to take a spec from. Pass spec=.")
-        values, treedef = _flatten(first)
+        values, treedef = _flatten(first, self._given)
         paths = _paths(treedef)
         specs = []
         for path, value, entry in zip(paths, values, self._given.entries_for(paths), strict=True):
@@ -117,12 +141,15 @@ class Foreign:
             except SpecError:
                 if entry is not HOST:
                     raise
-                specs.append(Spec(None, bytes))  # any object may stay on the host
+                specs.append(_ANY)
+        return self._place(treedef, specs)
+
+    def _place(self, treedef: Any, specs: list[Spec]) -> Placement:
         form = tuple(spec.shape for spec in specs)
         return Placement(treedef.unflatten(specs), [form], self._given)
 
     def _values(self, batch: Any, placement: Placement) -> list[Any]:
-        values, treedef = _flatten(batch)
+        values, treedef = _flatten(batch, self._given)
         if treedef != placement.treedef:
             found, expected = _names(treedef), _names(placement.treedef)
             if found != expected:
@@ -133,15 +160,18 @@ class Foreign:
         return values
 
     def _shorter_form(self, arrays: list[Any], placement: Placement) -> Form:
-        """Returns the usual form with this batch's number of rows, wherever that is fewer."""
+        """Returns the usual form with as few rows as the first leaf that has fewer than usual."""
         (form,) = placement.forms
-        pairs = zip(form, (getattr(array, "shape", ()) for array in arrays), strict=True)
-        return tuple(
-            (min(want[0], shape[0]), *want[1:])
-            if want and want[0] and shape and not self._declared
-            else want
-            for want, shape in pairs
-        )
+        for want, leaf, array in zip(form, placement.leaves, arrays, strict=True):
+            if (
+                leaf.sharding
+                and want
+                and array.ndim
+                and len(array) < (want[0] or 0)
+                and not self._declared
+            ):
+                return tuple((len(array), *s[1:]) if s and s[0] == want[0] else s for s in form)
+        return form
 
 
 def _paths(treedef: Any) -> list[shardings.KeyPath]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 from typing import Any
 
@@ -36,7 +37,8 @@ class Link:
         return True
 
     def unregister(self, block: Block) -> None:
-        self._client.dma_unmap(block.address)
+        with contextlib.suppress(RuntimeError):  # the device has failed, and has said so elsewhere
+            self._client.dma_unmap(block.address)
 
     def start(self, placement: Placement, staged: list[Any]) -> Any:
         """Starts moving a batch. Its memory must stay as it is until `finish` has returned."""

@@ -11,19 +11,23 @@ import numpy as np
 from jaxfeed.errors import SpecError
 from jaxfeed.infeed import shardings
 from jaxfeed.infeed.placement import Leaf, Placement
+from jaxfeed.infeed.shardings import Shardings
 
 
 class OnDevice:
     """Runs on the consumer's thread, so all hosts launch their programs in the same order."""
 
-    def __init__(self, function: Callable[..., Any] | None, seed: int | None, x64: bool) -> None:
-        self._x64 = x64
+    def __init__(
+        self, function: Callable[..., Any] | None, seed: int | None, given: Shardings
+    ) -> None:
+        self._given = given
         self._jitted = None if function is None else jax.jit(_with_key(function, seed))
 
     def apply(self, placement: Placement, leaves: list[Any], step: int) -> Any:
+        leaves = list(leaves)
         for number, leaf in enumerate(placement.leaves):
             if leaf.format is not None:
-                with jax.enable_x64(self._x64):
+                with jax.enable_x64(self._given.x64):
                     leaves[number] = jax.device_put(leaves[number], leaf.format)
         if (jitted := self._jitted) is None:
             return placement.treedef.unflatten(leaves)
@@ -42,7 +46,7 @@ class OnDevice:
         pairs = list(zip(placement.leaves, values, strict=True))
         kept = [(leaf, value) for leaf, value in pairs if leaf.sharding is None]
         batch = placement.treedef.unflatten([None if p.sharding is None else v for p, v in pairs])
-        with jax.enable_x64(self._x64):
+        with self._given.in_force():
             result = call(_pruned(batch) if kept else batch)
         for leaf, value in kept:
             result = _inserted(result, leaf, 0, value)

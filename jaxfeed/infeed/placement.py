@@ -127,7 +127,7 @@ class Placement:
 
     def _staged(self, leaf: Leaf, array: Any, arena: Arena) -> Any:
         if leaf.sharding is None:
-            return copy.copy(array) if isinstance(array, np.ndarray | list) else array
+            return array.copy() if isinstance(array, np.ndarray) else copy.deepcopy(array)
         split = leaf.splits.get(array.shape)
         if split is None:
             shardings.check_fits(leaf.name, array.shape, leaf.sharding, self.row_axis)
@@ -175,7 +175,7 @@ def _struct(leaf: Leaf, shape: Shape | None) -> Any:
     if shape is None or None in shape:
         raise SpecError(
             f"{leaf.name} has the shape {shape}, with a free axis, so its forms cannot be listed. "
-            "Pad it to a fixed size."
+            'Give pad_to or widths and, if a Stream can end, remainder="drop" or "pad".'
         )
     return jax.ShapeDtypeStruct(shape, leaf.device_dtype, sharding=leaf.format or leaf.sharding)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -42,6 +43,7 @@ class Shardings:
         self.x64 = bool(jax.enable_x64.value)
         self._ambient = jax.sharding.get_mesh()
         self._entries = jax.tree.flatten_with_path(given, is_leaf=_is_entry)[0]
+        self._host_paths = {tuple(map(key_of, p)) for p, entry in self._entries if entry is HOST}
         for path, entry in self._entries:
             if not _is_entry(entry):
                 raise TypeError(
@@ -55,10 +57,22 @@ class Shardings:
                 )
 
     def any_device(self) -> Any:
-        """Returns one of the local devices that batches will go to."""
+        """Returns a local device that batches will go to: an accelerator, if any is."""
         chosen = [entry for _, entry in self._entries if entry is not HOST] or [None]
-        sharding, _ = self.resolve(chosen[0], rank=0, row_axis=0)
-        return min(sharding.addressable_devices or jax.local_devices(), key=lambda d: d.id)
+        found = (self.resolve(entry, rank=0, row_axis=0)[0].addressable_devices for entry in chosen)
+        devices = set().union(*found) or jax.local_devices()
+        return min(devices, key=lambda device: (device.platform == "cpu", device.id))
+
+    def stays_on_host(self, path: KeyPath) -> bool:
+        """Whether `jf.HOST` was given for exactly this place."""
+        return tuple(map(key_of, path)) in self._host_paths
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Brings back the 64-bit mode, and the mesh if there was one."""
+        mesh = contextlib.nullcontext() if self._ambient.empty else jax.set_mesh(self._ambient)
+        with jax.enable_x64(self.x64), mesh:
+            yield
 
     def entries_for(self, paths: Sequence[KeyPath]) -> list[Any]:
         """Returns the entry that covers each leaf. Lists and tuples stand in for one another."""

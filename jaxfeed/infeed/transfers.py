@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from jaxfeed.errors import ClosedError
 from jaxfeed.execution import lifetime
-from jaxfeed.execution.reader import Delivery, Reader
 from jaxfeed.infeed.link import Link
 from jaxfeed.infeed.ring import Ring
+from jaxfeed.iteration.reader import END, Delivery, Reader
 
 
 class _InFlight(NamedTuple):
@@ -27,37 +27,39 @@ class Transfers:
 
     def __init__(self, staged: Reader, link: Link, ring: Ring, depth: int) -> None:
         self._staged, self._link, self._ring, self._depth = staged, link, ring, depth
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._starting = threading.Lock()
         self._queue: collections.deque[_InFlight] = collections.deque()
         self._ended = self._stopped = False
+        self._end: Delivery = END, None, None
         self._error: BaseException | None = None
         self._thread = lifetime.Thread("infeed", self._run_ahead)
 
-    def read(self) -> Delivery | None:
+    def read(self) -> Delivery:
         if self._depth == 0:
             if not self._queue and not self._ended:
                 self._ended = not self._advance()
         elif self._thread.ident is None:
             self._thread.start()
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._queue or self._ended or self._stopped)
             self._check_running()
             if not self._queue:
                 if self._error is not None:
                     raise self._error
-                return None
+                return self._end
             oldest = self._queue[0]
         # Wait here, not when the memory is next needed: by then the array may have been donated.
         leaves = self._link.finish(oldest.started)
-        with self._changed:
+        with self._lock:
             self._check_running()
             self._queue.popleft()
             self._changed.notify_all()
         return leaves, *oldest.delivery[1:]
 
     def stop(self) -> None:
-        with self._changed:
+        with self._lock:
             self._stopped = True
             self._changed.notify_all()
         self._staged.stop()
@@ -80,26 +82,27 @@ class Transfers:
     def _run_ahead(self) -> None:
         try:
             while True:
-                with self._changed:
+                with self._lock:
                     self._changed.wait_for(lambda: len(self._queue) < self._depth or self._stopped)
                 if self._stopped or not self._advance():
                     return
         except BaseException as error:
             self._error = error
         finally:
-            with self._changed:
+            with self._lock:
                 self._ended = True
                 self._changed.notify_all()
 
     def _advance(self) -> bool:
         """Starts the next transfer, and returns whether there was one."""
         delivery = self._staged.read()
-        if delivery is None:
+        if delivery[0] is END:
+            self._end = delivery
             return False
         with self._starting:
             self._check_running()
             flight = _InFlight(self._link.start(*delivery[0]), delivery)
-            with self._changed:
+            with self._lock:
                 self._queue.append(flight)
                 self._changed.notify_all()
         return True

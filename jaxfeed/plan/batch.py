@@ -3,21 +3,91 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxfeed.errors import SpecError
 from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.node import Unary
+from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import INDEX_LIMIT, Request
 from jaxfeed.plan.stage import ENDLESS, Form
-from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Array, Schema, Spec
+from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.shaping.former import Cuts, Former, RowError
+from jaxfeed.shaping.options import Padding
 
-REMAINDERS = ("keep", "drop", "pad")
+_STACK_CURE = 'stack needs batches of one shape: use remainder="drop" or "pad", and a fixed pad_to.'
+
+
+@dataclasses.dataclass(frozen=True)
+class Grouping:
+    """The arguments of `batch`, `padded_batch` and `stack`, and what follows from them alone.
+
+    In its methods, `rows` is the number of rows to group: an int, `ENDLESS`, or `None`.
+    """
+
+    size: int
+    remainder: str
+    padding: Padding | None = None
+
+    def former(self, rows: Node) -> Former:
+        valid = self.remainder == "pad"
+        if not rows.batch_axes:
+            return Former(rows.schema, self.padding, rows.first_shapes, valid)
+        valid = valid and "valid" not in rows.schema.structure.keys  # zero rows then say so already
+        return Former(rows.schema, None, rows.first_shapes, valid, _STACK_CURE)
+
+    def tail(self, rows: Any) -> Any:
+        """Returns the rows past the last whole batch, or `None` if that is unknown."""
+        return 0 if rows == ENDLESS or self.size == 1 else rows and rows % self.size
+
+    def count(self, rows: Any) -> Any:
+        if rows in (None, ENDLESS):
+            return rows
+        return rows // self.size + (self.tail(rows) > 0 and self.remainder != "drop")
+
+    def schema(self, former: Former, rows: Any) -> Schema:
+        whole = self.remainder != "keep" or rows == ENDLESS
+        return former.schema(self.size if whole else None)
+
+    def heights(self, rows: Any, start: int, stop: int) -> list[int | None]:
+        """Returns the sizes that batches `start` to `stop` have."""
+        if rows is None:
+            return [self.size] + [None] * (self.remainder == "keep" and self.size > 1)
+        count, tail = self.count(rows), self.tail(rows)
+        stop = min(stop, count)
+        short = tail > 0 and self.remainder == "keep" and stop == count
+        return [self.size] * (start < stop - short) + [tail] * (short and start < stop)
+
+    def cuts(self, sizes: Array) -> Cuts:
+        return Cuts(sizes, np.full_like(sizes, self.size) if self.remainder == "pad" else sizes)
+
+    def facts(self) -> dict[str, Any]:
+        return {"structure": self.remainder, "lengths": self.size}
+
+
+@contextlib.contextmanager
+def blaming(rows: Node, request: Request, what: str) -> Iterator[None]:
+    """Raises the error inside a `RowError`, with a note that names the row."""
+    try:
+        yield
+    except RowError as wrapper:
+        rows.blame(wrapper.error, request, wrapper.row, what)
+        raise wrapper.error from None
+
+
+def formed(
+    former: Former, rows: Node, request: Request, found: Sequence[Column], cuts: Cuts, what: str
+) -> list[Column]:
+    """Returns as batches the columns that `rows` gave for `request`."""
+    with blaming(rows, request, what):
+        batches, truncated = former.form(found, cuts, request.allocate)
+    if truncated.size:
+        request.report.count("truncated_rows", request.step[truncated])
+    return batches
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,113 +95,63 @@ class Batch(Unary):
     """Groups consecutive rows. All the batches of a request are gathered in one read."""
 
     name = "batch"
-    size: int
-    remainder: str
+    grouping: Grouping
+
+    @lazy
+    def _former(self) -> Former:
+        return self.grouping.former(self.parent)
 
     @lazy
     def _tail(self) -> int:
-        return 0 if self.parent.length == ENDLESS else self.parent.length % self.size
-
-    def find_length(self) -> int:
-        if self.parent.length == ENDLESS:
-            return self.parent.length
-        return self.parent.length // self.size + (self._tail > 0 and self.remainder != "drop")
+        return int(self.grouping.tail(self.parent.length))
 
     @lazy
-    def _row_shapes(self) -> list[Any]:
-        """The shape of each field: from the spec, or from the first row where axes are free."""
-        specs = [field.spec for field in self.parent.schema.fields]
-        if all(spec.is_fixed for spec in specs) or self.parent.length == 0:
-            return [spec.shape for spec in specs]
-        first = next(self.parent.probes(self.parent.read, self.name))
-        return [columns.row_shape(column, 0) for column in first]
+    def batch_axes(self) -> int:
+        return self.parent.batch_axes + 1
 
-    def _schema_with(self, size: int | None) -> Schema:
-        shapes = (None if shape is None else (size, *shape) for shape in self._row_shapes)
-        schema = self.parent.schema.with_shapes(shapes)
-        if self.remainder == "pad":
-            return schema.extended({"valid": Spec((size,), bool)}, 'remainder="pad"')
-        return schema
+    def find_length(self) -> Any:
+        return self.grouping.count(self.parent.length)
 
     def find_schema(self) -> Schema:
-        return self._schema_with(None if self._tail and self.remainder == "keep" else self.size)
+        return self.grouping.schema(self._former, self.parent.length)
 
     def forms(self, start: int, stop: int) -> list[Form]:
-        stop = min(stop, self.length)
-        short = self._tail > 0 and self.remainder == "keep" and stop == self.length
-        sizes = [self.size] * (start < stop - short) + [self._tail] * (short and start < stop)
-        return [tuple(f.spec.shape for f in self._schema_with(size).fields) for size in sizes]
+        return self._former.forms(self.grouping.heights(self.parent.length, start, stop))
 
     def upstream(self, request: Request) -> Request:
-        numbers = request.index.tolist()
+        size, numbers = self.grouping.size, request.index.tolist()
         first, last = numbers[0], max(numbers)
-        if (last + 1) * self.size > INDEX_LIMIT:
+        if (last + 1) * size > INDEX_LIMIT:
             raise IndexError(f"Batch {last} lies past row 2**63, the last that can be read.")
         if numbers == list(range(first, first + len(numbers))):
-            index = np.arange(first * self.size, (last + 1) * self.size, dtype=np.int64)
+            index = np.arange(first * size, (last + 1) * size, dtype=np.int64)
         else:
-            index = (request.index[:, None] * self.size + np.arange(self.size)).ravel()
+            index = (request.index[:, None] * size + np.arange(size)).ravel()
         rows = request.but(
             index=index,
-            order_epoch=request.order_epoch.repeat(self.size),
-            random_epoch=request.random_epoch.repeat(self.size),
-            step=request.step.repeat(self.size),
+            order_epoch=request.order_epoch.repeat(size),
+            random_epoch=request.random_epoch.repeat(size),
+            step=request.step.repeat(size),
             columns=None,
             lengths=False,
-            reach=None if request.reach is None else request.reach * self.size,
+            reach=None if request.reach is None else request.reach * size,
         )
-        if self._tail and last == self.parent.length // self.size:
+        if self._tail and last == self.parent.length // size:
             return rows.select(index < self.parent.length)
         return rows
 
     def read(self, request: Request) -> list[Column]:
         rows = self.upstream(request)
-        found = [self._dense(*pair, rows) for pair in enumerate(self.parent.read(rows))]
-        if self._tail and self.remainder == "drop":
-            last = request.step[request.index == self.length - 1]
-            request.report.count("dropped_rows", last, self._tail)
-        if len(rows) == len(request) * self.size and self.remainder != "pad":
-            return request.answer([a.reshape(len(request), self.size, *a.shape[1:]) for a in found])
-        sizes = np.where(request.index == self.length - 1, self._tail or self.size, self.size)
-        if self.remainder == "pad":
-            return request.answer(self._filled(found, sizes, request))
-        offsets = ragged.offsets_of(sizes)
-        return request.answer([ragged.unchecked(values, offsets) for values in found])
-
-    def _dense(self, number: int, column: Column, rows: Request) -> Array:
-        field, shape = self.parent.schema.fields[number], self._row_shapes[number]
-        if isinstance(column, np.ndarray) and column.shape[1:] == shape:
-            return column
-        if (row := columns.first_misfit(column, Spec(shape, field.spec.dtype))) is not None:
-            error = SpecError(
-                f"row{field.path} has shape {columns.row_shape(column, row)}, but the first row "
-                f"has {shape}. batch needs rows of one shape: crop or pad them in a map."
-            )
-            self.parent.blame(error, rows, row, self.name)
-            raise error
-        return columns.as_dense(column, shape)
-
-    def _filled(self, found: list[Array], sizes: Array, request: Request) -> list[Column]:
-        """Returns whole batches, with zero rows after each short one's, and the `valid` field."""
-        valid = np.arange(self.size) < sizes[:, None]
-        result: list[Column] = []
-        for number, field in zip(self._sources, self.schema.fields, strict=True):
-            if number is None:
-                result.append(valid)
-                continue
-            values = found[number]
-            shape = (*valid.shape, *values.shape[1:])
-            if len(values) == valid.size:
-                result.append(values.reshape(shape))
+        found = self.parent.read(rows if self.grouping.padding is None else rows.as_input())
+        sizes = np.full(len(request), self.grouping.size)
+        if self._tail:
+            last = request.index == self.length - 1
+            if self.grouping.remainder == "drop":
+                request.report.count("dropped_rows", request.step[last], self._tail)
             else:
-                whole = request.allocate(shape, values.dtype)
-                whole[valid], whole[~valid] = values, field.spec.zero
-                result.append(whole)
-        return result
-
-    @lazy
-    def _sources(self) -> list[int | None]:
-        return self.schema.columns_of(self.parent.schema)
+                sizes[last] = self._tail
+        cuts = self.grouping.cuts(sizes)
+        return request.answer(formed(self._former, self.parent, rows, found, cuts, self.name))
 
     def origin(self, request: Request) -> str:
         first = self.parent.origin(self.upstream(request).select(slice(1)))
@@ -142,7 +162,7 @@ class Batch(Unary):
         return super().left_out() + collections.Counter(dropped_rows=unread)
 
     def facts(self, reach: int) -> dict[str, Any]:
-        return {"structure": self.remainder, "lengths": self.size}
+        return self.grouping.facts()
 
     def parent_reaches(self, reach: int) -> list[int]:
-        return [reach * self.size]
+        return [reach * self.grouping.size]

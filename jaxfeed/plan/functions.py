@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.errors import SpecError
 from jaxfeed.plan import randomness
 from jaxfeed.rows import collate, columns, leaves, tree
-from jaxfeed.rows.columns import Column
+from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
 
 
@@ -42,8 +42,7 @@ class Function:
         return dataclasses.replace(self, seed=arguments.integer("seed", seed))
 
     def __str__(self) -> str:
-        inner = getattr(self.call, "func", self.call)  # looks inside functools.partial
-        return f"{self.operation}({getattr(inner, '__name__', type(inner).__name__)})"
+        return f"{self.operation}({name_of(self.call)})"
 
     def facts(self) -> dict[str, Any]:
         return {"structure": self.operation, "versions": self.version, "seeds": self.seed}
@@ -58,6 +57,11 @@ class Function:
         return lambda row: call(rows[row], generator_of(row))
 
 
+def name_of(call: Any) -> str:
+    inner = getattr(call, "func", call)  # looks inside functools.partial
+    return str(getattr(inner, "__name__", type(inner).__name__))
+
+
 def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
     """Returns columns as the rows that users see."""
     if schema.structure.kind is None:
@@ -68,6 +72,29 @@ def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
 def columns_tree(schema: Schema, found: list[Column]) -> Any:
     """Returns columns as the tree that users see."""
     return schema.structure.build(list(map(columns.presented, found, schema.fields)))
+
+
+def copy_shared(values: list[Any], inputs: list[Column], allocate: Allocate) -> None:
+    """Replaces with a copy each array that its function can still reach: a buffer, or a constant.
+
+    New arrays and views of the input stay as they are. `values` must be the caller's only
+    reference to them.
+    """
+    given = {id(a if a.base is None else a.base) for a in columns.buffers(inputs)}
+    for number in range(len(values)):
+        if type(values[number]) is np.ndarray:
+            new = _references(values, number) <= _SOLE_REFERENCE and values[number].base is None
+            array = values[number]
+            if not new and id(array if array.base is None else array.base) not in given:
+                values[number] = allocate(array.shape, array.dtype)
+                values[number][...] = array
+
+
+def _references(values: list[Any], number: int) -> int:
+    return sys.getrefcount(values[number])
+
+
+_SOLE_REFERENCE = _references([np.empty(0)], 0)
 
 
 def infer_from_columns(result: Any) -> Schema:
@@ -81,11 +108,11 @@ def infer_from_columns(result: Any) -> Schema:
     return Schema.of(structure.build(fields))
 
 
-def checked_columns(schema: Schema, result: Any, count: int) -> list[Column]:
-    """Returns the columns in what a batched function returned for `count` rows."""
+def checked_columns(schema: Schema, values: list[Any], noun: str) -> list[Column]:
+    """Returns the leaves of a user's tree of columns as columns, if they fit the schema."""
     found = []
-    for field, value in zip(schema.fields, collate.flatten_row(schema, result), strict=True):
-        name, hint = "result" + field.path, collate.hint(field)
+    for field, value in zip(schema.fields, values, strict=True):
+        name, hint = noun + field.path, collate.hint(field)
         column: Column
         if type(value) is np.ndarray and value.dtype is field.spec.dtype and value.ndim:
             column = value
@@ -94,15 +121,10 @@ def checked_columns(schema: Schema, result: Any, count: int) -> list[Column]:
             column = columns.from_rows(rows) if rows else rows
         else:
             column, spec = leaves.to_column(value, name)
-            if spec.dtype != field.spec.dtype:
+            if spec.dtype != field.spec.dtype and (len(column) or not field.spec.is_text):
                 raise leaves.wrong_dtype(name, spec.dtype, field.spec, hint)
             if isinstance(column, np.ndarray) and column.dtype != field.spec.storage:
                 column = column.astype(field.spec.storage)
-        if len(column) != count:
-            raise SpecError(
-                f"{name} has {len(column)} rows, but the function was given {count}. With "
-                "batched=True, return one row for each row."
-            )
         if (row := columns.first_misfit(column, field.spec)) is not None:
             shape = columns.row_shape(column, row)
             raise leaves.wrong_shape(f"A row of {name}", shape, field.spec, hint)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.errors import SpecError
-from jaxfeed.plan import mixing
+from jaxfeed.plan import interleaving, mixing
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node, Route, groups, read_routes
 from jaxfeed.plan.request import INDEX_LIMIT, Request
@@ -117,6 +118,12 @@ class Mix(_Choice):
     def has_schedule(self) -> bool:
         return len(self.schedule.phases) > 1 or any(part.has_schedule for part in self.parts)
 
+    has_mix = True
+
+    @lazy
+    def cycle(self) -> int:
+        return self.schedule.cycle([part.cycle for part in self.parts])
+
     def find_length(self) -> int:
         return self._timeline.length
 
@@ -126,8 +133,34 @@ class Mix(_Choice):
     def facts(self, reach: int) -> dict[str, Any]:
         return self.schedule.facts(reach)
 
+    def left_out(self) -> collections.Counter[str]:
+        used = zip(self.parts, self._timeline.counts(self.length), strict=True)
+        unused = sum(part.length - n for part, n in used if ENDLESS not in (part.length, n))
+        return super().left_out() + collections.Counter(unmixed_rows=unused)
+
     def parent_reaches(self, reach: int) -> list[int]:
         return self._timeline.counts(reach)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Interleave(_Choice):
+    name = "interleave"
+    cycle_length: int
+    block_length: int
+
+    @lazy
+    def _rounds(self) -> interleaving.Rounds:
+        lengths = [part.length for part in self.parts]
+        return interleaving.Rounds(lengths, self.cycle_length, self.block_length)
+
+    def find_length(self) -> int:
+        return sum(part.length for part in self.parts)
+
+    def locate(self, index: Array) -> tuple[Array, Array]:
+        return self._rounds.locate(index)
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {"lengths": [self.cycle_length, self.block_length]}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -135,7 +168,7 @@ class Zip(_Join):
     name = "zip"
     structure: tree.Structure
 
-    def find_length(self) -> int:
+    def find_length(self) -> Any:
         return zipped_length(self.structure, [part.length for part in self.parts])
 
     def find_schema(self) -> Schema:
@@ -163,13 +196,14 @@ class Zip(_Join):
         return {"structure": self.structure.paths()}
 
 
-def zipped_length(structure: tree.Structure, lengths: Sequence[int]) -> int:
-    shortest = min(lengths)
+def zipped_length(structure: tree.Structure, lengths: Sequence[Any]) -> Any:
+    """Returns the length that the finite parts share, or `None` if none of theirs is known."""
+    shortest = min((length for length in lengths if length is not None), default=ENDLESS)
     paths = structure.paths()
     for path, length in zip(paths, lengths, strict=True):
-        if length not in (shortest, ENDLESS):
+        if length not in (shortest, ENDLESS, None):
             raise SpecError(
                 f"zip: parts{path} has {length} rows, but parts{paths[lengths.index(shortest)]} "
                 f"has {shortest}. Cut the longer with take({shortest}), or repeat() the shorter."
             )
-    return shortest
+    return None if shortest == ENDLESS and None in lengths else shortest

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from jaxfeed.plan.request import Context, Request
 from jaxfeed.plan.stage import Form, Stage
 from jaxfeed.rows import collate, columns, leaves
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Schema, Spec
+from jaxfeed.rows.spec import Schema, Shape, Spec
 
 _SPOT_CHECK_ROWS = 8
 
@@ -38,12 +37,16 @@ class Map(Unary):
     def facts(self, reach: int) -> dict[str, Any]:
         return self.function.facts()
 
+    def cache_facts(self) -> Any:
+        return str(self.function)
+
     def forms(self, start: int, stop: int) -> list[Form]:
         return Stage.forms(self, start, stop)
 
     def _results(self, request: Request, inputs: list[Column]) -> Callable[[int], Any]:
         rows = functions.rows_of(self.parent.schema, inputs)
-        return self.function.on(rows, self.random_stages, request.random_epoch, request.index)
+        identities = self.parent.identities(request)
+        return self.function.on(rows, self.random_stages, request.random_epoch, identities)
 
     def _first_result(self, request: Request) -> Any:
         result_of, found = self._results(request, self.parent.read(request)), []
@@ -51,13 +54,8 @@ class Map(Unary):
         return found[0]
 
     def find_schema(self) -> Schema:
-        if self.function.declared:
-            return self.function.declared
-        try:
-            return collate.infer(self.probes(self._first_result, str(self.function)))
-        except SpecError as error:
-            error.add_note(f"jaxfeed: while finding the spec of {self.function}.")
-            raise
+        what = str(self.function)
+        return self.function.declared or collate.infer(self.parent.probes(self._first_result, what))
 
     def read(self, request: Request) -> list[Column]:
         result_of = self._results(request, self.parent.read(request.as_input()))
@@ -67,7 +65,7 @@ class Map(Unary):
 
 
 class MapBatches(Map):
-    """Calls a function on each batch. Batches are large, so the results are not copied."""
+    """Calls a function on each batch. Batches are large, so only shared results are copied."""
 
     def read(self, request: Request) -> list[Column]:
         # Fields that the function passes through are then already where they are wanted.
@@ -77,6 +75,7 @@ class MapBatches(Map):
 
         def visit(row: int) -> None:
             values = collate.flatten_row(schema, result_of(row), "batch")
+            functions.copy_shared(values, inputs, request.allocate)
             for field, value, column in zip(schema.fields, values, found, strict=True):
                 assert isinstance(column, list)
                 name = "batch" + field.path
@@ -91,13 +90,15 @@ class MapBatches(Map):
         declared = Stage.forms(self, start, stop)
         if not inputs:
             return []
-        if any(shape is None or None in shape for shape in itertools.chain(*inputs)):
+        fixed = [form for form in inputs if all(s is not None and None not in s for s in form)]
+        if not fixed or (self.function.declared and any(_row_is_free(s) for s in declared[0])):
             return declared
 
         def forms_from(request: Request) -> list[Form]:
-            return [self._form_from(request, form) for form in inputs]
+            found = [self._form_from(request, form) for form in fixed]
+            return found + declared * (len(fixed) < len(inputs))
 
-        return list(dict.fromkeys(next(self.probes(forms_from, str(self.function)))))
+        return list(dict.fromkeys(next(self.parent.probes(forms_from, str(self.function)))))
 
     def _form_from(self, request: Request, form: Form) -> Form:
         sample = (columns.arrays(column)[0] for column in self.parent.read(request))
@@ -110,42 +111,74 @@ class MapBatches(Map):
         return tuple(np.shape(value) for value in values)
 
 
+def _row_is_free(shape: Shape | None) -> bool:
+    return shape is None or None in shape[1:]
+
+
 class MapColumns(Map):
     """Calls a row-wise function on many rows at once."""
 
-    def _call(self, request: Request, finish: Callable[[Any], Any]) -> Any:
-        given = functions.columns_tree(self.parent.schema, self.parent.read(request.as_input()))
+    @lazy
+    def _given(self) -> Schema:
+        """The input's schema, in which a field whose first rows differ counts as declared free.
+
+        So the function is given the same type of column however few rows it is given.
+        """
+        schema = self.parent.schema
+        if any(field.guessed and not field.spec.is_fixed for field in schema.fields):
+            with contextlib.closing(Context()) as context, contextlib.suppress(Exception):
+                found = self.parent.read(self._first_rows(context))
+                fields = (
+                    dataclasses.replace(f, guessed=f.guessed and columns.is_uniform(column))
+                    for f, column in zip(schema.fields, found, strict=True)
+                )
+                return Schema(schema.structure, tuple(fields))
+        return schema
+
+    def _first_rows(self, context: Context) -> Request:
+        return next(self.parent.first_items(context, _SPOT_CHECK_ROWS, _SPOT_CHECK_ROWS))
+
+    @contextlib.contextmanager
+    def _noting(self, request: Request) -> Iterator[None]:
         try:
-            return finish(self.function.call(given))
+            yield
         except Exception as error:
             first = self.origin(request.select(slice(1)))
             error.add_note(f"jaxfeed: in {self.function}, on {len(request)} rows from {first} on.")
             raise
 
     def _columns(self, request: Request, schema: Schema) -> list[Column]:
-        found: list[Column] = self._call(
-            request, lambda result: functions.checked_columns(schema, result, len(request))
-        )
+        inputs = self.parent.read(request.as_input())
+        given = functions.columns_tree(self._given, inputs)
+        with self._noting(request):
+            values = collate.flatten_row(schema, self.function.call(given))
+            functions.copy_shared(values, inputs, request.allocate)
+            found = functions.checked_columns(schema, values, "result")
+            for field, column in zip(schema.fields, found, strict=True):
+                if len(column) != len(request):
+                    raise SpecError(
+                        f"result{field.path} has {len(column)} rows, but the function was given "
+                        f"{len(request)}. With batched=True, return one row for each row."
+                    )
         return found
 
     def find_schema(self) -> Schema:
         def infer(request: Request) -> Schema:
             # Two rows, so that a function which squeezes its input keeps the rows' axis.
             twice = request.select(np.zeros(2, np.int64))
-            schema: Schema = self._call(twice, functions.infer_from_columns)
-            return schema
+            given = functions.columns_tree(self._given, self.parent.read(twice))
+            with self._noting(request):
+                return functions.infer_from_columns(self.function.call(given))
 
-        schema = self.function.declared or next(self.probes(infer, str(self.function)))
+        schema = self.function.declared or next(self.parent.probes(infer, str(self.function)))
         self._check_row_wise(schema)
         return schema
 
     def _check_row_wise(self, schema: Schema) -> None:
         """Refuses a function whose results would depend on how rows happen to be grouped."""
-        if self.length < 2:
-            return
         with contextlib.closing(Context()) as context:
-            request = Request.of(range(min(self.length, _SPOT_CHECK_ROWS)), context)
             try:
+                request = self._first_rows(context)
                 together = self._columns(request, schema)
                 alone = [self._columns(request.select(i), schema) for i in request.index[:, None]]
             except Exception:

@@ -88,6 +88,15 @@ class Schedule:
             arguments.choice("on_exhausted", on_exhausted, ("stop", "continue")),
         )
 
+    def cycle(self, cycles: Sequence[int]) -> int:
+        """Returns how many rows it may take to go through the cycle of every part."""
+        return self.phases[-1][0] + max(
+            rows * sum(shares) // share
+            for _, shares in self.phases
+            for rows, share in zip(cycles, shares, strict=True)
+            if share
+        )
+
     def facts(self, reach: int) -> dict[str, Any]:
         begun = [phase for phase in self.phases if phase[0] < max(reach, 1)]
         return {"structure": self.on_exhausted, "seeds": self.seed, "weights": begun}
@@ -189,8 +198,8 @@ class Timeline:
         for (_, planned), end in zip(schedule.phases, ends, strict=True):
             while position < end:
                 active = [0 if part in spent else quota for part, quota in enumerate(planned)]
-                if not any(active):
-                    return position
+                if not any(active):  # then the next phase begins early
+                    break
                 phase = Phase(active, schedule.seed, position)
                 self._starts.append(position)
                 self._phases.append(phase)
@@ -218,7 +227,7 @@ class Timeline:
 
     def counts(self, position: int) -> list[int]:
         """Returns how many rows each part has supplied before `position`."""
-        if position >= min(self.length, INDEX_LIMIT):
+        if position > min(self.length, INDEX_LIMIT - 1) or position == ENDLESS:
             return [ENDLESS] * len(self._bases[0])
         number = bisect.bisect(self._starts, position) - 1
         counts = self._phases[number].counts(position - self._starts[number])

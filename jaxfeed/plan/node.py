@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.request import Context, Request
 from jaxfeed.plan.stage import Form, NoRowsError, Stage
 from jaxfeed.rows import columns
@@ -19,7 +18,7 @@ from jaxfeed.rows.spec import Array
 T = TypeVar("T")
 
 _MOST_PROBES = 1024
-_MOST_FAILED_PROBES = 8
+_MOST_FAILED_PROBES = 32
 
 
 class Route(NamedTuple):
@@ -36,14 +35,6 @@ class Node(Stage):
     @property
     def parents(self) -> Sequence[Node]:
         return ()
-
-    @lazy
-    def length(self) -> int:
-        """The number of items, or `ENDLESS`."""
-        return self.find_length()
-
-    def find_length(self) -> int:
-        return self.parents[0].length
 
     def read(self, request: Request) -> list[Column]:
         """Returns the requested items, of which there is at least one, as columns.
@@ -66,6 +57,22 @@ class Node(Stage):
         request.report.failed_step = int(request.step[row])
         error.add_note(f"jaxfeed: in {what}, on {self.origin(request.select(np.array([row])))}.")
 
+    def identities(self, request: Request) -> Array:
+        """Returns a number for each requested item that no other item of its epoch has."""
+        return request.index
+
+    def first_items(self, context: Context, most: int, count: int) -> Iterator[Request]:
+        """Yields requests for the first `most` items, `count` at a time."""
+        stop = min(self.length, most)
+        for start in range(0, stop, count):
+            yield Request.of(range(start, min(start + count, stop)), context)
+
+    def first_shapes(self) -> list[tuple[int, ...]] | None:
+        """Returns the shape of each leaf of the first item, if there is one."""
+        with contextlib.suppress(NoRowsError):
+            return [columns.row_shape(c, 0) for c in next(self.probes(self.read, self.name))]
+        return None
+
     def probes(self, compute: Callable[[Request], T], what: str) -> Iterator[T]:
         """Yields `compute` of the first items, one at a time, to learn what the items are like.
 
@@ -74,18 +81,23 @@ class Node(Stage):
         failures: list[Exception] = []
         found = False
         with contextlib.closing(Context()) as context:
-            for index in range(min(self.length, _MOST_PROBES)):
+            requests = self.first_items(context, _MOST_PROBES, 1)
+            while len(failures) < _MOST_FAILED_PROBES:
                 try:
-                    value = compute(Request.of([index], context))
+                    if (request := next(requests, None)) is None:
+                        break
+                    value = compute(request)
                 except Exception as error:
                     failures.append(error)
-                    if len(failures) == _MOST_FAILED_PROBES:
-                        break
                 else:
                     found = True
                     yield value
         if not found:
             if failures:
+                failures[0].add_note(
+                    f"jaxfeed: none of the first rows could be read to find the spec of {what}. If "
+                    "later ones can, pass spec=."
+                )
                 raise failures[0]
             raise NoRowsError(f"{what} has no rows to take a spec from. Pass spec=.")
 

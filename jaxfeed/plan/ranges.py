@@ -13,6 +13,10 @@ from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import INDEX_LIMIT, Request
 from jaxfeed.plan.stage import ENDLESS, Form
 
+# The epochs set aside for an endless repeat within each epoch of an outer one, if nothing says how
+# far it is read.
+ENDLESS_PASSES = 1 << 20
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Slice(Unary):
@@ -108,7 +112,7 @@ class Repeat(Unary):
             passes, index = np.divmod(request.index, size)
         count = self.count
         if count == ENDLESS:
-            count = -(-(request.reach or 0) // size)
+            count = ENDLESS_PASSES if request.reach is None else -(-request.reach // size)
         # Numbering on from the outer epoch keeps every pass of nested repeats distinct.
         count %= INDEX_LIMIT
         return request.but(

@@ -25,12 +25,14 @@ class Context:
 
     Attributes:
         scratch: Allocates columns that a later node consumes.
+        on_close: Functions that wake reads which are blocked.
     """
 
     def __init__(self, scratch: Allocate = np.empty) -> None:
         self.scratch = scratch
         self._closed = False
         self._resources: dict[Hashable, Any] = {}
+        self.on_close: set[Callable[[], None]] = set()
 
     def resource(self, key: Hashable, acquire: Callable[[], T]) -> T:
         """Returns the run's copy of something that is released when its last reference dies."""
@@ -50,6 +52,8 @@ class Context:
     def close(self) -> None:
         self._closed = True
         self._resources.clear()
+        for wake in tuple(self.on_close):
+            wake()
 
 
 @dataclasses.dataclass
@@ -57,11 +61,25 @@ class Report:
     """What a read has to say besides its columns, by the step that each remark belongs to."""
 
     failed_step: int | None = None
-    counts: dict[int, collections.Counter[str]] = dataclasses.field(default_factory=dict)
+    _counted: list[tuple[str, Array, int]] = dataclasses.field(default_factory=list)
 
     def count(self, name: str, steps: Array, amount: int = 1) -> None:
-        for step in steps.tolist():
-            self.counts.setdefault(step, collections.Counter())[name] += amount
+        """Adds `amount` to a counter for each entry of `steps`."""
+        if len(steps):
+            self._counted.append((name, steps, amount))
+
+    def by_step(self) -> dict[int, collections.Counter[str]]:
+        counts: dict[int, collections.Counter[str]] = {}
+        for name, steps, amount in self._counted:
+            for step, times in collections.Counter(steps.tolist()).items():
+                counts.setdefault(step, collections.Counter())[name] += times * amount
+        return counts
+
+    def total(self) -> collections.Counter[str]:
+        counts: collections.Counter[str] = collections.Counter()
+        for name, steps, amount in self._counted:
+            counts[name] += len(steps) * amount
+        return counts
 
 
 @dataclasses.dataclass
@@ -77,6 +95,7 @@ class Request:
         lengths: Answer with the size of each row's first axis, in place of its values.
         allocate: Provides the memory for the answer.
         reach: Bounds the indices of a whole pass, if an endless node has been cut short.
+        given: The window that the indices refer to, when a stream runs a node over its rows.
     """
 
     index: Array
@@ -89,6 +108,7 @@ class Request:
     lengths: bool = False
     allocate: Allocate = np.empty
     reach: int | None = None
+    given: Any = None
 
     @classmethod
     def of(cls, index: Any, context: Context | None = None, **options: Any) -> Request:

@@ -46,6 +46,14 @@ class Stage:
         return ()
 
     @lazy
+    def length(self) -> Any:
+        """The number of items, `ENDLESS`, or for a stream `None` if it is unknown."""
+        return self.find_length()
+
+    def find_length(self) -> Any:
+        return self.parents[0].length
+
+    @lazy
     def schema(self) -> Schema:
         return self.find_schema()
 
@@ -54,8 +62,9 @@ class Stage:
 
     def check(self) -> None:
         """Raises now whatever is wrong with the schema, which is otherwise found on first use."""
-        with contextlib.suppress(NoRowsError):
-            _ = self.schema
+        if not self.schema_must_wait:
+            with contextlib.suppress(NoRowsError):
+                _ = self.schema
 
     def forms(self, start: int, stop: int) -> list[Form]:
         """Returns each combination of leaf shapes that items `start` to `stop` may have."""
@@ -65,9 +74,17 @@ class Stage:
         """Returns what decides this stage's first `reach` items, as JSON values by digest name."""
         return {}
 
+    def cache_facts(self) -> Any:
+        """Returns what else tells this stage's rows apart in a cache, as a JSON value."""
+        return None
+
     def parent_reaches(self, reach: int) -> Sequence[int]:
         """Bounds how many items of each parent the first `reach` items depend on."""
         return [reach] * len(self.parents)
+
+    def varies(self) -> bool:
+        """Whether some source gives other values when it is read again. It is slow to find out."""
+        return any(parent.varies() for parent in self.parents)
 
     def left_out(self) -> collections.Counter[str]:
         """Counts what never reaches any item, and so cannot be counted as items are read."""
@@ -77,6 +94,37 @@ class Stage:
     def random_stages(self) -> int:
         """The most random functions on any path from a source to here."""
         return max((parent.random_stages for parent in self.parents), default=0)
+
+    @lazy
+    def batch_axes(self) -> int:
+        """0 if the items are rows, 1 if they are batches, 2 if they are stacks of batches."""
+        return max((parent.batch_axes for parent in self.parents), default=0)
+
+    @lazy
+    def is_live(self) -> bool:
+        """Whether some input cannot be read twice."""
+        return any(parent.is_live for parent in self.parents)
+
+    @lazy
+    def may_block(self) -> bool:
+        """Whether the rows come from other threads, which may not have started yet."""
+        return any(parent.may_block for parent in self.parents)
+
+    @property
+    def schema_must_wait(self) -> bool:
+        """Whether learning the schema or the forms means waiting for such rows."""
+        return any(parent.schema_must_wait for parent in self.parents)
+
+    @lazy
+    def cycle(self) -> int:
+        """About how many items it takes to come to every source row, even if there is no end."""
+        if self.length not in (None, ENDLESS):
+            return int(self.length)
+        return sum(parent.cycle for parent in self.parents)
+
+    @lazy
+    def has_mix(self) -> bool:
+        return any(parent.has_mix for parent in self.parents)
 
     @lazy
     def has_schedule(self) -> bool:

@@ -52,23 +52,31 @@ def hint(field: Field) -> str:
 
 
 class Collator:
-    """Builds the columns of at most `capacity` rows.
+    """Builds columns from rows, with no further copy if there are at most `capacity`.
 
     Each row is copied as it is added, so its producer may reuse its buffers.
     """
 
     def __init__(self, schema: Schema, capacity: int, allocate: Allocate = np.empty) -> None:
-        self._schema = schema
+        self._schema, self._capacity = schema, capacity
         self._builders = [_ColumnBuilder(field, capacity, allocate) for field in schema.fields]
-        self.count = 0
+        self._full: list[list[Column]] = []
+        self._row = 0
+
+    def __len__(self) -> int:
+        return len(self._full) * self._capacity + self._row
 
     def add(self, row: Any) -> None:
+        if self._row == self._capacity:
+            self._full.append([builder.finish(self._row) for builder in self._builders])
+            self._row = 0
         for builder, value in zip(self._builders, flatten_row(self._schema, row), strict=True):
-            builder.put(self.count, value)
-        self.count += 1
+            builder.put(self._row, value)
+        self._row += 1
 
     def columns(self) -> list[Column]:
-        return [builder.finish(self.count) for builder in self._builders]
+        last = [builder.finish(self._row) for builder in self._builders]
+        return [columns.concatenate(parts) for parts in zip(*self._full, last, strict=True)]
 
 
 class _ColumnBuilder:
@@ -84,13 +92,17 @@ class _ColumnBuilder:
 
     def put(self, row: int, value: Any) -> None:
         kind = type(value)
-        if self._dense is not None and (
-            (kind is self._scalar_type and (kind is not int or -(2**63) <= value < 2**63))
-            or (
-                kind is np.ndarray
-                and value.shape == self._shape
-                and value.dtype == self._dtype
-                and not self._dtype.hasobject
+        if (
+            row
+            and self._dense is not None
+            and (
+                (kind is self._scalar_type and (kind is not int or -(2**63) <= value < 2**63))
+                or (
+                    kind is np.ndarray
+                    and value.shape == self._shape
+                    and value.dtype == self._dtype
+                    and not self._dtype.hasobject
+                )
             )
         ):
             self._dense[row] = value

@@ -6,7 +6,7 @@ varies, or else a list with an array per row.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ from jaxfeed.rows.spec import Array, Field, Spec
 Column: TypeAlias = Array | Ragged | list[Any]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
+_FEWEST_RUNS_TO_COMPILE = 32  # so that looking at a few rows does not load Numba
 _CACHED_BYTES = 1 << 19  # rows on their way to a cast pass through a buffer that stays in cache
 
 
@@ -42,11 +43,33 @@ def take(column: Column, index: Array, allocate: Allocate = np.empty) -> Column:
         starts = column.offsets[index]
         sizes = column.offsets[index + 1] - starts
         offsets = ragged.offsets_of(sizes)
-        places = np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1])
-        values = take(column.values, places, allocate)
-        assert isinstance(values, np.ndarray)
+        shape = (int(offsets[-1]), *column.values.shape[1:])
+        values = allocate(shape, _held_as(column.dtype))
+        copy_runs(column.values, starts, values, offsets[:-1], sizes)
         return ragged.unchecked(values, offsets)
     return gather(column, index, allocate((len(index), *column.shape[1:]), _held_as(column.dtype)))
+
+
+def copy_runs(source: Array, starts: Array, out: Array, places: Array, sizes: Array) -> None:
+    """Copies `sizes[i]` entries of axis 0 from `starts[i]` to `places[i]`. All must be in range."""
+    raw = source.dtype == out.dtype and not out.dtype.hasobject and source.flags.c_contiguous
+    if raw and len(sizes) >= _FEWEST_RUNS_TO_COMPILE:
+        from jaxfeed.rows import kernels
+
+        assert out.flags.c_contiguous and source.shape[1:] == out.shape[1:]
+        width = out[:1].nbytes
+        kernels.copy_runs(source.ctypes.data, starts, out.ctypes.data, places, sizes, width)
+        return
+    for start, place, size in zip(starts.tolist(), places.tolist(), sizes.tolist(), strict=True):
+        out[place : place + size] = source[start : start + size]
+
+
+def cut(column: Column, start: int, stop: int) -> Column:
+    """Returns a view of consecutive rows."""
+    if isinstance(column, Ragged):
+        offsets = column.offsets[start : stop + 1]
+        return ragged.unchecked(column.values[offsets[0] : offsets[-1]], offsets - offsets[0])
+    return column[start:stop]
 
 
 def _held_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -135,6 +158,18 @@ def lengths(column: Column, index: Array | None = None) -> Array:
     return np.full(len(index), column.shape[1], np.int64)
 
 
+def shapes(column: Column, rank: int) -> Array:
+    """Returns the shape of each row, all of which have `rank` axes."""
+    if isinstance(column, list):
+        return np.array([row.shape for row in column], np.int64).reshape(len(column), rank)
+    found = np.empty((len(column), rank), np.int64)
+    if isinstance(column, Ragged):
+        found[:, 0], found[:, 1:] = column.lengths, column.values.shape[1:]
+    else:
+        found[:] = column.shape[1:]
+    return found
+
+
 def row_shape(column: Column, row: int) -> tuple[int, ...]:
     return tuple(column.shape[1:] if isinstance(column, np.ndarray) else column[row].shape)
 
@@ -153,6 +188,10 @@ def first_misfit(column: Column, spec: Spec) -> int | None:
     return None
 
 
+def is_uniform(column: Column) -> bool:
+    return first_misfit(column, Spec(row_shape(column, 0), bool)) is None
+
+
 def as_dense(column: Column, shape: tuple[int, ...]) -> Array:
     """Returns a column whose rows all have `shape` as one array."""
     if isinstance(column, Ragged):
@@ -168,9 +207,8 @@ def presented(column: Column, field: Field) -> Array | Ragged:
     if isinstance(column, list):
         column = from_rows(column) if column else empty(spec)
     if field.guessed or spec.is_fixed:
-        shape = row_shape(column, 0) if len(column) else None
-        if shape is not None and first_misfit(column, Spec(shape, spec.dtype)) is None:
-            return as_dense(column, shape)
+        if len(column) and is_uniform(column):
+            return as_dense(column, row_shape(column, 0))
         if not isinstance(column, list):
             return column
     elif spec.shape and None not in spec.shape[1:] and not isinstance(column, list):
@@ -178,9 +216,17 @@ def presented(column: Column, field: Field) -> Array | Ragged:
     return np.fromiter(arrays(column), object, len(column))
 
 
-def nbytes(column: Column) -> int:
-    """Returns about how much memory a column holds."""
-    if isinstance(column, list):
-        return sum(map(nbytes, column))
-    values = column.values if isinstance(column, Ragged) else column
-    return column.nbytes + (sum(map(len, values.flat)) if values.dtype.kind == "O" else 0)
+def buffers(found: Sequence[Column]) -> Iterator[Array]:
+    """Yields the arrays that hold the values of some columns."""
+    for column in found:
+        if isinstance(column, list):
+            yield from column
+        else:
+            yield column.values if isinstance(column, Ragged) else column
+
+
+def nbytes(found: Sequence[Column]) -> int:
+    """Returns about how much memory some columns hold."""
+    return sum(
+        a.nbytes + (sum(map(len, a.flat)) if a.dtype.kind == "O" else 0) for a in buffers(found)
+    )

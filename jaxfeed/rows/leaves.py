@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+import sys
 from typing import Any
 
 import numpy as np
@@ -28,11 +29,18 @@ def to_array(value: Any, name: str) -> tuple[Array, DType]:
         array = np.empty((), object)
         array[()] = bytes(value) if isinstance(value, bytearray) else value
     else:
+        if (
+            str(getattr(value, "dtype", None) if hasattr(value, "detach") else "")
+            == "torch.bfloat16"
+        ):
+            value = value.view(sys.modules["torch"].int16).numpy().view("bfloat16")
         try:
             # NumPy's own string dtypes cut trailing zero bytes, and turn numbers into text.
             array = np.asarray(value, object if _starts_with_text(value) else None)
             if array.dtype.kind in "US" and isinstance(value, list):
                 array = np.asarray(value, object)
+            elif type(value) is list and array.dtype.kind == "f":
+                array = _keeping_integers(value, array)
         except (TypeError, ValueError, RuntimeError) as error:
             raise SpecError(
                 f"{name} is {reprlib.repr(value)}, which NumPy cannot read as one array ({error}). "
@@ -45,6 +53,15 @@ def to_array(value: Any, name: str) -> tuple[Array, DType]:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     return array, array.dtype
+
+
+def _keeping_integers(values: list[Any], array: Array) -> Array:
+    """NumPy rounds a list of integers to floats if some fit only uint64."""
+    if array.size and np.abs(array).max() >= 2**63:
+        exact = np.asarray(values, object)
+        if all(type(number) is int for number in exact.flat):
+            return exact.astype(np.uint64) if exact.min() >= 0 else exact
+    return array
 
 
 def _starts_with_text(value: Any) -> bool:
@@ -158,13 +175,19 @@ def _from_list(values: list[Any], name: str) -> tuple[Column, Spec]:
     dtypes = {dtype for _, dtype in telling}
     dtype = telling[0][1]
     if all(type(value) is list for value in values) and not dtypes & {str, bytes}:
+        integers = all(np.dtype(kind).kind in "biu" for kind in dtypes)
         dtype = np.result_type(*dtypes)
+        dtype = np.dtype(np.uint64) if integers and dtype.kind == "f" else dtype
     ranks = {array.ndim for array, _ in telling}
-    spec = Spec([None] * ranks.pop() if len(ranks) == 1 else None, dtype)
+    if len(ranks) > 1:
+        raise SpecError(
+            f"{name} is a list whose entries have {sorted(ranks)} axes, but a list is one column "
+            "with an entry per row. For several columns, pass a tuple or a dict."
+        )
+    spec = Spec([None] * ranks.pop(), dtype)
     rows = [
         conform(v, spec, f"{name}[{row}]", ", as in other rows") for row, v in enumerate(values)
     ]
-    if spec.shape is not None:
-        sizes = zip(*(row.shape for row in rows), strict=True)
-        spec = Spec([axis[0] if len(set(axis)) == 1 else None for axis in sizes], dtype)
+    sizes = zip(*(row.shape for row in rows), strict=True)
+    spec = Spec([axis[0] if len(set(axis)) == 1 else None for axis in sizes], dtype)
     return np.stack(rows) if spec.is_fixed else columns.from_rows(rows), spec

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
@@ -98,11 +98,13 @@ class Field:
 
     Attributes:
         guessed: The axes are free only because nobody declared them; rows may well all agree.
+        tag: Lets the stage that added or reshaped this field find it again among the others.
     """
 
     path: str
     spec: Spec
     guessed: bool = False
+    tag: Any = dataclasses.field(default=None, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,7 +145,7 @@ class Schema:
             self.structure, tuple(Field(f.path, Spec(shape, f.spec.dtype)) for f, shape in fields)
         )
 
-    def extended(self, added: dict[str, Spec], by: str) -> Schema:
+    def extended(self, added: Mapping[str, Spec | Field], by: str) -> Schema:
         """Returns this schema with the top-level fields that the operation `by` adds."""
         if self.structure.kind is not dict:
             raise SpecError(
@@ -153,6 +155,35 @@ class Schema:
         if taken := [name for name in added if name in self.structure.keys]:
             raise SpecError(f"{by} adds {taken}, which the rows already have. Rename that field.")
         return Schema.of({**self.field_tree(), **added})
+
+    def with_siblings(self, added: dict[int, dict[str, Spec]], by: str) -> Schema:
+        """Returns this schema with `<name><suffix>` fields beside each of the numbered ones.
+
+        Every field is tagged with the number that it, or its namesake, has here, and its suffix.
+        """
+        numbers = {id(field): number for number, field in enumerate(self.fields)}
+
+        def grown(node: Any, in_dict: bool = False) -> Any:
+            if isinstance(node, Field):
+                if not in_dict and numbers[id(node)] in added:
+                    raise SpecError(
+                        f"{by} adds fields named after row{node.path}, so it needs dict rows, but "
+                        f'they are {self.structure}. Name them: .map(lambda x: {{"x": x}}).'
+                    )
+                return dataclasses.replace(node, tag=(numbers[id(node)], ""))
+            if isinstance(node, tuple):
+                return getattr(node, "_make", tuple)(map(grown, node))
+            result = {key: grown(child, in_dict=True) for key, child in node.items()}
+            for key, child in node.items():
+                for suffix, spec in added.get(numbers.get(id(child), -1), {}).items():
+                    if (name := f"{key}{suffix}") in result:
+                        raise SpecError(
+                            f"{by} adds {name!r}, which the rows have. Rename that one."
+                        )
+                    result[name] = Field("", spec, tag=(numbers[id(child)], suffix))
+            return result
+
+        return Schema.of(grown(self.field_tree()))
 
     def columns_of(self, other: Schema) -> list[int | None]:
         """Returns where each of these fields is in `other`, or `None` if it is not there."""

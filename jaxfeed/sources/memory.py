@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.errors import SpecError
+from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node, each_row
 from jaxfeed.plan.request import INDEX_LIMIT, Request
-from jaxfeed.plan.stage import UNKNOWN
 from jaxfeed.rows import collate, columns, leaves, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.sources import sample
+
+_READS_TO_SEE_VARIATION = 64
 
 
 class _InMemory(Node):
@@ -110,17 +112,13 @@ class Indexable(_InMemory):
         return request.answer(collator.columns())
 
     def facts(self, reach: int) -> dict[str, Any]:
-        return {"lengths": self.size, "versions": self.version, "data": self._fingerprint()}
+        return {"lengths": self.size, "versions": self.version, "data": self._fingerprint}
 
+    @lazy
     def _fingerprint(self) -> object:
-        """Samples one row only, since a read may be costly, and none if there is a version.
+        """Samples one row only, since a read may be costly, and none if there is a version."""
+        return sample.fingerprint(self, rows=1) if self.version is None else None
 
-        A source that fails, or that answers differently each time, must still be resumable.
-        """
-        if self.version is not None:
-            return None
-        try:
-            once, twice = (sample.fingerprint(self, rows=1) for _ in range(2))
-        except Exception:
-            return UNKNOWN
-        return once if once == twice else UNKNOWN
+    def varies(self) -> bool:
+        repeats = (sample.fingerprint(self, rows=1) for _ in range(_READS_TO_SEE_VARIATION))
+        return self.version is None and any(again != self._fingerprint for again in repeats)

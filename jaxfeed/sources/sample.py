@@ -10,19 +10,27 @@ import numpy as np
 
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.stage import UNKNOWN
 from jaxfeed.rows import columns
 
 _BYTES_PER_LEAF = 1 << 16
 
 
-def fingerprint(source: Node, rows: int) -> str:
-    """Hashes the start of up to `rows` evenly spaced rows, the first and the last among them."""
+def fingerprint(source: Node, rows: int) -> object:
+    """Hashes the start of up to `rows` evenly spaced rows, from the first to the last.
+
+    A row that cannot be read must not stop a checkpoint: its error arrives when it is due.
+    """
     digest = hashlib.blake2b(digest_size=8)
     last, count = source.length - 1, min(rows, source.length)
     with contextlib.closing(Context()) as context:
         for number in range(count):
             request = Request.of([last * number // max(count - 1, 1)], context)
-            for column in source.read(request):
+            try:
+                found = source.read(request)
+            except Exception:
+                return UNKNOWN
+            for column in found:
                 digest.update(_bytes(columns.arrays(column)[0]))
     return digest.hexdigest()
 

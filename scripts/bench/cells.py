@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Figures: TypeAlias = dict[str, float]
 # Takes the folder of data, and returns endless batches: tuples of NumPy arrays.
 Pipeline: TypeAlias = Callable[[pathlib.Path], Iterable[Any]]
@@ -17,9 +19,11 @@ _WARM_UP_SECONDS = 1.0
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
-    """Attributes:
-    module: What must be installed. It is imported before the clock starts.
-    measure: Takes the folder of data and the seconds to run for, and returns at least `rate`.
+    """One row of a table.
+
+    Attributes:
+        module: What must be installed. It is imported before the clock starts.
+        measure: Takes the folder of data and the seconds to run for, and returns at least `rate`.
     """
 
     library: str
@@ -51,21 +55,30 @@ class Workload:
     prepare: Callable[[pathlib.Path], None] = lambda folder: None
 
 
-def throughput(library: str, setting: str, module: str, pipeline: Pipeline) -> Cell:
-    """Returns a cell that counts the rows of a pipeline's batches."""
+def throughput(
+    library: str, setting: str, module: str, pipeline: Pipeline, padded: bool = False
+) -> Cell:
+    """Returns a cell that counts a pipeline's rows and, if `padded`, its share of real tokens."""
 
     def measure(folder: pathlib.Path, seconds: float) -> Figures:
         began = time.perf_counter()
         batches = iter(pipeline(folder))
         next(batches)
         first = time.perf_counter()
-        while time.perf_counter() - first < min(_WARM_UP_SECONDS, seconds):
-            next(batches)
+        real = slots = 0
+        while not slots or time.perf_counter() - first < min(_WARM_UP_SECONDS, seconds):
+            leaf = next(batches)[0]
+            real, slots = real + (int(np.count_nonzero(leaf)) if padded else 0), slots + leaf.size
         rows, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < seconds:
             rows += len(next(batches)[0])
         _kept.append(batches)
-        return {"rate": rows / elapsed, "first batch s": first - began, "peak MB": peak_megabytes()}
+        figures = {"rate": rows / elapsed, "first batch s": first - began}
+        return (
+            figures
+            | {"peak MB": peak_megabytes()}
+            | ({"real %": 100 * real / slots} if padded else {})
+        )
 
     return Cell(library, setting, module, measure)
 

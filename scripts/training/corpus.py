@@ -4,11 +4,16 @@ import codecs
 import glob
 import os
 import pathlib
+import re
 import sysconfig
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
 
 import jaxfeed as jf
 
+_BLANK_LINES = re.compile(rb"\n[ \t]*\n")
 _MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -43,6 +48,28 @@ def chunks(data: str) -> Iterator[bytes]:
             yield last
         if not last.endswith(b"\n"):
             yield b"\n"
+
+
+def documents(data: str, scratch: pathlib.Path) -> jf.Dataset:
+    """Returns the text's paragraphs, which end at a blank line, as rows of `tokens`."""
+
+    def paragraphs() -> Iterator[dict[str, Any]]:
+        for path in files(data):
+            rest = b""
+            for chunk in _read(path):
+                *whole, rest = _BLANK_LINES.split(rest + chunk)
+                yield from (_row(text) for text in whole if text.strip())
+            if rest.strip():
+                yield _row(rest)
+
+    rows = jf.from_generator(paragraphs, {"tokens": jf.Spec((None,), "uint8")}).cache(scratch)
+    if not rows:
+        raise jf.DataError(f"--config.data={data!r} holds no text. Pass a file that does.")
+    return rows
+
+
+def _row(text: bytes) -> dict[str, Any]:
+    return {"tokens": np.frombuffer(text.strip(b"\n") + b"\n", np.uint8)}
 
 
 def _read(path: pathlib.Path) -> Iterator[bytes]:

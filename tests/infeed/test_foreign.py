@@ -50,6 +50,46 @@ def test_only_the_last_batch_may_be_short():
     assert len(good) == 1 and "3 rows do not divide over 8 devices" in str(error)
 
 
+def test_a_short_batch_is_short_in_every_field_and_precedes_an_error():
+    def batch(x, y):
+        return {"x": np.zeros(x), "y": np.zeros(y)}
+
+    good, error = until_error(jf.Infeed([batch(4, 4), batch(4, 2)], DEVICE))
+    assert len(good) == 1 and isinstance(error, jf.SpecError)
+    feed = jf.Infeed((batch(n, 0 // n + n) for n in (4, 2, 0)), DEVICE)
+    good, error = until_error(feed)
+    assert len(good) == 2 and isinstance(error, ZeroDivisionError)
+    with pytest.raises(jf.ClosedError):
+        next(feed)
+    assert feed.step == 2
+
+
+def test_a_host_subtree_may_hold_anything_and_is_copied():
+    targets = []
+
+    def generate():
+        for step in range(3):
+            targets.append({"boxes": [step]})
+            yield collections.OrderedDict(x=np.zeros(8), targets=targets)
+
+    held = list(jf.Infeed(generate(), {"x": None, "targets": jf.HOST}))
+    assert [len(batch["targets"]) for batch in held] == [1, 2, 3]
+
+
+def test_ctrl_c_during_on_device_loses_no_batch():
+    interrupts = [KeyboardInterrupt()]
+
+    def interrupted(batch):
+        if interrupts:
+            raise interrupts.pop()
+        return batch
+
+    feed = jf.Infeed((np.full(8, step) for step in range(3)), on_device=interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        next(feed)
+    assert [batch[0] for batch in feed] == [0, 1, 2]
+
+
 def test_a_spec_may_leave_axes_free():
     source = [{"x": np.zeros((8, n), "f4")} for n in (1, 5, 2)]
     feed = jf.Infeed(source, spec={"x": jf.Spec((8, None), "f4")})
@@ -132,6 +172,7 @@ def test_a_pytorch_data_loader():
     torch = pytest.importorskip("torch")
     loader = torch.utils.data.DataLoader([(row, str(row[0])) for row in ROWS], batch_size=8)
     assert [plain(x) for x, _ in jf.Infeed(loader, (DEVICE, jf.HOST))] == EXPECTED
+    assert next(jf.Infeed([torch.ones(8, dtype=torch.bfloat16)])).dtype == "bfloat16"
 
 
 def test_a_grain_iterator():

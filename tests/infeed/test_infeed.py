@@ -64,6 +64,8 @@ def test_the_mesh_in_force_is_the_default():
         assert next(jf.Infeed(batches()))["label"].sharding == NamedSharding(mesh, P(("x", "y")))
         batch = next(jf.Infeed(batches(), P("y"), on_device=lambda b: b["tokens"] * 2))
         assert batch.sharding.shard_shape((8, 6)) == (2, 6)
+        feed = jf.Infeed(batches(), on_device=lambda b: jax.sharding.reshard(b["label"], P("x")))
+    assert next(feed).sharding.shard_shape((8,)) == (4,)
 
 
 def test_per_leaf_shardings_compile_ahead_of_time():
@@ -239,6 +241,35 @@ def test_what_cannot_be_sharded_is_refused_at_construction(plan, sharding, words
         jf.Infeed(plan, sharding)
 
 
+def test_stacked_batches_are_split_along_their_rows():
+    feed = jf.Infeed(batches().stack(4))
+    assert feed.specs[0]["tokens"].sharding.shard_shape((4, 8, 6)) == (4, 1, 6)
+    assert listed(feed) == listed(batches().stack(4))
+    with pytest.raises(jf.SpecError, match="6 rows do not divide"):
+        jf.Infeed(jf.arange(48).batch(6).stack(8))
+
+
+def test_buckets_are_listed_before_step_0_and_resume():
+    lengths = np.random.default_rng(0).lognormal(2, 0.7, 999).clip(1, 64).astype(int)
+    rows = jf.from_arrays({"x": [np.ones(n, "i4") for n in lengths]})
+    plan = rows.bucket([8, 16, 64], max_tokens=512, multiple_of=8, remainder="pad", window=256)
+    plan = plan.map(lambda b: b | {"y": b["x"][:, 1:]})
+    with jf.Infeed(plan) as feed, jf.Infeed(plan, prefetch=0) as other:
+        assert [spec["y"].shape for spec in feed.specs] == [(64, 7), (32, 15), (8, 63)]
+        feed.skip(4)
+        next(feed)
+        other.set_state(through_json(feed.get_state()))
+        assert listed(other) == listed(feed) == listed(plan)[5:]
+
+
+def test_padding_to_the_longest_is_fed_but_cannot_be_listed():
+    plan = jf.from_arrays([[1] * n for n in range(16)]).padded_batch(8)
+    feed = jf.Infeed(plan)
+    assert listed(feed) == listed(plan)
+    with pytest.raises(jf.SpecError, match="pad_to"):
+        _ = feed.specs
+
+
 def test_a_short_batch_that_is_never_reached_is_no_obstacle():
     assert len(list(jf.Infeed(jf.arange(17).batch(8).take(2)))) == 2
     assert list(jf.Infeed(jf.arange(0).batch(8))) == []
@@ -259,7 +290,7 @@ def test_a_users_exception_arrives_after_the_good_batches():
     assert len(list(feed)) == 1
 
 
-@pytest.mark.parametrize("wrong", [jf.arange(8), {"x": np.zeros(8)}, np.zeros(8), list, 3])
+@pytest.mark.parametrize("wrong", [jf.arange(8), {"x": np.zeros(8)}, np.zeros(8), batches, 3])
 def test_what_is_not_batches_is_refused(wrong):
     with pytest.raises(TypeError, match="batch"):
         jf.Infeed(wrong)

@@ -124,7 +124,8 @@ def test_rows_are_gathered_straight_into_the_memory_that_is_sent(driver, monkeyp
     written, gather = [], columns.gather
 
     def noting(source, index, out):
-        written.append(out.ctypes.data)
+        if len(index) > 1:  # single rows are samples for the digests
+            written.append(out.ctypes.data)
         return gather(source, index, out)
 
     monkeypatch.setattr(columns, "gather", noting)

@@ -153,6 +153,67 @@ def test_bad_weights_are_refused(weights, words):
         jf.mix([part(0), part(1)], weights)
 
 
+def as_stream(ds):
+    return ds.filter(lambda _: True, window=7)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 60), st.integers(1, 9)), min_size=1, max_size=4),
+    st.sampled_from(["stop", "continue"]),
+    st.integers(1, 80),
+    st.integers(1, 40),
+)
+def test_streams_mix_as_datasets_do(described, ending, change, size):
+    sizes, weights = zip(*described)
+    parts = [part(number, rows) for number, rows in enumerate(sizes)]
+    schedule = {0: weights, change: [0, *weights[:0:-1]] if len(parts) > 1 else weights}
+    expected = jf.mix(parts, schedule, 3, ending)
+    found = jf.mix(map(as_stream, parts), schedule, 3, ending)
+    assert listed(found.batch(size)) == listed(expected.batch(size))
+
+
+def interleaved(parts, cycle, block):
+    """tf.data's rule, a row at a time."""
+    waiting, slots = list(map(iter, parts)), [None] * cycle
+    while waiting or any(slots):
+        for turn in range(cycle):
+            slots[turn] = slots[turn] or (waiting.pop(0) if waiting else None)
+            if slots[turn]:
+                yield from (drawn := list(itertools.islice(slots[turn], block)))
+                slots[turn] = slots[turn] if len(drawn) == block else None
+
+
+@given(
+    st.lists(st.integers(0, 20), min_size=1, max_size=7),
+    st.integers(1, 5),
+    st.integers(1, 4),
+    st.integers(0, 40),
+)
+def test_interleave_follows_the_rule_and_resumes(sizes, cycle, block, step):
+    parts = [part(number, rows) for number, rows in enumerate(sizes)]
+    expected = list(interleaved(map(listed, parts), cycle, block))
+    assert listed(jf.interleave(parts, cycle, block)) == expected
+    stream = jf.interleave(map(as_stream, parts), cycle, block)
+    assert listed(stream.shuffle(0, window=1)) == expected
+    assert listed(stream.filter(lambda _: True, window=11)) == expected
+    with iter(stream) as first, iter(stream) as second:
+        first.skip(step)
+        second.set_state(first.get_state())
+        assert listed(second) == expected[step:]
+
+
+def test_an_endless_part_keeps_its_slot():
+    ds = jf.interleave([jf.arange(2).repeat(), jf.arange(9)[7:], jf.arange(9)[5:6]], 2)
+    assert listed(ds.take(9)) == [0, 7, 1, 8, 0, 1, 5, 0, 1] and ds.cardinality == math.inf
+
+
+def test_what_a_mix_leaves_unread_is_counted_or_read():
+    parts = [part(0, 10), part(1, 1000)]
+    stopped = jf.mix(parts, [1, 1])
+    assert iter(stopped).stats()["unmixed_rows"] == 1010 - len(stopped) > 0
+    assert len(jf.mix(parts, {0: [1, 0], 100: [1, 1]}, on_exhausted="continue")) == 1010
+
+
 def test_zip_drops_nothing_in_silence():
     with pytest.raises(jf.SpecError, match=r'parts\["b"\] has 4 rows, but parts\["a"\] has 3'):
         jf.zip({"a": jf.arange(3), "b": jf.arange(4)})

@@ -100,6 +100,26 @@ def test_a_batched_function_takes_and_gives_ragged_columns():
     assert listed(ds.map(lambda r: r.lengths, batched=True)) == [1, 1, 2]
 
 
+@pytest.mark.parametrize("whole_batches", [False, True])
+def test_a_functions_buffers_and_constants_are_never_handed_out(whole_batches):
+    buffer, constant = np.zeros(4096, int), np.ones(4096)
+
+    def double(x):
+        return np.multiply(x, 2, out=buffer[: len(x)]), constant[: len(x)]
+
+    ds = jf.arange(400)
+    plan = ds.batch(4).map(double) if whole_batches else ds.map(double, True).batch(4)
+    found = list(plan.iterate(jf.Threads(0)))
+    assert np.concatenate([doubled for doubled, _ in found]).tolist() == list(range(0, 800, 2))
+    found[0][1][:] = 5
+    assert (constant == 1).all()
+
+
+def test_rows_that_differ_from_the_start_always_reach_a_batched_function_ragged():
+    ds = jf.arange(20).map(lambda i: np.zeros(i % 3)).map(lambda r: r.lengths, batched=True)
+    assert [ds[i] for i in range(20)] == listed(ds) == [i % 3 for i in range(20)]
+
+
 def test_batch_names_a_row_of_another_shape():
     good, error = until_error(iter(jf.from_arrays({"x": [[1]] * 7 + [[1, 2]]}).batch(2)))
     assert len(good) == 3 and isinstance(error, jf.SpecError)

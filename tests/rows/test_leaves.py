@@ -72,6 +72,14 @@ def test_an_empty_first_list_does_not_decide_the_dtype():
     assert listed(ds) == [[], [], [0.5]]
 
 
+def test_large_integers_never_become_floats():
+    ids = [1, 2**63 + 1, 2**63 + 3]
+    assert listed(jf.from_arrays(ids)) == ids
+    assert listed(jf.from_arrays([[1], ids])) == [[1], ids]
+    with pytest.raises(jf.DataError, match="64 bits"):
+        jf.from_arrays([-1, 2**63])
+
+
 def test_python_numbers_take_the_declared_dtype():
     ds = jf.from_source([(1, [2, 3])], spec=(jf.Spec((), "f4"), jf.Spec((None,), "u1")))
     assert [leaf.dtype for leaf in ds[0]] == [np.float32, np.uint8]
@@ -104,6 +112,7 @@ def test_every_row_is_checked(bad, spec, words):
     [
         (lambda: jf.from_arrays({"a": [1, 2], "b": [1]}), r'\["b"\] has 1 rows, but .*"a".* has 2'),
         (lambda: jf.from_arrays({"a": 3}), "scalar"),
+        (lambda: jf.from_arrays([np.ones((3, 2)), np.ones(3)]), "pass a tuple"),
         (lambda: jf.from_arrays({}), "at least one field"),
         (lambda: jf.from_arrays([{"a": 1}]), "holds dict"),
         (lambda: jf.from_arrays(["a", 1]), "holds int, str"),

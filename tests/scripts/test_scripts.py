@@ -15,10 +15,12 @@ SMALL = [
 ]
 
 
-@pytest.mark.parametrize("devices", [1, 8])
-def test_training_lowers_the_loss(devices):
+@pytest.mark.parametrize(
+    ("config", "devices"), [("text", 1), ("text", 8), ("packed", 8), ("bucketed", 2)]
+)
+def test_training_lowers_the_loss(config, devices):
     done = run_python(
-        "scripts/train.py", "--config=configs/text.py", f"--cpu_devices={devices}", *SMALL
+        "scripts/train.py", f"--config=configs/{config}.py", f"--cpu_devices={devices}", *SMALL
     )
     assert done.returncode == 0, done.stderr
     assert f"on {devices} cpu" in done.stdout
@@ -67,6 +69,13 @@ def test_an_unmarked_encoding_is_not_guessed(corpus, tmp_path, saved):
     (tmp_path / "a.txt").write_bytes(saved)
     with pytest.raises(jf.DataError, match=r"a\.txt.*UTF-8"):
         list(corpus.chunks(str(tmp_path)))
+
+
+def test_the_actors_example_learns():
+    done = run_python("examples/actors.py")
+    assert done.returncode == 0, done.stderr
+    scores = [float(score) for score in re.findall(r"mean return (\S+)", done.stdout)]
+    assert scores[-1] > scores[0] + 1
 
 
 def test_the_benchmark_reports_its_ratios(tmp_path):

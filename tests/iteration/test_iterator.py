@@ -284,6 +284,32 @@ def test_damaged_state_is_refused(damage, words):
         iter(plan_with()).set_state(damage(iter(plan_with()).get_state()))
 
 
+def test_a_source_that_varies_only_sometimes_is_never_refused():
+    draws = np.random.default_rng(0)
+
+    class Flipping(Recorded):
+        def __getitem__(self, index):
+            return draws.random() < 0.5
+
+    for _ in range(50):
+        iter(jf.from_source(Flipping(3))).set_state(iter(jf.from_source(Flipping(3))).get_state())
+
+
+def test_saving_never_reads_a_source_beside_the_workers():
+    readers = set()
+
+    class Noting(Recorded):
+        def __getitem__(self, index):
+            readers.add(threading.current_thread())
+            return index
+
+    with jf.from_source(Noting(9)).repeat().batch(2).iterate(jf.Threads(1)) as batches:
+        next(batches)
+        readers.clear()
+        batches.set_state(batches.get_state())
+    assert threading.current_thread() not in readers
+
+
 def test_state_stays_small():
     plan = jf.mix([jf.arange(9).shuffle(i).repeat() for i in range(200)], [1] * 200).batch(8)
     assert len(json.dumps(iter(plan).get_state())) < 400

@@ -6,7 +6,10 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
-# An item, the position after it, and what was left out on the way to it.
+END = object()
+
+# An item or `END`, a stream's position after it, and what was left out on the way to it. A live
+# stream that ends in an error has that error in place of its last position.
 Delivery: TypeAlias = tuple[Any, Any, "collections.Counter[str] | None"]
 
 # Turns an item's leaves into what is delivered. It runs where the item is computed.
@@ -16,8 +19,8 @@ Finish: TypeAlias = Callable[[Sequence[Any]], Any]
 class Reader(Protocol):
     """Produces items from one position on. After an error it is closed, not read again."""
 
-    def read(self) -> Delivery | None:
-        """Returns the next item, or `None` at the end."""
+    def read(self) -> Delivery:
+        """Returns the next item."""
 
     def stop(self) -> None:
         """Wakes a blocked `read` and tells all work to end. Any thread may call it."""

@@ -2,24 +2,41 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 from jaxfeed.errors import StateError
-from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import INDEX_LIMIT
-from jaxfeed.plan.stage import DIGESTS
+from jaxfeed.plan.stage import DIGESTS, Stage
+from jaxfeed.streams.cursor import StreamNode
 
 FORMAT_VERSION = 1
 
 
-def save(plan: Node, step: int) -> dict[str, Any]:
-    return {"version": FORMAT_VERSION, "step": step, "digests": dict(plan.digests(step))}
+def save(plan: Stage, step: int, position: Any) -> dict[str, Any]:
+    """Returns the state after `step` items. `position` is a stream's, and otherwise unused."""
+    if not isinstance(plan, StreamNode):
+        return {"version": FORMAT_VERSION, "step": step, "digests": dict(plan.digests(step))}
+    # As text, it survives stores that turn lists into dicts or integers into arrays.
+    text = json.dumps(position or (None, 0), separators=(",", ":"))
+    return {
+        "version": FORMAT_VERSION,
+        "step": step,
+        "digests": dict(plan.digests(position[1] if position else 0)),
+        "position": text,
+        "check": _check(step, text),
+    }
 
 
-def load(plan: Node, state: Any) -> int:
-    """Returns the step that `state` holds, if it was saved from this plan."""
+def _check(step: int, position: Any) -> str:
+    return hashlib.blake2b(f"{step}/{position}".encode(), digest_size=4).hexdigest()
+
+
+def load(plan: Stage, state: Any) -> tuple[int, Any]:
+    """Returns the step and the position that `state` holds, if it was saved from this plan."""
     if not isinstance(state, Mapping):
         raise StateError(
             f"The state is {reprlib.repr(state)}. Pass the dict that get_state() returned; if it "
@@ -34,14 +51,22 @@ def load(plan: Node, state: Any) -> int:
     step = _entry(state, "step")
     if isinstance(step, bool) or not hasattr(step, "__index__") or not 0 <= step < INDEX_LIMIT:
         raise StateError(f"The state's step is {step!r}, not a count. Use another checkpoint.")
-    step = int(step)
-    _compare(_entry(state, "digests"), plan.digests(step))
-    if step > plan.length:
+    step, position = int(step), None
+    if "position" in state:
+        if _entry(state, "check") != _check(step, state["position"]):
+            raise StateError(
+                "The state's step or position has been altered. Use another checkpoint."
+            )
+        position = json.loads(state["position"])
+    _compare(plan, _entry(state, "digests"), position[1] if position else step)
+    if isinstance(plan, StreamNode):
+        _entry(state, "position")
+    elif step > plan.length:
         raise StateError(
             f"The state's step is {step}, but the plan ends at {plan.length}. Use another "
             "checkpoint."
         )
-    return step
+    return step, position
 
 
 def _entry(state: Any, name: str) -> Any:
@@ -53,10 +78,11 @@ def _entry(state: Any, name: str) -> Any:
     return state[name]
 
 
-def _compare(saved: Any, ours: Mapping[str, str | None]) -> None:
+def _compare(plan: Stage, saved: Any, reach: int) -> None:
+    ours = plan.digests(reach)
     pairs = {name: (_entry(saved, name), ours[name]) for name in DIGESTS}
     differing = [name for name, (a, b) in pairs.items() if a != b and None not in (a, b)]
-    if not differing:
+    if not differing or (differing == ["data"] and plan.varies()):
         return
     changes = "; ".join(f'the "{name}" digest differs ({DIGESTS[name]})' for name in differing)
     cure = "Build the plan as it was when the state was saved, or start afresh."

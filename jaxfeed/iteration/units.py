@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.execution.reader import Delivery, Finish
 from jaxfeed.execution.run import Lane, Run
+from jaxfeed.iteration.reader import END, Delivery, Finish
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
+from jaxfeed.rows.spec import Array
 
 # A hand-off between Python threads costs more than a small batch does, so units are coarse.
 _TARGET_SECONDS = 0.008
@@ -45,13 +46,13 @@ class UnitReader:
         self._ready: collections.deque[Delivery] = collections.deque()
         self._error: Exception | None = None
 
-    def read(self) -> Delivery | None:
+    def read(self) -> Delivery:
         while not self._ready:
             if self._error is not None:
                 raise self._error
             unit = self._lane.next()
             if unit is None:
-                return None
+                return END, None, None
             self._ready.extend(unit.deliveries)
             self._error = unit.error
             if unit.error is None:
@@ -92,18 +93,25 @@ class UnitReader:
         return unit
 
     def _compute(self, start: int, stop: int) -> _Unit:
-        allocate = self._run.destination.empty
+        allocated = 0
+
+        def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+            nonlocal allocated
+            array = self._run.destination.empty(shape, dtype)
+            allocated += array.nbytes
+            return array
+
         request = Request.of(np.arange(start, stop), self._run.context, allocate=allocate)
         try:
             found = self._node.read(request)
         except Exception as error:
             return self._salvage(start, stop, error, request.report.failed_step)
-        unit = _Unit(nbytes=sum(map(columns.nbytes, found)))
-        counts = request.report.counts
+        unit = _Unit(nbytes=max(columns.nbytes(found), allocated))
+        counts = request.report.by_step()
         items: Any = zip(*map(columns.leaves, found), strict=True)
         try:
             for step, leaves in enumerate(items, start):
-                unit.deliveries.append((self._finish(leaves), step + 1, counts.get(step)))
+                unit.deliveries.append((self._finish(leaves), None, counts.get(step)))
         except Exception as error:
             unit.error = error
         return unit

@@ -1,0 +1,33 @@
+"""Builds the stage that groups items, for random-access nodes and for streams alike."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from jaxfeed import arguments
+from jaxfeed.plan import batch
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.stage import Stage
+from jaxfeed.shaping import options
+from jaxfeed.shaping.options import Padding
+from jaxfeed.streams import shapes
+
+
+def grouping(size: Any, remainder: Any, padding: Padding | None) -> batch.Grouping:
+    size = arguments.integer("The batch size", size, 1)
+    return batch.Grouping(
+        size, arguments.choice("remainder", remainder, options.REMAINDERS), padding
+    )
+
+
+def fitting(rows: Stage, padding: Padding | None) -> Stage:
+    """Returns `rows` without the overlong ones, if they are to be dropped."""
+    return shapes.DropOverlong(rows, padding) if padding and padding.overlong == "drop" else rows
+
+
+def grouped(rows: Stage, size: Any, remainder: Any, padding: Padding | None = None) -> Any:
+    groups, rows = grouping(size, remainder, padding), fitting(rows, padding)
+    node = batch.Batch(rows, groups) if isinstance(rows, Node) else shapes.Batch(rows, groups)
+    if padding is not None or remainder == "pad":
+        node.check()
+    return node

@@ -1,0 +1,1 @@
+"""Iterators: they read a plan from a position, and save and restore that position."""

@@ -1,0 +1,243 @@
+"""Iterators that know their position."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+from jaxfeed import arguments
+from jaxfeed.errors import ClosedError, StateError
+from jaxfeed.execution import lifetime
+from jaxfeed.execution.arena import Arena
+from jaxfeed.execution.run import Run
+from jaxfeed.execution.threads import Threads
+from jaxfeed.iteration import state
+from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
+from jaxfeed.iteration.stream_reader import StreamReader
+from jaxfeed.iteration.units import UnitReader
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.stage import NoRowsError, Stage
+from jaxfeed.streams.cursor import StreamNode
+
+_COUNTERS = (
+    "failed",
+    "filtered_rows",
+    "dropped_rows",
+    "truncated_rows",
+    "empty_rows",
+    "unmixed_rows",
+    "unused_tokens",
+)
+
+
+class Iterator:
+    """Yields a plan's items. Work starts at the first `next`, and stops at the end or an error.
+
+    After an error, the state still points at the item that failed, so a restored run meets it
+    again. Calling `next` once more moves past that item if the plan has random access, tries it
+    again if the plan is a stream, and raises `ClosedError` if the input is live.
+    """
+
+    def __init__(self, plan: Stage | None, executor: Threads) -> None:
+        self._plan, self._executor = plan, executor
+        self._is_live = plan is None or plan.is_live
+        self._step = 0
+        self._position: Any = None
+        self._reader: Reader | None = None
+        self._guard: lifetime.Guard | None = None
+        self._pending: Delivery | None = None  # read, but not yet handed over
+        self._lock = threading.RLock()  # orders opening against a close from another thread
+        self._closed = self._failed = self._at_end = False
+        self._ended = False  # the consumer has been told of the end
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._delivered = 0
+        self._waited = 0.0
+
+    @property
+    def step(self) -> int:
+        """The number of items before the next one, whether consumed, skipped or restored past."""
+        return self._step
+
+    def __iter__(self) -> Self:
+        if self._ended:
+            warnings.warn(
+                "This iterator is exhausted, so the loop will not run. For several epochs, call "
+                "repeat() on the plan, or make a new iterator for each.",
+                stacklevel=2,
+            )
+        return self
+
+    def __next__(self) -> Any:
+        began = time.perf_counter()
+        item = self._advance(self._hand_over)
+        if item is END:
+            self._ended = True
+            raise StopIteration
+        self._delivered += 1
+        self._waited += time.perf_counter() - began
+        return item
+
+    def get_state(self) -> dict[str, Any]:
+        """Returns the position after what has been consumed, as a small dict that JSON can hold."""
+        return state.save(self._stateful(), self._step, self._position)
+
+    def set_state(self, saved: dict[str, Any]) -> None:
+        """Moves to a saved position without reading what lies before it.
+
+        Raises:
+            StateError: If it was saved from another plan. The iterator stays where it was.
+        """
+        self._check_open()
+        plan = self._stateful()
+        self._release()  # checking may read the sources, which workers must not be doing too
+        self._seek(*state.load(plan, saved))
+
+    def skip(self, n: int) -> None:
+        """Moves past the next `n` items, or to the end. Only a stream's have to be computed."""
+        n = arguments.integer("The number to skip", n, 0)
+        self._check_open()
+        if not isinstance(self._plan, Node):
+            for _ in range(n):
+                if self._advance(lambda item: None) is END:
+                    return
+        elif n and not self._at_end:
+            self._seek(min(self._step + n, self._plan.length), None)
+
+    def stats(self) -> dict[str, Any]:
+        """Returns figures for what this iterator has yielded, and what was left out of it."""
+        left_out = self._counts + self._plan.left_out() if self._plan else self._counts
+        return {
+            "delivered": self._delivered,
+            "wait_seconds": self._waited,
+            **dict.fromkeys(_COUNTERS, 0),
+            **left_out,
+        }
+
+    def close(self) -> None:
+        """Ends all work and frees what it held. `get_state` and `stats` still answer."""
+        with self._lock:
+            self._closed = True
+        self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self) -> Reader:
+        plan = self._plan
+        assert plan is not None
+        return self._open_plan(lambda: plan.schema.structure.build)
+
+    def _open_plan(
+        self, find_finish: Callable[[], Finish], destination: Arena | None = None
+    ) -> Reader:
+        plan = self._plan
+        assert plan is not None
+        try:
+            finish = find_finish()
+        except NoRowsError as error:  # then the plan is empty, or must say why not
+            finish = _raising(error)
+        if not self._is_live:
+            with contextlib.suppress(NoRowsError):
+                plan.digests(0)  # samples the sources now, while no worker is reading them
+        run = Run(self._executor, destination)
+        if isinstance(plan, StreamNode):
+            return StreamReader(plan, self._position, run, finish)
+        assert isinstance(plan, Node)
+        return UnitReader(plan, self._step, run, finish)
+
+    def _hand_over(self, item: Any) -> Any:
+        """The last work on an item, done on the consumer's thread."""
+        return item
+
+    def _advance(self, hand_over: Callable[[Any], Any]) -> Any:
+        reader = self._reader or self._start()
+        if reader is None:
+            return END
+        try:
+            item, position, counts = self._pending = self._pending or reader.read()
+            if item is not END:
+                item = hand_over(item)
+            if counts:
+                self._counts += counts
+            if item is END and isinstance(position, Exception):
+                raise position
+        except BaseException as error:
+            self._fail(error)
+            if isinstance(error, StopIteration):
+                raise RuntimeError("A function in the plan raised StopIteration.") from error
+            raise
+        self._pending = None
+        if item is END:
+            self._at_end = True
+            self._release()
+        else:
+            self._step, self._position = self._step + 1, position
+        return item
+
+    def _stateful(self) -> Stage:
+        if self._plan is None or self._is_live:
+            raise StateError(
+                "This input is live: it cannot be read twice, so it has no position to save or "
+                "restore. Build the plan from a Dataset, cache() it, or checkpoint the input."
+            )
+        return self._plan
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("The iterator is closed. Make a new one, and give it get_state().")
+
+    def _start(self) -> Reader | None:
+        if not self._at_end:
+            self._check_open()
+        if self._failed and self._is_live:
+            raise ClosedError("The live input has failed and cannot go on. Make a new iterator.")
+        if isinstance(self._plan, Node):
+            self._step += self._failed
+            self._counts["failed"] += self._failed
+            self._at_end = self._step >= self._plan.length
+        self._failed = False
+        if self._at_end:
+            return None
+        reader = self._open()
+        with self._lock:
+            self._reader = reader
+            self._guard = lifetime.Guard(self, lambda: reader.close(lifetime.deadline()))
+            closed = self._closed
+        if closed:
+            self._release()
+            self._check_open()
+        return reader
+
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, Exception) and self._is_live:
+            return  # what is in flight cannot be read again, so Ctrl-C leaves it there
+        self._release()
+        if isinstance(error, Exception) and not self._closed:
+            self._failed = True
+            error.add_note(f"jaxfeed: at step {self._step}; all earlier steps were delivered.")
+
+    def _seek(self, step: int, position: Any) -> None:
+        self._release()
+        self._step, self._position = step, position
+        self._ended = self._at_end = self._failed = False
+
+    def _release(self) -> None:
+        with self._lock:
+            guard, self._guard, self._reader, self._pending = self._guard, None, None, None
+        if guard is not None:
+            guard.close()
+
+
+def _raising(error: Exception) -> Finish:
+    def finish(leaves: Any) -> Any:
+        raise error
+
+    return finish

@@ -1,0 +1,193 @@
+"""A bounded first-in, first-out buffer whose writers and readers are each served in turn."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from jaxfeed.errors import ClosedError, ExhaustedError
+from jaxfeed.plan.request import Context
+
+T = TypeVar("T")
+
+
+class _Call:
+    """A write of `rows`, or a read of `count`. `gate` is held until the call should look again."""
+
+    __slots__ = ("cancelled", "count", "gate", "rows")
+
+    def __init__(self, count: int, rows: Sequence[Any] = ()) -> None:
+        self.count, self.rows, self.cancelled = (
+            count,
+            rows,
+            False,
+        )  # a write's count is what is left
+        self.gate = threading.Lock()
+        self.gate.acquire()
+
+    def wake(self) -> None:
+        if self.gate.locked():
+            self.gate.release()
+
+    def wait(self, deadline: float | None) -> bool:
+        return self.gate.acquire(
+            True, -1 if deadline is None else max(deadline - time.monotonic(), 0)
+        )
+
+
+class Buffer:
+    """Rows leave only when a read succeeds, so a read that fails in any way loses none.
+
+    The rows that the first reader waits for do not count against the capacity, which lets calls of
+    any size advance. Whoever makes room stores the blocked writers' rows for them, so that they all
+    go on at once and do not take turns row by row.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._lock = threading.RLock()
+        self._rows: collections.deque[Any] = collections.deque()
+        self._writers: collections.deque[_Call] = collections.deque()
+        self._readers: collections.deque[_Call] = collections.deque()
+        self.closed = False
+        self.error: BaseException | None = None
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def write(self, rows: Sequence[Any], timeout: float | None) -> None:
+        """Whatever it raises has `enqueued`: how many of the first rows were stored."""
+        call = None
+        try:
+            with self._lock:
+                if self.closed:
+                    raise ClosedError("The queue is closed, so it takes no more rows.")
+                if not self._writers and len(rows) <= self._room():
+                    self._rows.extend(rows)
+                    if self._readers and len(self._rows) >= self._readers[0].count:
+                        self._readers[0].wake()
+                    return
+                call = _Call(len(rows), rows)
+                self._writers.append(call)
+                self._advance()
+            call.wait(None if timeout is None else time.monotonic() + timeout)
+            self._leave(self._writers, call)
+            if call.count and call.cancelled:
+                raise ClosedError("The queue was closed with cancel_pending=True during the write.")
+            if call.count:
+                raise TimeoutError(
+                    f"The queue stayed full for {timeout} s. Is anything reading it?"
+                )
+        except BaseException as error:
+            if call is not None:
+                self._leave(self._writers, call)
+            stored = len(rows) - call.count if call else 0
+            error.enqueued = stored  # type: ignore[attr-defined]
+            told = f"{stored} of {len(rows)} rows were enqueued."
+            if isinstance(error, ClosedError | TimeoutError):
+                error.args = (f"{error} {told}",)
+            else:
+                error.add_note(f"jaxfeed: {told}")
+            raise
+
+    def read(
+        self,
+        count: int,
+        finish: Callable[[list[Any]], T],
+        timeout: float | None,
+        fewer: bool = False,
+        context: Context | None = None,
+    ) -> T:
+        """Returns `finish` of the next rows, which are removed only once it has returned.
+
+        Args:
+            fewer: After the end, fewer than `count` rows will do, but not none.
+            context: Closing it cancels the read.
+
+        Raises:
+            ExhaustedError: If the buffer has ended with too few rows, whatever `error` is.
+        """
+        call, deadline = _Call(count), None if timeout is None else time.monotonic() + timeout
+
+        def interrupt() -> None:
+            with self._lock:
+                call.wake()
+
+        try:
+            if context is not None:
+                context.on_close.add(interrupt)
+            with self._lock:
+                self._readers.append(call)
+                self._advance()
+            in_time = True
+            while (rows := self._claim(call, fewer, context)) is None:
+                if not in_time:
+                    raise TimeoutError(
+                        f"Waited {timeout} s for {count} rows, and the queue holds {len(self)}. "
+                        "None was removed."
+                    )
+                in_time = call.wait(deadline)
+            result = finish(rows)
+            with self._lock:
+                self._readers.popleft()
+                collections.deque(itertools.starmap(self._rows.popleft, [()] * len(rows)), 0)
+                self._advance()
+                return result
+        except BaseException:
+            self._leave(self._readers, call)
+            raise
+        finally:
+            if context is not None:
+                context.on_close.discard(interrupt)
+
+    def close(self, cancel_pending: bool, error: BaseException | None) -> None:
+        with self._lock:
+            self.closed = True
+            self.error = error if self.error is None else self.error
+            while cancel_pending and self._writers:
+                writer = self._writers.popleft()
+                writer.cancelled = True
+                writer.wake()
+            self._advance()
+
+    def _claim(self, call: _Call, fewer: bool, context: Context | None) -> list[Any] | None:
+        with self._lock:
+            if context is not None:
+                context.check_open()
+            if self._readers[0] is not call or not self._can_answer(call):
+                return None
+            if len(self._rows) < call.count and not (fewer and self._rows):
+                raise ExhaustedError(
+                    f"The queue is closed with {len(self._rows)} rows left, and {call.count} were "
+                    f"asked for.{' dequeue_up_to returns those.' * bool(self._rows)}"
+                )
+            return list(itertools.islice(self._rows, call.count))
+
+    def _can_answer(self, reader: _Call) -> bool:
+        return len(self._rows) >= reader.count or (self.closed and not self._writers)
+
+    def _room(self) -> int:
+        return self._capacity + (self._readers[0].count if self._readers else 0) - len(self._rows)
+
+    def _advance(self) -> None:
+        """Stores what the blocked writers can, and wakes every call that has an answer."""
+        while self._writers and (room := self._room()) > 0:
+            writer = self._writers[0]
+            start = len(writer.rows) - writer.count
+            rows = writer.rows[start : start + room]
+            writer.count -= len(rows)
+            self._rows.extend(rows)
+            if not writer.count:
+                self._writers.popleft().wake()
+        if self._readers and self._can_answer(self._readers[0]):
+            self._readers[0].wake()
+
+    def _leave(self, line: collections.deque[_Call], call: _Call) -> None:
+        with self._lock:
+            if call in line:
+                line.remove(call)
+                self._advance()

@@ -1,0 +1,88 @@
+"""A queue as the start of a plan."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from jaxfeed.errors import ExhaustedError
+from jaxfeed.plan.request import Context
+from jaxfeed.plan.stage import Form
+from jaxfeed.queue.buffer import Buffer
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Schema
+from jaxfeed.shaping.former import Former, RowError
+from jaxfeed.streams import sequence
+from jaxfeed.streams.cursor import Cursor, Pass, Table
+from jaxfeed.streams.live import Live
+
+
+def as_columns(rows: list[Any]) -> list[Column]:
+    return [columns.from_rows(list(column)) for column in zip(*rows, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows(Live):
+    """The queue's rows. Those that `former` would refuse are left in the queue."""
+
+    name = "the queue"
+    buffer: Buffer
+    former: Former
+    described: Schema
+
+    may_block = True
+
+    def find_schema(self) -> Schema:
+        return self.described
+
+    def connect(self) -> Rows:
+        return self
+
+    def pull(self, wanted: int, context: Context) -> Table:
+        try:
+            return self.buffer.read(wanted, self._checked, None, fewer=True, context=context)
+        except ExhaustedError:
+            return Table([])
+
+    def _checked(self, rows: list[Any]) -> Table:
+        found = as_columns(rows)
+        try:
+            if self.former.padding.overlong == "error" and self.former.has_limits:
+                self.former.overlong(self.former.measure(found), refuse=True)
+        except RowError as wrapper:
+            wrapper.error.add_note(f"jaxfeed: it is still in the queue, behind {wrapper.row} rows.")
+            raise wrapper.error from None
+        return Table(found)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ThenError(sequence.Unary):
+    """Raises the error that the queue was closed with, after the last batch however short."""
+
+    name = "drain"
+    buffer: Buffer
+
+    def forms(self, start: int, stop: int) -> list[Form]:
+        return self.parent.forms(start, stop)
+
+    def open(self, within: Pass, position: Any) -> Cursor:
+        return _ThenErrorCursor(self.parent.open(within, None), self.buffer)
+
+
+class _ThenErrorCursor(Cursor):
+    def __init__(self, batches: Cursor, buffer: Buffer) -> None:
+        self._batches, self._buffer = batches, buffer
+
+    def ready(self, wanted: int) -> int:
+        ready = self._batches.ready(wanted)
+        if not ready and self._buffer.error is not None:
+            raise self._buffer.error
+        return ready
+
+    def take(self, count: int) -> Table:
+        self.position = 0
+        return self._batches.take(count)
+
+    def close(self) -> None:
+        self._batches.close()

@@ -1,0 +1,269 @@
+"""Turns columns of rows into columns of batches."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfeed.errors import SpecError
+from jaxfeed.rows import columns, ragged
+from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.ragged import Ragged
+from jaxfeed.rows.spec import Array, Field, Schema, Shape, Spec
+from jaxfeed.shaping import options, rules
+from jaxfeed.shaping.options import Padding
+from jaxfeed.shaping.rules import FirstShapes, Rule
+
+
+class RowError(Exception):
+    """Carries the error of one row to the caller, who knows where that row came from."""
+
+    def __init__(self, row: int, error: Exception) -> None:
+        self.row, self.error = row, error
+
+
+@dataclasses.dataclass
+class Cuts:
+    """Which rows go into which batch.
+
+    Attributes:
+        sizes: The rows that each batch takes.
+        heights: The rows that each batch has, which is more if it is filled with zero rows.
+        order: The rows in the order taken, if that is not their own.
+        widths: Each batch's width, if it is not simply the smallest that fits.
+    """
+
+    sizes: Array
+    heights: Array
+    order: Array | None = None
+    widths: Array | None = None
+
+    @functools.cached_property
+    def edges(self) -> Array:
+        return ragged.offsets_of(self.sizes)
+
+    @functools.cached_property
+    def is_filled(self) -> bool:
+        return self.sizes.tobytes() != self.heights.tobytes()
+
+    def ordered(self, per_row: Array) -> Array:
+        return per_row if self.order is None else per_row[self.order]
+
+    def places(self, starts: Array, strides: Array | int) -> Array:
+        """Returns where each row goes, given where each batch starts and how far its rows lie."""
+        strides = np.broadcast_to(strides, self.sizes.shape)
+        first = np.repeat(starts - self.edges[:-1] * strides, self.sizes)
+        places: Array = first + np.arange(self.edges[-1]) * np.repeat(strides, self.sizes)
+        return places
+
+
+class Formed(NamedTuple):
+    columns: list[Column]
+    truncated: Array  # the rows that were cut
+
+
+class Former:
+    """Checks rows against the rules, pads them, and adds `<name>_length` and `valid`.
+
+    Args:
+        padding: `None` for plain batches.
+        cure: What to do about a row whose shape differs where it may not.
+    """
+
+    def __init__(
+        self,
+        schema: Schema,
+        padding: Padding | None,
+        first_shapes: FirstShapes,
+        valid: bool = False,
+        cure: str = "Use padded_batch, bucket or pack, or crop the rows in a map.",
+    ) -> None:
+        self._rows, self._valid = schema, valid
+        self.padding = padding or Padding()
+        if padding is None:
+            self.rules, self._cure = rules.unpadded(schema, first_shapes), cure
+        else:
+            self.rules = rules.padded(schema, padding, functools.cache(first_shapes))
+            self._cure = "To pad that axis too, give a whole shape in pad_to, or declare a spec=."
+        self.has_limits = any(
+            r.axis is not None and any(n is not None for n in r.target or ()) for r in self.rules
+        )
+        self._tags = [field.tag for field in self.schema(None).fields]
+
+    def schema(self, rows: int | None, width: int | None = None) -> Schema:
+        """Returns the schema of batches of `rows` rows; `None` leaves that, or the width, free."""
+        widths = self.padding.widths or ()
+        width = widths[0] if len(widths) == 1 else width
+        schema = self._rows.with_shapes(_batch_shape(rule, rows, width) for rule in self.rules)
+        measured = [
+            n for n, r in enumerate(self.rules) if self.padding.lengths and r.axis is not None
+        ]
+        added = {number: {"_length": Spec((rows,), np.int32)} for number in measured}
+        schema = schema.with_siblings(added, "lengths=True")
+        if self._valid:
+            valid = Field("", Spec((rows,), bool), tag=(-1, "valid"))
+            schema = schema.extended({"valid": valid}, 'remainder="pad"')
+        return schema
+
+    def form_of(self, rows: int | None, width: int | None = None) -> tuple[Shape | None, ...]:
+        return tuple(field.spec.shape for field in self.schema(rows, width).fields)
+
+    def forms(self, heights: Sequence[int | None]) -> list[tuple[Shape | None, ...]]:
+        widths = self.padding.widths or (None,)
+        return [self.form_of(rows, width) for rows in heights for width in widths]
+
+    def measure(self, found: Sequence[Column]) -> list[Array | None]:
+        """Returns the shape of each row of each padded field, having checked the other axes."""
+        measured: list[Array | None] = []
+        for rule, column in zip(self.rules, found, strict=True):
+            assert rule.target is not None
+            plain = rule.axis is None and isinstance(column, np.ndarray)
+            if not (plain and columns.row_shape(column, 0) == rule.target):
+                self._check_exact(rule, column)
+            measured.append(None if rule.axis is None else columns.shapes(column, len(rule.target)))
+        return measured
+
+    def _check_exact(self, rule: Rule, column: Column) -> None:
+        assert rule.target is not None
+        wanted = [size if axis in rule.exact else None for axis, size in enumerate(rule.target)]
+        if (row := columns.first_misfit(column, Spec(wanted, bool))) is not None:
+            message = (
+                f"row{rule.field.path} has shape {columns.row_shape(column, row)}, but the first "
+                f"row has {tuple(wanted)}. {self._cure}"
+            )
+            raise RowError(row, SpecError(message))
+
+    def overlong(self, measured: Sequence[Array | None], refuse: bool) -> Array:
+        """Returns the rows that exceed a target. With `refuse`, the first one raises."""
+        found: list[tuple[Array, SpecError]] = []
+        for rule, shapes in zip(self.rules, measured, strict=True):
+            for axis, limit in enumerate(() if shapes is None else rule.target or ()):
+                if limit is not None and shapes is not None and shapes[:, axis].max() > limit:
+                    option = "the last width" if rule.bucketed else "pad_to"
+                    rows = np.flatnonzero(shapes[:, axis] > limit)
+                    size = int(shapes[rows[0], axis])
+                    found.append(
+                        (rows, options.overlong_error(rule.field, size, limit, axis, option))
+                    )
+        if found and refuse:
+            rows, error = min(found, key=lambda pair: int(pair[0][0]))
+            raise RowError(int(rows[0]), error)
+        return functools.reduce(np.union1d, (rows for rows, _ in found), np.empty(0, np.int64))
+
+    def bucket_lengths(self, measured: Sequence[Array | None]) -> Array:
+        """Returns the width that each row needs, up to the last."""
+        assert self.padding.widths is not None
+        pairs = zip(self.rules, measured, strict=True)
+        lengths = [shapes[:, r.axis] for r, shapes in pairs if r.bucketed and shapes is not None]
+        needed: Array = np.minimum(functools.reduce(np.maximum, lengths), self.padding.widths[-1])
+        return needed
+
+    def form(
+        self,
+        found: Sequence[Column],
+        cuts: Cuts,
+        allocate: Allocate,
+        measured: Sequence[Array | None] | None = None,
+    ) -> Formed:
+        """Returns the batches. Raises `RowError` for the first row that cannot be put in one."""
+        measured = self.measure(found) if measured is None else measured
+        truncated = self.overlong(measured, refuse=self.padding.overlong != "truncate")
+        if self.padding.widths and cuts.widths is None:
+            longest = _longest(self.bucket_lengths(measured), cuts)
+            widths = np.array(self.padding.widths)
+            cuts.widths = widths[np.searchsorted(widths, longest)]
+        made: dict[Any, Column] = {}
+        for number, (rule, column) in enumerate(zip(self.rules, found, strict=True)):
+            if (shapes := measured[number]) is None:
+                assert rule.target is not None
+                dense = columns.as_dense(column, tuple(size or 0 for size in rule.target))
+                made[number, ""] = _stacked(dense, cuts, rule.fill, allocate)
+                continue
+            targets = self._targets(rule, shapes, cuts)
+            made[number, ""] = _padded(column, shapes, targets, rule, cuts, allocate)
+            if self.padding.lengths:
+                assert rule.axis is not None and rule.target is not None
+                lengths = shapes[:, rule.axis].clip(None, rule.target[rule.axis]).astype(np.int32)
+                made[number, "_length"] = _stacked(lengths, cuts, 0, allocate)
+        if self._valid:
+            made[-1, "valid"] = _stacked(np.ones(len(found[0]), bool), cuts, False, allocate)
+        return Formed([made[tag] for tag in self._tags], truncated)
+
+    def _targets(self, rule: Rule, shapes: Array, cuts: Cuts) -> Array:
+        """Returns the padded shape of a row of each batch."""
+        targets = np.empty((len(cuts.sizes), shapes.shape[1]), np.int64)
+        multiple = self.padding.pad_multiple
+        for axis, size in enumerate(rule.target or ()):
+            if rule.bucketed and axis == rule.axis:
+                targets[:, axis] = cuts.widths
+            elif size is None:
+                step = multiple if axis == rule.axis else 1
+                targets[:, axis] = -(-_longest(shapes[:, axis], cuts) // step) * step
+            else:
+                targets[:, axis] = size
+        return targets
+
+
+def _batch_shape(rule: Rule, rows: int | None, width: int | None) -> Shape | None:
+    if rule.target is None:
+        return None
+    sizes = enumerate(rule.target)
+    return rows, *(width if rule.bucketed and axis == rule.axis else size for axis, size in sizes)
+
+
+def _longest(sizes: Array, cuts: Cuts) -> Array:
+    return np.maximum.reduceat(cuts.ordered(sizes), cuts.edges[:-1])
+
+
+def _stacked(rows: Array, cuts: Cuts, fill: Any, allocate: Allocate) -> Column:
+    """Returns rows of one shape as batches: a view, unless they must be moved or filled."""
+    heights = cuts.heights.tolist()
+    if cuts.is_filled:
+        out = allocate((sum(heights), *rows.shape[1:]), rows.dtype)
+        out[...] = fill
+        out[cuts.places(ragged.offsets_of(heights)[:-1], 1)] = cuts.ordered(rows)
+        rows = out
+    elif cuts.order is not None:
+        shape = (len(cuts.order), *rows.shape[1:])
+        rows = columns.gather(rows, cuts.order, allocate(shape, rows.dtype))
+    if min(heights) == max(heights):
+        return rows.reshape(len(heights), heights[0], *rows.shape[1:])
+    return ragged.unchecked(rows, ragged.offsets_of(heights))
+
+
+def _padded(
+    column: Column, shapes: Array, targets: Array, rule: Rule, cuts: Cuts, allocate: Allocate
+) -> Column:
+    """Returns the padded batches, which lie end to end in one allocation."""
+    wholes = [(h, *t) for h, t in zip(cuts.heights.tolist(), targets.tolist(), strict=True)]
+    edges = ragged.offsets_of(cuts.heights * targets.prod(axis=1)).tolist()
+    out = allocate((edges[-1],), rule.field.spec.storage)
+    out.fill(rule.fill)
+    alike = len(set(wholes)) == 1
+    batches: Any = (
+        out.reshape(len(wholes), *wholes[0])
+        if alike
+        else [out[a:b].reshape(s) for a, b, s in zip(edges, edges[1:], wholes, strict=False)]
+    )
+    flat = None if isinstance(column, list) else columns.as_ragged(column)
+    if out.size and flat is not None and (targets[:, 1:] == flat.values.shape[1:]).all():
+        _fill_runs(flat, targets[:, 0], cuts, out.reshape(-1, *flat.values.shape[1:]))
+    elif out.size:
+        rows = iter(cuts.ordered(np.arange(len(column))).tolist())
+        for batch, size in zip(batches, cuts.sizes.tolist(), strict=True):
+            for slot in batch[:size]:
+                row = next(rows)
+                corner = tuple(map(slice, np.minimum(shapes[row], slot.shape).tolist()))
+                slot[corner] = column[row][corner]
+    result: Column = batches
+    return result
+
+
+def _fill_runs(rows: Ragged, widths: Array, cuts: Cuts, out: Array) -> None:
+    places = cuts.places(ragged.offsets_of(cuts.heights * widths)[:-1], widths)
+    sizes = np.minimum(cuts.ordered(rows.lengths), np.repeat(widths, cuts.sizes))
+    columns.copy_runs(rows.values, cuts.ordered(rows.offsets[:-1]), out, places, sizes)

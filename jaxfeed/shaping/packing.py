@@ -1,0 +1,172 @@
+"""Packs a window of examples into rows of one length."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfeed import arguments
+from jaxfeed.errors import SpecError
+from jaxfeed.rows import columns, ragged
+from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.ragged import Ragged
+from jaxfeed.rows.spec import Array, Field, Schema, Spec
+from jaxfeed.shaping import options
+from jaxfeed.shaping.former import RowError
+from jaxfeed.shaping.rules import FirstShapes
+
+_INT32 = np.dtype(np.int32)
+
+
+class Pieces(NamedTuple):
+    """Runs of examples and where they go. The last three have a column per field."""
+
+    example: Array
+    row: Array
+    segment: Array
+    skipped: Array  # how far into the example the run starts
+    offset: Array
+    size: Array
+
+
+class Packed(NamedTuple):
+    columns: list[Column]
+    first_examples: Array  # of each packed row
+    left_out: dict[str, Array]  # examples, by the name that they are counted under
+
+
+class Packer:
+    """Plans on lengths alone, then copies. A scalar field counts as a sequence of one."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        length: Any,
+        split: bool,
+        fill: Any,
+        overlong: str,
+        first_shapes: FirstShapes,
+    ) -> None:
+        self._fields, self._split, self._overlong = schema.fields, split, overlong
+        lengths = options.per_field("length", length, schema.structure)
+        self.capacity = [
+            self._capacity(f, n) for f, (n, _) in zip(self._fields, lengths, strict=True)
+        ]
+        if split and len(set(self.capacity)) > 1:
+            raise SpecError(
+                f"length is {length!r}, but split=True cuts all fields alike. Give one."
+            )
+        fills = options.per_field("fill", fill, schema.structure)
+        self._fills = [
+            options.filler(f, *pair) for f, pair in zip(self._fields, fills, strict=True)
+        ]
+
+        self._trailing: list[Any] = [(field.spec.shape or ())[1:] for field in self._fields]
+        if any(None in shape for shape in self._trailing) and (first := first_shapes()):
+            self._trailing = [shape[1:] for shape in first]
+        shapes = [(n, *rest) for n, rest in zip(self.capacity, self._trailing, strict=True)]
+        added = {
+            number: dict.fromkeys(("_segment_ids", "_positions"), Spec((size,), _INT32))
+            for number, size in enumerate(self.capacity)
+        }
+        self.schema = schema.with_shapes(shapes).with_siblings(added, "pack")
+
+    def _capacity(self, field: Field, length: Any) -> int:
+        name = f"row{field.path}"
+        if length is None:
+            raise SpecError(f"pack: length has no entry for {name}. Add one, or drop the field.")
+        if field.spec.shape is None or (self._split and not field.spec.shape):
+            raise SpecError(
+                f"pack: {name} has shape {field.spec.shape}, so it has no length to cut along. "
+                "Drop the field in a map, or make it as long as the others."
+            )
+        return arguments.integer("pack's length", length, 1)
+
+    def pack(self, found: Sequence[Column], allocate: Allocate) -> Packed:
+        """Raises `RowError` for the first example that cannot be packed."""
+        examples = [self._as_ragged(*pair) for pair in enumerate(found)]
+        sizes = np.stack([column.lengths for column in examples], axis=1)
+        left_out = {"empty_rows": np.flatnonzero(~sizes.any(axis=1))}
+        pieces = self._cut(sizes) if self._split else self._fit(sizes, left_out)
+        rows, first = np.unique(pieces.row, return_index=True)
+        made: dict[Any, Column] = {}
+        for number, column in enumerate(examples):
+            made |= self._write(number, column, pieces, len(rows), allocate)
+        return Packed([made[f.tag] for f in self.schema.fields], pieces.example[first], left_out)
+
+    def _as_ragged(self, number: int, column: Column) -> Ragged:
+        field = self._fields[number]
+        if field.spec.shape == ():
+            column = columns.as_dense(column, ())[:, None]
+        wanted = Spec((None, *self._trailing[number]), bool)
+        if (row := columns.first_misfit(column, wanted)) is not None:
+            message = (
+                f"row{field.path} has shape {columns.row_shape(column, row)}, but pack needs "
+                f"{wanted.shape}, as in the first row. Only axis 0 may vary: pad the rest first."
+            )
+            raise RowError(row, SpecError(message))
+        flat = columns.from_rows(column) if isinstance(column, list) else column
+        assert not isinstance(flat, list)
+        return columns.as_ragged(flat)
+
+    def _fit(self, sizes: Array, left_out: dict[str, Array]) -> Pieces:
+        from jaxfeed.rows import kernels
+
+        capacity = np.array(self.capacity)
+        over = (sizes > capacity).any(axis=1)
+        if over.any() and self._overlong == "error":
+            row, number = np.argwhere(sizes > capacity)[0].tolist()
+            limits = int(sizes[row, number]), self.capacity[number]
+            raise RowError(row, options.overlong_error(self._fields[number], *limits, 0, "length"))
+        dropping = self._overlong == "drop"
+        left_out["dropped_rows" if dropping else "truncated_rows"] = np.flatnonzero(over)
+        example = np.flatnonzero(sizes.any(axis=1) & ~(over & dropping))
+        sizes = np.minimum(sizes[example], capacity)
+        row, segment, offset = kernels.first_fit(sizes, capacity)
+        return Pieces(example, row, segment, np.zeros_like(sizes), offset, sizes)
+
+    def _cut(self, sizes: Array) -> Pieces:
+        if (uneven := np.argwhere(sizes != sizes[:, :1])).size:
+            row, number = uneven[0].tolist()
+            message = (
+                f"row{self._fields[number].path} has length {sizes[row, number]}, but "
+                f"row{self._fields[0].path} has {sizes[row, 0]}. split=True cuts all fields at the "
+                "same places: align them, or use split=False."
+            )
+            raise RowError(row, SpecError(message))
+        length, starts = self.capacity[0], ragged.offsets_of(sizes[:, 0])
+        edges = np.union1d(starts, np.arange(0, starts[-1], length))
+        example = np.searchsorted(starts, edges[:-1], side="right") - 1
+        row, offset = np.divmod(edges[:-1], length)
+        segment = np.arange(len(row)) - np.searchsorted(row, row) + 1
+        widen = functools.partial(np.broadcast_to, shape=(sizes.shape[1], len(row)))
+        runs = (widen(run).T for run in (edges[:-1] - starts[example], offset, np.diff(edges)))
+        return Pieces(example, row, segment, *runs)
+
+    def _write(
+        self, number: int, column: Ragged, pieces: Pieces, rows: int, allocate: Allocate
+    ) -> dict[Any, Column]:
+        from jaxfeed.rows import kernels
+
+        length, rest = self.capacity[number], column.values.shape[1:]
+        values = allocate((rows * length, *rest), column.dtype)
+        segments, positions = (allocate((rows * length,), _INT32) for _ in range(2))
+        places = pieces.row * length + pieces.offset[:, number]
+        sizes = pieces.size[:, number].copy()
+        starts = column.offsets[pieces.example] + pieces.skipped[:, number]
+        columns.copy_runs(column.values, starts, values, places, sizes)
+        kernels.number_runs(places, sizes, pieces.segment, segments, positions)
+
+        used = np.bincount(pieces.row, sizes, rows).astype(np.int64)
+        gaps = ragged.offsets_of(length - used)
+        spare = np.repeat(np.arange(rows) * length + used - gaps[:-1], length - used)
+        spare += np.arange(gaps[-1])
+        values[spare], segments[spare], positions[spare] = self._fills[number], 0, 0
+        return {
+            (number, ""): values.reshape(rows, length, *rest),
+            (number, "_segment_ids"): segments.reshape(rows, length),
+            (number, "_positions"): positions.reshape(rows, length),
+        }

@@ -1,0 +1,1 @@
+"""Plan nodes that are read in order, through cursors over windows of rows."""

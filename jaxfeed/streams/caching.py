@@ -1,0 +1,148 @@
+"""Computes a plan once and stores its rows. `sources/cache.py` describes the format."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import pathlib
+import shutil
+import uuid
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from jaxfeed.errors import SpecError
+from jaxfeed.execution import lifetime
+from jaxfeed.execution.run import Run
+from jaxfeed.execution.threads import Threads
+from jaxfeed.plan.stage import ENDLESS, Stage
+from jaxfeed.rows import columns, ragged
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Field, dtype_name
+from jaxfeed.sources import cache
+from jaxfeed.sources.paths import Path
+from jaxfeed.streams.cursor import Pass, Tally
+from jaxfeed.streams.stage import open_cursor
+from jaxfeed.streams.windows import FREE_WINDOW
+
+_ROWS_AT_ONCE = 1 << 20
+
+
+def cached(plan: Stage, path: Path) -> cache.Cached:
+    """Opens the plan's folder under `path`, building it first if it is not there."""
+    if plan.length == ENDLESS:
+        raise SpecError("cache needs a plan that ends, but this one does not. Cache, then repeat.")
+    identity = json.dumps([plan.digests(ENDLESS), _code_names(plan)])
+    root = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
+    folder = root / hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
+    if not folder.exists():
+        try:
+            _build(plan, folder)
+        except OSError as error:
+            error.add_note(
+                f"jaxfeed: while building the cache {str(folder)!r}; none of it was kept."
+            )
+            raise
+    return cache.Cached.open(folder)
+
+
+def _code_names(stage: Stage) -> list[Any]:
+    """What changes rows without changing their order, as far as it can be seen."""
+    return [stage.cache_facts(), *map(_code_names, stage.parents)]
+
+
+def _build(plan: Stage, folder: pathlib.Path) -> None:
+    partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
+    partial.mkdir(parents=True)
+    try:
+        _write(plan, partial)
+        for file in partial.iterdir():
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not folder.exists():  # otherwise another process has built it meanwhile
+                raise
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write(plan: Stage, folder: pathlib.Path) -> None:
+    schema, run, rows = plan.schema, Run(Threads()), 0
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: run.close(lifetime.deadline()))
+        writers = [_Writer(f, folder / str(n), stack) for n, f in enumerate(schema.fields)]
+        cursor = open_cursor(plan, Pass(run, Tally()), None)
+        while ready := cursor.ready(FREE_WINDOW):
+            for writer, column in zip(writers, cursor.take(ready).columns, strict=True):
+                writer.add(column)
+            rows += ready
+    manifest = {
+        "version": cache.FORMAT_VERSION,
+        "rows": rows,
+        "structure": cache.describe_structure(schema.structure),
+        "columns": [writer.finish(rows) for writer in writers],
+    }
+    (folder / cache.MANIFEST).write_text(json.dumps(manifest, indent=1))
+
+
+class _Writer:
+    def __init__(self, field: Field, stem: pathlib.Path, stack: contextlib.ExitStack) -> None:
+        if field.spec.shape is None or field.spec.storage.names:
+            raise SpecError(
+                f"cache cannot store row{field.path}, which is {field.spec}. Give it one rank and "
+                "a plain dtype in a map."
+            )
+        self._field, self._stem, self._rank = field, stem, len(field.spec.shape)
+        kinds = ["values", "shapes", *["text"] * field.spec.is_text]
+        self._files: dict[str, BinaryIO] = {
+            kind: stack.enter_context(self._path(kind).open("wb")) for kind in kinds
+        }
+        self._first: Array | None = None
+        self._varies = np.zeros(self._rank, bool)
+
+    def _path(self, kind: str) -> pathlib.Path:
+        return self._stem.with_suffix(f".{kind}")
+
+    def add(self, column: Column) -> None:
+        shapes = columns.shapes(column, self._rank)
+        self._first = shapes[0] if self._first is None else self._first
+        self._varies |= (shapes != self._first).any(axis=0)
+        self._files["shapes"].write(shapes.astype(cache.INT).tobytes())
+        for values in columns.buffers([column]):
+            stored = self._spans(values) if self._field.spec.is_text else values
+            self._files["values"].write(stored.tobytes())
+
+    def _spans(self, strings: Array) -> Array:
+        raw = [s.encode(errors="surrogatepass") if isinstance(s, str) else s for s in strings.flat]
+        edges = ragged.offsets_of(list(map(len, raw))) + self._files["text"].tell()
+        self._files["text"].write(b"".join(raw))
+        return np.column_stack([edges[:-1], edges[1:]]).astype(cache.INT)
+
+    def finish(self, rows: int) -> dict[str, Any]:
+        """Keeps only the files that the rows turned out to need, and describes the column."""
+        if self._varies.any():
+            self._write_offsets(rows, axes=self._rank if self._varies[1:].any() else 1)
+        if not self._varies[1:].any():
+            self._path("shapes").unlink()
+        first = [0] * self._rank if self._first is None else self._first.tolist()
+        paths = {kind: self._path(kind) for kind in ("values", "text", "offsets", "shapes")}
+        return {
+            "dtype": dtype_name(self._field.spec.dtype),
+            "spec": self._field.spec.shape,
+            "guessed": self._field.guessed,
+            "shape": [None if varies else n for n, varies in zip(first, self._varies, strict=True)],
+            "files": {kind: path.stat().st_size for kind, path in paths.items() if path.exists()},
+        }
+
+    def _write_offsets(self, rows: int, axes: int) -> None:
+        with self._path("shapes").open("rb") as source, self._path("offsets").open("wb") as out:
+            total = np.zeros(1, cache.INT)
+            out.write(total.tobytes())
+            for _ in range(0, rows, _ROWS_AT_ONCE):
+                shapes = np.fromfile(source, cache.INT, _ROWS_AT_ONCE * self._rank)
+                total = total[-1] + shapes.reshape(-1, self._rank)[:, :axes].prod(axis=1).cumsum()
+                out.write(total.astype(cache.INT).tobytes())

@@ -1,0 +1,167 @@
+"""Computes one window through a run of fused stages."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxfeed.plan import randomness
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.request import Context, Report, Request
+from jaxfeed.plan.stage import Stage
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array
+from jaxfeed.streams.cursor import Pass, Table
+
+
+@dataclasses.dataclass
+class Window:
+    """A window's rows, as they reach one stage.
+
+    Attributes:
+        identities: A number for each row that no other row of the pass has, whatever the grid.
+        origins: For each row, the row of the chain's input that it came from.
+        describe: Names a row of the chain's input.
+        is_cut_short: An error follows these rows, so they are not the stream's last.
+    """
+
+    columns: list[Column]
+    identities: Array
+    origins: Array
+    describe: Callable[[int], str]
+    number: int = 0
+    order_epoch: int = 0
+    random_epoch: int = 0
+    is_cut_short: bool = False
+
+    def __post_init__(self) -> None:
+        self.everything = np.arange(len(self.origins))
+
+    def request(self, context: Context, **options: Any) -> Request:
+        """Returns the request for all the rows. A row's step is its origin."""
+        epochs = (np.full_like(self.origins, e) for e in (self.order_epoch, self.random_epoch))
+        return Request(self.everything, *epochs, self.origins, context, Report(), given=self).but(
+            **options
+        )
+
+    def noise(self, key: Array) -> Array:
+        """Returns a random number for each row, which differs by window and by order epoch."""
+        for number in (self.order_epoch, self.number):
+            key = randomness.fold(key, np.array([number]))
+        return randomness.fold(key, self.everything)
+
+
+class Output(NamedTuple):
+    columns: list[Column]
+    sources: Array | None  # the input row behind each output row, unless they are one to one
+
+
+class Fusable(Protocol):
+    one_to_one: bool
+    repeats_rows: bool
+    is_row_wise: bool
+    is_cheap: bool
+
+    def apply(self, request: Request, window: Window) -> Output: ...
+
+
+class Computed(NamedTuple):
+    """A window's output, up to its first error."""
+
+    table: Table
+    counts: collections.Counter[str]
+    error: Exception | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """Stages that run one after another on each window of `base`.
+
+    Attributes:
+        size: The rows of `base` in a window, or `None` if no stage minds.
+    """
+
+    base: Stage
+    stages: tuple[Fusable, ...] = ()
+    size: int | None = None
+
+    @property
+    def is_one_to_one(self) -> bool:
+        return all(stage.one_to_one for stage in self.stages)
+
+    def compute(
+        self, within: Pass, number: int, rows: range, table: Table | None, error: Exception | None
+    ) -> Computed:
+        """Returns the output of window `number`.
+
+        Args:
+            rows: The window's positions in `base`.
+            table: Those rows, unless `base` is a node that they can be read from.
+            error: What `base` raised after them.
+        """
+        row_wise = all(stage.is_row_wise for stage in self.stages)
+        best = Computed(Table([]), collections.Counter())
+        good, bad = 0, len(rows) + 1  # the first `good` rows compute, and the first `bad` do not
+        count = len(rows) if error is None or row_wise else 0
+        while good < count:
+            report = Report()
+            try:
+                best = self._run(within, number, rows[:count], table, report, error is not None)
+                good = count
+                count = (good + bad) // 2
+            except Exception as raised:
+                within.run.context.check_open()
+                error, failed = raised, report.failed_step
+                bad = count if failed is None else failed + 1
+                count = 0 if not row_wise else (good + bad) // 2 if failed is None else failed
+        return best._replace(error=error)
+
+    def _run(
+        self, within: Pass, number: int, rows: range, table: Table | None, report: Report, cut: bool
+    ) -> Computed:
+        context, final = within.run.context, within.run.destination.empty
+        # The last stage that copies rows writes them where they are wanted.
+        writer = max((n for n, stage in enumerate(self.stages) if not stage.is_cheap), default=-1)
+        origins = np.arange(len(rows))
+        epochs = [np.full(len(rows), e) for e in (within.order_epoch, within.random_epoch)]
+        source = Request(origins + rows.start, epochs[0], epochs[1], origins, context, report)
+        if table is None:
+            assert isinstance(self.base, Node)
+            found = self.base.read(source.but(allocate=final if writer < 0 else context.scratch))
+        else:
+            found = table.cut(0, len(rows)).columns
+
+        def describe(row: int) -> str:
+            return describe_row(self.base, source.select(np.array([row])))
+
+        identities = source.index
+        for place, stage in enumerate(self.stages):
+            if len(origins) == 0:
+                found = []
+                break
+            window = Window(found, identities, origins, describe, number, *_epochs(within), cut)
+            allocate = final if place >= writer else context.scratch
+            found, sources = stage.apply(
+                window.request(context, report=report, allocate=allocate), window
+            )
+            if sources is not None:
+                identities, origins = identities[sources], origins[sources]
+                if stage.repeats_rows:
+                    turn = np.arange(len(sources)) - np.searchsorted(sources, sources)
+                    identities = randomness.fold(identities.view(np.uint64), turn).view(np.int64)
+        return Computed(Table(found), report.total())
+
+
+def _epochs(within: Pass) -> tuple[int, int]:
+    return within.order_epoch, within.random_epoch
+
+
+def describe_row(base: Stage, request: Request) -> str:
+    """Names the source row behind one item of `base`, as far as that is known."""
+    if isinstance(base, Node):
+        return base.origin(request)
+    return f"{'batch' if base.batch_axes else 'row'} {request.index[0]} of {base.name}"

@@ -1,0 +1,174 @@
+"""Streams whose rows exist only once."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+from jaxfeed.plan import functions
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.request import Context
+from jaxfeed.plan.stage import NoRowsError
+from jaxfeed.rows import collate
+from jaxfeed.rows.spec import Schema
+from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Table
+from jaxfeed.streams.stage import DEFAULT_WINDOW
+
+
+class Tap(Protocol):
+    """One pass over a live input."""
+
+    def pull(self, wanted: int, context: Context) -> Table:
+        """Waits for `wanted` rows. Fewer come before the end or an error, and none at the end."""
+
+
+@dataclasses.dataclass
+class _Started:
+    tap: Tap
+    tables: collections.deque[Table] = dataclasses.field(default_factory=collections.deque)
+
+
+class Live(StreamNode):
+    """Rows drawn only to learn a spec are kept, and the next iterator starts with them."""
+
+    is_live = True
+
+    def connect(self) -> Tap:
+        raise NotImplementedError
+
+    def find_length(self) -> None:
+        return None
+
+    @lazy
+    def _kept(self) -> tuple[threading.Lock, list[_Started]]:
+        return threading.Lock(), []
+
+    def started(self, keep: bool) -> _Started:
+        """Returns the pass that sampling has begun, or a new one."""
+        lock, kept = self._kept
+        with lock:
+            if not kept:
+                kept.append(_Started(self.connect()))
+            return kept[0] if keep else kept.pop()
+
+    def open(self, within: Pass, position: Any) -> Cursor:
+        try:
+            _ = self.schema  # it may begin the pass
+        except NoRowsError:
+            return _EmptyCursor()
+        return _LiveCursor(self, within)
+
+
+class _EmptyCursor(Cursor):
+    def ready(self, wanted: int) -> int:
+        return 0
+
+
+class _LiveCursor(Cursor):
+    def __init__(self, node: Live, within: Pass) -> None:
+        self._started = node.started(keep=within.sampling)
+        self._context, self._sampling = within.run.context, within.sampling
+        self._table, self._offset, self._seen = Table([]), 0, 0
+
+    def ready(self, wanted: int) -> int:
+        tables = self._started.tables
+        if self._offset == len(self._table):
+            if self._seen == len(tables):
+                table = self._started.tap.pull(min(wanted, DEFAULT_WINDOW), self._context)
+                if not len(table):
+                    return 0
+                tables.append(table)
+            if self._sampling:  # a copy, so that a function which writes to its row leaves no trace
+                self._table = copy.deepcopy(tables[self._seen])
+                self._seen += 1
+            else:
+                self._table = tables.popleft()
+            self._offset = 0
+        return len(self._table) - self._offset
+
+    def take(self, count: int) -> Table:
+        self._offset += count
+        self.position = 0  # no longer the start
+        return self._table.cut(self._offset - count, self._offset)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Generator(Live):
+    name = "from_generator"
+    function: Callable[[], Iterable[Any]]
+    declared: Schema | None
+    version: str | None
+
+    def connect(self) -> _GeneratorTap:
+        return _GeneratorTap(self)
+
+    def find_schema(self) -> Schema:
+        if self.declared:
+            return self.declared
+        tap = self.started(keep=True).tap
+        assert isinstance(tap, _GeneratorTap)
+        rows = tap.peek()
+        try:
+            for first in rows:
+                return collate.infer(itertools.chain([first], rows))
+            raise NoRowsError("from_generator has no rows to take a spec from. Pass spec=.")
+        except BaseException:
+            self.started(keep=False)  # the next try begins afresh
+            raise
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {"versions": self.version}
+
+    def cache_facts(self) -> Any:
+        return functions.name_of(self.function)
+
+
+class _GeneratorTap:
+    def __init__(self, node: Generator) -> None:
+        self._node = node
+        self._rows: Iterator[Any] | None = None
+        self._peeked: collections.deque[Any] = collections.deque()
+        self._count = 0
+        self._error: BaseException | None = None
+
+    def _iterator(self) -> Iterator[Any]:
+        if self._rows is None:
+            self._rows = iter(self._node.function())
+        return self._rows
+
+    def peek(self) -> Iterator[Any]:
+        """Yields the first rows, and keeps them."""
+        yield from tuple(self._peeked)
+        try:
+            for row in itertools.islice(self._iterator(), 0 if self._error else DEFAULT_WINDOW):
+                self._peeked.append(copy.deepcopy(row))
+                yield row
+        except Exception as error:
+            self._error = error
+        if self._error is not None and not self._peeked:
+            raise self._error
+
+    def pull(self, wanted: int, context: Context) -> Table:
+        collator = collate.Collator(self._node.schema, wanted, context.scratch)
+        try:
+            while self._peeked and len(collator) < wanted:
+                collator.add(self._peeked.popleft())
+            for row in itertools.islice(
+                self._iterator(), 0 if self._error else wanted - len(collator)
+            ):
+                collator.add(row)
+                context.check_open()
+        except Exception as error:
+            row_number = self._count + len(collator)
+            error.add_note(f"jaxfeed: in from_generator, on row {row_number} of from_generator.")
+            self._error = error
+            self._peeked.clear()
+        if not len(collator) and self._error is not None:
+            raise self._error
+        self._count += len(collator)
+        return Table(collator.columns())

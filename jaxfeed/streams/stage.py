@@ -1,0 +1,140 @@
+"""The base of stages that work on fixed windows of rows, and the rule by which they fuse."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.execution import lifetime
+from jaxfeed.execution.run import Run
+from jaxfeed.execution.threads import Threads
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.stage import ENDLESS, Form, Stage
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.streams.chain import Chain, Output, Window, describe_row
+from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Table, Tally
+from jaxfeed.streams.windows import WindowCursor
+
+DEFAULT_WINDOW = 4096  # it decides the output of shuffle and pack: never change it
+
+
+def open_cursor(stage: Stage, within: Pass, position: Any) -> Cursor:
+    """Returns a cursor on a stream, or on a random-access node."""
+    if isinstance(stage, StreamNode):
+        return stage.open(within, position)
+    return WindowCursor(Chain(stage), within, position)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WindowStage(StreamNode):
+    """Computes a window's output from that window's rows alone.
+
+    Attributes:
+        one_to_one: Each input row gives one output row.
+        repeats_rows: Several output rows may come from one input row.
+        is_row_wise: The output for a window's first rows is the start of the window's output.
+        needs_whole_windows: Every window but the last must bring exactly `window_rows` rows.
+        is_cheap: It only makes views, so it is not worth a thread.
+    """
+
+    parent: Stage
+
+    one_to_one = repeats_rows = needs_whole_windows = is_cheap = False
+    is_row_wise = True
+
+    @property
+    def parents(self) -> Sequence[Stage]:
+        return (self.parent,)
+
+    @property
+    def window_rows(self) -> int | None:
+        """The size of window that the stage needs, or `None` if any will do."""
+        return None
+
+    def apply(self, request: Request, window: Window) -> Output:
+        """Computes the output. `request` asks `self.inlet` for all of the window's rows."""
+        raise NotImplementedError
+
+    @lazy
+    def inlet(self) -> Inlet:
+        return Inlet(self.parent)
+
+    @lazy
+    def chain(self) -> Chain:
+        """This stage, after the earlier ones that can share its grid of windows."""
+        size = self.window_rows
+        if isinstance(self.parent, WindowStage):
+            earlier = self.parent.chain
+            agreed = size is None or earlier.size in (None, size)
+            if agreed and (not self.needs_whole_windows or earlier.is_one_to_one):
+                return Chain(earlier.base, (*earlier.stages, self), size or earlier.size)
+        return Chain(self.parent, (self,), size)
+
+    def open(self, within: Pass, position: Any) -> Cursor:
+        return WindowCursor(self.chain, within, position)
+
+    def find_length(self) -> Any:
+        length = self.parent.length
+        return length if self.one_to_one or length in (0, ENDLESS) else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inlet(Node):
+    """Shows a window's rows as a node, so that streams run the same code as Datasets do."""
+
+    name = "window"
+    source: Stage
+
+    @lazy
+    def random_stages(self) -> int:
+        return self.source.random_stages
+
+    @lazy
+    def batch_axes(self) -> int:
+        return self.source.batch_axes
+
+    def find_schema(self) -> Schema:
+        return self.source.schema
+
+    def forms(self, start: int, stop: int) -> list[Form]:
+        return self.source.forms(start, stop)
+
+    def read(self, request: Request) -> list[Column]:
+        window: Window = request.given
+        if request.index is window.everything:
+            return request.answer(window.columns)
+        return request.answer([columns.take(column, request.index) for column in window.columns])
+
+    def identities(self, request: Request) -> Array:
+        identities: Array = request.given.identities[request.index]
+        return identities
+
+    def origin(self, request: Request) -> str:
+        window: Window = request.given
+        return window.describe(int(window.origins[request.index[0]]))
+
+    def first_items(self, context: Context, most: int, count: int) -> Iterator[Request]:
+        run = Run(Threads(0))
+        try:
+            cursor = open_cursor(self.source, Pass(run, Tally(), sampling=True), None)
+            for start in range(0, most, count):
+                tables: list[Table] = []
+                while (left := count - sum(map(len, tables))) and (ready := cursor.ready(left)):
+                    tables.append(cursor.take(min(ready, left)))
+                if not tables:
+                    return
+                found = Table.joined(tables, np.empty).columns
+                rows = np.arange(start, start + len(found[0]))
+                yield Window(found, rows, rows, self._describe).request(context)
+        finally:
+            run.close(lifetime.deadline())
+
+    def _describe(self, row: int) -> str:
+        return describe_row(self.source, Request.of([row]))

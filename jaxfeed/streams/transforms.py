@@ -1,0 +1,170 @@
+"""Window stages that keep, change, multiply or reorder rows."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.errors import SpecError
+from jaxfeed.plan import functions, maps, randomness
+from jaxfeed.plan.functions import Function
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.node import each_row
+from jaxfeed.plan.request import Request
+from jaxfeed.plan.stage import ENDLESS, Form, NoRowsError
+from jaxfeed.rows import collate, columns
+from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.streams.chain import Output, Window
+from jaxfeed.streams.stage import WindowStage
+
+
+def selected(request: Request, window: Window, rows: Array) -> Output:
+    return Output([columns.take(column, rows, request.allocate) for column in window.columns], rows)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Map(WindowStage):
+    """Runs one of the map nodes over each window."""
+
+    name = "map"
+    function: Function
+    kind: type[maps.Map]
+
+    one_to_one = True
+
+    @lazy
+    def _node(self) -> maps.Map:
+        return self.kind(self.inlet, self.function)
+
+    @lazy
+    def random_stages(self) -> int:
+        return self._node.random_stages
+
+    @property
+    def schema_must_wait(self) -> bool:
+        return self.may_block
+
+    def find_schema(self) -> Schema:
+        return self._node.schema
+
+    def forms(self, start: int, stop: int) -> list[Form]:
+        return self._node.forms(start, stop)
+
+    def apply(self, request: Request, window: Window) -> Output:
+        return Output(self._node.read(request), None)
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return self.function.facts()
+
+    def cache_facts(self) -> Any:
+        return str(self.function)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Calling(WindowStage):
+    function: Function
+    window: int | None
+
+    @property
+    def window_rows(self) -> int | None:
+        return self.window
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return self.function.facts() | {"lengths": self.window}
+
+    def cache_facts(self) -> Any:
+        return str(self.function)
+
+
+class Filter(_Calling):
+    name = "filter"
+
+    def apply(self, request: Request, window: Window) -> Output:
+        rows, call = functions.rows_of(self.schema, window.columns), self.function.call
+        keep = np.empty(len(rows), bool)
+
+        def visit(row: int) -> None:
+            verdict = call(rows[row])
+            if verdict is None or getattr(verdict, "size", 1) != 1:
+                raise SpecError(
+                    f"{self.function} returned {reprlib.repr(verdict)}. Return one True or False; "
+                    "for an array, use any() or all()."
+                )
+            keep[row] = bool(verdict)
+
+        each_row(self.inlet, request, str(self.function), visit)
+        request.report.count("filtered_rows", request.step[~keep])
+        return selected(request, window, np.flatnonzero(keep))
+
+
+class FlatMap(_Calling):
+    name = "flat_map"
+    repeats_rows = True
+
+    def _results(self, row: Any) -> Iterator[Any]:
+        results = self.function.call(row)
+        if isinstance(results, Mapping | str | bytes) or not isinstance(results, Iterable):
+            raise SpecError(
+                f"{self.function} returned {reprlib.repr(results)}. Return a list of rows, or "
+                "yield them; for one row each time, use map."
+            )
+        if getattr(results, "cardinality", 0) == ENDLESS:
+            raise SpecError(f"{self.function} returned an endless plan. Bound it with take(n).")
+        return iter(results)
+
+    def _first_results(self, request: Request) -> list[Any]:
+        (row,) = functions.rows_of(self.parent.schema, self.inlet.read(request))
+        found: list[Any] = []
+        what = str(self.function)
+        each_row(self.inlet, request, what, lambda _: found.extend(self._results(row)))
+        return found
+
+    def find_schema(self) -> Schema:
+        if self.function.declared:
+            return self.function.declared
+        rows = itertools.chain.from_iterable(self.inlet.probes(self._first_results, self.name))
+        for first in rows:
+            return collate.infer(itertools.chain([first], rows))
+        raise NoRowsError(f"{self.function} gave nothing for the first rows. Pass spec=.")
+
+    def apply(self, request: Request, window: Window) -> Output:
+        rows = functions.rows_of(self.parent.schema, window.columns)
+        collator = collate.Collator(self.schema, len(rows))
+        sources: list[int] = []
+
+        def visit(row: int) -> None:
+            for result in self._results(rows[row]):
+                request.context.check_open()
+                collator.add(result)
+                sources.append(row)
+
+        each_row(self.inlet, request, str(self.function), visit)
+        return Output(collator.columns(), np.array(sources, np.int64))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shuffle(WindowStage):
+    name = "shuffle windows"
+    seed: int
+    window: int
+
+    is_row_wise = False
+
+    @property
+    def window_rows(self) -> int:
+        return self.window
+
+    def find_length(self) -> Any:
+        return self.parent.length
+
+    def apply(self, request: Request, window: Window) -> Output:
+        noise = window.noise(randomness.key(self.name, self.seed))
+        return selected(request, window, np.argsort(noise, kind="stable"))
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {"seeds": self.seed, "lengths": self.window}
