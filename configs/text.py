@@ -22,5 +22,5 @@ def make_batches(config: ml_collections.ConfigDict, scratch: pathlib.Path) -> jf
             f"{config.data!r} holds {path.stat().st_size} bytes of text, but one row takes {row}. "
             "Give more text, or lower --config.length."
         )
-    rows = jf.zip({"tokens": jf.read_tokens(path, dtype="uint8", length=row)})
+    rows: jf.Dataset = jf.zip({"tokens": jf.read_tokens(path, dtype="uint8", length=row)})
     return rows.shuffle(config.seed).repeat().batch(config.batch_size)

@@ -52,4 +52,5 @@ class Batches(Plan):
 
         Rows are then axis 1. `remainder` is for a short last stack, as in `batch`.
         """
+        batching.check_one_width(self._node)
         return Batches(batching.grouped(self._node, n, remainder))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from jaxfeed import arguments
+from jaxfeed.errors import SpecError
 from jaxfeed.plan import batch
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.stage import Stage
+from jaxfeed.plan.stage import ENDLESS, NoRowsError, Stage
 from jaxfeed.shaping import options
 from jaxfeed.shaping.options import Padding
 from jaxfeed.streams import shapes
@@ -23,6 +25,19 @@ def grouping(size: Any, remainder: Any, padding: Padding | None) -> batch.Groupi
 def fitting(rows: Stage, padding: Padding | None) -> Stage:
     """Returns `rows` without the overlong ones, if they are to be dropped."""
     return shapes.DropOverlong(rows, padding) if padding and padding.overlong == "drop" else rows
+
+
+def check_one_width(batches: Stage) -> None:
+    """Refuses to stack batches that differ by more than a short last one."""
+    if not batches.schema_must_wait:
+        with contextlib.suppress(NoRowsError):
+            forms = batches.forms(0, ENDLESS)
+            fixed = [f for f in forms if all(s is not None and None not in s for s in f)]
+            if len({tuple(shape and shape[1:] for shape in form) for form in fixed}) > 1:
+                raise SpecError(
+                    f"stack needs batches of one shape, but these have {len(fixed)}. Use "
+                    "padded_batch with a pad_to, or pack, in place of several widths."
+                )
 
 
 def grouped(rows: Stage, size: Any, remainder: Any, padding: Padding | None = None) -> Any:

@@ -128,8 +128,8 @@ class Rows(Plan):
     def cache(self, path: Path) -> Dataset:
         """Computes the rows now, stores them under the folder `path`, and returns them mapped.
 
-        A later call with the same plan opens what is stored. Functions are known only by name and
-        `version=`, so change that when you change one.
+        A later call with the same plan opens what is stored. A function is known by its `version=`
+        or, with none, by its own code and the plain values bound to it.
         """
         return Dataset(caching.cached(self._node, path))
 

@@ -8,6 +8,8 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
+
 from jaxfeed import arguments
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan, node_of
@@ -41,7 +43,8 @@ class Infeed(Iterator):
         on_device: A function of the batch, jitted and applied to each. Fields that stay on the
             host go around it.
         seed: If given, `on_device` is called as `fn(batch, key)`, with a key for each step.
-        local: Whether each host's iterable supplies only its own rows. One host ignores it.
+        local: On several hosts, a live input must pass `False`, to say that each host supplies
+            every whole batch. One host ignores it.
         spec: For an iterable, a tree of `Spec`s that describes a batch and may have free axes.
             Without it, the first batch decides.
     """
@@ -69,6 +72,11 @@ class Infeed(Iterator):
                 raise SpecError(f"seed={seed} does not fit a JAX key. Use 0 to 2**32 - 1.")
             if on_device is None:
                 raise SpecError(f"seed={seed} is only for on_device. Seed the plan's own stages.")
+        if self._is_live and local is not False and jax.process_count() > 1:
+            raise SpecError(
+                f"A live input with local={local} cannot feed {jax.process_count()} hosts: each "
+                "host must supply every whole batch. If it does, pass local=False."
+            )
         self._given = Shardings(sharding)
         self._on_device = OnDevice(on_device, seed, self._given)
         self._link = Link(self._given)

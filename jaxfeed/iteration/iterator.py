@@ -28,6 +28,7 @@ _COUNTERS = (
     "failed",
     "filtered_rows",
     "dropped_rows",
+    "dropped_batches",
     "truncated_rows",
     "empty_rows",
     "unmixed_rows",

@@ -13,7 +13,7 @@ import numpy as np
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import INDEX_LIMIT, Request
-from jaxfeed.plan.stage import ENDLESS, Form
+from jaxfeed.plan.stage import ENDLESS, Form, Stage
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.shaping.former import Cuts, Former, RowError
@@ -67,6 +67,11 @@ class Grouping:
 
     def facts(self) -> dict[str, Any]:
         return {"structure": self.remainder, "lengths": self.size}
+
+
+def dropped(items: Stage) -> str:
+    """Returns the name under which a remainder of these items is counted."""
+    return "dropped_batches" if items.batch_axes else "dropped_rows"
 
 
 @contextlib.contextmanager
@@ -147,7 +152,7 @@ class Batch(Unary):
         if self._tail:
             last = request.index == self.length - 1
             if self.grouping.remainder == "drop":
-                request.report.count("dropped_rows", request.step[last], self._tail)
+                request.report.count(dropped(self.parent), request.step[last], self._tail)
             else:
                 sizes[last] = self._tail
         cuts = self.grouping.cuts(sizes)
@@ -159,7 +164,7 @@ class Batch(Unary):
 
     def left_out(self) -> collections.Counter[str]:
         unread = self._tail if self.length == 0 else 0
-        return super().left_out() + collections.Counter(dropped_rows=unread)
+        return super().left_out() + collections.Counter({dropped(self.parent): unread})
 
     def facts(self, reach: int) -> dict[str, Any]:
         return self.grouping.facts()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.plan import randomness
+from jaxfeed.plan import code, randomness
 from jaxfeed.rows import collate, columns, leaves, tree
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
@@ -42,10 +42,14 @@ class Function:
         return dataclasses.replace(self, seed=arguments.integer("seed", seed))
 
     def __str__(self) -> str:
-        return f"{self.operation}({name_of(self.call)})"
+        inner = getattr(self.call, "func", self.call)  # looks inside functools.partial
+        return f"{self.operation}({getattr(inner, '__name__', type(inner).__name__)})"
 
     def facts(self) -> dict[str, Any]:
         return {"structure": self.operation, "versions": self.version, "seeds": self.seed}
+
+    def cache_facts(self) -> Any:
+        return code.identity(self.call) if self.version is None else None
 
     def on(self, rows: list[Any], stage: int, epochs: Array, index: Array) -> Callable[[int], Any]:
         """Returns a function that gives the result for one of `rows`, by its number."""
@@ -55,11 +59,6 @@ class Function:
         base = randomness.key("random_map", self.seed, stage)
         generator_of = randomness.generators(base, epochs, index)
         return lambda row: call(rows[row], generator_of(row))
-
-
-def name_of(call: Any) -> str:
-    inner = getattr(call, "func", call)  # looks inside functools.partial
-    return str(getattr(inner, "__name__", type(inner).__name__))
 
 
 def rows_of(schema: Schema, found: list[Column]) -> list[Any]:

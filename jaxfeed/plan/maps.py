@@ -38,7 +38,7 @@ class Map(Unary):
         return self.function.facts()
 
     def cache_facts(self) -> Any:
-        return str(self.function)
+        return self.function.cache_facts()
 
     def forms(self, start: int, stop: int) -> list[Form]:
         return Stage.forms(self, start, stop)

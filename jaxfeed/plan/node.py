@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from jaxfeed.plan.request import Context, Request
 from jaxfeed.plan.stage import Form, NoRowsError, Stage
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Array
+from jaxfeed.rows.spec import Array, Shape, loosened
 
 T = TypeVar("T")
 
@@ -67,10 +69,12 @@ class Node(Stage):
         for start in range(0, stop, count):
             yield Request.of(range(start, min(start + count, stop)), context)
 
-    def first_shapes(self) -> list[tuple[int, ...]] | None:
-        """Returns the shape of each leaf of the first item, if there is one."""
+    def first_shapes(self, count: int = 1) -> list[Any] | None:
+        """Returns each leaf's shape in the first items, if any, with `None` where they differ."""
         with contextlib.suppress(NoRowsError):
-            return [columns.row_shape(c, 0) for c in next(self.probes(self.read, self.name))]
+            items = itertools.islice(self.probes(self.read, self.name), count)
+            shapes = ([columns.row_shape(column, 0) for column in item] for item in items)
+            return [_common_shape(leaf) for leaf in zip(*shapes, strict=True)]
         return None
 
     def probes(self, compute: Callable[[Request], T], what: str) -> Iterator[T]:
@@ -124,6 +128,10 @@ class Unary(Node):
 
     def forms(self, start: int, stop: int) -> list[Form]:
         return self.parent.forms(start, stop)
+
+
+def _common_shape(shapes: Sequence[Shape | None]) -> Shape | None:
+    return functools.reduce(loosened, shapes)
 
 
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:

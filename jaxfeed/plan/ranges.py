@@ -50,7 +50,7 @@ class Slice(Unary):
             return self.start or 0
         return range(self.parent.length)[self.start : self.stop : self.stride].start
 
-    def find_length(self) -> int:
+    def find_length(self) -> Any:
         size = self.parent.length
         if size == ENDLESS:
             if self.stop is None:
@@ -101,7 +101,7 @@ class Repeat(Unary):
             raise empty_pass()
         return cls(parent, count)
 
-    def find_length(self) -> int:
+    def find_length(self) -> Any:
         return self.parent.length * self.count
 
     def upstream(self, request: Request) -> Request:

@@ -117,8 +117,8 @@ class Stage:
 
     @lazy
     def cycle(self) -> int:
-        """About how many items it takes to come to every source row, even if there is no end."""
-        if self.length not in (None, ENDLESS):
+        """For a random-access node, about how many items it takes to come to every source row."""
+        if self.length != ENDLESS:
             return int(self.length)
         return sum(parent.cycle for parent in self.parents)
 

@@ -46,7 +46,7 @@ class PaddingQueue:
                     "None for each free axis."
                 )
         self._named = [(field.spec, "row" + field.path) for field in self._schema.fields]
-        self._former = Former(self._schema, Padding(), lambda: None)
+        self._former = Former(self._schema, Padding(), lambda _: None)
         self._buffer = Buffer(sys.maxsize if capacity < 0 else capacity)
 
     def __len__(self) -> int:
@@ -137,7 +137,9 @@ class PaddingQueue:
     ) -> Batches:
         """Returns live `Batches` that drain the queue, with the options of `padded_batch`."""
         padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths)
-        rows = source.Rows(self._buffer, Former(self._schema, padding, lambda: None), self._schema)
+        rows = source.Rows(
+            self._buffer, Former(self._schema, padding, lambda _: None), self._schema
+        )
         return Batches(
             source.ThenError(batching.grouped(rows, size, remainder, padding), self._buffer)
         )

@@ -28,13 +28,13 @@ def _compiled(function: F) -> F:
 
 def _memcpy_definition(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2]]
-        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
+        to, start = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
+        cgutils.raw_memcpy(builder, to, start, values[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), emit
 
 
-_memcpy = intrinsic(_memcpy_definition)
+_memcpy: Any = intrinsic(_memcpy_definition)
 
 
 @_compiled

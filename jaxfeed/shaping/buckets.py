@@ -93,7 +93,8 @@ class Buckets:
         """
         total = int(rows.sum())
         if len(set(self.heights)) == 1:  # then riding along is only ever for filling a batch
-            return np.diff(-(-np.cumsum(rows[::-1]) // self.heights[0]), prepend=0)[::-1]
+            so_far: Array = -(-np.cumsum(rows[::-1]) // self.heights[0])
+            return np.diff(so_far, prepend=0)[::-1]
         costs = np.full(total + 1, _UNREACHABLE)
         costs[0] = 0
         before, needed = [], 0

@@ -88,7 +88,7 @@ class Former:
             self.rules, self._cure = rules.unpadded(schema, first_shapes), cure
         else:
             self.rules = rules.padded(schema, padding, functools.cache(first_shapes))
-            self._cure = "To pad that axis too, give a whole shape in pad_to, or declare a spec=."
+            self._cure = "To pad it, give that field a shape of its own in pad_to, or a spec=."
         self.has_limits = any(
             r.axis is not None and any(n is not None for n in r.target or ()) for r in self.rules
         )
@@ -187,7 +187,8 @@ class Former:
             made[number, ""] = _padded(column, shapes, targets, rule, cuts, allocate)
             if self.padding.lengths:
                 assert rule.axis is not None and rule.target is not None
-                lengths = shapes[:, rule.axis].clip(None, rule.target[rule.axis]).astype(np.int32)
+                lengths, limit = shapes[:, rule.axis].astype(np.int32), rule.target[rule.axis]
+                lengths = lengths if limit is None else np.minimum(lengths, limit)
                 made[number, "_length"] = _stacked(lengths, cuts, 0, allocate)
         if self._valid:
             made[-1, "valid"] = _stacked(np.ones(len(found[0]), bool), cuts, False, allocate)
@@ -198,7 +199,7 @@ class Former:
         targets = np.empty((len(cuts.sizes), shapes.shape[1]), np.int64)
         multiple = self.padding.pad_multiple
         for axis, size in enumerate(rule.target or ()):
-            if rule.bucketed and axis == rule.axis:
+            if cuts.widths is not None and rule.bucketed and axis == rule.axis:
                 targets[:, axis] = cuts.widths
             elif size is None:
                 step = multiple if axis == rule.axis else 1

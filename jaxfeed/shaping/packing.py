@@ -65,7 +65,7 @@ class Packer:
         ]
 
         self._trailing: list[Any] = [(field.spec.shape or ())[1:] for field in self._fields]
-        if any(None in shape for shape in self._trailing) and (first := first_shapes()):
+        if any(None in shape for shape in self._trailing) and (first := first_shapes(1)):
             self._trailing = [shape[1:] for shape in first]
         shapes = [(n, *rest) for n, rest in zip(self.capacity, self._trailing, strict=True)]
         added = {

@@ -14,8 +14,10 @@ from jaxfeed.rows.spec import Field, Schema, Shape
 from jaxfeed.shaping import options
 from jaxfeed.shaping.options import Padding
 
-# Returns the shapes of the first row's leaves, if there is a row. It may be slow.
-FirstShapes: TypeAlias = Callable[[], Sequence[tuple[int, ...]] | None]
+# Returns the shapes that so many first rows share, leaf by leaf, if there are rows. It may be slow.
+FirstShapes: TypeAlias = Callable[[int], Sequence[Any] | None]
+
+_ROWS_TO_SEE_VARIATION = 64  # it decides which fields are padded: never change it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Rule:
 def unpadded(schema: Schema, first_shapes: FirstShapes) -> list[Rule]:
     """Returns the rules of a plain batch, in which all rows have the first one's shapes."""
     declared = [field.spec.shape for field in schema.fields]
-    shapes = None if all(field.spec.is_fixed for field in schema.fields) else first_shapes()
+    shapes = None if all(field.spec.is_fixed for field in schema.fields) else first_shapes(1)
     return [_as_it_is(*pair) for pair in zip(schema.fields, shapes or declared, strict=True)]
 
 
@@ -52,6 +54,8 @@ def padded(schema: Schema, padding: Padding, first_shapes: FirstShapes) -> list[
     targets = options.per_field("pad_to", padding.pad_to, schema.structure)
     fills = options.per_field("fill", padding.fill, schema.structure)
     varying = [n for n, field in enumerate(schema.fields) if not field.spec.is_fixed]
+    steady = _steady(schema, padding, varying, targets, first_shapes)
+    varying = [number for number in varying if number not in steady]
     # An option for all fields is for those that vary or, if none does, for all that have an axis.
     candidates = varying or [n for n, field in enumerate(schema.fields) if field.spec.shape]
     bucketed = _bucketed(schema, padding, candidates, targets)
@@ -63,8 +67,8 @@ def padded(schema: Schema, padding: Padding, first_shapes: FirstShapes) -> list[
             target = padding.widths[-1]
         elif not alone and number not in candidates:
             target = None
-        if target is None and field.spec.is_fixed:
-            rules.append(_as_it_is(field, field.spec.shape))
+        if target is None and (field.spec.is_fixed or number in steady):
+            rules.append(_as_it_is(field, steady.get(number, field.spec.shape)))
             continue
         rule = _rule(
             field, target, padding.overlong, functools.partial(_first, first_shapes, number)
@@ -74,8 +78,30 @@ def padded(schema: Schema, padding: Padding, first_shapes: FirstShapes) -> list[
     return rules
 
 
+def _steady(
+    schema: Schema,
+    padding: Padding,
+    free: list[int],
+    targets: list[tuple[Any, bool]],
+    first_shapes: FirstShapes,
+) -> dict[int, Shape]:
+    """Returns the shapes of undeclared fields that stay the same while others vary.
+
+    One size for all fields is meant for the sequences, not for an embedding beside them.
+    """
+    for_all = padding.widths or any(given is not None and not alone for given, alone in targets)
+    guessed = [
+        n for n in free if schema.fields[n].guessed and (targets[n][0] is None or not targets[n][1])
+    ]
+    if not (for_all and guessed and len(free) > 1):
+        return {}
+    shapes = first_shapes(_ROWS_TO_SEE_VARIATION) or ()
+    steady = {n: shapes[n] for n in guessed if shapes and shapes[n] and None not in shapes[n]}
+    return steady if len(steady) < len(free) else {}
+
+
 def _first(first_shapes: FirstShapes, number: int) -> tuple[int, ...] | None:
-    return shapes[number] if (shapes := first_shapes()) else None
+    return shapes[number] if (shapes := first_shapes(1)) else None
 
 
 def _bucketed(

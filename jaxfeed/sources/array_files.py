@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+import os
 import tokenize
 from typing import Any, Literal
 
@@ -112,6 +113,9 @@ class ArrayFiles(Node):
             "files": paths.identity([shard.file for shard in self.shards]),
             "data": sample.fingerprint(self, rows=4),
         }
+
+    def cache_facts(self) -> Any:
+        return [repr(self.spec), *(os.stat(shard.file.path).st_mtime_ns for shard in self.shards)]
 
 
 def tokens(given: Paths, dtype: Any, length: int, astype: Any) -> ArrayFiles:

@@ -110,6 +110,7 @@ class Cached(Node):
     name = "cache"
     folder: pathlib.Path
     rows: int
+    made_from: dict[str, Any]  # the digests of the plan, which are the same on every machine
     described: Schema
     stored: tuple[StoredColumn, ...]
 
@@ -141,7 +142,7 @@ class Cached(Node):
             fields.append(Field("", spec, entry["guessed"]))
             stored.append(StoredColumn(spec, tuple(entry["shape"]), manifest["rows"], files))
         schema = Schema.of(_structure(manifest["structure"]).build(fields))
-        return cls(folder, manifest["rows"], schema, tuple(stored))
+        return cls(folder, manifest["rows"], manifest["digests"], schema, tuple(stored))
 
     def find_length(self) -> int:
         return self.rows
@@ -157,4 +158,7 @@ class Cached(Node):
 
     def facts(self, reach: int) -> dict[str, Any]:
         data = sample.fingerprint(self, rows=4)
-        return {"lengths": self.rows, "files": self.folder.name, "data": data}
+        return {"lengths": self.rows, "versions": self.made_from, "data": data}
+
+    def cache_facts(self) -> Any:
+        return self.folder.name

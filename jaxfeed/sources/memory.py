@@ -82,6 +82,9 @@ class Arrays(_InMemory):
     def facts(self, reach: int) -> dict[str, Any]:
         return {"lengths": self.length, "data": sample.fingerprint(self, rows=16)}
 
+    def cache_facts(self) -> Any:
+        return [repr(self.schema.spec_tree()), *map(sample.checksum, self.stored)]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Indexable(_InMemory):

@@ -1,10 +1,10 @@
-"""A cheap fingerprint of a source's values, which tells apart sources of the same size."""
+"""Fingerprints of a source's values, which tell apart sources of the same size."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-from typing import Any
+import zlib
 
 import numpy as np
 
@@ -12,8 +12,12 @@ from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Context, Request
 from jaxfeed.plan.stage import UNKNOWN
 from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.ragged import Ragged
+from jaxfeed.rows.spec import Array
 
 _BYTES_PER_LEAF = 1 << 16
+_BYTES_AT_ONCE = 1 << 20
 
 
 def fingerprint(source: Node, rows: int) -> object:
@@ -31,12 +35,23 @@ def fingerprint(source: Node, rows: int) -> object:
             except Exception:
                 return UNKNOWN
             for column in found:
-                digest.update(_bytes(columns.arrays(column)[0]))
+                digest.update(_bytes(columns.arrays(column)[0])[:_BYTES_PER_LEAF])
     return digest.hexdigest()
 
 
-def _bytes(leaf: Any) -> bytes:
-    if leaf.dtype.kind == "O":
-        texts = (t.encode(errors="surrogatepass") if isinstance(t, str) else t for t in leaf.flat)
-        return b"\0".join(texts)[:_BYTES_PER_LEAF]
-    return np.ravel(leaf)[: _BYTES_PER_LEAF // max(leaf.itemsize, 1)].tobytes()
+def checksum(column: Column) -> int:
+    """Covers every value, and where the rows end."""
+    total = zlib.crc32(column.offsets.tobytes()) if isinstance(column, Ragged) else 0
+    for array in map(np.atleast_1d, columns.buffers([column])):
+        total = zlib.crc32(repr(array.shape).encode(), total)
+        step = max(_BYTES_AT_ONCE // max(array[:1].nbytes, 1), 1)
+        for start in range(0, len(array), step):
+            total = zlib.crc32(_bytes(array[start : start + step]), total)
+    return total
+
+
+def _bytes(array: Array) -> bytes:
+    if array.dtype.kind in "OT":
+        texts = (t.encode(errors="surrogatepass") if isinstance(t, str) else t for t in array.flat)
+        return b"\0".join(texts)
+    return array.tobytes()

@@ -34,7 +34,7 @@ def cached(plan: Stage, path: Path) -> cache.Cached:
     """Opens the plan's folder under `path`, building it first if it is not there."""
     if plan.length == ENDLESS:
         raise SpecError("cache needs a plan that ends, but this one does not. Cache, then repeat.")
-    identity = json.dumps([plan.digests(ENDLESS), _code_names(plan)])
+    identity = json.dumps([plan.digests(ENDLESS), _cache_facts(plan)])
     root = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
     folder = root / hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
     if not folder.exists():
@@ -48,9 +48,9 @@ def cached(plan: Stage, path: Path) -> cache.Cached:
     return cache.Cached.open(folder)
 
 
-def _code_names(stage: Stage) -> list[Any]:
+def _cache_facts(stage: Stage) -> list[Any]:
     """What changes rows without changing their order, as far as it can be seen."""
-    return [stage.cache_facts(), *map(_code_names, stage.parents)]
+    return [stage.cache_facts(), *map(_cache_facts, stage.parents)]
 
 
 def _build(plan: Stage, folder: pathlib.Path) -> None:
@@ -83,6 +83,7 @@ def _write(plan: Stage, folder: pathlib.Path) -> None:
     manifest = {
         "version": cache.FORMAT_VERSION,
         "rows": rows,
+        "digests": plan.digests(ENDLESS),
         "structure": cache.describe_structure(schema.structure),
         "columns": [writer.finish(rows) for writer in writers],
     }

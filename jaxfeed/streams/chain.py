@@ -43,10 +43,11 @@ class Window:
 
     def request(self, context: Context, **options: Any) -> Request:
         """Returns the request for all the rows. A row's step is its origin."""
-        epochs = (np.full_like(self.origins, e) for e in (self.order_epoch, self.random_epoch))
-        return Request(self.everything, *epochs, self.origins, context, Report(), given=self).but(
-            **options
+        order, random = (
+            np.full_like(self.origins, e) for e in (self.order_epoch, self.random_epoch)
         )
+        request = Request(self.everything, order, random, self.origins, context, Report())
+        return request.but(given=self, **options)
 
     def noise(self, key: Array) -> Array:
         """Returns a random number for each row, which differs by window and by order epoch."""
@@ -103,7 +104,8 @@ class Chain:
             table: Those rows, unless `base` is a node that they can be read from.
             error: What `base` raised after them.
         """
-        row_wise = all(stage.is_row_wise for stage in self.stages)
+        # Part of a window must not be handed out if reading it again would give other rows.
+        row_wise = self.base.is_live or all(stage.is_row_wise for stage in self.stages)
         best = Computed(Table([]), collections.Counter())
         good, bad = 0, len(rows) + 1  # the first `good` rows compute, and the first `bad` do not
         count = len(rows) if error is None or row_wise else 0

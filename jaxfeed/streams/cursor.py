@@ -10,7 +10,7 @@ from typing import Any
 from jaxfeed.execution.run import Run
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows import columns
-from jaxfeed.rows.columns import Column
+from jaxfeed.rows.columns import Allocate, Column
 
 
 @dataclasses.dataclass(slots=True)
@@ -26,7 +26,7 @@ class Table:
         return Table([columns.cut(column, start, stop) for column in self.columns])
 
     @classmethod
-    def joined(cls, tables: Sequence[Table], allocate: columns.Allocate) -> Table:
+    def joined(cls, tables: Sequence[Table], allocate: Allocate) -> Table:
         parts = zip(*(table.columns for table in tables), strict=True)
         return cls([columns.concatenate(column, allocate) for column in parts])
 
@@ -90,6 +90,10 @@ class Cursor:
     def take(self, count: int) -> Table:
         """Returns the next items. `count` is at least 1, and at most what `ready` just returned."""
         raise NotImplementedError
+
+    def laps(self) -> int:
+        """For a stream without end, counts the times that it has come round all its source rows."""
+        return 0
 
     def close(self) -> None:
         """Gives up the work that was started ahead."""

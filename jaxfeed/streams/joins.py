@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxfeed.errors import ClosedError, DataError
 from jaxfeed.plan import joins, mixing
-from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import groups
 from jaxfeed.plan.stage import ENDLESS
 from jaxfeed.rows import columns, tree
@@ -46,10 +45,6 @@ class Mix(Join):
 
     has_mix = has_schedule = True
 
-    @lazy
-    def cycle(self) -> int:
-        return self.schedule.cycle([part.cycle for part in self.parts])
-
     def find_length(self) -> Any:
         lengths = [part.length for part in self.parts]
         if None not in lengths:
@@ -70,7 +65,10 @@ class _MixCursor(Cursor):
 
     def __init__(self, mix: Mix, within: Pass, position: Any) -> None:
         self._schedule, self._within, self.position = mix.schedule, within, position
+        self._row: int
         self._row, ended, inner = position or (0, (), [None] * len(mix.parts))
+        lengths = enumerate(part.length for part in mix.parts)
+        self._unread = {part: n for part, n in lengths if n not in (None, ENDLESS)}  # to count once
         self._ended = tuple(map(tuple, ended))  # pairs of a part and its length
         self._parts = [open_cursor(p, within, at) for p, at in zip(mix.parts, inner, strict=True)]
         self._lay_out()
@@ -95,6 +93,9 @@ class _MixCursor(Cursor):
                 return count
             self._ended += ((first, int(self._ranks[0])),)
             self._lay_out()
+        unread, self._unread = self._unread, {}
+        used = self._timeline.counts(self._row) if unread else []
+        self._within.tally.counts.update(unmixed_rows=sum(n - used[p] for p, n in unread.items()))
         return 0
 
     def take(self, count: int) -> Table:
@@ -105,6 +106,11 @@ class _MixCursor(Cursor):
         self.position = (self._row, self._ended, [part.position for part in self._parts])
         self._within.tally.reach = max(self._within.tally.reach, self._row)
         return _scattered(tables, places, self._within)
+
+    def laps(self) -> int:
+        last_start, quotas = self._schedule.phases[-1]
+        read = [n for n, quota in enumerate(quotas) if quota and n not in dict(self._ended)]
+        return min((self._parts[n].laps() for n in read), default=0) * (self._row >= last_start)
 
     def close(self) -> None:
         for part in self._parts:
@@ -152,6 +158,9 @@ class _ZipCursor(Cursor):
         self.position = [part.position for part in self._parts]
         return Table(found)
 
+    def laps(self) -> int:
+        return min(part.laps() for part in self._parts)
+
     def close(self) -> None:
         for part in self._parts:
             part.close()
@@ -172,6 +181,10 @@ class Interleave(Join):
 
 class _InterleaveCursor(Cursor):
     """Visits the slots in turn, as `interleaving.Rounds` describes."""
+
+    _opened: int  # parts so far
+    _turn: int  # the slot
+    _drawn: int  # rows in this turn
 
     def __init__(self, node: Interleave, within: Pass, position: Any) -> None:
         self._node, self._within, self.position = node, within, position
@@ -221,6 +234,9 @@ class _InterleaveCursor(Cursor):
         slots = [slot and (slot[0], slot[1].position) for slot in self._slots]
         self.position = (self._opened, self._turn, self._drawn, slots)
         return _scattered(tables, places, self._within)
+
+    def laps(self) -> int:
+        return min((slot[1].laps() for slot in self._slots if slot), default=0)
 
     def close(self) -> None:
         for slot in filter(None, self._slots):

@@ -10,7 +10,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-from jaxfeed.plan import functions
+from jaxfeed.errors import DataError
+from jaxfeed.plan import code
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.request import Context
 from jaxfeed.plan.stage import NoRowsError
@@ -125,7 +126,7 @@ class Generator(Live):
         return {"versions": self.version}
 
     def cache_facts(self) -> Any:
-        return functions.name_of(self.function)
+        return code.identity(self.function) if self.version is None else None
 
 
 class _GeneratorTap:
@@ -134,6 +135,7 @@ class _GeneratorTap:
         self._rows: Iterator[Any] | None = None
         self._peeked: collections.deque[Any] = collections.deque()
         self._count = 0
+        self._interrupted: Table | None = None
         self._error: BaseException | None = None
 
     def _iterator(self) -> Iterator[Any]:
@@ -154,6 +156,9 @@ class _GeneratorTap:
             raise self._error
 
     def pull(self, wanted: int, context: Context) -> Table:
+        if self._interrupted is not None:
+            table, self._interrupted = self._interrupted, None
+            return table
         collator = collate.Collator(self._node.schema, wanted, context.scratch)
         try:
             while self._peeked and len(collator) < wanted:
@@ -168,6 +173,10 @@ class _GeneratorTap:
             error.add_note(f"jaxfeed: in from_generator, on row {row_number} of from_generator.")
             self._error = error
             self._peeked.clear()
+        except BaseException:  # Ctrl-C ends a generator, which must not pass for its real end
+            self._error = DataError("The generator was interrupted. Make a new iterator.")
+            self._interrupted = Table(collator.columns()) if len(collator) else None
+            raise
         if not len(collator) and self._error is not None:
             raise self._error
         self._count += len(collator)

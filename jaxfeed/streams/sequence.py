@@ -26,6 +26,7 @@ class _InTurn(Cursor):
     ) -> None:
         self._count, self._open_part, self.position = count, open_part, position
         self._refuse_empty = refuse_empty
+        self._number: int
         self._number, inner = position or (0, None)
         self._part = open_part(self._number, inner) if count else None
 
@@ -45,6 +46,10 @@ class _InTurn(Cursor):
         table = self._part.take(count)
         self.position = (self._number, self._part.position)
         return table
+
+    def laps(self) -> int:
+        passes = self._number if self._count == ENDLESS else 0
+        return passes + (self._part.laps() if self._part else 0)
 
     def close(self) -> None:
         if self._part is not None:
@@ -162,6 +167,9 @@ class _SliceCursor(Cursor):
         self._passed += count
         self.position = (self._passed, self._parent.position)
         return table
+
+    def laps(self) -> int:
+        return self._parent.laps() if self._bounds.stop == ENDLESS else 0
 
     def close(self) -> None:
         self._parent.close()

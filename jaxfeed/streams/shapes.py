@@ -64,9 +64,12 @@ class _Batching(WindowStage):
     def batch_axes(self) -> int:
         return self.parent.batch_axes + 1
 
-    def _count_dropped(self, request: Request) -> None:
-        if self.grouping.remainder == "drop" and (tail := len(request) % self.grouping.size):
-            request.report.count("dropped_rows", request.step[-tail:])
+    def _remainder(self, request: Request, window: Window) -> str:
+        """Returns the fate of the rows past the last whole batch, counting those that are lost."""
+        lost = self.is_live if window.is_cut_short else self.grouping.remainder == "drop"
+        if lost and (tail := len(request) % self.grouping.size):
+            request.report.count(batch.dropped(self.parent), request.step[-tail:])
+        return "drop" if window.is_cut_short else self.grouping.remainder
 
 
 class Batch(_Batching):
@@ -92,9 +95,7 @@ class Batch(_Batching):
 
     def apply(self, request: Request, window: Window) -> Output:
         size, count = self.grouping.size, len(request)
-        if not window.is_cut_short:
-            self._count_dropped(request)
-        if window.is_cut_short or self.grouping.remainder == "drop":
+        if self._remainder(request, window) == "drop":
             count -= count % size
         if count == 0:
             return _NOTHING
@@ -150,8 +151,9 @@ class Bucket(_Batching):
         former, noise = self.former, window.noise(randomness.key(self.name, self.seed))
         with batch.blaming(self.inlet, request, self.name):
             measured = former.measure(window.columns)
-            cuts = self.buckets.cut(former.bucket_lengths(measured), noise, self.grouping.remainder)
-            self._count_dropped(request)
+            cuts = self.buckets.cut(
+                former.bucket_lengths(measured), noise, self._remainder(request, window)
+            )
             if not len(cuts.sizes):
                 return _NOTHING
             batches, truncated = former.form(window.columns, cuts, request.allocate, measured)

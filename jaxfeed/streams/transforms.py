@@ -62,7 +62,7 @@ class Map(WindowStage):
         return self.function.facts()
 
     def cache_facts(self) -> Any:
-        return str(self.function)
+        return self.function.cache_facts()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,7 +78,7 @@ class _Calling(WindowStage):
         return self.function.facts() | {"lengths": self.window}
 
     def cache_facts(self) -> Any:
-        return str(self.function)
+        return self.function.cache_facts()
 
 
 class Filter(_Calling):

@@ -17,12 +17,14 @@ from jaxfeed.streams.chain import Chain, Computed
 from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Table, Tally
 
 FREE_WINDOW = 256  # rows, where the size does not show in the output. Stored positions count in it.
+_START: Any = (0, 0, None)
 _FEWEST_FRUITLESS_ROWS = 1 << 16
 
 
 class _Loaded(NamedTuple):
     number: int
     rows: int  # of input
+    laps: int
     before: Any  # the input's position
     after: Any
     tally: Tally
@@ -32,7 +34,9 @@ class _Loaded(NamedTuple):
 class WindowCursor(Cursor):
     def __init__(self, chain: Chain, within: Pass, position: Any) -> None:
         self._chain, self._within, self.position = chain, within, position
-        self._next_number, self._skip, inner = position or (0, 0, None)
+        number, offset, inner = position or _START
+        self._next_number: int = number
+        self._skip: int = offset
         base = chain.base
         self._size = chain.size or (1 if base.batch_axes else FREE_WINDOW)
         # Nothing may wait on a live input for rows that nobody has asked for yet.
@@ -51,7 +55,8 @@ class WindowCursor(Cursor):
         cheap = self._input is not None and all(stage.is_cheap for stage in chain.stages)
         self._lane: Lane[_Loaded] = Lane(within.run, self, inline=cheap or base.is_live)
         self._window: _Loaded | None = None
-        self._offset = self._length = self._nbytes = self._fruitless = 0
+        self._offset = self._length = self._nbytes = self._fruitless = self._laps = 0
+        self._fruitful_lap: int | None = None
         self._error: Exception | None = None
 
     def ready(self, wanted: int) -> int:
@@ -76,6 +81,9 @@ class WindowCursor(Cursor):
             self.position = (window.number + 1, 0, window.after)
         return window.computed.table.cut(start, self._offset)
 
+    def laps(self) -> int:
+        return self._laps
+
     def close(self) -> None:
         self._lane.close()
         if self._input is not None:
@@ -90,12 +98,14 @@ class WindowCursor(Cursor):
             window.tally.counts.clear()
         self._within.tally.add(window.tally)
 
-        self._fruitless = 0 if self._length else self._fruitless + window.rows
-        base = self._chain.base
-        limit = max(2 * base.cycle, _FEWEST_FRUITLESS_ROWS) if self._fruitless else ENDLESS
-        if self._error is None and base.length == ENDLESS and self._fruitless > limit:
+        self._laps = window.laps
+        if self._length or self._fruitful_lap is None:
+            self._fruitless, self._fruitful_lap = 0, window.laps
+        self._fruitless += 0 if self._length else window.rows
+        hopeless = self._fruitless > _FEWEST_FRUITLESS_ROWS and window.laps > self._fruitful_lap + 1
+        if hopeless and self._error is None:
             self._error = DataError(
-                f"{self._fruitless} rows in a row, more than a whole pass of repeat(), were all "
+                f"{self._fruitless} consecutive rows, more than a whole pass of repeat(), were "
                 "filtered out or dropped, so no row would ever come. Check the filter."
             )
         if self._error is None:
@@ -114,14 +124,16 @@ class WindowCursor(Cursor):
         if self._input is None:
             size = min(size, base.length - self._next_row)
             tally = Tally(reach=(self._next_row + size) * base.has_mix)
+            laps = self._next_row // max(base.cycle, 1) if base.length == ENDLESS else 0
         else:
             table, error = self._gather(self._input, size)
             size, after, tally = len(table), self._input.position, self._input_tally
+            laps = self._input.laps()
         if size <= 0 and error is None:
             self._input_ended = True
             return None
         number, rows = self._next_number, range(self._next_row, self._next_row + size)
-        head = (number, size, self._before, after, tally.drain())
+        head = (number, size, laps, self._before, after, tally.drain())
         self._next_number, self._next_row, self._before = number + 1, rows.stop, after
         self._input_ended = error is not None
         chain, within = self._chain, self._within

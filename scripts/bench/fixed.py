@@ -59,7 +59,8 @@ def _arrays_jaxfeed(folder: pathlib.Path) -> jf.Batches:
 
 def _tokens_jaxfeed(folder: pathlib.Path) -> jf.Batches:
     rows = jf.read_tokens(folder / "tokens.bin", dtype="uint16", length=ROW, astype="int32")
-    return jf.zip((rows,)).shuffle(0).repeat().batch(Tokens.batch_size)
+    tuples: jf.Dataset = jf.zip((rows,))
+    return tuples.shuffle(0).repeat().batch(Tokens.batch_size)
 
 
 def _tokens_jaxfeed_map(folder: pathlib.Path) -> jf.Batches:

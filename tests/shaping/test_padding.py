@@ -37,7 +37,7 @@ def test_options_go_by_field_and_leave_fixed_fields_alone():
         "valid": [True, True, True, False],
     }]  # fmt: skip
     spec = jf.from_arrays(ROWS).padded_batch(3, 5, -1).spec
-    assert [spec[name].shape for name in "xyz"] == [(3, 5), (3, 5), (3, 2)]
+    assert [spec[name].shape for name in "xyz"] == [(None, 5), (None, 5), (None, 2)]
 
 
 def test_multiples_and_widths():
@@ -51,7 +51,13 @@ def test_a_length_pads_the_free_axis_and_keeps_the_others():
     batch = mel.padded_batch(2, 4, lengths=True)[0]
     assert batch["mel"].shape == (2, 2, 4) and plain(batch["mel_length"]) == [1, 3]
     frames = jf.arange(4).map(lambda n: np.ones((n + 1, 7)))
-    assert frames.padded_batch(2, 5).spec == jf.Spec((2, 5, 7), float)
+    assert frames.padded_batch(2, 5).spec == jf.Spec((None, 5, 7), float)
+
+
+def test_a_fixed_field_from_a_function_is_not_taken_for_a_sequence():
+    rows = jf.arange(64).map(lambda i: {"a": np.ones(i % 7 + 1), "embedding": np.ones(100)})
+    for plan in (rows.padded_batch(8, 8), rows.bucket([8, 128], 8)):
+        assert {(b["a"].shape, b["embedding"].shape) for b in plan} == {((8, 8), (8, 100))}
 
 
 def test_lengths_stand_beside_nested_fields():
@@ -122,3 +128,5 @@ def test_a_stack_may_be_padded_but_its_batches_must_agree():
     assert plain(last) == {"x": [[4, 0], [0, 0]], "valid": [[True, False], [False, False]]}
     with pytest.raises(jf.SpecError, match="stack needs batches of one shape"):
         list(jf.arange(5).batch(2).stack(3))
+    with pytest.raises(jf.SpecError, match="in place of several widths"):
+        LONG.bucket([2, 9], 4).stack(2)

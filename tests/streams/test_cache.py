@@ -1,6 +1,8 @@
 import collections
 import json
+import os
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -48,6 +50,34 @@ def test_it_is_built_once_for_each_plan(tmp_path):
     assert len(build(8)) == 8 and build(function=np.negative)[1] == -1
     build(version=2)
     assert len(list(tmp_path.iterdir())) == 4
+
+
+def test_functions_are_told_apart_by_code_and_bound_values(tmp_path):
+    calls = 0
+
+    def rows(start):
+        def generate():
+            nonlocal calls
+            calls += 1
+            yield from range(start, 3)
+
+        return listed(jf.from_generator(generate).cache(tmp_path))
+
+    assert [rows(1), rows(2), rows(1)] == [[1, 2], [2], [1, 2]] and calls == 2
+    functions = [lambda x: x < 1, lambda x: x > 1, partial(np.equal, 1), partial(np.equal, 0)]
+    found = [listed(jf.arange(3).filter(function).cache(tmp_path)) for function in functions]
+    assert found == [[0], [2], [1], [0]]
+
+
+def test_changed_data_is_never_served_from_an_old_cache(tmp_path):
+    values = np.zeros(1000, "u2")
+    for step in range(2):
+        values[501] = step
+        values.tofile(path := tmp_path / "tokens.bin")
+        os.utime(path, (step, step))
+        assert jf.read_tokens(path, dtype="u2", length=1).cache(tmp_path)[501] == step
+        for name in "ab":
+            assert jf.from_arrays({name: values}).cache(tmp_path)[501] == {name: step}
 
 
 def test_a_generator_becomes_resumable(tmp_path):

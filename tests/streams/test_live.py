@@ -73,6 +73,28 @@ def test_an_error_follows_the_good_batches_and_ends_the_iterator(bad, kind):
         next(batches)
 
 
+@pytest.mark.parametrize(
+    "batch", [lambda s: s.batch(8), lambda s: s.shuffle(0).batch(8), lambda s: s.bucket([1], 8)]
+)
+def test_rows_drawn_before_an_error_are_delivered_or_counted(batch):
+    batches = iter(batch(jf.from_generator(lambda: ([1 // (99 - i)] for i in range(200)))))
+    good, error = until_error(batches)
+    assert (len(good), batches.stats()["dropped_rows"], type(error)) == (12, 3, ZeroDivisionError)
+
+
+def test_ctrl_c_in_a_generator_does_not_pass_for_its_end():
+    def generate():
+        yield from range(2)
+        raise KeyboardInterrupt
+
+    batches = iter(jf.from_generator(generate).batch(4))
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    with pytest.raises(jf.DataError, match="interrupted"):
+        next(batches)
+    assert batches.stats()["dropped_rows"] == 2
+
+
 def test_there_is_no_state():
     plan = jf.mix([jf.from_generator(itertools.count), jf.arange(5)], [1, 1]).batch(2)
     with pytest.raises(jf.StateError, match="live"):

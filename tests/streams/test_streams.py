@@ -21,6 +21,8 @@ def everything(_):
         jf.arange(9).repeat().filter(lambda _: False),
         jf.arange(9).repeat().flat_map(lambda _: [], spec=jf.Spec((), int)).batch(2),
         jf.mix([jf.arange(9).repeat()] * 2, [1, 1]).filter(lambda _: False),
+        jf.from_generator(lambda: range(999)).repeat().filter(lambda _: False, window=999),
+        jf.mix([jf.arange(999).filter(everything).repeat()] * 2, [1, 2]).filter(lambda _: False),
         jf.arange(9).filter(everything).batch(10, "drop").repeat(),
     ],
 )
@@ -32,6 +34,8 @@ def test_keeping_nothing_under_repeat_raises(plan):
 def test_a_rare_row_is_still_waited_for():
     rare = jf.arange(70_000).repeat().filter(lambda x: x == 69_999)
     assert listed(rare.take(2)) == [69_999] * 2
+    many = jf.arange(140).flat_map(lambda x: [x] * 1000).repeat()
+    assert next(iter(many.filter(lambda x: x == 139))) == 139
 
 
 def test_cardinality():
@@ -130,6 +134,11 @@ def test_what_is_left_out_is_counted():
     batches = iter(jf.arange(1000).filter(lambda x: x < 505).batch(10, "drop"))
     assert len(list(batches)) == 50
     assert (batches.stats()["filtered_rows"], batches.stats()["dropped_rows"]) == (495, 5)
+    for rows in (jf.arange(24), jf.arange(24).filter(everything)):
+        stacks = iter(rows.batch(4).stack(4, "drop"))
+        mixture = iter(jf.mix([rows, jf.arange(100)], [1, 1]))
+        assert len(list(stacks)) == 1 and stacks.stats()["dropped_batches"] == 2
+        assert len(list(mixture)) + mixture.stats()["unmixed_rows"] == 124
 
 
 def test_zip_drops_nothing_in_silence():

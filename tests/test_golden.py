@@ -1,0 +1,110 @@
+"""Order, membership, random bits and digests are promised to stay the same in every release.
+
+If one of these fails, mend the code. The expected values never change.
+"""
+
+import hashlib
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+import jaxfeed as jf
+from tests.support import listed
+
+
+def sequences():
+    lengths = np.arange(20_000) ** 2 % 61
+    values = np.repeat(np.arange(20_000, dtype="i4"), lengths)
+    return jf.from_arrays({"x": jf.Ragged(values, np.cumsum([0, *lengths]))})
+
+
+def bits(_, rng):
+    return rng.bit_generator.random_raw(2)
+
+
+def parts():
+    return [jf.arange(10**6)[start::3] for start in range(3)]
+
+
+def evens():
+    return jf.arange(10**4).filter(lambda x: x % 2 == 0)
+
+
+PLANS = {
+    "shuffle, sorted": lambda: jf.arange(256).shuffle(0).repeat(),
+    "shuffle": lambda: jf.arange(257).shuffle(1).repeat(),
+    "shuffle, huge": lambda: jf.arange(10**12).shuffle(2),
+    "shuffle, blocks": lambda: jf.arange(205).shuffle(3, block=2).repeat(),
+    "random_map": lambda: jf.arange(9).random_map(bits, 4).random_map(bits, 4).repeat(),
+    "mix": lambda: jf.mix(parts(), [0.5, 0.3, 0.2], 5),
+    "mix, rounded": lambda: jf.mix(parts(), {0: [2**0.5, 1, 3**0.5], 99: [1, 0, 2]}, 6),
+    "interleave": lambda: jf.interleave([part[:151] for part in parts()], 2, 3),
+    "batches random_map": lambda: jf.arange(9).batch(2).random_map(bits, 7).repeat(),
+    "stream shuffle": lambda: evens().shuffle(8).skip(2000),
+    "stream random_map": lambda: evens().flat_map(lambda x: [x, x]).random_map(bits, 9),
+    "pack": lambda: sequences().pack(64).skip(1900),
+    "pack, split": lambda: sequences().pack(64, split=True).skip(1700),
+    "bucket": lambda: sequences().bucket([8, 32, 64], 4, seed=10),
+    "bucket, budget": lambda: sequences().bucket([8, 27, 60], max_tokens=200, seed=11),
+}
+
+
+def fingerprint(value):
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def observed(name):
+    """Returns fingerprints of a plan's first 400 items, and of the state after them."""
+    with iter(PLANS[name]()) as items:
+        return fingerprint(listed(itertools.islice(items, 400))), fingerprint(items.get_state())
+
+
+GOLDEN = {
+    "shuffle, sorted": ("0635475ed5b809d5", "81b8db880ca4d3cf"),
+    "shuffle": ("861cf9191bdbdc89", "69dc8704c87ada4c"),
+    "shuffle, huge": ("dcfa70a2f8b7d729", "7dd49ec4bfdb6c95"),
+    "shuffle, blocks": ("af15fae6190eb7f2", "ed4ecbfab79ed150"),
+    "random_map": ("69f36f91d590d4d1", "5eeb3015a5d00e11"),
+    "mix": ("dec26f12e4808f58", "ce701250517216be"),
+    "mix, rounded": ("bb1d2aff607ac2e6", "ea31c356e3f02730"),
+    "interleave": ("d772a3a2ab901227", "3175ebbb3e82a86b"),
+    "batches random_map": ("d6aaeba41bdc97cb", "7f20693ae1134734"),
+    "stream shuffle": ("5e27fa4f8e8b8bd8", "d32fd48f8f2dde5c"),
+    "stream random_map": ("c7ab20ae103e4c6c", "45a99043ce87b351"),
+    "pack": ("a06231bc0af81f96", "899fc9f37f7f0681"),
+    "pack, split": ("051aa17f2f0140a5", "ea29692c96a65dd5"),
+    "bucket": ("eb3993f9bc8c8a19", "0b5f0577cf0fa646"),
+    "bucket, budget": ("392f5f6219604b88", "baa3c88f89c3a5d3"),
+}
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_items_and_state(name):
+    assert observed(name) == GOLDEN[name]
+
+
+def test_a_small_shuffle():
+    assert listed(jf.arange(10).shuffle(0)) == [8, 3, 4, 0, 7, 2, 1, 6, 5, 9]
+
+
+def test_stored_state_of_format_1_resumes():
+    state = {
+        "version": 1,
+        "step": 100,
+        "digests": {
+            "structure": "55008f2251fa985c",
+            "seeds": "be9f0ce8e8127bdc",
+            "lengths": "fb034b1692511a5e",
+            "weights": "be9f0ce8e8127bdc",
+            "files": "be9f0ce8e8127bdc",
+            "versions": "be9f0ce8e8127bdc",
+            "data": "be9f0ce8e8127bdc",
+        },
+        "position": "[[1,15,[1,127,null]],0]",
+        "check": "e301d6fe",
+    }
+    with iter(evens().batch(3)) as batches:
+        batches.set_state(state)
+        assert next(batches).tolist() == [600, 602, 604]

@@ -1,0 +1,19 @@
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+FOLDERS = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+
+
+def test_the_architecture_page_lists_every_folder():
+    assert sorted(FOLDERS) == sorted(p.parent.name for p in ROOT.glob("jaxfeed/*/__init__.py"))
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_imports_point_one_way(folder):
+    source = "".join(path.read_text() for path in (ROOT / "jaxfeed" / folder).glob("*.py"))
+    imported = set(re.findall(r"from jaxfeed\.(\w+)", source)) - {"errors"}
+    assert imported <= set(FOLDERS[: FOLDERS.index(folder) + 1])
+    assert folder == "infeed" or not re.search(r"(import|from) jax\b", source)
