@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 from jax.experimental.layout import Format
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxfeed.errors import SpecError
 from jaxfeed.infeed import HOST
@@ -109,7 +109,7 @@ class Shardings:
         if isinstance(entry, PartitionSpec):
             return NamedSharding(self._ambient, entry), None
         if entry is not None:
-            return SingleDeviceSharding(entry), None
+            return jax.sharding.make_single_device_sharding(entry), None
         mesh = Mesh(np.array(jax.devices()), ("data",)) if self._ambient.empty else self._ambient
         axes = [*[None] * row_axis, mesh.axis_names] if rank > row_axis else []
         return NamedSharding(mesh, PartitionSpec(*axes)), None

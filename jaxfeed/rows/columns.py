@@ -19,7 +19,7 @@ Column: TypeAlias = Array | Ragged | list[Any]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 _FEWEST_RUNS_TO_COMPILE = 32  # so that looking at a few rows does not load Numba
-_CACHED_BYTES = 1 << 19  # rows on their way to a cast pass through a buffer that stays in cache
+_CACHED_BYTES = 1 << 20  # rows on their way to a cast pass through a buffer that stays in cache
 
 
 def gather(source: Array, index: Array, out: Array) -> Array:
@@ -29,9 +29,11 @@ def gather(source: Array, index: Array, out: Array) -> Array:
     if plain and source.dtype == out.dtype:
         return source.take(index, axis=0, out=out, mode="clip")  # the default mode buffers
     step = max(_CACHED_BYTES // max(source[:1].nbytes, 1), 1)
+    buffer = np.empty((min(step, len(index)), *source.shape[1:]), source.dtype)
     for start in range(0, len(index), step):
         rows = index[start : start + step]
-        out[start : start + step] = source.take(rows, axis=0) if plain else source[rows]
+        found = source.take(rows, 0, buffer[: len(rows)], "clip") if plain else source[rows]
+        out[start : start + step] = found
     return out
 
 

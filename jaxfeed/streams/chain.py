@@ -129,8 +129,9 @@ class Chain:
         # The last stage that copies rows writes them where they are wanted.
         writer = max((n for n, stage in enumerate(self.stages) if not stage.is_cheap), default=-1)
         origins = np.arange(len(rows))
-        epochs = [np.full(len(rows), e) for e in (within.order_epoch, within.random_epoch)]
-        source = Request(origins + rows.start, epochs[0], epochs[1], origins, context, report)
+        epochs = within.order_epoch, within.random_epoch
+        order, random = (np.full(len(rows), epoch) for epoch in epochs)
+        source = Request(origins + rows.start, order, random, origins, context, report)
         if table is None:
             assert isinstance(self.base, Node)
             found = self.base.read(source.but(allocate=final if writer < 0 else context.scratch))
@@ -145,7 +146,7 @@ class Chain:
             if len(origins) == 0:
                 found = []
                 break
-            window = Window(found, identities, origins, describe, number, *_epochs(within), cut)
+            window = Window(found, identities, origins, describe, number, *epochs, cut)
             allocate = final if place >= writer else context.scratch
             found, sources = stage.apply(
                 window.request(context, report=report, allocate=allocate), window
@@ -156,10 +157,6 @@ class Chain:
                     turn = np.arange(len(sources)) - np.searchsorted(sources, sources)
                     identities = randomness.fold(identities.view(np.uint64), turn).view(np.int64)
         return Computed(Table(found), report.total())
-
-
-def _epochs(within: Pass) -> tuple[int, int]:
-    return within.order_epoch, within.random_epoch
 
 
 def describe_row(base: Stage, request: Request) -> str:
