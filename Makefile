@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 .PHONY: train test lint bench clean
 
 train: $(VENV)/.train
-	$(BIN)/python scripts/train.py --config=$(CONFIG) $(ARGS)
+	$(BIN)/python scripts/train.py $(if $(filter --config=%,$(ARGS)),,--config=$(CONFIG)) $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
