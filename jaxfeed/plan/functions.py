@@ -73,18 +73,26 @@ def columns_tree(schema: Schema, found: list[Column]) -> Any:
     return schema.structure.build(list(map(columns.presented, found, schema.fields)))
 
 
-def copy_shared(values: list[Any], inputs: list[Column], allocate: Allocate) -> None:
+def owners(inputs: list[Column]) -> set[int]:
+    """Identifies the memory behind some columns, for as long as they are alive."""
+    return set(map(_owner, columns.buffers(inputs)))
+
+
+def _owner(array: Array) -> int:
+    return id(array if array.base is None else array.base)
+
+
+def copy_shared(values: list[Any], given: set[int], allocate: Allocate) -> None:
     """Replaces with a copy each array that its function can still reach: a buffer, or a constant.
 
-    New arrays and views of the input stay as they are. `values` must be the caller's only
-    reference to them.
+    New arrays and views of the input, whose `owners` are `given`, stay as they are. `values` must
+    be the caller's only reference to them.
     """
-    given = {id(a if a.base is None else a.base) for a in columns.buffers(inputs)}
     for number in range(len(values)):
         if type(values[number]) is np.ndarray:
             new = _references(values, number) <= _SOLE_REFERENCE and values[number].base is None
             array = values[number]
-            if not new and id(array if array.base is None else array.base) not in given:
+            if not new and _owner(array) not in given:
                 values[number] = allocate(array.shape, array.dtype)
                 values[number][...] = array
 

@@ -15,7 +15,7 @@ from jaxfeed.plan.functions import Function
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Unary, each_row
 from jaxfeed.plan.request import Context, Request
-from jaxfeed.plan.stage import Form, Stage
+from jaxfeed.plan.stage import Form, Stage, fixed_forms
 from jaxfeed.rows import collate, columns, leaves
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema, Shape, Spec
@@ -71,11 +71,12 @@ class MapBatches(Map):
         # Fields that the function passes through are then already where they are wanted.
         inputs = self.parent.read(request.as_input().but(allocate=request.allocate))
         result_of, schema = self._results(request, inputs), self.schema
+        given = functions.owners(inputs)
         found: list[Column] = [[] for _ in schema.fields]
 
         def visit(row: int) -> None:
             values = collate.flatten_row(schema, result_of(row), "batch")
-            functions.copy_shared(values, inputs, request.allocate)
+            functions.copy_shared(values, given, request.allocate)
             for field, value, column in zip(schema.fields, values, found, strict=True):
                 assert isinstance(column, list)
                 name = "batch" + field.path
@@ -90,7 +91,7 @@ class MapBatches(Map):
         declared = Stage.forms(self, start, stop)
         if not inputs:
             return []
-        fixed = [form for form in inputs if all(s is not None and None not in s for s in form)]
+        fixed = fixed_forms(inputs)
         if not fixed or (self.function.declared and any(_row_is_free(s) for s in declared[0])):
             return declared
 
@@ -152,7 +153,7 @@ class MapColumns(Map):
         given = functions.columns_tree(self._given, inputs)
         with self._noting(request):
             values = collate.flatten_row(schema, self.function.call(given))
-            functions.copy_shared(values, inputs, request.allocate)
+            functions.copy_shared(values, functions.owners(inputs), request.allocate)
             found = functions.checked_columns(schema, values, "result")
             for field, column in zip(schema.fields, found, strict=True):
                 if len(column) != len(request):

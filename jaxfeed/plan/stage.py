@@ -147,6 +147,11 @@ class Stage:
         return {name: _digest(facts.get(name), [d[name] for d in inherited]) for name in DIGESTS}
 
 
+def fixed_forms(forms: list[Form]) -> list[Form]:
+    """Returns the forms that have no free axis."""
+    return [form for form in forms if all(s is not None and None not in s for s in form)]
+
+
 def _digest(fact: Any, inherited: list[str | None]) -> str | None:
     if fact is UNKNOWN or None in inherited:
         return None

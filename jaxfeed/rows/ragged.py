@@ -54,10 +54,6 @@ class Ragged:
     def dtype(self) -> np.dtype[Any]:
         return self.values.dtype
 
-    @property
-    def nbytes(self) -> int:
-        return self.values.nbytes + self.offsets.nbytes
-
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

@@ -21,21 +21,36 @@ from jaxfeed.streams.stage import open_cursor
 _TURNS_AT_ONCE = 1024
 
 
-def _ready_early(cursor: Cursor, wanted: int) -> int:
+def _ready_in_turn(turns: Array, parts: Sequence[Cursor | None]) -> int:
+    """Returns how many rows are at hand, if each comes from the part that `turns` names."""
+    count = len(turns)
+    for number, places in groups(turns):
+        if places[0] < count and (held := _ready_early(parts[number], len(places))) < len(places):
+            count = min(count, int(places[held]))
+    return count
+
+
+def _ready_early(cursor: Cursor | None, wanted: int) -> int:
     """Asks a part whose turn has not come. If it fails, it will fail again when it is due."""
     try:
-        return cursor.ready(wanted)
+        return 0 if cursor is None else cursor.ready(wanted)
     except ClosedError:
         raise
     except Exception:
         return 0
 
 
-def _scattered(tables: Sequence[Table], places: Sequence[Array], within: Pass) -> Table:
+def _take_in_turn(turns: Array, parts: Sequence[Cursor | None], within: Pass) -> Table:
+    tables, places = [], []
+    for number, rows in groups(turns):
+        part = parts[number]
+        assert part is not None
+        tables.append(part.take(len(rows)))
+        places.append(rows)
     if len(tables) == 1:
         return tables[0]
-    parts = zip(*(table.columns for table in tables), strict=True)
-    return Table([columns.scatter(part, places, within.run.destination.empty) for part in parts])
+    found = zip(*(table.columns for table in tables), strict=True)
+    return Table([columns.scatter(each, places, within.run.destination.empty) for each in found])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,12 +100,7 @@ class _MixCursor(Cursor):
                 self._turns, self._ranks = self._timeline.locate(np.arange(self._row, stop))
             turns, first = self._turns[:wanted], int(self._turns[0])
             if self._parts[first].ready(int((turns == first).sum())):
-                count = len(turns)
-                for part, places in groups(turns):
-                    if places[0] < count:
-                        ready = _ready_early(self._parts[part], len(places))
-                        count = count if ready >= len(places) else min(count, int(places[ready]))
-                return count
+                return _ready_in_turn(turns, self._parts)
             self._ended += ((first, int(self._ranks[0])),)
             self._lay_out()
         unread, self._unread = self._unread, {}
@@ -99,13 +109,12 @@ class _MixCursor(Cursor):
         return 0
 
     def take(self, count: int) -> Table:
-        numbers, places = zip(*groups(self._turns[:count]), strict=True)
-        tables = [self._parts[n].take(len(at)) for n, at in zip(numbers, places, strict=True)]
+        table = _take_in_turn(self._turns[:count], self._parts, self._within)
         self._row += count
         self._turns, self._ranks = self._turns[count:], self._ranks[count:]
         self.position = (self._row, self._ended, [part.position for part in self._parts])
         self._within.tally.reach = max(self._within.tally.reach, self._row)
-        return _scattered(tables, places, self._within)
+        return table
 
     def laps(self) -> int:
         last_start, quotas = self._schedule.phases[-1]
@@ -218,22 +227,18 @@ class _InterleaveCursor(Cursor):
         cycle = [number for number in cycle if waiting or self._slots[number]]
         draws = np.arange(self._drawn, self._drawn + min(wanted, _TURNS_AT_ONCE))
         self._turns = np.array(cycle)[draws // block % len(cycle)]
-        ready = len(self._turns)
-        for number, places in groups(self._turns):
-            if places[0] < ready:
-                slot = self._slots[number]
-                held = _ready_early(slot[1], len(places)) if slot else 0
-                ready = ready if held >= len(places) else min(ready, int(places[held]))
-        return ready
+        return _ready_in_turn(self._turns, self._cursors())
+
+    def _cursors(self) -> list[Cursor | None]:
+        return [slot and slot[1] for slot in self._slots]
 
     def take(self, count: int) -> Table:
-        numbers, places = zip(*groups(self._turns[:count]), strict=True)
-        tables = [self._slots[n][1].take(len(at)) for n, at in zip(numbers, places, strict=True)]
+        table = _take_in_turn(self._turns[:count], self._cursors(), self._within)
         self._drawn = (self._drawn + count) % self._node.block_length
         self._turn = (int(self._turns[count - 1]) + (self._drawn == 0)) % len(self._slots)
         slots = [slot and (slot[0], slot[1].position) for slot in self._slots]
         self.position = (self._opened, self._turn, self._drawn, slots)
-        return _scattered(tables, places, self._within)
+        return table
 
     def laps(self) -> int:
         return min((slot[1].laps() for slot in self._slots if slot), default=0)
