@@ -10,7 +10,7 @@ train: $(VENV)/.train
 	$(BIN)/python scripts/train.py $(if $(filter --config=%,$(ARGS)),,--config=$(CONFIG)) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

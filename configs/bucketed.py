@@ -2,7 +2,6 @@
 
 import pathlib
 
-import jax
 import ml_collections
 from training import corpus, defaults
 
@@ -10,7 +9,9 @@ import jaxfeed as jf
 
 
 def get_config() -> ml_collections.ConfigDict:
-    return defaults.config(make_batches)
+    config = defaults.config(make_batches)
+    config.multiple_of = 8  # each number of devices that the run may ever have must divide it
+    return config
 
 
 def make_batches(config: ml_collections.ConfigDict, scratch: pathlib.Path) -> jf.Batches:
@@ -20,7 +21,7 @@ def make_batches(config: ml_collections.ConfigDict, scratch: pathlib.Path) -> jf
     return documents.bucket(
         widths,
         max_tokens=config.batch_size * widths[-1],
-        multiple_of=jax.device_count(),
+        multiple_of=config.multiple_of,
         seed=config.seed,
         lengths=True,
         overlong="truncate",

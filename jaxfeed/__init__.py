@@ -1,5 +1,6 @@
-"""The input pipeline for JAX. Only `Infeed` needs JAX, which is imported when it is first named."""
+"""The input pipeline for JAX. JAX is imported when `Infeed` or `host_shard` is first named."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxfeed.api.batches import Batches
@@ -45,6 +46,7 @@ __all__ = [
     "from_arrays",
     "from_generator",
     "from_source",
+    "host_shard",
     "interleave",
     "mix",
     "read_npy",
@@ -54,13 +56,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from jaxfeed.infeed.feed import Infeed
+    from jaxfeed.infeed.hosts import host_shard
 else:
+    _ON_FIRST_USE = {"Infeed": "jaxfeed.infeed.feed", "host_shard": "jaxfeed.infeed.hosts"}
 
     def __getattr__(name: str) -> Any:
-        if name == "Infeed":
-            from jaxfeed.infeed.feed import Infeed
-
-            return Infeed
+        if name in _ON_FIRST_USE:
+            return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
         raise AttributeError(f"module 'jaxfeed' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -3,7 +3,10 @@
 python scripts/train.py --config=configs/text.py --config.batch_size=64 --config.data=book.txt
 """
 
+import contextlib
 import functools
+import hashlib
+import itertools
 import pathlib
 import sys
 import tempfile
@@ -14,9 +17,10 @@ import jax
 import numpy as np
 import optax
 from absl import app, flags
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import config_flags
-from training import transformer
+from training import checkpoints, transformer
 
 import jaxfeed as jf
 
@@ -26,6 +30,23 @@ _CPU_DEVICES = flags.DEFINE_integer(
     "cpu_devices", None, "Train on this many simulated CPU devices.", lower_bound=1
 )
 _LOG_EVERY = flags.DEFINE_integer("log_every", 25, "Steps between reports.", lower_bound=1)
+_LOG_BATCHES = flags.DEFINE_bool("log_batches", False, "Print a checksum of each global batch.")
+_CHECKPOINT_DIR = flags.DEFINE_string("checkpoint_dir", None, "Save here, and resume from here.")
+_CHECKPOINT_EVERY = flags.DEFINE_integer("checkpoint_every", 50, "Steps between saves.", 1)
+_DISTRIBUTED = flags.DEFINE_bool("distributed", False, "Join the Slurm job or the TPU pod.")
+_COORDINATOR = flags.DEFINE_string("coordinator", None, "Elsewhere: process 0's HOST:PORT.")
+_PROCESSES = flags.DEFINE_integer("processes", None, "With --coordinator: how many there are.", 1)
+_PROCESS_ID = flags.DEFINE_integer("process_id", None, "With --coordinator: which this is.", 0)
+
+
+def say(line: str) -> None:
+    if jax.process_index() == 0:
+        print(line, flush=True)
+
+
+def checksum(batch: Any) -> str:
+    leaves = jax.tree.leaves(multihost_utils.process_allgather(batch, tiled=True))
+    return hashlib.sha256(b"".join(leaf.tobytes() for leaf in leaves)).hexdigest()[:16]
 
 
 def train(config: Any, batches: jf.Batches) -> None:
@@ -48,17 +69,29 @@ def train(config: Any, batches: jf.Batches) -> None:
         updates, moments = optimizer.update(grads, moments, params)
         return (optax.apply_updates(params, updates), moments), (loss, tokens)
 
-    with jf.Infeed(batches.take(config.steps), NamedSharding(mesh, PartitionSpec("data"))) as feed:
-        state = init()
+    with contextlib.ExitStack() as stack:
+        feed = stack.enter_context(jf.Infeed(batches, NamedSharding(mesh, PartitionSpec("data"))))
+        state, saver = init(), None
+        if _CHECKPOINT_DIR.value:
+            saver = checkpoints.Saver(_CHECKPOINT_DIR.value, _CHECKPOINT_EVERY.value, feed)
+            state = stack.enter_context(contextlib.closing(saver)).restore(state)
+        if feed.step >= config.steps:
+            return say(f"The checkpoint is at step {feed.step}. To go on, raise --config.steps.")
+        if feed.step:
+            say(f"Resuming after step {feed.step}.")
         shapes = [spec["tokens"].shape for spec in feed.specs]
-        print(f"Compiling for {shapes} on {mesh.size} {jax.default_backend()} device(s).")
+        say(f"Compiling for {shapes} on {mesh.size} {jax.default_backend()} device(s).")
         for spec in feed.specs:
             train_step.lower(state, spec).compile()
 
-        progress = Progress(config.steps)
+        progress = Progress(feed.step, config.steps)
         running = None
-        for batch in feed:
+        for batch in itertools.islice(feed, config.steps - feed.step):
+            if _LOG_BATCHES.value:
+                say(f"batch {feed.step} {checksum(batch)}")
             state, latest = train_step(state, batch)
+            if saver is not None:
+                saver.save(state, last=feed.step == config.steps)
             # Staying one step ahead keeps the device busy, and makes the time that the loop waits
             # for input a true measure.
             if running is not None:
@@ -71,8 +104,8 @@ def train(config: Any, batches: jf.Batches) -> None:
 class Progress:
     """Prints a line every few steps, and a summary after the last."""
 
-    def __init__(self, steps: int) -> None:
-        self._steps, self._step, self._tokens = steps, 0, 0
+    def __init__(self, start: int, steps: int) -> None:
+        self._steps, self._step, self._tokens = steps, start, 0
         self._first_loss = 0.0
         self._losses: list[float] = []
         self._began = time.perf_counter()
@@ -82,7 +115,7 @@ class Progress:
         self._step += 1
         self._tokens += int(tokens)
         self._losses.append(float(loss))
-        if self._step == 1:
+        if not self._first_loss:
             self._first_loss = self._losses[0]
         elif self._step % _LOG_EVERY.value and self._step < self._steps:
             return
@@ -92,9 +125,9 @@ class Progress:
             f"{self._tokens / seconds:,.0f} tokens/s  "
             f"input wait {feed.stats()['wait_seconds'] / seconds:.2%}"
         )
-        print(f"step {self._step:>5}/{self._steps}  loss {mean:.3f}  {rates}", flush=True)
+        say(f"step {self._step:>5}/{self._steps}  loss {mean:.3f}  {rates}")
         if self._step == self._steps:
-            print(f"Done in {seconds:.1f} s: loss {self._first_loss:.3f} -> {mean:.3f}  {rates}")
+            say(f"Done in {seconds:.1f} s: loss {self._first_loss:.3f} -> {mean:.3f}  {rates}")
 
 
 def main(argv: list[str]) -> None:
@@ -107,6 +140,11 @@ def main(argv: list[str]) -> None:
     if _CPU_DEVICES.value:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", _CPU_DEVICES.value)
+    if _DISTRIBUTED.value or _COORDINATOR.value:
+        address = _COORDINATOR.value  # given as the bind address too, or JAX listens on every one
+        jax.distributed.initialize(
+            address, _PROCESSES.value, _PROCESS_ID.value, coordinator_bind_address=address
+        )
     with tempfile.TemporaryDirectory(prefix="jaxfeed-") as scratch:
         try:
             train(config, config.make_batches(config, pathlib.Path(scratch)))

@@ -11,6 +11,11 @@ import threading
 
 import numpy as np
 
+import jaxfeed as jf
+from jaxfeed.api.plan import node_of
+from jaxfeed.iteration.iterator import Iterator
+from jaxfeed.shaping.share import Share
+
 ROOT = pathlib.Path(__file__).parent.parent
 WAIT = 30  # seconds; only a failing test waits this long
 
@@ -28,6 +33,14 @@ def plain(value):
 
 def listed(items):
     return [plain(item) for item in items]
+
+
+def as_host(batches, host, hosts, threads=0):
+    """Returns the iterator over one host's rows, which the plan must be able to give."""
+    node = node_of(batches)
+    assert node.can_share
+    shares = (Share.of(hosts, [host]),) * len(node.schema.fields)
+    return Iterator(node, jf.Threads(threads), shares)
 
 
 def through_json(state):

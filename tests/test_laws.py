@@ -10,7 +10,7 @@ from jaxfeed.api.plan import node_of
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
-from tests.support import listed, plain, through_json
+from tests.support import as_host, listed, plain, through_json
 
 N = 23
 X = list(range(N))
@@ -284,6 +284,15 @@ def test_every_executor_gives_the_same(case, threads):
             chunks(list(map(repr, expected)), 2),
         )
     assert listed(plan.iterate(jf.Threads(threads))) == expected
+
+
+@pytest.mark.parametrize("name", [n for n in CASES if not isinstance(CASES[n][0](), jf.Batches)])
+def test_each_host_gets_its_rows_and_the_same_state(name):
+    plan = CASES[name][0]().map(lambda row: {"text": repr(plain(row))}).batch(4, "pad")
+    with iter(plan) as whole, as_host(plan, 0, 2) as first, as_host(plan, 1, 2, 2) as second:
+        for batch, *parts in zip(whole, first, second, strict=True):
+            assert plain(batch) == {k: plain(parts[0][k]) + plain(parts[1][k]) for k in batch}
+            assert whole.get_state() == first.get_state() == second.get_state()
 
 
 def test_restores_at_every_step(case):

@@ -38,6 +38,7 @@ class Rows(Plan):
         *,
         spec: Any = None,
         version: str | int | None = None,
+        lengths_from: Any = None,
     ) -> Self:
         """Applies a pure function to each row. It may be called more than once, on any thread.
 
@@ -48,9 +49,12 @@ class Rows(Plan):
             spec: A tree of `Spec`s for the result. Without it, dtype and rank come from the first
                 row. Every row is checked.
             version: Change it when `fn` changes, to refuse state that was saved before.
+            lengths_from: The input field that holds the result's length, or is as long as it; or a
+                dict with one for each result field. Hosts then run `fn` only on their own rows
+                of padded, bucketed or packed batches. Every row is checked.
         """
         kind = maps.MapColumns if batched else maps.Map
-        return self._mapped(kind, Function.of("map", fn, spec, version))
+        return self._mapped(kind, Function.of("map", fn, spec, version, lengths_from))
 
     def random_map(
         self,
@@ -59,12 +63,13 @@ class Rows(Plan):
         *,
         spec: Any = None,
         version: str | int | None = None,
+        lengths_from: Any = None,
     ) -> Self:
         """Applies `fn(row, generator)`, with a generator of its own for each row and epoch.
 
         The generator is valid only during the call. See `map` for the options.
         """
-        function = Function.of("random_map", fn, spec, version).seeded(seed)
+        function = Function.of("random_map", fn, spec, version, lengths_from).seeded(seed)
         return self._mapped(maps.Map, function)
 
     def filter(

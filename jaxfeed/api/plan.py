@@ -13,7 +13,7 @@ from jaxfeed.plan import maps, ranges
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import INDEX_LIMIT, Context, Request
-from jaxfeed.plan.stage import ENDLESS, Stage
+from jaxfeed.plan.stage import ENDLESS, NoRowsError, Stage
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
@@ -83,9 +83,16 @@ class Plan:
         return self._slice(slice(start, None if stop == ENDLESS else stop))
 
     def _mapped(self, kind: type[maps.Map], function: Function) -> Self:
-        if isinstance(self._node, Node):
-            return type(self)(kind(self._node, function))
-        return type(self)(transforms.Map(self._node, function, kind))
+        parent = self._node
+        node = (
+            kind(parent, function)
+            if isinstance(parent, Node)
+            else transforms.Map(parent, function, kind)
+        )
+        if function.lengths_from is not None and not node.schema_must_wait:
+            with contextlib.suppress(NoRowsError):
+                node.knows_lengths(0)  # refuses now a name that is no field's
+        return type(self)(node)
 
     def _indexed(self) -> Node:
         if not isinstance(self._node, Node):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import reprlib
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,19 +14,21 @@ import jax
 from jaxfeed import arguments
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan, node_of
-from jaxfeed.errors import SpecError
+from jaxfeed.errors import SpecError, StateError
 from jaxfeed.execution import lifetime, threads
+from jaxfeed.infeed.agreement import Hosts, InStep
 from jaxfeed.infeed.foreign import Foreign
 from jaxfeed.infeed.link import Link
 from jaxfeed.infeed.on_device import OnDevice
-from jaxfeed.infeed.placement import Placement
+from jaxfeed.infeed.placement import Placement, Supply
 from jaxfeed.infeed.ring import Ring
 from jaxfeed.infeed.shardings import Shardings
 from jaxfeed.infeed.transfers import Transfers
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.iteration.reader import Finish, Reader
 from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.stage import ENDLESS, NoRowsError
+from jaxfeed.plan.stage import DIGESTS, ENDLESS, NoRowsError
+from jaxfeed.shaping.share import WHOLE
 
 
 class Infeed(Iterator):
@@ -43,10 +46,11 @@ class Infeed(Iterator):
         on_device: A function of the batch, jitted and applied to each. Fields that stay on the
             host go around it.
         seed: If given, `on_device` is called as `fn(batch, key)`, with a key for each step.
-        local: On several hosts, a live input must pass `False`, to say that each host supplies
-            every whole batch. One host ignores it.
+        local: On several hosts, a live input must say whether each supplies only its own rows
+            (`True`; see `host_shard`) or every whole batch (`False`). One host ignores it.
         spec: For an iterable, a tree of `Spec`s that describes a batch and may have free axes.
             Without it, the first batch decides.
+        timeout: On several hosts, the seconds to wait for the others to ask for their first batch.
     """
 
     def __init__(
@@ -60,6 +64,7 @@ class Infeed(Iterator):
         seed: int | None = None,
         local: bool | None = None,
         spec: Any = None,
+        timeout: float | None = 600,
     ) -> None:
         _check_input(batches, spec)
         plan = node_of(batches) if isinstance(batches, Batches) else None
@@ -72,18 +77,18 @@ class Infeed(Iterator):
                 raise SpecError(f"seed={seed} does not fit a JAX key. Use 0 to 2**32 - 1.")
             if on_device is None:
                 raise SpecError(f"seed={seed} is only for on_device. Seed the plan's own stages.")
-        if self._is_live and local is not False and jax.process_count() > 1:
-            raise SpecError(
-                f"A live input with local={local} cannot feed {jax.process_count()} hosts: each "
-                "host must supply every whole batch. If it does, pass local=False."
-            )
-        self._given = Shardings(sharding)
+        self._given, self._seed, self._local = Shardings(sharding), seed, local
+        self._hosts, self._supply = self._find_hosts(arguments.timeout(timeout))
+        self._checked = False  # that the hosts stand at the same place
+        self._moves_past_errors = self._hosts is None  # the others would not have met the error
         self._on_device = OnDevice(on_device, seed, self._given)
         self._link = Link(self._given)
         self._foreign: Foreign | None = None
+        compares = self._is_live and self._hosts is not None
+        self._place = functools.partial(Placement, self._given, self._supply, compares)
         if plan is None:
             self._foreign_ring = Ring(self._link)
-            self._foreign = Foreign(batches, spec, self._given, self._foreign_ring)
+            self._foreign = Foreign(batches, spec, self._given, self._place, self._foreign_ring)
         elif plan.length != 0 and not plan.schema_must_wait:
             with contextlib.suppress(NoRowsError):
                 _ = self._placement  # refuses now the forms that cannot be sharded
@@ -107,6 +112,14 @@ class Infeed(Iterator):
         route = {"route": "dma"} if reason is None else {"route": "plain", "route_reason": reason}
         return super().stats() | route
 
+    def set_state(self, saved: dict[str, Any]) -> None:
+        try:
+            super().set_state(saved)
+        except StateError as error:
+            if self._hosts is not None and not self._is_live:
+                self._hosts.refuse(error)  # or they would wait for us
+            raise
+
     def close(self) -> None:
         super().close()
         if self._foreign is not None:
@@ -119,17 +132,81 @@ class Infeed(Iterator):
         plan = self._plan
         assert plan is not None
         forms, row_axis = plan.forms(0, ENDLESS), plan.batch_axes - 1
-        return Placement(plan.schema.spec_tree(), forms, self._given, row_axis)
+        return self._place(plan.schema.spec_tree(), forms, row_axis)
+
+    def _find_hosts(self, timeout: float | None) -> tuple[Hosts | None, Supply]:
+        devices, plan = self._given.devices(), self._plan
+        processes = {device.process_index for device in devices}
+        if processes <= {jax.process_index()}:
+            return None, Supply.WHOLE
+        if self._is_live and self._local is None:
+            raise SpecError(
+                f"A live input cannot be split among {len(processes)} hosts. Pass local=True if "
+                "each supplies its own rows (see jf.host_shard), or local=False if each supplies "
+                "every whole batch."
+            )
+        if self._local and not self._is_live:
+            raise SpecError(
+                "local=True is for live inputs. A plan gives each host its own rows by itself: "
+                "build the same one on every host, with the global batch size, and omit local."
+            )
+        together = len(processes) > 1 and jax.process_index() in processes
+        hosts = Hosts(devices, timeout) if together else None
+        if plan is None or self._is_live:
+            return hosts, Supply.LOCAL if self._local else Supply.WHOLE
+        with contextlib.suppress(NoRowsError):
+            if plan.length != 0 and plan.can_share:
+                return hosts, Supply.SHARE
+        return hosts, Supply.COMPUTED_WHOLE
+
+    def _seek(self, step: int, position: Any) -> None:
+        super()._seek(step, position)
+        self._checked = False
+
+    def _start(self) -> Reader | None:
+        if self._hosts is not None and not (self._checked or self._is_live or self._closed):
+            self._check_hosts()
+            self._checked = True
+        return super()._start()
+
+    def _check_hosts(self) -> None:
+        assert self._hosts is not None
+        facts: dict[str, Any] = {"the step": self._step, "the seed of on_device": str(self._seed)}
+        names = {name: f'the "{name}" digest ({covers})' for name, covers in DIGESTS.items()}
+        if self._is_live:
+            facts["local="] = self._local
+        else:
+            state = self.get_state()
+            facts |= {names[name]: digest for name, digest in state["digests"].items()}
+            facts["the position"] = state.get("position")
+        if self._plan is None or self._plan.length != 0:
+            with contextlib.suppress(NoRowsError):
+                facts |= self._placement.describe() | (self._placement.first_sums or {})
+        plan = self._plan
+        self._hosts.check_alike(
+            facts, lambda name: name == names["data"] and plan is not None and plan.varies()
+        )
 
     def _open(self) -> Reader:
         if self._foreign is not None:
-            return Transfers(self._foreign, self._link, self._foreign_ring, self._depth)
-        ring = Ring(self._link)
-        staged = self._open_plan(functools.partial(self._preparer, ring), ring)
-        return Transfers(staged, self._link, ring, self._depth)
+            staged: Reader = self._foreign
+            ring = self._foreign_ring
+        else:
+            ring = Ring(self._link)
+            staged = self._open_plan(functools.partial(self._preparer, ring), ring)
+        transfers = Transfers(staged, self._link, ring, self._depth)
+        if self._hosts is None or not self._is_live:
+            return transfers
+        # A reader must not keep its iterator alive.
+        return InStep(
+            transfers, self._hosts, functools.partial(Infeed._check_hosts, weakref.proxy(self))
+        )
 
     def _preparer(self, ring: Ring) -> Finish:
         placement = self._placement
+        shares = tuple(leaf.share for leaf in placement.leaves)
+        if self._supply is Supply.SHARE and set(shares) != {WHOLE}:
+            self._shares = shares
         return lambda leaves: (placement, placement.prepare(leaves, ring))
 
     def _hand_over(self, item: Any) -> Any:

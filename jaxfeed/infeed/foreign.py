@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -19,6 +19,8 @@ from jaxfeed.iteration.reader import END, Delivery
 from jaxfeed.plan.stage import Form, NoRowsError
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Schema, Spec
+
+Place: TypeAlias = Callable[[Any, list[Form], int], Placement]  # of specs, forms and the row axis
 
 _ANY = Spec(None, bytes)  # stands for what stays on the host and is not an array
 
@@ -61,8 +63,10 @@ class Foreign:
     The first batch decides the form, unless a spec does. Only the last may have fewer rows.
     """
 
-    def __init__(self, iterable: Any, spec: Any, given: Shardings, arena: Arena) -> None:
-        self._given, self._arena = given, arena
+    def __init__(
+        self, iterable: Any, spec: Any, given: Shardings, place: Place, arena: Arena
+    ) -> None:
+        self._given, self._make_placement, self._arena = given, place, arena
         self._placement: Placement | None = None
         self._declared = spec is not None
         if spec is not None:
@@ -146,7 +150,7 @@ class Foreign:
 
     def _place(self, treedef: Any, specs: list[Spec]) -> Placement:
         form = tuple(spec.shape for spec in specs)
-        return Placement(treedef.unflatten(specs), [form], self._given)
+        return self._make_placement(treedef.unflatten(specs), [form], 0)
 
     def _values(self, batch: Any, placement: Placement) -> list[Any]:
         values, treedef = _flatten(batch, self._given)

@@ -46,7 +46,7 @@ class Link:
         with jax.enable_x64(self._x64):  # the setting is per thread
             for number, (leaf, value) in enumerate(zip(placement.leaves, staged, strict=True)):
                 if leaf.sharding is not None and isinstance(value, Pieces):
-                    moved[number] = _from_pieces(value, leaf.sharding)
+                    moved[number] = _from_pieces(value, leaf.sharding, leaf.device_dtype)
                 elif leaf.sharding is not None:
                     whole.append(number)
             targets = [placement.leaves[number].sharding for number in whole]
@@ -63,7 +63,10 @@ class Link:
         return list(started)
 
 
-def _from_pieces(pieces: Pieces, sharding: jax.sharding.Sharding) -> jax.Array:
+def _from_pieces(pieces: Pieces, sharding: jax.sharding.Sharding, dtype: Any) -> jax.Array:
     return jax.make_array_from_callback(
-        pieces.shape, sharding, lambda index: pieces.by_index[index_key(index, pieces.shape)]
+        pieces.shape,
+        sharding,
+        lambda index: pieces.by_index[index_key(index, pieces.shape)],
+        dtype,
     )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,20 +16,30 @@ from jax.sharding import Sharding
 
 from jaxfeed.errors import SpecError
 from jaxfeed.execution.arena import Arena
-from jaxfeed.infeed import HOST, shardings
+from jaxfeed.infeed import HOST, hosts, shardings
 from jaxfeed.infeed.shardings import Shardings
 from jaxfeed.plan.stage import Form
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Array, Shape, Spec, dtype_name
+from jaxfeed.shaping.share import WHOLE, Share
 
 _WIDER = "Cast it in a map, leave it on the host with jf.HOST, or turn on jax_enable_x64."
+
+
+class Supply(enum.Enum):
+    """What a host's batches hold, when there are several hosts."""
+
+    WHOLE = enum.auto()  # every row, of a live input
+    COMPUTED_WHOLE = enum.auto()  # every row, of a plan; host fields are cut to the share
+    SHARE = enum.auto()  # this host's rows of a plan, whose forms are those of whole batches
+    LOCAL = enum.auto()  # this host's rows of a live input, whose forms are those of its rows
 
 
 class Pieces(NamedTuple):
     """A leaf whose shards are not runs of its memory, with each shard laid out by itself."""
 
     shape: tuple[int, ...]
-    by_index: dict[tuple[Any, ...], Array]
+    by_index: dict[tuple[Any, ...], Any]
 
 
 def index_key(index: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
@@ -44,8 +56,9 @@ class Leaf:
     device_dtype: Any = None
     sharding: Sharding | None = None
     format: Format | None = None
-    # For each shape seen, the shards that need laying out one by one; most often none.
-    splits: dict[tuple[int, ...], list[Any]] = dataclasses.field(default_factory=dict)
+    share: Share = WHOLE
+    # For each shape supplied whose shards need laying out one by one, their slices in it.
+    splits: dict[tuple[int, ...], Pieces | None] = dataclasses.field(default_factory=dict)
 
 
 class Placement:
@@ -54,12 +67,25 @@ class Placement:
     Args:
         specs: The tree of one batch, with a `Spec` for each leaf. Only the dtypes are read.
         forms: Each combination of leaf shapes that may occur, with `None` for a free axis.
+
+    Attributes:
+        forms: Those combinations, as this host supplies them.
+        first_sums: With `sums`, a checksum of each leaf of the first batch, once it is staged.
     """
 
-    def __init__(self, specs: Any, forms: list[Form], given: Shardings, row_axis: int = 0) -> None:
+    def __init__(
+        self,
+        given: Shardings,
+        supply: Supply,
+        sums: bool,
+        specs: Any,
+        forms: list[Form],
+        row_axis: int,
+    ) -> None:
         self.treedef: Any
         pairs, self.treedef = jax.tree.flatten_with_path(specs)
-        self.forms, self.row_axis = forms, row_axis
+        self.row_axis, self._supply = row_axis, supply
+        self.first_sums: dict[str, int] | None = {} if sums else None
         self.leaves = [
             Leaf("batch" + shardings.path_text(path), path, spec.dtype) for path, spec in pairs
         ]
@@ -67,10 +93,19 @@ class Placement:
         for number, (leaf, entry) in enumerate(zip(self.leaves, entries, strict=True)):
             if entry is not HOST:
                 shapes = [form[number] for form in forms] or [pairs[number][1].shape]
-                self._place(leaf, entry, shapes, given)
+                self._place(leaf, entry, shapes, given, check=bool(forms))
         self._placed = [n for n, leaf in enumerate(self.leaves) if leaf.sharding is not None]
+        self._guide = next((n for n in self._placed if self.leaves[n].share != WHOLE), None)
+        if self._guide is not None and supply in (Supply.SHARE, Supply.COMPUTED_WHOLE):
+            for number, leaf in enumerate(self.leaves):
+                if leaf.sharding is None and all(self._has_rows(f, number) for f in forms):
+                    leaf.share = self.leaves[self._guide].share
+        self._given_forms = forms
+        self.forms = list(map(self._narrowed, forms)) if supply is Supply.SHARE else forms
 
-    def _place(self, leaf: Leaf, entry: Any, shapes: list[Shape | None], given: Shardings) -> None:
+    def _place(
+        self, leaf: Leaf, entry: Any, shapes: list[Shape | None], given: Shardings, check: bool
+    ) -> None:
         leaf.device_dtype = _device_dtype(leaf, given.x64)
         ranks = {None if shape is None else len(shape) for shape in shapes}
         if len(ranks) > 1 or (rank := ranks.pop()) is None:
@@ -82,13 +117,51 @@ class Placement:
                 f"{leaf.name} has {rank} axes, which {leaf.format.layout} does not put in order. "
                 "Give this field a Format of its own, whose Layout lists each axis once."
             )
-        for shape in shapes if self.forms else ():
+        if len(getattr(leaf.sharding, "spec", ())) <= rank:  # or else `check_fits` says so
+            leaf.share = hosts.own_share(leaf.sharding, rank, self.row_axis)
+        for shape in shapes if check else ():
             assert shape is not None
-            shardings.check_fits(leaf.name, shape, leaf.sharding, self.row_axis)
+            shardings.check_fits(leaf.name, self._global(leaf, shape), leaf.sharding, self.row_axis)
+
+    def _has_rows(self, shapes: Sequence[Any], number: int) -> bool:
+        """Whether a host field has an entry for each row."""
+        assert self._guide is not None
+        own, axis = shapes[number] or (), self.row_axis
+        return len(own) > axis and own[axis] == shapes[self._guide][axis]
+
+    def _global(self, leaf: Leaf, shape: Shape) -> Shape:
+        """Returns the whole shape of a leaf that one of the given forms describes."""
+        local = self._supply is Supply.LOCAL
+        return leaf.share.widened(shape, self.row_axis, leaf.name) if local else shape
+
+    def _narrowed(self, form: Form) -> Form:
+        pairs = zip(self.leaves, form, strict=True)
+        return tuple(shape and leaf.share.narrowed(shape, self.row_axis) for leaf, shape in pairs)
 
     def structs(self) -> list[list[Any]]:
         """Returns, for each form, what each leaf will be when it has been placed."""
-        return [list(map(_struct, self.leaves, form)) for form in self.forms]
+        return [list(map(self._struct, self.leaves, form)) for form in self._given_forms]
+
+    def _struct(self, leaf: Leaf, shape: Shape | None) -> Any:
+        if leaf.sharding is None:
+            return Spec(shape and leaf.share.narrowed(shape, self.row_axis), leaf.dtype)
+        if shape is None or None in shape:
+            raise SpecError(
+                f"{leaf.name} has the shape {shape}, with a free axis, so its forms cannot be "
+                'listed. Give pad_to or widths and, if a Stream can end, remainder="drop" or "pad".'
+            )
+        where = leaf.format or leaf.sharding
+        return jax.ShapeDtypeStruct(self._global(leaf, shape), leaf.device_dtype, sharding=where)
+
+    def describe(self) -> dict[str, str]:
+        """Returns what all hosts must agree on about each leaf."""
+        found = {"the fields": ", ".join(leaf.name for leaf in self.leaves)}
+        for number in self._placed:
+            leaf = self.leaves[number]
+            shapes = [self._global(leaf, form[number] or ()) for form in self._given_forms]
+            found[f"the type of {leaf.name}"] = f"{leaf.device_dtype} {shapes}"
+            found[f"the sharding of {leaf.name}"] = shardings.describe(leaf.sharding)
+        return found
 
     def conform(self, values: Sequence[Any]) -> list[Any]:
         """Returns a batch's leaves as arrays, if they have the right dtypes."""
@@ -123,19 +196,59 @@ class Placement:
         return self.stage(arrays, arena)
 
     def stage(self, arrays: Sequence[Any], arena: Arena) -> list[Any]:
-        return [self._staged(*pair, arena) for pair in zip(self.leaves, arrays, strict=True)]
+        if self.first_sums == {}:
+            self.first_sums = dict(self._checksum(self.leaves[n], arrays[n]) for n in self._placed)
+        return [
+            self._kept(arrays, number)
+            if leaf.sharding is None
+            else self._staged(leaf, array, arena)
+            for number, (leaf, array) in enumerate(zip(self.leaves, arrays, strict=True))
+        ]
 
-    def _staged(self, leaf: Leaf, array: Any, arena: Arena) -> Any:
-        if leaf.sharding is None:
-            return array.copy() if isinstance(array, np.ndarray) else copy.deepcopy(array)
-        split = leaf.splits.get(array.shape)
-        if split is None:
-            shardings.check_fits(leaf.name, array.shape, leaf.sharding, self.row_axis)
-            split = leaf.splits[array.shape] = _split(array.shape, leaf.sharding)
-        if not split:
+    def _checksum(self, leaf: Leaf, array: Array) -> tuple[str, int]:
+        """Hosts that supply the same rows give the same name."""
+        name = f"the first batch's values of {leaf.name}, which each must supply whole"
+        if self._supply is Supply.LOCAL and leaf.share != WHOLE:
+            name = f"the first batch's values of {leaf.name}, of which they hold part {leaf.share}"
+        return name, zlib.crc32(array.tobytes())
+
+    def _kept(self, arrays: Sequence[Any], number: int) -> Any:
+        value, share = arrays[number], self.leaves[number].share
+        whole = share != WHOLE and self._supply is Supply.COMPUTED_WHOLE
+        if whole and self._has_rows(list(map(np.shape, arrays)), number):
+            return value.take(share.rows(value.shape[self.row_axis]), self.row_axis)
+        return value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
+
+    def _staged(self, leaf: Leaf, array: Array, arena: Arena) -> Any:
+        if array.shape not in leaf.splits:
+            leaf.splits[array.shape] = self._split(leaf, array.shape)
+        if (split := leaf.splits[array.shape]) is None:
             return _laid_out(array, leaf, arena)
-        shape = array.shape
-        return Pieces(shape, {index_key(i, shape): _laid_out(array[i], leaf, arena) for i in split})
+        pieces = split.by_index.items()
+        return Pieces(split.shape, {k: _laid_out(array[(*i, ...)], leaf, arena) for k, i in pieces})
+
+    def _split(self, leaf: Leaf, supplied: tuple[int, ...]) -> Pieces | None:
+        """Returns the distinct local shards, or nothing if JAX can take them as views of the whole.
+
+        JAX copies a strided shard through a buffer of its own, which forgoes DMA.
+        """
+        sharding, axis = leaf.sharding, self.row_axis
+        assert sharding is not None
+        held = leaf.share if self._supply in (Supply.SHARE, Supply.LOCAL) else WHOLE
+        shape: Any = held.widened(supplied, axis, leaf.name)
+        shardings.check_fits(leaf.name, shape, sharding, axis)
+        shard = sharding.shard_shape(shape)
+        leading = next((number for number, size in enumerate(shard) if size != 1), len(shard))
+        if sharding.is_fully_addressable and shard[leading + 1 :] == shape[leading + 1 :]:
+            return None
+        slices = {}
+        for index in sharding.addressable_devices_indices_map(shape).values():
+            own = list(index or ())
+            if held != WHOLE:
+                start = held.place(own[axis].start or 0, shape[axis])
+                own[axis] = slice(start, start + shard[axis])
+            slices[index_key(index, shape)] = own
+        return Pieces(shape, slices)
 
 
 def _is_auto(format: Format) -> bool:
@@ -167,30 +280,6 @@ def _device_dtype(leaf: Leaf, x64: bool) -> Any:
             f"{leaf.name} has dtype {dtype_name(leaf.dtype)}, which a device cannot hold. Leave it "
             "on the host by giving jf.HOST as its sharding, or encode it as numbers."
         ) from None
-
-
-def _struct(leaf: Leaf, shape: Shape | None) -> Any:
-    if leaf.sharding is None:
-        return Spec(shape, leaf.dtype)
-    if shape is None or None in shape:
-        raise SpecError(
-            f"{leaf.name} has the shape {shape}, with a free axis, so its forms cannot be listed. "
-            'Give pad_to or widths and, if a Stream can end, remainder="drop" or "pad".'
-        )
-    return jax.ShapeDtypeStruct(shape, leaf.device_dtype, sharding=leaf.format or leaf.sharding)
-
-
-def _split(shape: tuple[int, ...], sharding: Sharding) -> list[Any]:
-    """Returns the distinct local shards, or nothing if JAX can take them as views of the whole.
-
-    JAX copies a strided shard through a buffer of its own, which forgoes DMA.
-    """
-    shard = sharding.shard_shape(shape)
-    leading = next((axis for axis, size in enumerate(shard) if size != 1), len(shard))
-    if sharding.is_fully_addressable and shard[leading + 1 :] == shape[leading + 1 :]:
-        return []
-    indices = sharding.addressable_devices_indices_map(shape).values()
-    return list({index_key(index, shape): index for index in indices}.values())
 
 
 def _laid_out(array: Array, leaf: Leaf, arena: Arena) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -56,12 +57,20 @@ class Shardings:
                     f"NamedSharding(mesh, {entry}), or call jax.set_mesh first."
                 )
 
+    def resolved(self, row_axis: int = 0) -> list[Sharding]:
+        """Returns the shardings that were given, or stand for the default."""
+        chosen = [entry for _, entry in self._entries if entry is not HOST]
+        return [self.resolve(entry, row_axis + 1, row_axis)[0] for entry in chosen]
+
+    def devices(self) -> list[Any]:
+        """Returns the devices that batches go to, on all hosts."""
+        found = set().union(*(sharding.device_set for sharding in self.resolved()))
+        return sorted(found, key=lambda device: (device.platform == "cpu", device.id))
+
     def any_device(self) -> Any:
         """Returns a local device that batches will go to: an accelerator, if any is."""
-        chosen = [entry for _, entry in self._entries if entry is not HOST] or [None]
-        found = (self.resolve(entry, rank=0, row_axis=0)[0].addressable_devices for entry in chosen)
-        devices = set().union(*found) or jax.local_devices()
-        return min(devices, key=lambda device: (device.platform == "cpu", device.id))
+        own = (device for device in self.devices() if device.process_index == jax.process_index())
+        return next(own, jax.local_devices()[0])
 
     def stays_on_host(self, path: KeyPath) -> bool:
         """Whether `jf.HOST` was given for exactly this place."""
@@ -120,6 +129,15 @@ def _child(node: Any, path: KeyPath, depth: int) -> Any:
     if isinstance(node, Mapping) or isinstance(key, int):
         return node[key]
     return getattr(node, key)
+
+
+def describe(sharding: Any) -> str:
+    """Returns text that is the same on all hosts if and only if the sharding is."""
+    mesh = getattr(sharding, "mesh", None)
+    if mesh is None or sharding.is_fully_addressable:
+        return type(sharding).__name__
+    order = zlib.crc32(mesh.device_ids.tobytes())
+    return f"{sharding.spec} over {dict(mesh.shape)} in device order {order:08x}"
 
 
 def check_fits(name: str, shape: Shape, sharding: Sharding, row_axis: int) -> None:

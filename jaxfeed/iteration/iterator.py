@@ -7,7 +7,7 @@ import contextlib
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 from jaxfeed import arguments
@@ -16,12 +16,13 @@ from jaxfeed.execution import lifetime
 from jaxfeed.execution.arena import Arena
 from jaxfeed.execution.run import Run
 from jaxfeed.execution.threads import Threads
-from jaxfeed.iteration import state
+from jaxfeed.iteration import checkpoints, state
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
-from jaxfeed.iteration.stream_reader import StreamReader
-from jaxfeed.iteration.units import UnitReader
+from jaxfeed.iteration.stream_reader import PlannedDraws, StreamReader
+from jaxfeed.iteration.units import NodeDraws, UnitReader
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.stage import NoRowsError, Stage
+from jaxfeed.shaping.share import Share
 from jaxfeed.streams.cursor import StreamNode
 
 _COUNTERS = (
@@ -41,11 +42,17 @@ class Iterator:
 
     After an error, the state still points at the item that failed, so a restored run meets it
     again. Calling `next` once more moves past that item if the plan has random access, tries it
-    again if the plan is a stream, and raises `ClosedError` if the input is live.
+    again if the plan is a stream or feeds several hosts, and raises `ClosedError` if the input is
+    live.
     """
 
-    def __init__(self, plan: Stage | None, executor: Threads) -> None:
+    _moves_past_errors = True
+
+    def __init__(
+        self, plan: Stage | None, executor: Threads, shares: tuple[Share, ...] | None = None
+    ) -> None:
         self._plan, self._executor = plan, executor
+        self._shares = shares  # the rows wanted of each field, if the plan `can_share`
         self._is_live = plan is None or plan.is_live
         self._step = 0
         self._position: Any = None
@@ -98,6 +105,15 @@ class Iterator:
         self._release()  # checking may read the sources, which workers must not be doing too
         self._seek(*state.load(plan, saved))
 
+    async def save(self, directory: Any) -> Awaitable[None]:
+        """For Orbax's v1 API: takes the state now, and returns the work of writing it."""
+        return checkpoints.write(directory, self.get_state())
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        """For Orbax's v1 API: moves to the position that `save` stored."""
+        self.set_state(checkpoints.read(directory))
+        return checkpoints.nothing()
+
     def skip(self, n: int) -> None:
         """Moves past the next `n` items, or to the end. Only a stream's have to be computed."""
         n = arguments.integer("The number to skip", n, 0)
@@ -149,10 +165,12 @@ class Iterator:
             with contextlib.suppress(NoRowsError):
                 plan.digests(0)  # samples the sources now, while no worker is reading them
         run = Run(self._executor, destination)
-        if isinstance(plan, StreamNode):
+        if isinstance(plan, Node):
+            return UnitReader(NodeDraws(plan, self._step), run, finish, self._shares)
+        assert isinstance(plan, StreamNode)
+        if self._shares is None:
             return StreamReader(plan, self._position, run, finish)
-        assert isinstance(plan, Node)
-        return UnitReader(plan, self._step, run, finish)
+        return UnitReader(PlannedDraws(plan, self._position, run), run, finish, self._shares)
 
     def _hand_over(self, item: Any) -> Any:
         """The last work on an item, done on the consumer's thread."""
@@ -201,8 +219,9 @@ class Iterator:
         if self._failed and self._is_live:
             raise ClosedError("The live input has failed and cannot go on. Make a new iterator.")
         if isinstance(self._plan, Node):
-            self._step += self._failed
-            self._counts["failed"] += self._failed
+            passed = self._failed and self._moves_past_errors
+            self._step += passed
+            self._counts["failed"] += passed
             self._at_end = self._step >= self._plan.length
         self._failed = False
         if self._at_end:

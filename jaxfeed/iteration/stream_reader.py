@@ -4,37 +4,82 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from jaxfeed.errors import ClosedError
 from jaxfeed.execution.run import Run
 from jaxfeed.iteration.reader import END, Delivery, Finish
+from jaxfeed.iteration.units import Draw
 from jaxfeed.rows import columns
+from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Tally
 
 
-class StreamReader:
+class _Items:
     """Its positions pair the cursor's with how far any mix has been read."""
+
+    def __init__(self, node: StreamNode, position: Any, run: Run, defers: bool) -> None:
+        inner, reach = position or (None, 0)
+        self.tally = Tally(reach=reach)
+        self._cursor: Cursor = node.open(Pass(run, self.tally, defers=defers), inner)
+
+    def next(self) -> Delivery:
+        """Returns the next item as a table of one."""
+        cursor, tally = self._cursor, self.tally
+        item = cursor.take(1) if cursor.ready(1) else END
+        return item, (cursor.position, tally.reach), tally.drain().counts if tally.counts else None
+
+    def close(self) -> None:
+        self._cursor = Cursor()  # lets go of the windows, and of any generator
+
+
+class StreamReader:
+    """Hands out items that were computed with their windows."""
 
     def __init__(self, node: StreamNode, position: Any, run: Run, finish: Finish) -> None:
         self._run, self._finish = run, finish
         self._is_live = node.is_live
-        inner, reach = position or (None, 0)
-        self._tally = Tally(reach=reach)
-        self._cursor: Cursor = node.open(Pass(run, self._tally), inner)
+        self._items = _Items(node, position, run, defers=False)
 
     def read(self) -> Delivery:
-        cursor, tally, item = self._cursor, self._tally, END
         try:
-            ready = cursor.ready(1)
+            item, position, counts = self._items.next()
         except Exception as error:
-            if not (self._is_live and tally.counts):
+            if not (self._is_live and self._items.tally.counts):
                 raise
-            return END, error, tally.drain().counts  # these rows will never be read again
-        if ready:
-            item = self._finish([columns.leaves(column)[0] for column in cursor.take(1).columns])
-        return item, (cursor.position, tally.reach), tally.drain().counts if tally.counts else None
+            return END, error, self._items.tally.drain().counts  # they will never be read again
+        if item is not END:
+            item = self._finish([columns.leaves(column)[0] for column in item.columns])
+        return item, position, counts
 
     def stop(self) -> None:
         self._run.stop()
 
     def close(self, until: float) -> None:
         self._run.close(until)
-        self._cursor = Cursor()  # lets go of the windows, and of any generator
+        self._items.close()
+
+
+class PlannedDraws:
+    """Plans a stream's items without reading them, for a `UnitReader` to read."""
+
+    def __init__(self, node: StreamNode, position: Any, run: Run) -> None:
+        self._items = _Items(node, position, run, defers=True)
+        self._ended = False
+
+    def __call__(self, count: int) -> Draw | None:
+        if self._ended:
+            return None
+        found: list[Delivery] = []
+        end: Delivery | Exception | None = None
+        try:
+            while len(found) < count and end is None:
+                found.append(self._items.next())
+                end = found.pop() if found[-1][0] is END else None
+        except ClosedError:
+            raise
+        except Exception as error:
+            end = error
+        self._ended = end is not None
+        table = tables.joined([item for item, _, _ in found], np.empty)
+        return Draw(table.read, range(len(found)), [notes[1:] for notes in found], end)

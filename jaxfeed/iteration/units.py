@@ -1,4 +1,4 @@
-"""Reads a random-access plan in units of several items, sized by what they are seen to cost."""
+"""Computes items in units of several items, sized by what they are seen to cost."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import collections
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from jaxfeed.iteration.reader import END, Delivery, Finish
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
+from jaxfeed.shaping.share import Share
 
 # A hand-off between Python threads costs more than a small batch does, so units are coarse.
 _TARGET_SECONDS = 0.008
@@ -34,12 +36,44 @@ class _Unit:
     seconds: float = 0.0
 
 
-class UnitReader:
-    """Yields a node's items from `start` on."""
+class Draw(NamedTuple):
+    """Items to compute as one unit.
 
-    def __init__(self, node: Node, start: int, run: Run, finish: Finish) -> None:
-        self._node, self._run, self._finish = node, run, finish
-        self._next_step = start
+    Attributes:
+        read: Computes the items numbered by a part of `items`.
+        notes: For a stream, the position after each item and what was left out before it.
+        end: The `END` or the error that follows the items.
+    """
+
+    read: Callable[[Request], list[Column]]
+    items: range
+    notes: Sequence[tuple[Any, collections.Counter[str] | None]] = ()
+    end: Delivery | Exception | None = None
+
+
+class NodeDraws:
+    """Draws a node's items from `start` on."""
+
+    def __init__(self, node: Node, start: int) -> None:
+        self._node, self._next = node, start
+
+    def __call__(self, count: int) -> Draw | None:
+        items = range(self._next, min(self._next + count, self._node.length))
+        self._next = items.stop
+        return Draw(self._node.read, items) if items else None
+
+
+class UnitReader:
+    """Computes what `draw` returns when it is asked for so many items, until that is `None`."""
+
+    def __init__(
+        self,
+        draw: Callable[[int], Draw | None],
+        run: Run,
+        finish: Finish,
+        shares: tuple[Share, ...] | None,
+    ) -> None:
+        self._draw, self._run, self._finish, self._shares = draw, run, finish, shares
         self._size = 1
         self._item_bytes = 0
         self._lane: Lane[_Unit] = Lane(run, self)
@@ -66,6 +100,7 @@ class UnitReader:
     def close(self, until: float) -> None:
         self._run.close(until)
         self._ready.clear()
+        self._draw = lambda count: None  # lets go of a stream's windows
 
     def _tune(self, unit: _Unit) -> None:
         """Sizes are powers of two and change reluctantly, so that memory blocks recur."""
@@ -80,19 +115,20 @@ class UnitReader:
         return self._item_bytes * self._size
 
     def next_job(self) -> Callable[[], _Unit] | None:
-        start = self._next_step
-        if start >= self._node.length:
-            return None
-        self._next_step = min(start + self._size, self._node.length)
-        return functools.partial(self._timed, start, self._next_step)
+        draw = self._draw(self._size)
+        return draw and functools.partial(self._timed, draw)
 
-    def _timed(self, start: int, stop: int) -> _Unit:
+    def _timed(self, draw: Draw) -> _Unit:
         began = time.perf_counter()
-        unit = self._compute(start, stop)
+        unit = self._compute(draw, draw.items.start, draw.items.stop) if draw.items else _Unit()
         unit.seconds = time.perf_counter() - began
+        if unit.error is None and isinstance(draw.end, Exception):
+            unit.error = draw.end
+        elif unit.error is None and isinstance(draw.end, tuple):
+            unit.deliveries.append(draw.end)
         return unit
 
-    def _compute(self, start: int, stop: int) -> _Unit:
+    def _compute(self, draw: Draw, start: int, stop: int) -> _Unit:
         allocated = 0
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -101,32 +137,39 @@ class UnitReader:
             allocated += array.nbytes
             return array
 
-        request = Request.of(np.arange(start, stop), self._run.context, allocate=allocate)
+        request = Request.of(
+            np.arange(start, stop), self._run.context, allocate=allocate, shares=self._shares
+        )
         try:
-            found = self._node.read(request)
+            found = draw.read(request)
         except Exception as error:
-            return self._salvage(start, stop, error, request.report.failed_step)
+            return self._salvage(draw, start, stop, error, request.report.failed_step)
         unit = _Unit(nbytes=max(columns.nbytes(found), allocated))
         counts = request.report.by_step()
         items: Any = zip(*map(columns.leaves, found), strict=True)
         try:
             for step, leaves in enumerate(items, start):
-                unit.deliveries.append((self._finish(leaves), None, counts.get(step)))
+                position, before = draw.notes[step] if draw.notes else (None, None)
+                counted = counts.get(step)
+                counted = before + counted if before and counted else before or counted
+                unit.deliveries.append((self._finish(leaves), position, counted))
         except Exception as error:
             unit.error = error
         return unit
 
-    def _salvage(self, start: int, stop: int, error: Exception, failed: int | None) -> _Unit:
+    def _salvage(
+        self, draw: Draw, start: int, stop: int, error: Exception, failed: int | None
+    ) -> _Unit:
         """Returns the items before the failure, so that unit sizes never show in the output."""
         self._run.context.check_open()
         if failed is not None or stop - start == 1:
-            unit = self._compute(start, failed) if failed and failed > start else _Unit()
+            unit = self._compute(draw, start, failed) if failed and failed > start else _Unit()
             unit.error = unit.error or error
             return unit
         middle = (start + stop) // 2
-        unit = self._compute(start, middle)
+        unit = self._compute(draw, start, middle)
         if unit.error is None:
-            rest = self._compute(middle, stop)
+            rest = self._compute(draw, middle, stop)
             if rest.error is None:  # it did not recur, and is still not to be swallowed
                 return _Unit(error=error)
             unit.deliveries += rest.deliveries

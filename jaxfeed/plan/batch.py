@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from jaxfeed.plan import forming
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import INDEX_LIMIT, Request
 from jaxfeed.plan.stage import ENDLESS, Form, Stage
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.shaping.former import Cuts, Former, RowError
+from jaxfeed.shaping.former import Cuts, Former
 from jaxfeed.shaping.options import Padding
 
 _STACK_CURE = 'stack needs batches of one shape: use remainder="drop" or "pad", and a fixed pad_to.'
@@ -74,27 +74,6 @@ def dropped(items: Stage) -> str:
     return "dropped_batches" if items.batch_axes else "dropped_rows"
 
 
-@contextlib.contextmanager
-def blaming(rows: Node, request: Request, what: str) -> Iterator[None]:
-    """Raises the error inside a `RowError`, with a note that names the row."""
-    try:
-        yield
-    except RowError as wrapper:
-        rows.blame(wrapper.error, request, wrapper.row, what)
-        raise wrapper.error from None
-
-
-def formed(
-    former: Former, rows: Node, request: Request, found: Sequence[Column], cuts: Cuts, what: str
-) -> list[Column]:
-    """Returns as batches the columns that `rows` gave for `request`."""
-    with blaming(rows, request, what):
-        batches, truncated = former.form(found, cuts, request.allocate)
-    if truncated.size:
-        request.report.count("truncated_rows", request.step[truncated])
-    return batches
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batch(Unary):
     """Groups consecutive rows. All the batches of a request are gathered in one read."""
@@ -123,31 +102,38 @@ class Batch(Unary):
     def forms(self, start: int, stop: int) -> list[Form]:
         return self._former.forms(self.grouping.heights(self.parent.length, start, stop))
 
-    def upstream(self, request: Request) -> Request:
-        size, numbers = self.grouping.size, request.index.tolist()
-        first, last = numbers[0], max(numbers)
-        if (last + 1) * size > INDEX_LIMIT:
+    @property
+    def can_share(self) -> bool:
+        return forming.can_share(self._former, self.parent)
+
+    def _rows(self, request: Request, index: Array, spread: Callable[[Array], Array]) -> Request:
+        """Returns the request for the rows at `index`. `spread` gives rows their batch's entry."""
+        size = self.grouping.size
+        if ((last := int(request.index.max())) + 1) * size > INDEX_LIMIT:
             raise IndexError(f"Batch {last} lies past row 2**63, the last that can be read.")
-        if numbers == list(range(first, first + len(numbers))):
-            index = np.arange(first * size, (last + 1) * size, dtype=np.int64)
-        else:
-            index = (request.index[:, None] * size + np.arange(size)).ravel()
-        rows = request.but(
+        return request.but(
             index=index,
-            order_epoch=request.order_epoch.repeat(size),
-            random_epoch=request.random_epoch.repeat(size),
-            step=request.step.repeat(size),
+            order_epoch=spread(request.order_epoch),
+            random_epoch=spread(request.random_epoch),
+            step=spread(request.step),
             columns=None,
             lengths=False,
             reach=None if request.reach is None else request.reach * size,
         )
+
+    def upstream(self, request: Request) -> Request:
+        size, numbers = self.grouping.size, request.index.tolist()
+        first, last = numbers[0], max(numbers)
+        if numbers == list(range(first, first + len(numbers))) and last < INDEX_LIMIT // size:
+            index = np.arange(first * size, (last + 1) * size, dtype=np.int64)
+        else:
+            index = (request.index[:, None] * size + np.arange(size)).ravel()
+        rows = self._rows(request, index, lambda per_batch: per_batch.repeat(size))
         if self._tail and last == self.parent.length // size:
             return rows.select(index < self.parent.length)
         return rows
 
     def read(self, request: Request) -> list[Column]:
-        rows = self.upstream(request)
-        found = self.parent.read(rows if self.grouping.padding is None else rows.as_input())
         sizes = np.full(len(request), self.grouping.size)
         if self._tail:
             last = request.index == self.length - 1
@@ -155,8 +141,17 @@ class Batch(Unary):
                 request.report.count(dropped(self.parent), request.step[last], self._tail)
             else:
                 sizes[last] = self._tail
-        cuts = self.grouping.cuts(sizes)
-        return request.answer(formed(self._former, self.parent, rows, found, cuts, self.name))
+        former, cuts = self._former, self.grouping.cuts(sizes)
+        if request.shares is not None:
+
+            def locate(batches: Array, rows: Array) -> Request:
+                index = request.index[batches] * self.grouping.size + rows
+                return self._rows(request, index, lambda per_batch: per_batch[batches])
+
+            return forming.Planned(former, self.parent, cuts, locate, self.name).read(request)
+        rows = self.upstream(request)
+        found = self.parent.read(rows if self.grouping.padding is None else rows.as_input())
+        return request.answer(forming.formed(former, self.parent, rows, found, cuts, self.name))
 
     def origin(self, request: Request) -> str:
         first = self.parent.origin(self.upstream(request).select(slice(1)))

@@ -24,6 +24,7 @@ class Function:
         operation: The method that was given the function.
         declared: The schema from `spec=`.
         seed: Set if the function takes a generator as its second argument.
+        lengths_from: Names the input field, or one for each result, that tells the lengths.
     """
 
     operation: str
@@ -31,12 +32,15 @@ class Function:
     declared: Schema | None
     version: str | None
     seed: int | None = None
+    lengths_from: Any = None
 
     @classmethod
-    def of(cls, operation: str, call: Any, spec: Any, version: Any) -> Function:
+    def of(
+        cls, operation: str, call: Any, spec: Any, version: Any, lengths_from: Any = None
+    ) -> Function:
         arguments.function(operation, call)
         declared = None if spec is None else Schema.of(spec)
-        return cls(operation, call, declared, arguments.version(version))
+        return cls(operation, call, declared, arguments.version(version), None, lengths_from)
 
     def seeded(self, seed: Any) -> Function:
         return dataclasses.replace(self, seed=arguments.integer("seed", seed))

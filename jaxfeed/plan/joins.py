@@ -6,7 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -176,24 +176,42 @@ class Zip(_Join):
 
     @lazy
     def _owners(self) -> list[tuple[int, int]]:
-        """The part that holds each column, and the column's number there."""
-        counts = (len(part.schema.fields) for part in self.parts)
-        return [(part, column) for part, count in enumerate(counts) for column in range(count)]
+        return owners(self.parts)
+
+    def knows_lengths(self, column: int) -> bool:
+        part, own = self._owners[column]
+        return self.parts[part].knows_lengths(own)
 
     def routes(self, request: Request) -> list[Route]:
         return super().routes(self._within_pass(request))
 
     def read(self, request: Request) -> list[Column]:
-        wanted = [self._owners[column] for column in request.wanted(len(self._owners))]
-        found: dict[tuple[int, int], Column] = {}
-        for number, route in enumerate(self.routes(request)):
-            if own := tuple(column for part, column in wanted if part == number):
-                answer = route.parent.read(route.request.but(columns=own))
-                found.update(zip([(number, column) for column in own], answer, strict=True))
-        return [found[owner] for owner in wanted]
+        reads = [part.read for part in self.parts]
+        return read_zipped(self._owners, reads, self._within_pass(request))
 
     def facts(self, reach: int) -> dict[str, Any]:
         return {"structure": self.structure.paths()}
+
+
+def owners(parts: Sequence[Stage]) -> list[tuple[int, int]]:
+    """Returns the part that holds each column of a zip, and the column's number there."""
+    counts = (len(part.schema.fields) for part in parts)
+    return [(part, column) for part, count in enumerate(counts) for column in range(count)]
+
+
+def read_zipped(
+    owners: Sequence[tuple[int, int]],
+    reads: Sequence[Callable[[Request], list[Column]]],
+    request: Request,
+) -> list[Column]:
+    """Asks each part for those of the wanted columns that it holds."""
+    wanted = [owners[column] for column in request.wanted(len(owners))]
+    found: dict[tuple[int, int], Column] = {}
+    for number, read in enumerate(reads):
+        if own := tuple(column for part, column in wanted if part == number):
+            answer = read(request.but(columns=own))
+            found.update(zip([(number, column) for column in own], answer, strict=True))
+    return [found[owner] for owner in wanted]
 
 
 def zipped_length(structure: tree.Structure, lengths: Sequence[Any]) -> Any:

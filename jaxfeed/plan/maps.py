@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from jaxfeed.errors import SpecError
-from jaxfeed.plan import functions
+from jaxfeed.errors import DataError, SpecError
+from jaxfeed.plan import functions, measuring, promises
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Unary, each_row
@@ -18,7 +20,7 @@ from jaxfeed.plan.request import Context, Request
 from jaxfeed.plan.stage import Form, Stage, fixed_forms
 from jaxfeed.rows import collate, columns, leaves
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Schema, Shape, Spec
+from jaxfeed.rows.spec import Array, Schema, Shape, Spec
 
 _SPOT_CHECK_ROWS = 8
 
@@ -57,11 +59,64 @@ class Map(Unary):
         what = str(self.function)
         return self.function.declared or collate.infer(self.parent.probes(self._first_result, what))
 
-    def read(self, request: Request) -> list[Column]:
-        result_of = self._results(request, self.parent.read(request.as_input()))
+    @lazy
+    def tellers(self) -> dict[int, int]:
+        """For each result column whose lengths are promised, the input column that tells them."""
+        if (given := self.function.lengths_from) is None:
+            return {}
+
+        def sample(request: Request) -> tuple[list[Column], list[Column]]:
+            return self.parent.read(request), self._compute(request, self.parent.read(request))
+
+        @functools.cache
+        def samples() -> list[tuple[list[Column], list[Column]]]:
+            return list(itertools.islice(self.probes(sample, str(self.function)), _SPOT_CHECK_ROWS))
+
+        def agrees(result: int, teller: int) -> bool:
+            field = self.parent.schema.fields[teller]
+            return all(
+                promises.told(field, inputs[teller])[0] == columns.lengths(results[result])[0]
+                for inputs, results in samples()
+            )
+
+        return promises.resolve(given, self.parent.schema, self.schema, agrees)
+
+    def knows_lengths(self, column: int) -> bool:
+        if column in self.tellers:
+            return measuring.has_lengths(self.parent, [self.tellers[column]])
+        return measuring.declared_length(self, column) is not None
+
+    def _lengths(self, request: Request, column: int) -> Array:
+        if column not in self.tellers:
+            return np.full(len(request), measuring.declared_length(self, column))
+        field = self.parent.schema.fields[teller := self.tellers[column]]
+        if field.spec.shape:
+            return measuring.lengths(self.parent, request, [teller])[0]
+        sizes = promises.told(field, self.parent.read(request.as_input().but(columns=(teller,)))[0])
+        for row in np.flatnonzero(sizes < 0)[:1].tolist():
+            error = DataError(f"row{field.path} is {sizes[row]}, which is no length. Mend it.")
+            self.blame(error, request, row, str(self.function))
+            raise error
+        return sizes
+
+    def _compute(self, request: Request, inputs: list[Column]) -> list[Column]:
+        result_of = self._results(request, inputs)
         collator = collate.Collator(self.schema, len(request), request.allocate)
         each_row(self, request, str(self.function), lambda row: collator.add(result_of(row)))
-        return request.answer(collator.columns())
+        return collator.columns()
+
+    def read(self, request: Request) -> list[Column]:
+        if request.lengths:
+            wanted = request.wanted(len(self.schema.fields))
+            if all(map(self.knows_lengths, wanted)):
+                return [self._lengths(request, column) for column in wanted]
+        inputs, fields = self.parent.read(request.as_input()), self.parent.schema.fields
+        promised = {n: promises.told(fields[t], inputs[t]) for n, t in self.tellers.items()}
+        found = self._compute(request, inputs)
+        if promised and (broken := promises.first_broken(promised, found, self.schema)):
+            self.blame(broken[1], request, broken[0], str(self.function))
+            raise broken[1]
+        return request.answer(found)
 
 
 class MapBatches(Map):
@@ -148,8 +203,10 @@ class MapColumns(Map):
             error.add_note(f"jaxfeed: in {self.function}, on {len(request)} rows from {first} on.")
             raise
 
-    def _columns(self, request: Request, schema: Schema) -> list[Column]:
-        inputs = self.parent.read(request.as_input())
+    def _compute(self, request: Request, inputs: list[Column]) -> list[Column]:
+        return self._columns(request, self.schema, inputs)
+
+    def _columns(self, request: Request, schema: Schema, inputs: list[Column]) -> list[Column]:
         given = functions.columns_tree(self._given, inputs)
         with self._noting(request):
             values = collate.flatten_row(schema, self.function.call(given))
@@ -180,8 +237,8 @@ class MapColumns(Map):
         with contextlib.closing(Context()) as context:
             try:
                 request = self._first_rows(context)
-                together = self._columns(request, schema)
-                alone = [self._columns(request.select(i), schema) for i in request.index[:, None]]
+                asked = [request, *(request.select(i) for i in request.index[:, None])]
+                together, *alone = [self._columns(a, schema, self.parent.read(a)) for a in asked]
             except Exception:
                 return  # it is raised when its row is due
         apart = [columns.concatenate(parts) for parts in zip(*alone, strict=True)]
@@ -191,9 +248,6 @@ class MapColumns(Map):
                 "the rows that are passed along. For work across rows, call map after batch; "
                 "for randomness, use random_map."
             )
-
-    def read(self, request: Request) -> list[Column]:
-        return request.answer(self._columns(request, self.schema))
 
 
 class WithIndex(Unary):
@@ -207,6 +261,10 @@ class WithIndex(Unary):
 
     def forms(self, start: int, stop: int) -> list[Form]:
         return Stage.forms(self, start, stop)
+
+    def knows_lengths(self, column: int) -> bool:
+        number = self.schema.columns_of(self.parent.schema)[column]
+        return number is not None and self.parent.knows_lengths(number)
 
     def read(self, request: Request) -> list[Column]:
         numbers = self.schema.columns_of(self.parent.schema)

@@ -18,8 +18,14 @@ from jaxfeed.plan.stage import ENDLESS, Form
 ENDLESS_PASSES = 1 << 20
 
 
+class _Range(Unary):
+    @property
+    def can_share(self) -> bool:
+        return self.parent.can_share
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
-class Slice(Unary):
+class Slice(_Range):
     """Items `start`, `start + stride`, ... of the parent's first epoch, up to `stop`.
 
     The bounds are kept as the user gave them, so that they identify the plan whatever its length.
@@ -87,7 +93,7 @@ class Slice(Unary):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Repeat(Unary):
+class Repeat(_Range):
     """`count` passes over a finite parent, each in an epoch of its own."""
 
     name = "repeat"

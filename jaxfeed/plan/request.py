@@ -13,6 +13,7 @@ from jaxfeed.errors import ClosedError
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array
+from jaxfeed.shaping.share import Share
 
 T = TypeVar("T")
 
@@ -93,6 +94,7 @@ class Request:
         step: The item of the outermost plan that each row is for.
         columns: The numbers of the fields wanted, in the order wanted, or `None` for all.
         lengths: Answer with the size of each row's first axis, in place of its values.
+        shares: For batches of a node that `can_share`, the rows wanted of each field.
         allocate: Provides the memory for the answer.
         reach: Bounds the indices of a whole pass, if an endless node has been cut short.
         given: The window that the indices refer to, when a stream runs a node over its rows.
@@ -106,6 +108,7 @@ class Request:
     report: Report
     columns: tuple[int, ...] | None = None
     lengths: bool = False
+    shares: tuple[Share, ...] | None = None
     allocate: Allocate = np.empty
     reach: int | None = None
     given: Any = None
@@ -131,6 +134,16 @@ class Request:
             if name not in changes:
                 changes[name] = getattr(self, name)[rows]
         return self.but(**changes)
+
+    def redirected(self, other: Request, rows: Array) -> Request:
+        """Returns these wishes and steps for as many `rows` of another request."""
+        return self.but(
+            index=other.index[rows],
+            order_epoch=other.order_epoch[rows],
+            random_epoch=other.random_epoch[rows],
+            reach=other.reach,
+            given=other.given,
+        )
 
     def as_input(self) -> Request:
         """Returns the request for these rows whole, for a node that computes others from them."""

@@ -82,6 +82,15 @@ class Stage:
         """Bounds how many items of each parent the first `reach` items depend on."""
         return [reach] * len(self.parents)
 
+    def knows_lengths(self, column: int) -> bool:
+        """Whether a request for a field's lengths is answered without reading or computing it."""
+        return bool(self.parents) and all(parent.knows_lengths(column) for parent in self.parents)
+
+    @property
+    def can_share(self) -> bool:
+        """Whether the items are batches of which one host's rows can be computed alone."""
+        return False
+
     def varies(self) -> bool:
         """Whether some source gives other values when it is read again. It is slow to find out."""
         return any(parent.varies() for parent in self.parents)

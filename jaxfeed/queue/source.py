@@ -14,8 +14,9 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
 from jaxfeed.shaping.former import Former, RowError
 from jaxfeed.streams import sequence
-from jaxfeed.streams.cursor import Cursor, Pass, Table
+from jaxfeed.streams.cursor import Cursor, Pass
 from jaxfeed.streams.live import Live
+from jaxfeed.streams.tables import Items, Table
 
 
 def as_columns(rows: list[Any]) -> list[Column]:
@@ -48,7 +49,7 @@ class Rows(Live):
     def _checked(self, rows: list[Any]) -> Table:
         found = as_columns(rows)
         try:
-            if self.former.padding.overlong == "error" and self.former.has_limits:
+            if self.former.padding.overlong == "error" and self.former.limited:
                 self.former.overlong(self.former.measure(found), refuse=True)
         except RowError as wrapper:
             wrapper.error.add_note(f"jaxfeed: it is still in the queue, behind {wrapper.row} rows.")
@@ -80,7 +81,7 @@ class _ThenErrorCursor(Cursor):
             raise self._buffer.error
         return ready
 
-    def take(self, count: int) -> Table:
+    def take(self, count: int) -> Items:
         self.position = 0
         return self._batches.take(count)
 

@@ -52,6 +52,18 @@ def take(column: Column, index: Array, allocate: Allocate = np.empty) -> Column:
     return gather(column, index, allocate((len(index), *column.shape[1:]), _held_as(column.dtype)))
 
 
+def read(
+    stored: Sequence[Column],
+    index: Array,
+    wanted: Sequence[int] | None,
+    only_lengths: bool,
+    allocate: Allocate,
+) -> list[Column]:
+    """Returns a copy, or the lengths, of some rows of the numbered columns, or of all."""
+    chosen = stored if wanted is None else [stored[number] for number in wanted]
+    return [lengths(c, index) if only_lengths else take(c, index, allocate) for c in chosen]
+
+
 def copy_runs(source: Array, starts: Array, out: Array, places: Array, sizes: Array) -> None:
     """Copies `sizes[i]` entries of axis 0 from `starts[i]` to `places[i]`. All must be in range."""
     raw = source.dtype == out.dtype and not out.dtype.hasobject and source.flags.c_contiguous

@@ -189,6 +189,14 @@ class Schema:
 
         return Schema.of(grown(self.field_tree()))
 
+    def find(self, name: Any, option: str) -> int:
+        """Returns the number of the field with a key, a position or a path; a bare leaf's is ""."""
+        spelled = (tree.subscript(name), f".{name}", name)
+        for number, field in enumerate(self.fields):
+            if field.path in spelled:
+                return number
+        raise SpecError(f"{option} is {name!r}, but the rows are {self.structure}. Name a field.")
+
     def columns_of(self, other: Schema) -> list[int | None]:
         """Returns where each of these fields is in `other`, or `None` if it is not there."""
         numbers = {field.path: number for number, field in enumerate(other.fields)}

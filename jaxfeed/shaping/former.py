@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from jaxfeed.rows.spec import Array, Field, Schema, Shape, Spec
 from jaxfeed.shaping import options, rules
 from jaxfeed.shaping.options import Padding
 from jaxfeed.shaping.rules import FirstShapes, Rule
+from jaxfeed.shaping.share import Share
 
 
 class RowError(Exception):
@@ -35,12 +37,14 @@ class Cuts:
         heights: The rows that each batch has, which is more if it is filled with zero rows.
         order: The rows in the order taken, if that is not their own.
         widths: Each batch's width, if it is not simply the smallest that fits.
+        longest: By field, each batch's greatest size on each axis, if other rows than these count.
     """
 
     sizes: Array
     heights: Array
     order: Array | None = None
     widths: Array | None = None
+    longest: dict[int, Array] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def edges(self) -> Array:
@@ -52,6 +56,15 @@ class Cuts:
 
     def ordered(self, per_row: Array) -> Array:
         return per_row if self.order is None else per_row[self.order]
+
+    def shared(self, share: Share) -> tuple[Cuts, Array]:
+        """Returns the cuts of a share of each batch, and its rows, counted through the batches."""
+        rows = {height: share.rows(height) for height in set(self.heights.tolist())}
+        mine = [rows[height] for height in self.heights.tolist()]
+        real = [own[: own.searchsorted(size)] for own, size in zip(mine, self.sizes, strict=True)]
+        sizes, heights = (np.array(list(map(len, each))) for each in (real, mine))
+        places = np.concatenate(real) + np.repeat(self.edges[:-1], sizes)
+        return Cuts(sizes, heights, None, self.widths, self.longest), places
 
     def places(self, starts: Array, strides: Array | int) -> Array:
         """Returns where each row goes, given where each batch starts and how far its rows lie."""
@@ -72,6 +85,12 @@ class Former:
     Args:
         padding: `None` for plain batches.
         cure: What to do about a row whose shape differs where it may not.
+
+    Attributes:
+        inputs: For each field of a batch, the field of the rows that it comes from, or -1.
+        limited: The padded fields that a row can be too long for.
+        to_longest: The fields that are padded to the longest in the batch.
+        sized_by_batch: Those, and the fields that take one of the widths.
     """
 
     def __init__(
@@ -89,10 +108,35 @@ class Former:
         else:
             self.rules = rules.padded(schema, padding, functools.cache(first_shapes))
             self._cure = "To pad it, give that field a shape of its own in pad_to, or a spec=."
-        self.has_limits = any(
-            r.axis is not None and any(n is not None for n in r.target or ()) for r in self.rules
-        )
+        padded = {
+            n: rule.target or () for n, rule in enumerate(self.rules) if rule.axis is not None
+        }
+        self.pads = bool(padded)
+        self.limited = [n for n, target in padded.items() if set(target) - {None}]
+        self.to_longest = [n for n, target in padded.items() if None in target]
+        self.sized_by_batch = [n for n in padded if n in self.to_longest or self.rules[n].bucketed]
         self._tags = [field.tag for field in self.schema(None).fields]
+        self.inputs: list[int] = [number for number, _ in self._tags]
+
+    def for_shares(self, shares: Sequence[Share], axis: int) -> Former:
+        """Returns the former of stacks whose batches hold only a share of their rows."""
+        former = copy.copy(self)
+        former.rules = [
+            dataclasses.replace(rule, target=share.narrowed(rule.target or (), axis))
+            for rule, share in zip(self.rules, shares, strict=True)
+        ]
+        return former
+
+    def trailing(self, number: int) -> Shape:
+        """Returns the sizes that every row of a padded field has after its first axis."""
+        rule = self.rules[number]
+        target = rule.target or ()
+        declared = rule.field.spec.shape or (None,) * (len(target) + 1)
+        return tuple(target[n] if n in rule.exact else size for n, size in enumerate(declared))[1:]
+
+    def no_rows(self, number: int) -> Column:
+        rule = self.rules[number]
+        return columns.empty(Spec(rule.target, rule.field.spec.dtype))
 
     def schema(self, rows: int | None, width: int | None = None) -> Schema:
         """Returns the schema of batches of `rows` rows; `None` leaves that, or the width, free."""
@@ -116,11 +160,14 @@ class Former:
         widths = self.padding.widths or (None,)
         return [self.form_of(rows, width) for rows in heights for width in widths]
 
-    def measure(self, found: Sequence[Column]) -> list[Array | None]:
+    def measure(self, found: Sequence[Column | None]) -> list[Array | None]:
         """Returns the shape of each row of each padded field, having checked the other axes."""
         measured: list[Array | None] = []
         for rule, column in zip(self.rules, found, strict=True):
             assert rule.target is not None
+            if column is None:
+                measured.append(None)
+                continue
             plain = rule.axis is None and isinstance(column, np.ndarray)
             if not (plain and columns.row_shape(column, 0) == rule.target):
                 self._check_exact(rule, column)
@@ -142,7 +189,11 @@ class Former:
         found: list[tuple[Array, SpecError]] = []
         for rule, shapes in zip(self.rules, measured, strict=True):
             for axis, limit in enumerate(() if shapes is None else rule.target or ()):
-                if limit is not None and shapes is not None and shapes[:, axis].max() > limit:
+                if (
+                    limit is not None
+                    and shapes is not None
+                    and shapes[:, axis].max(initial=0) > limit
+                ):
                     option = "the last width" if rule.bucketed else "pad_to"
                     rows = np.flatnonzero(shapes[:, axis] > limit)
                     size = int(shapes[rows[0], axis])
@@ -162,28 +213,42 @@ class Former:
         needed: Array = np.minimum(functools.reduce(np.maximum, lengths), self.padding.widths[-1])
         return needed
 
+    def fitted(self, cuts: Cuts, measured: Sequence[Array | None]) -> Cuts:
+        """Returns the cuts with the widths and the longest sizes that these rows give them."""
+        widths, longest = cuts.widths, dict(cuts.longest)
+        if self.padding.widths and widths is None:
+            choices = np.array(self.padding.widths)
+            widths = choices[choices.searchsorted(_longest(self.bucket_lengths(measured), cuts))]
+        for number in self.to_longest:
+            if number not in longest and (shapes := measured[number]) is not None:
+                longest[number] = _longest(shapes, cuts)
+        return Cuts(cuts.sizes, cuts.heights, cuts.order, widths, longest)
+
     def form(
         self,
-        found: Sequence[Column],
+        found: Sequence[Column | None],
         cuts: Cuts,
         allocate: Allocate,
         measured: Sequence[Array | None] | None = None,
+        wanted: Sequence[int] | None = None,
     ) -> Formed:
-        """Returns the batches. Raises `RowError` for the first row that cannot be put in one."""
+        """Returns the batches. Raises `RowError` for the first row that cannot be put in one.
+
+        If only the numbered fields are `wanted`, the columns that they do not need may be `None`.
+        """
         measured = self.measure(found) if measured is None else measured
         truncated = self.overlong(measured, refuse=self.padding.overlong != "truncate")
-        if self.padding.widths and cuts.widths is None:
-            longest = _longest(self.bucket_lengths(measured), cuts)
-            widths = np.array(self.padding.widths)
-            cuts.widths = widths[np.searchsorted(widths, longest)]
+        cuts = self.fitted(cuts, measured) if self.sized_by_batch else cuts
         made: dict[Any, Column] = {}
         for number, (rule, column) in enumerate(zip(self.rules, found, strict=True)):
+            if column is None:
+                continue
             if (shapes := measured[number]) is None:
                 assert rule.target is not None
                 dense = columns.as_dense(column, tuple(size or 0 for size in rule.target))
                 made[number, ""] = _stacked(dense, cuts, rule.fill, allocate)
                 continue
-            targets = self._targets(rule, shapes, cuts)
+            targets = self._targets(number, cuts)
             made[number, ""] = _padded(column, shapes, targets, rule, cuts, allocate)
             if self.padding.lengths:
                 assert rule.axis is not None and rule.target is not None
@@ -191,19 +256,21 @@ class Former:
                 lengths = lengths if limit is None else np.minimum(lengths, limit)
                 made[number, "_length"] = _stacked(lengths, cuts, 0, allocate)
         if self._valid:
-            made[-1, "valid"] = _stacked(np.ones(len(found[0]), bool), cuts, False, allocate)
-        return Formed([made[tag] for tag in self._tags], truncated)
+            made[-1, "valid"] = _stacked(np.ones(cuts.edges[-1], bool), cuts, False, allocate)
+        tags = self._tags if wanted is None else [self._tags[number] for number in wanted]
+        return Formed([made[tag] for tag in tags], truncated)
 
-    def _targets(self, rule: Rule, shapes: Array, cuts: Cuts) -> Array:
+    def _targets(self, number: int, cuts: Cuts) -> Array:
         """Returns the padded shape of a row of each batch."""
-        targets = np.empty((len(cuts.sizes), shapes.shape[1]), np.int64)
+        rule = self.rules[number]
+        targets = np.empty((len(cuts.sizes), len(rule.target or ())), np.int64)
         multiple = self.padding.pad_multiple
         for axis, size in enumerate(rule.target or ()):
             if cuts.widths is not None and rule.bucketed and axis == rule.axis:
                 targets[:, axis] = cuts.widths
             elif size is None:
                 step = multiple if axis == rule.axis else 1
-                targets[:, axis] = -(-_longest(shapes[:, axis], cuts) // step) * step
+                targets[:, axis] = -(-cuts.longest[number][:, axis] // step) * step
             else:
                 targets[:, axis] = size
         return targets

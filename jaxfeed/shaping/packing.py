@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.errors import SpecError
+from jaxfeed.errors import DataError, SpecError
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.ragged import Ragged
@@ -32,10 +33,39 @@ class Pieces(NamedTuple):
     size: Array
 
 
-class Packed(NamedTuple):
-    columns: list[Column]
-    first_examples: Array  # of each packed row
-    left_out: dict[str, Array]  # examples, by the name that they are counted under
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where the examples of a window go.
+
+    Attributes:
+        sizes: The length of each example in each field.
+    """
+
+    pieces: Pieces
+    rows: int
+    sizes: Array
+
+    @functools.cached_property
+    def _by_row(self) -> Ragged:
+        counts = np.bincount(self.pieces.row, minlength=self.rows)
+        order = np.argsort(self.pieces.row, kind="stable")
+        return ragged.unchecked(order, ragged.offsets_of(counts))
+
+    @property
+    def first_examples(self) -> Array:
+        """The example that each packed row starts with."""
+        found: Array = self.pieces.example[self.pieces.segment == 1]
+        return found
+
+    def of_rows(self, rows: Array) -> tuple[Layout, Array, Array]:
+        """Returns the layout of some rows, its examples, and the first row to need each."""
+        chosen = columns.take(self._by_row, rows)
+        assert isinstance(chosen, Ragged)
+        pieces = Pieces(*(part[chosen.values] for part in self.pieces))
+        needed, first, example = np.unique(pieces.example, return_index=True, return_inverse=True)
+        row = np.repeat(np.arange(len(rows)), chosen.lengths)
+        own = Layout(pieces._replace(example=example, row=row), len(rows), self.sizes[needed])
+        return own, needed, row[first]
 
 
 class Packer:
@@ -85,17 +115,27 @@ class Packer:
             )
         return arguments.integer("pack's length", length, 1)
 
-    def pack(self, found: Sequence[Column], allocate: Allocate) -> Packed:
-        """Raises `RowError` for the first example that cannot be packed."""
-        examples = [self._as_ragged(*pair) for pair in enumerate(found)]
-        sizes = np.stack([column.lengths for column in examples], axis=1)
+    def plan(self, sizes: Array) -> tuple[Layout, dict[str, Array]]:
+        """Returns the layout, and the examples that it loses, by the name they are counted under.
+
+        Raises `RowError` for the first example that cannot be packed, as `write` does.
+        """
         left_out = {"empty_rows": np.flatnonzero(~sizes.any(axis=1))}
         pieces = self._cut(sizes) if self._split else self._fit(sizes, left_out)
-        rows, first = np.unique(pieces.row, return_index=True)
+        return Layout(pieces, int(pieces.row.max(initial=-1)) + 1, sizes), left_out
+
+    def write(self, found: Sequence[Column], layout: Layout, allocate: Allocate) -> list[Column]:
         made: dict[Any, Column] = {}
-        for number, column in enumerate(examples):
-            made |= self._write(number, column, pieces, len(rows), allocate)
-        return Packed([made[f.tag] for f in self.schema.fields], pieces.example[first], left_out)
+        for number, column in enumerate(found):
+            examples, planned = self._as_ragged(number, column), layout.sizes[:, number]
+            for row in np.flatnonzero(examples.lengths != planned)[:1].tolist():
+                message = (
+                    f"row{self._fields[number].path} has length {examples.lengths[row]}, but had "
+                    f"{planned[row]} a moment ago. Leave the data unchanged while it is read."
+                )
+                raise RowError(row, DataError(message))  # the copy does not check bounds
+            made |= self._write(number, examples, layout.pieces, layout.rows, allocate)
+        return [made[field.tag] for field in self.schema.fields]
 
     def _as_ragged(self, number: int, column: Column) -> Ragged:
         field = self._fields[number]

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 from jaxfeed import arguments
 from jaxfeed.errors import SpecError
-from jaxfeed.rows import tree
 from jaxfeed.rows.spec import Field, Schema, Shape
 from jaxfeed.shaping import options
 from jaxfeed.shaping.options import Padding
@@ -114,14 +113,7 @@ def _bucketed(
         found = [n for n in candidates if targets[n][0] is None or len(candidates) == 1]
     else:
         names = padding.by if isinstance(padding.by, list | tuple) else [padding.by]
-        found = []
-        for name in names:
-            spelled = {tree.subscript(name), f".{name}", name}
-            found += [n for n, path in enumerate(paths) if path in spelled]
-        if len(found) < len(names):
-            raise SpecError(
-                f"by is {padding.by!r}, but the rows are {schema.structure}. Name a field."
-            )
+        found = [schema.find(name, "by") for name in names]
     if not found:
         raise SpecError(
             f"No field of {schema.structure} is left to take the widths: each is a scalar or has "

@@ -100,6 +100,9 @@ class ArrayFiles(Node):
                 out[where] = rows[index[where]]
         return out
 
+    def knows_lengths(self, column: int) -> bool:
+        return True
+
     def origin(self, request: Request) -> str:
         (number,), (row,) = self._locate(request.index)
         return f"row {row} of {self.shards[number].file.path!r}"

@@ -153,6 +153,9 @@ class Cached(Node):
     def read(self, request: Request) -> list[Column]:
         return [self.stored[number].read(request) for number in request.wanted(len(self.stored))]
 
+    def knows_lengths(self, column: int) -> bool:
+        return True
+
     def origin(self, request: Request) -> str:
         return f"row {request.index[0]} of the cache {str(self.folder)!r}"
 

@@ -74,10 +74,11 @@ class Arrays(_InMemory):
         return self.described
 
     def read(self, request: Request) -> list[Column]:
-        wanted = [self.stored[number] for number in request.wanted(len(self.stored))]
-        if request.lengths:
-            return [columns.lengths(column, request.index) for column in wanted]
-        return [columns.take(column, request.index, request.allocate) for column in wanted]
+        wishes = request.columns, request.lengths, request.allocate
+        return columns.read(self.stored, request.index, *wishes)
+
+    def knows_lengths(self, column: int) -> bool:
+        return True
 
     def facts(self, reach: int) -> dict[str, Any]:
         return {"lengths": self.length, "data": sample.fingerprint(self, rows=16)}

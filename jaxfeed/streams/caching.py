@@ -23,6 +23,7 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Field, dtype_name
 from jaxfeed.sources import cache
 from jaxfeed.sources.paths import Path
+from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Pass, Tally
 from jaxfeed.streams.stage import open_cursor
 from jaxfeed.streams.windows import FREE_WINDOW
@@ -77,7 +78,7 @@ def _write(plan: Stage, folder: pathlib.Path) -> None:
         writers = [_Writer(f, folder / str(n), stack) for n, f in enumerate(schema.fields)]
         cursor = open_cursor(plan, Pass(run, Tally()), None)
         while ready := cursor.ready(FREE_WINDOW):
-            for writer, column in zip(writers, cursor.take(ready).columns, strict=True):
+            for writer, column in zip(writers, tables.values(cursor.take(ready)), strict=True):
                 writer.add(column)
             rows += ready
     manifest = {

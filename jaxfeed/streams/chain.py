@@ -15,7 +15,9 @@ from jaxfeed.plan.request import Context, Report, Request
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
-from jaxfeed.streams.cursor import Pass, Table
+from jaxfeed.streams import tables
+from jaxfeed.streams.cursor import Pass
+from jaxfeed.streams.tables import Deferred, Items, Table
 
 
 @dataclasses.dataclass
@@ -27,9 +29,10 @@ class Window:
         origins: For each row, the row of the chain's input that it came from.
         describe: Names a row of the chain's input.
         is_cut_short: An error follows these rows, so they are not the stream's last.
+        defers: The stage may leave its output unread.
     """
 
-    columns: list[Column]
+    items: Items
     identities: Array
     origins: Array
     describe: Callable[[int], str]
@@ -37,9 +40,15 @@ class Window:
     order_epoch: int = 0
     random_epoch: int = 0
     is_cut_short: bool = False
+    defers: bool = False
 
     def __post_init__(self) -> None:
         self.everything = np.arange(len(self.origins))
+
+    @property
+    def columns(self) -> list[Column]:
+        """The rows' values, for a stage that `needs_values` or does not defer."""
+        return tables.values(self.items)
 
     def request(self, context: Context, **options: Any) -> Request:
         """Returns the request for all the rows. A row's step is its origin."""
@@ -57,7 +66,7 @@ class Window:
 
 
 class Output(NamedTuple):
-    columns: list[Column]
+    items: Items
     sources: Array | None  # the input row behind each output row, unless they are one to one
 
 
@@ -67,13 +76,16 @@ class Fusable(Protocol):
     is_row_wise: bool
     is_cheap: bool
 
+    @property
+    def needs_values(self) -> bool: ...
+
     def apply(self, request: Request, window: Window) -> Output: ...
 
 
 class Computed(NamedTuple):
     """A window's output, up to its first error."""
 
-    table: Table
+    table: Items
     counts: collections.Counter[str]
     error: Exception | None = None
 
@@ -95,7 +107,7 @@ class Chain:
         return all(stage.one_to_one for stage in self.stages)
 
     def compute(
-        self, within: Pass, number: int, rows: range, table: Table | None, error: Exception | None
+        self, within: Pass, number: int, rows: range, table: Items | None, error: Exception | None
     ) -> Computed:
         """Returns the output of window `number`.
 
@@ -123,7 +135,7 @@ class Chain:
         return best._replace(error=error)
 
     def _run(
-        self, within: Pass, number: int, rows: range, table: Table | None, report: Report, cut: bool
+        self, within: Pass, number: int, rows: range, table: Items | None, report: Report, cut: bool
     ) -> Computed:
         context, final = within.run.context, within.run.destination.empty
         # The last stage that copies rows writes them where they are wanted.
@@ -132,11 +144,16 @@ class Chain:
         epochs = within.order_epoch, within.random_epoch
         order, random = (np.full(len(rows), epoch) for epoch in epochs)
         source = Request(origins + rows.start, order, random, origins, context, report)
-        if table is None:
-            assert isinstance(self.base, Node)
-            found = self.base.read(source.but(allocate=final if writer < 0 else context.scratch))
+        found: Items
+        if table is not None:
+            found = table.cut(0, len(rows))
         else:
-            found = table.cut(0, len(rows)).columns
+            assert isinstance(self.base, Node)
+            if within.defers:
+                found = Deferred.rows_of(self.base, source)
+            else:
+                allocate = final if writer < 0 else context.scratch
+                found = Table(self.base.read(source.but(allocate=allocate)))
 
         def describe(row: int) -> str:
             return describe_row(self.base, source.select(np.array([row])))
@@ -144,19 +161,22 @@ class Chain:
         identities = source.index
         for place, stage in enumerate(self.stages):
             if len(origins) == 0:
-                found = []
+                found = Table([])
                 break
-            window = Window(found, identities, origins, describe, number, *epochs, cut)
-            allocate = final if place >= writer else context.scratch
-            found, sources = stage.apply(
-                window.request(context, report=report, allocate=allocate), window
+            window = Window(
+                found, identities, origins, describe, number, *epochs, cut, within.defers
             )
+            allocate = final if place >= writer and not within.defers else context.scratch
+            request = window.request(context, report=report, allocate=allocate)
+            if isinstance(found, Deferred) and stage.needs_values:
+                window.items = Table(found.read(request.as_input()))
+            found, sources = stage.apply(request, window)
             if sources is not None:
                 identities, origins = identities[sources], origins[sources]
                 if stage.repeats_rows:
                     turn = np.arange(len(sources)) - np.searchsorted(sources, sources)
                     identities = randomness.fold(identities.view(np.uint64), turn).view(np.int64)
-        return Computed(Table(found), report.total())
+        return Computed(found, report.total())
 
 
 def describe_row(base: Stage, request: Request) -> str:

@@ -4,31 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 from jaxfeed.execution.run import Run
 from jaxfeed.plan.stage import Stage
-from jaxfeed.rows import columns
-from jaxfeed.rows.columns import Allocate, Column
-
-
-@dataclasses.dataclass(slots=True)
-class Table:
-    """Consecutive items of a stream."""
-
-    columns: list[Column]
-
-    def __len__(self) -> int:
-        return len(self.columns[0]) if self.columns else 0
-
-    def cut(self, start: int, stop: int) -> Table:
-        return Table([columns.cut(column, start, stop) for column in self.columns])
-
-    @classmethod
-    def joined(cls, tables: Sequence[Table], allocate: Allocate) -> Table:
-        parts = zip(*(table.columns for table in tables), strict=True)
-        return cls([columns.concatenate(column, allocate) for column in parts])
+from jaxfeed.streams.tables import Items
 
 
 @dataclasses.dataclass
@@ -58,6 +38,7 @@ class Pass:
 
     Attributes:
         sampling: Only a few first items are wanted, to learn their spec. Live inputs keep them.
+        defers: Items are handed on unread wherever a stage can do without their values.
     """
 
     run: Run
@@ -65,6 +46,7 @@ class Pass:
     order_epoch: int = 0
     random_epoch: int = 0
     sampling: bool = False
+    defers: bool = False
 
     def but(self, **changes: Any) -> Pass:
         return dataclasses.replace(self, **changes)
@@ -87,7 +69,7 @@ class Cursor:
         """
         raise NotImplementedError
 
-    def take(self, count: int) -> Table:
+    def take(self, count: int) -> Items:
         """Returns the next items. `count` is at least 1, and at most what `ready` just returned."""
         raise NotImplementedError
 

@@ -10,13 +10,16 @@ import numpy as np
 
 from jaxfeed.errors import ClosedError, DataError
 from jaxfeed.plan import joins, mixing
+from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import groups
 from jaxfeed.plan.stage import ENDLESS
-from jaxfeed.rows import columns, tree
+from jaxfeed.rows import tree
 from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.streams.cursor import Cursor, Pass, Table
+from jaxfeed.streams import tables
+from jaxfeed.streams.cursor import Cursor, Pass
 from jaxfeed.streams.sequence import Join
 from jaxfeed.streams.stage import open_cursor
+from jaxfeed.streams.tables import Items
 
 _TURNS_AT_ONCE = 1024
 
@@ -40,17 +43,14 @@ def _ready_early(cursor: Cursor | None, wanted: int) -> int:
         return 0
 
 
-def _take_in_turn(turns: Array, parts: Sequence[Cursor | None], within: Pass) -> Table:
-    tables, places = [], []
+def _take_in_turn(turns: Array, parts: Sequence[Cursor | None], within: Pass) -> Items:
+    taken, places = [], []
     for number, rows in groups(turns):
         part = parts[number]
         assert part is not None
-        tables.append(part.take(len(rows)))
+        taken.append(part.take(len(rows)))
         places.append(rows)
-    if len(tables) == 1:
-        return tables[0]
-    found = zip(*(table.columns for table in tables), strict=True)
-    return Table([columns.scatter(each, places, within.run.destination.empty) for each in found])
+    return tables.scattered(taken, places, within.run.destination.empty)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,7 +108,7 @@ class _MixCursor(Cursor):
         self._within.tally.counts.update(unmixed_rows=sum(n - used[p] for p, n in unread.items()))
         return 0
 
-    def take(self, count: int) -> Table:
+    def take(self, count: int) -> Items:
         table = _take_in_turn(self._turns[:count], self._parts, self._within)
         self._row += count
         self._turns, self._ranks = self._turns[count:], self._ranks[count:]
@@ -137,6 +137,14 @@ class Zip(Join):
     def find_length(self) -> Any:
         return joins.zipped_length(self.structure, [part.length for part in self.parts])
 
+    @lazy
+    def owners(self) -> list[tuple[int, int]]:
+        return joins.owners(self.parts)
+
+    def knows_lengths(self, column: int) -> bool:
+        part, own = self.owners[column]
+        return self.parts[part].knows_lengths(own)
+
     def open(self, within: Pass, position: Any) -> Cursor:
         return _ZipCursor(self, within, position)
 
@@ -162,10 +170,11 @@ class _ZipCursor(Cursor):
                     )
         return min(counts)
 
-    def take(self, count: int) -> Table:
-        found = [column for part in self._parts for column in part.take(count).columns]
+    def take(self, count: int) -> Items:
+        found = [part.take(count) for part in self._parts]
         self.position = [part.position for part in self._parts]
-        return Table(found)
+        node = self._node
+        return tables.zipped(found, lambda: node.owners)
 
     def laps(self) -> int:
         return min(part.laps() for part in self._parts)
@@ -232,7 +241,7 @@ class _InterleaveCursor(Cursor):
     def _cursors(self) -> list[Cursor | None]:
         return [slot and slot[1] for slot in self._slots]
 
-    def take(self, count: int) -> Table:
+    def take(self, count: int) -> Items:
         table = _take_in_turn(self._turns[:count], self._cursors(), self._within)
         self._drawn = (self._drawn + count) % self._node.block_length
         self._turn = (int(self._turns[count - 1]) + (self._drawn == 0)) % len(self._slots)

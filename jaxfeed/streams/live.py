@@ -17,8 +17,9 @@ from jaxfeed.plan.request import Context
 from jaxfeed.plan.stage import NoRowsError
 from jaxfeed.rows import collate
 from jaxfeed.rows.spec import Schema
-from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Table
+from jaxfeed.streams.cursor import Cursor, Pass, StreamNode
 from jaxfeed.streams.stage import DEFAULT_WINDOW
+from jaxfeed.streams.tables import Table
 
 
 class Tap(Protocol):

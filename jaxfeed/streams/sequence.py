@@ -10,8 +10,9 @@ from typing import Any
 from jaxfeed.plan import joins, ranges
 from jaxfeed.plan.stage import ENDLESS, Form, Stage
 from jaxfeed.rows.spec import Schema
-from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Table
+from jaxfeed.streams.cursor import Cursor, Pass, StreamNode
 from jaxfeed.streams.stage import open_cursor
+from jaxfeed.streams.tables import Items
 
 
 def total(lengths: Sequence[Any]) -> Any:
@@ -41,7 +42,7 @@ class _InTurn(Cursor):
             self._part = self._open_part(self._number, None) if self._number < self._count else None
         return 0
 
-    def take(self, count: int) -> Table:
+    def take(self, count: int) -> Items:
         assert self._part is not None
         table = self._part.take(count)
         self.position = (self._number, self._part.position)
@@ -93,6 +94,10 @@ class Unary(StreamNode):
     @property
     def parents(self) -> Sequence[Stage]:
         return (self.parent,)
+
+    @property
+    def can_share(self) -> bool:
+        return self.parent.can_share
 
     def forms(self, start: int, stop: int) -> list[Form]:
         return self.parent.forms(0, ENDLESS)
@@ -162,7 +167,7 @@ class _SliceCursor(Cursor):
         left = self._bounds.stop - self._passed
         return left and min(self._parent.ready(min(wanted, left)), left)
 
-    def take(self, count: int) -> Table:
+    def take(self, count: int) -> Items:
         table = self._parent.take(count)
         self._passed += count
         self.position = (self._passed, self._parent.position)

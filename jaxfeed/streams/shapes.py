@@ -3,28 +3,41 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 
-from jaxfeed.plan import batch, randomness
+from jaxfeed.plan import batch, forming, measuring, randomness
 from jaxfeed.plan.batch import Grouping
 from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.stage import Form
 from jaxfeed.rows import columns
-from jaxfeed.rows.spec import Schema
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.shaping import options
 from jaxfeed.shaping.buckets import Buckets
-from jaxfeed.shaping.former import Former
+from jaxfeed.shaping.former import Cuts, Former
 from jaxfeed.shaping.options import Padding
-from jaxfeed.shaping.packing import Packer
+from jaxfeed.shaping.packing import Layout, Packer
 from jaxfeed.streams import transforms
 from jaxfeed.streams.chain import Output, Window
 from jaxfeed.streams.stage import WindowStage
+from jaxfeed.streams.tables import Deferred, Table
 from jaxfeed.streams.windows import FREE_WINDOW
 
-_NOTHING = Output([], np.empty(0, np.int64))
+_NOTHING = Output(Table([]), np.empty(0, np.int64))
+
+
+def _measured(
+    former: Former, rows: Node, request: Request, window: Window, numbers: list[int]
+) -> list[Array | None]:
+    """Returns the shapes of the window's rows: at least those of the numbered fields."""
+    if isinstance(window.items, Table):
+        return former.measure(window.columns)
+    return measuring.shapes(former, rows, request, numbers)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,11 +51,17 @@ class DropOverlong(WindowStage):
     def _former(self) -> Former:
         return Former(self.schema, self.padding, self.inlet.first_shapes)
 
+    @property
+    def needs_values(self) -> bool:
+        return not measuring.has_shapes(self._former, self.parent, self._former.limited)
+
     def apply(self, request: Request, window: Window) -> Output:
-        with batch.blaming(self.inlet, request, "padding"):
-            dropped = self._former.overlong(self._former.measure(window.columns), refuse=False)
+        former = self._former
+        with forming.blaming(self.inlet, request, "padding"):
+            measured = _measured(former, self.inlet, request, window, former.limited)
+            dropped = former.overlong(measured, refuse=False)
         if not dropped.size:
-            return Output(window.columns, None)
+            return Output(window.items, None)
         request.report.count("dropped_rows", request.step[dropped])
         return transforms.selected(request, window, np.delete(window.everything, dropped))
 
@@ -63,6 +82,31 @@ class _Batching(WindowStage):
     @lazy
     def batch_axes(self) -> int:
         return self.parent.batch_axes + 1
+
+    @lazy
+    def can_share(self) -> bool:
+        return forming.can_share(self.former, self.parent)
+
+    @property
+    def needs_values(self) -> bool:
+        return not self.can_share
+
+    def _deferred(self, rows: Request, window: Window, cuts: Cuts) -> Deferred:
+        """Returns the batches that `cuts` makes of the window, to be formed when they are read."""
+
+        def read(request: Request) -> list[Column]:
+            chosen = request.index
+
+            def locate(batches: Array, within: Array) -> Request:
+                places = cuts.edges[chosen[batches]] + within
+                places = places if cuts.order is None else cuts.order[places]
+                return request.select(batches).redirected(rows, places)
+
+            widths = None if cuts.widths is None else cuts.widths[chosen]
+            own = Cuts(cuts.sizes[chosen], cuts.heights[chosen], None, widths)
+            return forming.Planned(self.former, self.inlet, own, locate, self.name).read(request)
+
+        return Deferred.of(read, len(cuts.sizes), window.items)
 
     def _remainder(self, request: Request, window: Window) -> str:
         """Returns the fate of the rows past the last whole batch, counting those that are lost."""
@@ -101,10 +145,11 @@ class Batch(_Batching):
             return _NOTHING
         starts = np.arange(0, count, size)
         cuts = self.grouping.cuts(np.minimum(count - starts, size))
+        if window.defers and self.can_share:
+            return Output(self._deferred(request, window, cuts), starts)
         found = [columns.cut(column, 0, count) for column in window.columns]
-        return Output(
-            batch.formed(self.former, self.inlet, request, found, cuts, self.name), starts
-        )
+        batches = forming.formed(self.former, self.inlet, request, found, cuts, self.name)
+        return Output(Table(batches), starts)
 
     def facts(self, reach: int) -> dict[str, Any]:
         return self.grouping.facts()
@@ -149,16 +194,20 @@ class Bucket(_Batching):
 
     def apply(self, request: Request, window: Window) -> Output:
         former, noise = self.former, window.noise(randomness.key(self.name, self.seed))
-        with batch.blaming(self.inlet, request, self.name):
-            measured = former.measure(window.columns)
+        with forming.blaming(self.inlet, request, self.name):
+            measured = _measured(former, self.inlet, request, window, former.sized_by_batch)
             cuts = self.buckets.cut(
                 former.bucket_lengths(measured), noise, self._remainder(request, window)
             )
             if not len(cuts.sizes):
                 return _NOTHING
+            firsts = cuts.ordered(window.everything)[cuts.edges[:-1]]
+            if window.defers and self.can_share:
+                former.overlong(measured, refuse=former.padding.overlong != "truncate")
+                return Output(self._deferred(request, window, cuts), firsts)
             batches, truncated = former.form(window.columns, cuts, request.allocate, measured)
         request.report.count("truncated_rows", request.step[truncated])
-        return Output(batches, cuts.ordered(window.everything)[cuts.edges[:-1]])
+        return Output(Table(batches), firsts)
 
     def facts(self, reach: int) -> dict[str, Any]:
         by = options.canonical(self.grouping.padding and self.grouping.padding.by)
@@ -193,12 +242,38 @@ class Pack(WindowStage):
     def find_schema(self) -> Schema:
         return self._packer.schema
 
+    @property
+    def needs_values(self) -> bool:
+        return not measuring.has_lengths(self.parent, range(len(self.parent.schema.fields)))
+
+    def knows_lengths(self, column: int) -> bool:
+        return True
+
     def apply(self, request: Request, window: Window) -> Output:
-        with batch.blaming(self.inlet, request, self.name):
-            packed, first_examples, left_out = self._packer.pack(window.columns, request.allocate)
+        packer = self._packer
+        with forming.blaming(self.inlet, request, self.name):
+            sizes = measuring.lengths(self.inlet, request, range(len(packer.capacity)))
+            layout, left_out = packer.plan(np.stack(sizes, axis=1))
+            packed = (
+                Deferred.of(
+                    functools.partial(self._read, request, layout), layout.rows, window.items
+                )
+                if window.defers
+                else Table(packer.write(window.columns, layout, request.allocate))
+            )
         for name, examples in left_out.items():
             request.report.count(name, request.step[examples])
-        return Output(packed, first_examples)
+        return Output(packed, layout.first_examples)
+
+    def _read(self, examples: Request, layout: Layout, request: Request) -> list[Column]:
+        """Reads just the examples that lie in the requested rows, and packs them."""
+        if request.lengths:
+            wanted = request.wanted(len(self.schema.fields))
+            return [np.full(len(request), measuring.declared_length(self, n)) for n in wanted]
+        own, needed, first_rows = layout.of_rows(request.index)
+        asked = request.select(first_rows).redirected(examples, needed).as_input()
+        with forming.blaming(self.inlet, asked, self.name):
+            return request.answer(self._packer.write(self.inlet.read(asked), own, request.allocate))
 
     def facts(self, reach: int) -> dict[str, Any]:
         return {

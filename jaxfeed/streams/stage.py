@@ -15,11 +15,12 @@ from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Context, Request
 from jaxfeed.plan.stage import ENDLESS, Form, Stage
-from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Chain, Output, Window, describe_row
-from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Table, Tally
+from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Tally
+from jaxfeed.streams.tables import Items, Table
 from jaxfeed.streams.windows import WindowCursor
 
 DEFAULT_WINDOW = 4096  # it decides the output of shuffle and pack: never change it
@@ -57,6 +58,14 @@ class WindowStage(StreamNode):
     def window_rows(self) -> int | None:
         """The size of window that the stage needs, or `None` if any will do."""
         return None
+
+    @property
+    def needs_values(self) -> bool:
+        """Whether `apply` must be given rows that have been read, even in a pass that defers."""
+        return True
+
+    def knows_lengths(self, column: int) -> bool:
+        return self.needs_values or self.parent.knows_lengths(column)
 
     def apply(self, request: Request, window: Window) -> Output:
         """Computes the output. `request` asks `self.inlet` for all of the window's rows."""
@@ -108,9 +117,16 @@ class Inlet(Node):
 
     def read(self, request: Request) -> list[Column]:
         window: Window = request.given
-        if request.index is window.everything:
+        if request.index is window.everything and isinstance(window.items, Table):
             return request.answer(window.columns)
-        return request.answer([columns.take(column, request.index) for column in window.columns])
+        return window.items.read(request)
+
+    def knows_lengths(self, column: int) -> bool:
+        return self.source.knows_lengths(column)
+
+    @property
+    def can_share(self) -> bool:
+        return self.source.can_share
 
     def identities(self, request: Request) -> Array:
         identities: Array = request.given.identities[request.index]
@@ -122,16 +138,17 @@ class Inlet(Node):
 
     def first_items(self, context: Context, most: int, count: int) -> Iterator[Request]:
         run = Run(Threads(0))
+        within = Pass(run, Tally(), sampling=True, defers=not self.source.is_live)
         try:
-            cursor = open_cursor(self.source, Pass(run, Tally(), sampling=True), None)
+            cursor = open_cursor(self.source, within, None)
             for start in range(0, most, count):
-                tables: list[Table] = []
-                while (left := count - sum(map(len, tables))) and (ready := cursor.ready(left)):
-                    tables.append(cursor.take(min(ready, left)))
-                if not tables:
+                taken: list[Items] = []
+                while (left := count - sum(map(len, taken))) and (ready := cursor.ready(left)):
+                    taken.append(cursor.take(min(ready, left)))
+                if not taken:
                     return
-                found = Table.joined(tables, np.empty).columns
-                rows = np.arange(start, start + len(found[0]))
+                found = tables.joined(taken, np.empty)
+                rows = np.arange(start, start + len(found))
                 yield Window(found, rows, rows, self._describe).request(context)
         finally:
             run.close(lifetime.deadline())

@@ -17,14 +17,15 @@ from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import each_row
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.stage import ENDLESS, Form, NoRowsError
-from jaxfeed.rows import collate, columns
+from jaxfeed.rows import collate
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.streams.chain import Output, Window
 from jaxfeed.streams.stage import WindowStage
+from jaxfeed.streams.tables import Deferred, Table
 
 
 def selected(request: Request, window: Window, rows: Array) -> Output:
-    return Output([columns.take(column, rows, request.allocate) for column in window.columns], rows)
+    return Output(window.items.picked(rows, request.allocate), rows)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,6 +37,7 @@ class Map(WindowStage):
     kind: type[maps.Map]
 
     one_to_one = True
+    needs_values = False
 
     @lazy
     def _node(self) -> maps.Map:
@@ -55,8 +57,13 @@ class Map(WindowStage):
     def forms(self, start: int, stop: int) -> list[Form]:
         return self._node.forms(start, stop)
 
+    def knows_lengths(self, column: int) -> bool:
+        return self._node.knows_lengths(column)
+
     def apply(self, request: Request, window: Window) -> Output:
-        return Output(self._node.read(request), None)
+        if window.defers:
+            return Output(Deferred.rows_of(self._node, request, window.items), None)
+        return Output(Table(self._node.read(request)), None)
 
     def facts(self, reach: int) -> dict[str, Any]:
         return self.function.facts()
@@ -144,7 +151,7 @@ class FlatMap(_Calling):
                 sources.append(row)
 
         each_row(self.inlet, request, str(self.function), visit)
-        return Output(collator.columns(), np.array(sources, np.int64))
+        return Output(Table(collator.columns()), np.array(sources, np.int64))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -153,7 +160,7 @@ class Shuffle(WindowStage):
     seed: int
     window: int
 
-    is_row_wise = False
+    is_row_wise = needs_values = False
 
     @property
     def window_rows(self) -> int:

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from jaxfeed.errors import ClosedError, DataError
 from jaxfeed.execution.run import Lane
 from jaxfeed.plan.stage import ENDLESS
-from jaxfeed.rows import columns
+from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Chain, Computed
-from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Table, Tally
+from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Tally
+from jaxfeed.streams.tables import Items
 
 FREE_WINDOW = 256  # rows, where the size does not show in the output. Stored positions count in it.
 _START: Any = (0, 0, None)
@@ -49,7 +50,7 @@ class WindowCursor(Cursor):
         if isinstance(base, StreamNode):
             self._input = base.open(within.but(tally=self._input_tally), inner)
         self._before = inner
-        self._gathered: list[Table] = []
+        self._gathered: list[Items] = []
         self._input_ended = False
 
         cheap = self._input is not None and all(stage.is_cheap for stage in chain.stages)
@@ -71,7 +72,7 @@ class WindowCursor(Cursor):
             self._enter(window)
         return self._length - self._offset
 
-    def take(self, count: int) -> Table:
+    def take(self, count: int) -> Items:
         window, start = self._window, self._offset
         assert window is not None
         self._offset += count
@@ -109,7 +110,7 @@ class WindowCursor(Cursor):
                 "filtered out or dropped, so no row would ever come. Check the filter."
             )
         if self._error is None:
-            self._nbytes = max(columns.nbytes(table.columns), self._nbytes // 2)
+            self._nbytes = max(table.nbytes(), self._nbytes // 2)
             # Each job ahead makes us wait for its input, so get there in steps.
             self._lane.look_ahead(2)
 
@@ -139,7 +140,7 @@ class WindowCursor(Cursor):
         chain, within = self._chain, self._within
         return lambda: _Loaded(*head, chain.compute(within, number, rows, table, error))
 
-    def _gather(self, source: Cursor, size: int) -> tuple[Table, Exception | None]:
+    def _gather(self, source: Cursor, size: int) -> tuple[Items, Exception | None]:
         """Returns the next `size` rows of the input, or those before its end or its error."""
         error = None
         try:
@@ -151,6 +152,6 @@ class WindowCursor(Cursor):
             raise
         except Exception as raised:
             error = raised
-        table = Table.joined(self._gathered, self._within.run.destination.empty)
+        table = tables.joined(self._gathered, self._within.run.destination.empty)
         self._gathered = []
         return table, error

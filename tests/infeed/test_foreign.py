@@ -128,14 +128,6 @@ def test_there_is_no_state_but_there_is_skip():
         assert (next(feed)[0], feed.step) == (3, 4)
 
 
-def test_several_hosts_must_say_that_a_live_input_is_whole(monkeypatch):
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    for local in (None, True):
-        with pytest.raises(jf.SpecError, match="local=False"):
-            jf.Infeed([np.zeros(8)], local=local)
-    assert len(list(jf.Infeed([np.zeros(8)], local=False))) == 1
-
-
 def test_an_empty_input():
     feed = jf.Infeed([])
     assert feed.specs == [] and list(feed) == []

@@ -1,0 +1,36 @@
+"""An iterator's state as a file in an Orbax checkpoint, which is the same under both its APIs."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from jaxfeed.errors import StateError
+
+FILE = "iterator.json"
+
+
+def read(directory: Any) -> Any:
+    path = directory / FILE
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        cause = "is missing, so no jaxfeed iterator was saved under that name"
+    except ValueError as error:
+        cause = f"was cut short or altered ({error})"
+    raise StateError(f"{str(path)!r} {cause}. Use another checkpoint, or start the data afresh.")
+
+
+async def write(directory: Any, state: dict[str, Any]) -> None:
+    """Writes the state, on the first process only, once Orbax has made the directory."""
+    import asyncio
+
+    from orbax.checkpoint import v1
+
+    if v1.multihost.is_primary_host(0):
+        path = await directory.await_creation() / FILE
+        await asyncio.to_thread(path.write_text, json.dumps(state))
+
+
+async def nothing() -> None:
+    """The background work of a load, which has none."""

@@ -1,0 +1,150 @@
+"""Consecutive items of a stream: as columns, or as references that are read when they are needed.
+
+References let every host plan all of a window, and then read only the rows that it keeps.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from jaxfeed.plan import joins
+from jaxfeed.plan.node import Node, groups
+from jaxfeed.plan.request import Request
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.spec import Array
+
+Read: TypeAlias = Callable[[Request], list[Column]]
+_PLAN_BYTES_PER_ROW = 64
+
+
+@dataclasses.dataclass(slots=True)
+class Table:
+    """Items that have been read."""
+
+    columns: list[Column]
+
+    def __len__(self) -> int:
+        return len(self.columns[0]) if self.columns else 0
+
+    def cut(self, start: int, stop: int) -> Table:
+        return Table([columns.cut(column, start, stop) for column in self.columns])
+
+    def picked(self, rows: Array, allocate: Allocate) -> Table:
+        return Table([columns.take(column, rows, allocate) for column in self.columns])
+
+    def read(self, request: Request) -> list[Column]:
+        return columns.read(
+            self.columns, request.index, request.columns, request.lengths, request.allocate
+        )
+
+    def nbytes(self) -> int:
+        return columns.nbytes(self.columns)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Recipe:
+    read: Read
+    inputs: Sequence[Items]  # what `read` keeps alive
+
+    def nbytes(self) -> int:
+        return sum(table.nbytes() for table in self.inputs)
+
+
+@dataclasses.dataclass(slots=True)
+class Deferred:
+    """Item `i` is item `index[i]` of `sources[which[i]]`."""
+
+    sources: Sequence[Table | _Recipe]
+    which: Array
+    index: Array
+
+    @classmethod
+    def of(cls, read: Read, count: int, *inputs: Items) -> Deferred:
+        return cls([_Recipe(read, inputs)], np.zeros(count, np.int64), np.arange(count))
+
+    @classmethod
+    def rows_of(cls, node: Node, rows: Request, *inputs: Items) -> Deferred:
+        """Returns the rows that `node` would give for the request `rows`."""
+
+        def read(request: Request) -> list[Column]:
+            return node.read(request.redirected(rows, request.index))
+
+        return cls.of(read, len(rows), *inputs)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def cut(self, start: int, stop: int) -> Deferred:
+        return Deferred(self.sources, self.which[start:stop], self.index[start:stop])
+
+    def picked(self, rows: Array, allocate: Allocate) -> Deferred:
+        return Deferred(self.sources, self.which[rows], self.index[rows])
+
+    def read(self, request: Request) -> list[Column]:
+        index, found = self.index[request.index], list(groups(self.which[request.index]))
+        if len(found) == 1:
+            return self.sources[found[0][0]].read(request.but(index=index))
+        scratch = request.context.scratch
+        answers = [
+            self.sources[number].read(request.select(rows, index=index[rows], allocate=scratch))
+            for number, rows in found
+        ]
+        places = [rows for _, rows in found]
+        return [columns.scatter(c, places, request.allocate) for c in zip(*answers, strict=True)]
+
+    def nbytes(self) -> int:
+        return len(self) * _PLAN_BYTES_PER_ROW + sum(source.nbytes() for source in self.sources)
+
+
+Items: TypeAlias = Table | Deferred
+
+
+def values(items: Items) -> list[Column]:
+    """Returns the columns of items that are known to have been read."""
+    assert isinstance(items, Table)
+    return items.columns
+
+
+def _all_read(parts: Sequence[Items]) -> bool:
+    return all(isinstance(part, Table) for part in parts)
+
+
+def joined(parts: Sequence[Items], allocate: Allocate) -> Items:
+    """Returns the items of all parts, in order."""
+    if _all_read(parts):
+        found = zip(*map(values, parts), strict=True)
+        return Table([columns.concatenate(column, allocate) for column in found])
+    sources: dict[int, tuple[int, Table | _Recipe]] = {}
+    which, index = [], []
+    for part in parts:
+        if isinstance(part, Table):
+            part = Deferred([part], np.zeros(len(part), np.int64), np.arange(len(part)))
+        numbers = [sources.setdefault(id(s), (len(sources), s))[0] for s in part.sources]
+        which.append(np.array(numbers)[part.which])
+        index.append(part.index)
+    return Deferred([s for _, s in sources.values()], np.concatenate(which), np.concatenate(index))
+
+
+def scattered(parts: Sequence[Items], places: Sequence[Array], allocate: Allocate) -> Items:
+    """Returns the items of all parts, each part's at its places."""
+    if len(parts) == 1:
+        return parts[0]
+    if _all_read(parts):
+        found = zip(*map(values, parts), strict=True)
+        return Table([columns.scatter(column, places, allocate) for column in found])
+    return joined(parts, allocate).picked(np.argsort(np.concatenate(places)), allocate)
+
+
+def zipped(parts: Sequence[Items], owners: Callable[[], Sequence[tuple[int, int]]]) -> Items:
+    """Returns the parts side by side. `owners` gives `joins.owners` of their stages."""
+    if _all_read(parts):
+        return Table([column for part in parts for column in values(part)])
+    reads = [part.read for part in parts]
+    return Deferred.of(
+        lambda asked: joins.read_zipped(owners(), reads, asked), len(parts[0]), *parts
+    )

@@ -1,0 +1,243 @@
+"""What `test_hosts.py` runs under `jax.distributed`. Each host writes its findings as JSON."""
+
+import itertools
+import json
+import pathlib
+import sys
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.experimental.layout import Format, Layout
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxfeed as jf
+from tests.support import Recorded, described, plain
+
+
+def documents(n, seed):
+    sizes = np.clip(np.random.default_rng(seed).lognormal(2.5, 0.8, n).astype(int), 1, 64)
+    offsets = np.cumsum([0, *sizes])
+    return jf.from_arrays({"tokens": jf.Ragged(np.arange(offsets[-1], dtype="i4") + seed, offsets)})
+
+
+def mixed_and_packed():
+    parts = [documents(300, seed).shuffle(seed).repeat() for seed in (1, 2)]
+    parts[1] = parts[1].filter(lambda row: len(row["tokens"]) % 5)
+    return jf.mix(parts, [3, 1]).pack(64, window=100).batch(8).take(12)
+
+
+def bucketed():
+    return documents(640, 3).shuffle(0).bucket([6, 10, 16, 24, 40, 64], 8, window=320)
+
+
+def grid(rows=16):
+    tokens = np.arange(rows * 8, dtype="i4").reshape(rows, 8)
+    return {"tokens": tokens, "label": np.arange(rows, dtype="i4"), "weight": np.ones(rows, "f4")}
+
+
+def gathered(batch):
+    return plain(multihost_utils.process_allgather(batch, tiled=True))
+
+
+def over(*spec, shape=(-1,), order=None):
+    devices = np.array(jax.devices())[order or slice(None)].reshape(shape)
+    return NamedSharding(Mesh(devices, ("data", "model")[: len(shape)]), P(*spec))
+
+
+def failure(action):
+    try:
+        action()
+    except Exception as error:
+        return f"{type(error).__name__}: {described(error)}"
+
+
+def shards_are_right(batch, expected):
+    pairs = zip(jax.tree.leaves(batch), jax.tree.leaves(expected), strict=True)
+    return all(
+        found.shape == whole.shape and np.array_equal(shard.data, whole[shard.index])
+        for found, whole in pairs
+        for shard in found.addressable_shards
+    )
+
+
+def save(folder):
+    import orbax.checkpoint as ocp
+
+    from jaxfeed.orbax import Save
+
+    with jf.Infeed(mixed_and_packed()) as feed, ocp.CheckpointManager(folder / "v0") as manager:
+        batches = [gathered(batch) for batch in itertools.islice(feed, 7)]
+        state = feed.get_state()
+        manager.save(7, args=ocp.args.Composite(data=Save(feed)))
+        saving = ocp.v1.save_checkpointables_async(folder / "v1", {"data": feed})
+        batches += map(gathered, feed)
+        saving.result()
+    if jax.process_index() == 0:
+        (folder / "state.json").write_text(json.dumps(state))
+    return {"batches": batches, "state": state}
+
+
+def resume(folder):
+    with jf.Infeed(mixed_and_packed()) as feed:
+        feed.set_state(json.loads((folder / "state.json").read_text()))
+        return list(map(gathered, feed))
+
+
+def resume_with_orbax(folder):
+    import orbax.checkpoint as ocp
+
+    from jaxfeed.orbax import Restore
+
+    with jf.Infeed(mixed_and_packed()) as feed, ocp.CheckpointManager(folder / "v0") as manager:
+        manager.restore(7, args=ocp.args.Composite(data=Restore(feed)))
+        first = list(map(gathered, feed))
+        ocp.v1.load_checkpointables(folder / "v1", {"data": feed})
+        return [first, list(map(gathered, feed))]
+
+
+def evaluate(folder):
+    total = jax.jit(lambda b: (b["valid"].sum(), (b["x"] * b["valid"]).sum()))
+    path = folder / f"three-{jax.process_index()}" / "rows.npy"
+    path.parent.mkdir()
+    np.save(path, np.array([5, 6, 7]))
+    source, found = Recorded(1003), {}
+    for name, rows in {"many": jf.from_source(source), "few": jf.read_npy(path)}.items():
+        with jf.Infeed(jf.zip({"x": rows}).batch(32, "pad")) as feed:
+            sums = [(plain(total(batch)), batch["x"].shape) for batch in feed]
+        count, value = np.sum([pair for pair, _ in sums], axis=0).tolist()
+        found[name] = [len(sums), count, value, list({shape for _, shape in sums})]
+    return found | {"reads": len(source.reads)}
+
+
+def buckets(folder):
+    traced = []
+    step = jax.jit(lambda batch: traced.append(1) or batch["tokens"].sum())
+    with jf.Infeed(bucketed()) as feed:
+        steps = [(batch["tokens"].shape, int(step(batch))) for batch in feed]
+    return {"steps": steps, "compilations": len(traced)}
+
+
+def meshes(folder):
+    """Four hosts with two devices each."""
+    shardings = {
+        "model axis across hosts": over("data", shape=(2, 4)),
+        "every host on the model axis": over("data", shape=(2, 4), order=[0, 2, 4, 6, 1, 3, 5, 7]),
+        "any order": over("data", order=[5, 0, 3, 6, 1, 7, 2, 4]),
+        "replicated": over(),
+        "two of the hosts": over("data", order=[2, 3, 4, 5]),
+        "by field": {
+            "tokens": over("data", "model", shape=(2, 4)),
+            "label": over(("data", "model"), shape=(2, 4)),
+            "weight": over(shape=(2, 4)),
+        },
+    }
+    found = {}
+    for name, sharding in shardings.items():
+        size = 2 if "model" in name else 8  # fewer rows than hosts
+        source, arrays = Recorded(16), grid()
+        rows = jf.from_source(source, jf.Spec((), "i8"), version=1)
+        spec = {key: jf.Spec(value.shape[1:], value.dtype) for key, value in arrays.items()}
+        plan = rows.map(lambda i, a=arrays: {k: v[i] for k, v in a.items()}, spec=spec).batch(size)
+        with jf.Infeed(plan, sharding) as feed:
+            batches, reads = list(feed), sorted(source.reads)
+        right = all(itertools.starmap(shards_are_right, zip(batches, plan, strict=True)))
+        found[name] = {"right": right, "reads": reads}
+    return found
+
+
+def forms(folder):
+    rows = jf.from_arrays(grid(32) | {"name": list(map(str, range(32)))})
+    sharding = dict.fromkeys(grid(), over("data")) | {"name": jf.HOST}
+    found = {}
+    for name, plan in {"shared": rows.batch(8), "whole": rows.batch(8).map(dict)}.items():
+        with jf.Infeed(plan, sharding) as feed:
+            found[name] = [plain(next(feed)["name"]), feed.specs[0]["name"].shape]
+    plan = jf.from_arrays(grid(32)).batch(8).stack(2)
+    with jf.Infeed(plan) as feed:
+        found["stacks"] = all(itertools.starmap(shards_are_right, zip(feed, plan, strict=True)))
+    plan = jf.from_arrays(grid()["tokens"]).batch(8)
+    layout = Format(Layout(major_to_minor=(1, 0)), over("data"))
+    with jf.Infeed(plan, layout, on_device=lambda x, key: x - x.min(), seed=0) as feed:
+        jax.jit(lambda x: x).lower(feed.specs[0]).compile()
+        found["on_device"] = gathered(list(feed)[1])
+    return found
+
+
+def live(folder):
+    sharding, host = over("data", shape=(2, 4)), jax.process_index()
+    index, count = jf.host_shard(sharding)
+    own = [np.arange(4).reshape(count, -1)[index] + 10 * n for n in range(3 + index)]
+    found = {"shard": [index, count], "default shard": jf.host_shard()}
+    with jf.Infeed(own, sharding, local=True) as feed:
+        found["shape"] = feed.specs[0].shape
+        found["local"] = list(map(gathered, feed))
+        found["dropped"] = feed.stats()["dropped_batches"]
+    generated = jf.from_generator(lambda: range(index * 10, index * 10 + 4)).batch(2)
+    found["generator"] = list(map(gathered, jf.Infeed(generated, sharding, local=True)))
+    found["whole"] = list(map(gathered, jf.Infeed([np.arange(8)] * 2, local=False)))
+    found["one empty"] = list(jf.Infeed([np.arange(2)] * (host != 2), local=True))
+
+    def breaking():
+        yield np.arange(2)
+        yield np.arange(2) * (1 // int(host != 1))
+
+    short = [np.arange(4), np.arange(2 if host == 3 else 4)]
+    return found | {
+        "unsaid": failure(lambda: jf.Infeed(own)),
+        "on a plan": failure(lambda: jf.Infeed(bucketed(), local=True)),
+        "not whole": failure(lambda: list(jf.Infeed([np.arange(8) + host], local=False))),
+        "not replicas": failure(lambda: list(jf.Infeed([own[0] + host], sharding, local=True))),
+        "failing": failure(lambda: list(jf.Infeed(breaking(), local=True))),
+        "short": failure(lambda: list(jf.Infeed(short, local=True))),
+    }
+
+
+def differences(folder):
+    odd, rows = jax.process_index() == 2, jf.arange(64)
+    path = folder / f"files-{jax.process_index()}" / f"{'b' if odd else 'a'}.npy"
+    path.parent.mkdir()
+    np.save(path, np.arange(64))
+
+    def skipping():
+        feed = jf.Infeed(rows.batch(8))
+        feed.skip(1 + odd)
+        next(feed)
+
+    def restoring(odd):
+        feed = jf.Infeed(rows.shuffle(int(odd)).batch(8))
+        feed.set_state(iter(rows.shuffle(0).batch(8)).get_state())
+        next(feed)
+
+    def failing():
+        feed = jf.Infeed(rows.map(lambda i: 1 // int(i != 12)).batch(8))
+        next(feed)
+        return [failure(lambda: next(feed)) is not None for _ in range(2)] + [feed.step]
+
+    return {
+        "seed": failure(lambda: next(jf.Infeed(rows.shuffle(int(odd)).batch(8)))),
+        "files": failure(lambda: next(jf.Infeed(jf.read_npy(path).batch(8)))),
+        "values": failure(lambda: next(jf.Infeed(jf.from_arrays(np.arange(8) + odd).batch(8)))),
+        "empty": failure(lambda: next(jf.Infeed(jf.arange(0 if odd else 8).batch(8)))),
+        "sharding": failure(lambda: next(jf.Infeed(rows.batch(8), over() if odd else None))),
+        "step": failure(skipping),
+        "state": failure(lambda: restoring(odd)),
+        "state on host 0": failure(lambda: restoring(jax.process_index() == 0)),
+        "failing": failing(),
+    }
+
+
+def absent(folder):
+    if jax.process_index():
+        return None
+    return failure(lambda: next(jf.Infeed(jf.arange(8).batch(8), timeout=0.5)))
+
+
+if __name__ == "__main__":
+    folder, names, devices, *place = sys.argv[1:]
+    address, hosts, host = (flag.partition("=")[2] for flag in place)
+    jax.config.update("jax_num_cpu_devices", int(devices))
+    jax.distributed.initialize(address, int(hosts), int(host), coordinator_bind_address=address)
+    findings = {name: globals()[name](pathlib.Path(folder)) for name in names.split(",")}
+    pathlib.Path(folder, f"{hosts}-{host}.json").write_text(json.dumps(findings))

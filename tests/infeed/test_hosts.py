@@ -1,0 +1,125 @@
+"""Real `jax.distributed` processes on loopback. `on_each_host.py` is what they run."""
+
+import json
+
+import numpy as np
+import pytest
+
+import jaxfeed as jf
+from tests.infeed import on_each_host
+from tests.support import listed, run_python
+
+
+def run(folder, hosts, devices, names):
+    script = "tests/infeed/on_each_host.py"
+    done = run_python(
+        "scripts/launch.py", f"--processes={hosts}", "--", script, folder, names, devices
+    )
+    assert done.returncode == 0, done.stderr
+    found = [json.loads((folder / f"{hosts}-{host}.json").read_text()) for host in range(hosts)]
+    return {name: [each[name] for each in found] for name in names.split(",")}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("hosts")
+
+
+@pytest.fixture(scope="module")
+def four(folder):
+    return run(folder, 4, 2, "save,evaluate,buckets,meshes,forms,live,differences,absent")
+
+
+def test_a_mixed_packed_run_resumes_on_any_number_of_hosts(four, folder):
+    unbroken = listed(on_each_host.mixed_and_packed())
+    state = four["save"][0]["state"]
+    assert four["save"] == [{"batches": unbroken, "state": state}] * 4
+    assert len(json.dumps(state)) < 1000
+    assert on_each_host.resume(folder) == unbroken[7:]
+    assert on_each_host.resume_with_orbax(folder) == [unbroken[7:]] * 2
+    assert run(folder, 2, 4, "resume_with_orbax")["resume_with_orbax"] == [[unbroken[7:]] * 2] * 2
+    assert run(folder, 8, 1, "resume")["resume"] == [unbroken[7:]] * 8
+
+
+def test_an_evaluation_is_exact_in_one_shape(four):
+    for found in four["evaluate"]:
+        assert found["many"] == [32, 1003, sum(range(1003)), [[32]]]
+        assert found["few"] == [1, 3, 18, [[32]]]
+        assert found["reads"] <= 1.1 * 1003 / 4
+
+
+def test_hosts_agree_on_each_buckets_shape(four):
+    expected = [[list(b["tokens"].shape), b["tokens"].sum()] for b in on_each_host.bucketed()]
+    assert four["buckets"] == [{"steps": expected, "compilations": 6}] * 4
+
+
+def test_any_mesh_gets_its_rows_and_each_is_read_once(four):
+    everything = list(range(16))
+    for host, found in enumerate(four["meshes"]):
+        assert all(each["right"] for each in found.values())
+        assert found["model axis across hosts"]["reads"] == everything[host // 2 :: 2]
+        places = [[5, 0, 3, 6, 1, 7, 2, 4].index(device) for device in (2 * host, 2 * host + 1)]
+        assert found["any order"]["reads"] == [row for row in everything if row % 8 in places]
+        for name in ("replicated", "by field", "every host on the model axis"):
+            assert found[name]["reads"] == everything
+
+
+def test_host_fields_stacks_and_work_on_the_device(four):
+    for host, found in enumerate(four["forms"]):
+        assert found["shared"] == found["whole"] == [[str(2 * host), str(2 * host + 1)], [2]]
+        assert found["stacks"]
+        assert found["on_device"] == np.arange(64).reshape(8, 8).tolist()
+
+
+def test_live_inputs_end_together(four):
+    for host, found in enumerate(four["live"]):
+        assert found["shard"] == [host // 2, 2] and found["default shard"] == [host, 4]
+        assert found["local"] == [[n, n + 1, n + 2, n + 3] for n in (0, 10, 20)]
+        assert found["shape"] == [4] and found["dropped"] == host // 2
+        assert found["generator"] == [[0, 1, 10, 11], [2, 3, 12, 13]]
+        assert found["whole"] == [list(range(8))] * 2 and found["one empty"] == []
+
+
+@pytest.mark.parametrize(
+    ("group", "name", "words"),
+    [
+        ("live", "unsaid", "Pass local=True"),
+        ("live", "on a plan", "is for live inputs"),
+        ("live", "not whole", "values of batch, which each must supply whole"),
+        ("live", "not replicas", "of which they hold part 0 of 2"),
+        ("live", "short", "must supply the same shapes"),
+        ("differences", "seed", 'the "seeds" digest (a seed)'),
+        ("differences", "seed", "on hosts 0, 1, 3, but"),
+        ("differences", "files", '"files" digest'),
+        ("differences", "values", '"data" digest'),
+        ("differences", "empty", '"lengths" digest'),
+        ("differences", "sharding", "the sharding of batch"),
+        ("differences", "step", "the step: 1 on hosts 0, 1, 3, but 2 on host 2"),
+        ("differences", "state", '"seeds" digest differs'),
+        ("differences", "state on host 0", '"seeds" digest differs'),
+    ],
+)
+def test_every_host_names_the_difference(four, group, name, words):
+    for found in four[group]:
+        assert words in found[name]
+
+
+def test_a_failing_live_input_stops_every_host(four):
+    errors = [found["failing"] for found in four["live"]]
+    assert errors.pop(1).startswith("ZeroDivisionError")
+    assert all("failed on host 1" in error for error in errors)
+
+
+def test_a_host_does_not_move_past_an_error_alone(four):
+    assert four["differences"][2]["failing"] == [True, True, 1]
+
+
+def test_waiting_for_absent_hosts_ends(four):
+    assert four["absent"][0].startswith("TimeoutError: hosts 1, 2, 3 did not start")
+
+
+def test_one_host_has_every_row():
+    assert (
+        jf.host_shard() == jf.host_shard({"x": on_each_host.over("data"), "s": jf.HOST}) == (0, 1)
+    )
+    assert len(list(jf.Infeed([np.zeros(8)], local=True))) == 1
