@@ -17,10 +17,10 @@ import subprocess
 import sys
 
 from absl import app, flags
-from bench import device, fixed, variable
+from bench import device, fixed, hosts, variable
 from bench.cells import Figures, Workload
 
-WORKLOADS = fixed.WORKLOADS | variable.WORKLOADS | device.WORKLOADS
+WORKLOADS = fixed.WORKLOADS | variable.WORKLOADS | hosts.WORKLOADS | device.WORKLOADS
 
 _WORKLOADS = flags.DEFINE_list("workloads", list(WORKLOADS), "The workloads to run.")
 _LIBRARIES = flags.DEFINE_list("libraries", None, "Run only these, such as jaxfeed,limit.")

@@ -17,6 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Bounds the search of first-fit packing. It decides which examples share a row: never change it.
 _MOST_OPEN_ROWS = 256
+_GROUP = 16  # rows that the search passes over at once if none has room
 
 
 def _compiled(function: F) -> F:
@@ -69,15 +70,19 @@ def first_fit(sizes: Array, capacity: Array) -> tuple[Array, Array, Array]:
         Each example's row, its number within the row (from 1), and its offset in each field.
     """
     examples, fields = sizes.shape
-    used = np.zeros((examples, fields), np.int64)
+    used = np.zeros((examples + _GROUP, fields), np.int64)
     members = np.zeros(examples, np.int64)
     rows, numbers = np.empty(examples, np.int64), np.empty(examples, np.int64)
     offsets = np.empty((examples, fields), np.int64)
     opened = 0
+    least_used = np.zeros(examples // _GROUP + 1, np.int64)  # of field 0, in each group of rows
     for example in range(examples):
         row = max(opened - _MOST_OPEN_ROWS, 0)
         limit = capacity[0] - sizes[example, 0]
         while row < opened:
+            if least_used[row // _GROUP] > limit:
+                row += _GROUP - row % _GROUP
+                continue
             if used[row, 0] <= limit:
                 fits = True
                 for field in range(1, fields):
@@ -91,4 +96,8 @@ def first_fit(sizes: Array, capacity: Array) -> tuple[Array, Array, Array]:
         for field in range(fields):
             offsets[example, field] = used[row, field]
             used[row, field] += sizes[example, field]
+        first, least = row - row % _GROUP, used[row, 0]
+        for other in range(first, first + _GROUP):
+            least = min(least, used[other, 0])
+        least_used[row // _GROUP] = least
     return rows, numbers, offsets

@@ -59,8 +59,11 @@ class WindowCursor(Cursor):
         self._offset = self._length = self._nbytes = self._fruitless = self._laps = 0
         self._fruitful_lap: int | None = None
         self._error: Exception | None = None
+        self._owes_look_ahead = False
 
     def ready(self, wanted: int) -> int:
+        if self._owes_look_ahead:
+            self._look_ahead()
         while self._offset >= self._length:
             if self._error is not None:
                 raise self._error
@@ -92,6 +95,7 @@ class WindowCursor(Cursor):
 
     def _enter(self, window: _Loaded) -> None:
         table, counts, self._error = window.computed
+        is_first = self._window is None
         self._window, self._length = window, len(table)
         self._offset, self._skip = self._skip, 0
         window.tally.counts.update(counts)
@@ -111,8 +115,14 @@ class WindowCursor(Cursor):
             )
         if self._error is None:
             self._nbytes = max(table.nbytes(), self._nbytes // 2)
-            # Each job ahead makes us wait for its input, so get there in steps.
-            self._lane.look_ahead(2)
+            self._owes_look_ahead = is_first and self._input is not None
+            if not self._owes_look_ahead:
+                self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        """Each job ahead makes us wait for its input: get there in steps, after the first items."""
+        self._owes_look_ahead = False
+        self._lane.look_ahead(2)
 
     def expected_bytes(self) -> int:
         return self._nbytes

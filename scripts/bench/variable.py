@@ -47,7 +47,7 @@ class Sequences:
         return (out,)
 
 
-def _write(folder: pathlib.Path) -> None:
+def write(folder: pathlib.Path) -> None:
     rng = np.random.default_rng(0)
     lengths = rng.lognormal(4.9, 0.8, COUNT).clip(1, WIDTHS[-1]).astype(np.int32)
     size = int(lengths.sum()) + WIDTHS[-1]  # `pad` reads past the last row
@@ -192,7 +192,7 @@ WORKLOADS = {
             ),
         ],
         [Goal(8, "tf.data")],
-        _write,
+        write,
     ),
     "packed": Workload(
         "the same sequences packed whole into rows of 2,048, with segment ids and positions",
@@ -206,7 +206,7 @@ WORKLOADS = {
             ),
         ],
         [Goal(25, "Grain")],
-        _write,
+        write,
     ),
     "queue": Workload(
         "four Python threads enqueue the sequences singly, and one takes padded batches of 64",
@@ -216,6 +216,6 @@ WORKLOADS = {
             throughput("TensorFlow", "PaddingFIFOQueue", "tensorflow", _queue_tf),
         ],
         [Goal(5, "TensorFlow")],
-        _write,
+        write,
     ),
 }
