@@ -21,7 +21,7 @@ bench: $(VENV)/.peers
 	$(BIN)/python scripts/benchmark.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) .bench-data
+	rm -rf $(VENV) .bench-data .tools
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -3,16 +3,28 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxfeed import image
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.api.joins import concatenate, interleave, mix, zip
+from jaxfeed.api.readers import (
+    read_array_record,
+    read_arrow,
+    read_csv,
+    read_images,
+    read_jsonl,
+    read_npy,
+    read_parquet,
+    read_text,
+    read_tfrecord,
+    read_tokens,
+    read_webdataset,
+)
 from jaxfeed.api.sources import (
     arange,
     from_arrays,
     from_generator,
     from_source,
-    read_npy,
-    read_tokens,
 )
 from jaxfeed.errors import ClosedError, DataError, Error, ExhaustedError, SpecError, StateError
 from jaxfeed.execution.rendezvous import Rendezvous
@@ -47,10 +59,20 @@ __all__ = [
     "from_generator",
     "from_source",
     "host_shard",
+    "image",
     "interleave",
     "mix",
+    "read_array_record",
+    "read_arrow",
+    "read_csv",
+    "read_images",
+    "read_jsonl",
     "read_npy",
+    "read_parquet",
+    "read_text",
+    "read_tfrecord",
     "read_tokens",
+    "read_webdataset",
     "zip",
 ]
 

@@ -35,6 +35,10 @@ def choice(name: str, value: Any, options: Sequence[str]) -> str:
     return value
 
 
+def skips_errors(on_error: Any) -> bool:
+    return choice("on_error", on_error, ("raise", "skip")) == "skip"
+
+
 def function(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{name} needs a function, but was given {value!r}.")

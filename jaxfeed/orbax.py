@@ -33,7 +33,7 @@ class IteratorHandler(ocp.JsonCheckpointHandler):  # type: ignore[misc, name-def
                 f"{str(directory)!r} holds an iterator's position. Pass the iterator to move "
                 "there: jaxfeed.orbax.Restore(feed)."
             )
-        iterator.set_state(checkpoints.read(directory))
+        iterator._restore(directory)
         return iterator
 
 

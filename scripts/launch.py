@@ -40,6 +40,8 @@ def start(command: list[str], address: str, number: int) -> subprocess.Popen[byt
 
 def end(children: list[subprocess.Popen[bytes]]) -> None:
     """JAX takes SIGTERM for notice of a preemption and runs on, so this ends with SIGKILL."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     until = time.monotonic() + _GRACE_SECONDS
     for child in children:
         try:

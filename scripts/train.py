@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import os
 import pathlib
 import sys
 import tempfile
@@ -149,7 +150,12 @@ def main(argv: list[str]) -> None:
         try:
             train(config, config.make_batches(config, pathlib.Path(scratch)))
         except (jf.Error, OSError) as error:
-            sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
+            print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        else:
+            return
+    if jax.distributed.is_initialized():
+        os._exit(1)  # a plain exit would wait for the other hosts, which wait for this one
+    sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_index_cache(tmp_path_factory):
+    os.environ["JAXFEED_CACHE"] = str(tmp_path_factory.mktemp("indexes"))
+
+
 @pytest.fixture(autouse=True)
 def nothing_left_running():
     yield

@@ -17,6 +17,7 @@ from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.shaping.share import Share
 
 ROOT = pathlib.Path(__file__).parent.parent
+PUBLIC = ROOT.parent / "shared" / "data"  # files by other projects' tools, where they are at hand
 WAIT = 30  # seconds; only a failing test waits this long
 
 

@@ -20,7 +20,7 @@ from jaxfeed.rows import columns
 from jaxfeed.shaping import options
 from jaxfeed.shaping.buckets import Buckets
 from jaxfeed.shaping.options import Padding
-from jaxfeed.sources.paths import Path
+from jaxfeed.storage.paths import Path
 from jaxfeed.streams import caching, shapes, transforms
 from jaxfeed.streams.stage import DEFAULT_WINDOW
 
@@ -39,6 +39,7 @@ class Rows(Plan):
         spec: Any = None,
         version: str | int | None = None,
         lengths_from: Any = None,
+        on_error: str = "raise",
     ) -> Self:
         """Applies a pure function to each row. It may be called more than once, on any thread.
 
@@ -52,9 +53,16 @@ class Rows(Plan):
             lengths_from: The input field that holds the result's length, or is as long as it; or a
                 dict with one for each result field. Hosts then run `fn` only on their own rows
                 of padded, bucketed or packed batches. Every row is checked.
+            on_error: With `"skip"`, a row for which `fn` raises `jf.DataError` is left out and
+                counted, and the result is a Stream.
         """
+        if batched and arguments.skips_errors(on_error):
+            raise SpecError('on_error="skip" needs a function of one row. Omit batched=True.')
         kind = maps.MapColumns if batched else maps.Map
-        return self._mapped(kind, Function.of("map", fn, spec, version, lengths_from))
+        mapped: Self = self._applied(
+            kind, Function.of("map", fn, spec, version, lengths_from), on_error
+        )
+        return mapped
 
     def random_map(
         self,
@@ -64,13 +72,20 @@ class Rows(Plan):
         spec: Any = None,
         version: str | int | None = None,
         lengths_from: Any = None,
+        on_error: str = "raise",
     ) -> Self:
         """Applies `fn(row, generator)`, with a generator of its own for each row and epoch.
 
         The generator is valid only during the call. See `map` for the options.
         """
         function = Function.of("random_map", fn, spec, version, lengths_from).seeded(seed)
-        return self._mapped(maps.Map, function)
+        mapped: Self = self._applied(maps.Map, function, on_error)
+        return mapped
+
+    def _applied(self, kind: type[maps.Map], function: Function, on_error: str) -> Any:
+        if arguments.skips_errors(on_error):
+            return Stream(transforms.SkippingMap(self._node, function, kind))
+        return self._mapped(kind, function)
 
     def filter(
         self,

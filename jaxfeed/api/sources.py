@@ -7,9 +7,9 @@ from typing import Any
 
 from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
+from jaxfeed.formats import hugging_face
 from jaxfeed.rows.spec import Schema
-from jaxfeed.sources import array_files, memory
-from jaxfeed.sources.paths import Paths
+from jaxfeed.sources import memory
 from jaxfeed.streams import live
 
 
@@ -31,7 +31,7 @@ def from_source(obj: Any, spec: Any = None, *, version: str | int | None = None)
 
     Args:
         obj: Is indexed with Python ints, from several threads at once unless the executor is
-            `Threads(0)` or `Threads(1)`.
+            `Threads(0)` or `Threads(1)`. Its `__getitems__`, if it has one, is given many at once.
         spec: A tree of `Spec`s. Without it, dtype and rank come from the first row.
         version: Identifies the data in saved state, in place of a sample of its first row.
     """
@@ -40,6 +40,8 @@ def from_source(obj: Any, spec: Any = None, *, version: str | int | None = None)
             f"from_source needs __len__ and __getitem__, which {type(obj).__name__} lacks. For "
             "rows that come in order, use from_generator."
         )
+    if spec is None and hugging_face.is_plain(obj):
+        return Dataset(hugging_face.HuggingFace.of(obj, arguments.version(version)))
     declared = None if spec is None else Schema.of(spec)
     return Dataset(memory.Indexable(obj, len(obj), declared, arguments.version(version)))
 
@@ -61,23 +63,3 @@ def from_generator(
         )
     declared = None if spec is None else Schema.of(spec)
     return Stream(live.Generator(fn, declared, arguments.version(version)))
-
-
-def read_tokens(paths: Paths, *, dtype: Any, length: int, astype: Any = None) -> Dataset:
-    """Returns rows of `length` consecutive tokens from memory-mapped files.
-
-    No row spans two files. The tokens after a file's last whole row are left out, and counted in
-    `stats()["unused_tokens"]`.
-
-    Args:
-        paths: A path, a pattern or a list of them, naming raw binary or `.npy` files.
-        dtype: The type of a token in the files.
-        length: The tokens in a row.
-        astype: A wider type for the rows, cast while they are gathered.
-    """
-    return Dataset(array_files.tokens(paths, dtype, arguments.integer("length", length, 1), astype))
-
-
-def read_npy(paths: Paths) -> Dataset:
-    """Returns the rows along axis 0 of memory-mapped `.npy` files: a path, a pattern or a list."""
-    return Dataset(array_files.npy(paths))

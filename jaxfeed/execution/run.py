@@ -28,8 +28,8 @@ class Run:
         warm_malloc()
         self._scratch = Arena()
         self.destination = destination or self._scratch
-        self.context = Context(self._scratch.empty)
         self.pool = Pool(executor)
+        self.context = Context(self._scratch.empty, self.pool.spare_bytes)
         self.generations = itertools.count()
 
     def stop(self) -> None:

@@ -24,7 +24,8 @@ class Threads:
     Attributes:
         n: The number of threads; with 0, the caller's own thread computes. The default starts
             with one and adds another whenever the consumer has to wait, up to the usable cores.
-        memory: The most bytes to compute ahead. The next batch is computed whatever its size.
+        memory: The most bytes to compute ahead and to keep of row groups and downloads. The next
+            batch is computed whatever its size.
     """
 
     n: int | None = None
@@ -69,6 +70,10 @@ class Pool:
         self._threads: list[lifetime.Thread] = []
         self._lock = threading.Lock()
         self._closed = False
+
+    def spare_bytes(self) -> int:
+        """Returns what the jobs leave of the budget. Any thread may ask."""
+        return self._memory - sum(list(self._reserved.values()))
 
     def has_room(self, nbytes: int, first: bool) -> bool:
         """Whether a job may be submitted ahead of need. A lane's `first` needs only the memory."""

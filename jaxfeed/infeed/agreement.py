@@ -17,7 +17,7 @@ import numpy as np
 from jax._src import distributed
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxfeed.errors import ClosedError, DataError, SpecError, StateError
+from jaxfeed.errors import DataError, SpecError, StateError
 from jaxfeed.iteration.reader import END, Delivery, Reader
 
 _REFUSED = "refused"
@@ -161,7 +161,15 @@ class InStep:
     def __init__(self, batches: Reader, hosts: Hosts, check: Callable[[], None]) -> None:
         self._batches, self._hosts = batches, hosts
         self._check: Callable[[], None] | None = check
-        self.stop, self.close = batches.stop, batches.close
+        self._stopped = False
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._batches.stop()
+
+    def close(self, until: float) -> None:
+        self._stopped = True
+        self._batches.close(until)
 
     def read(self) -> Delivery:
         try:
@@ -198,5 +206,5 @@ class InStep:
     def _tell(self, error: Exception) -> None:
         if self._check:
             self._hosts.refuse(error)
-        elif not isinstance(error, ClosedError):
+        elif not self._stopped:
             self._hosts.votes(_FAILED)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import reprlib
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import jax
 from jaxfeed import arguments
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan, node_of
-from jaxfeed.errors import SpecError, StateError
+from jaxfeed.errors import SpecError
 from jaxfeed.execution import lifetime, threads
 from jaxfeed.infeed.agreement import Hosts, InStep
 from jaxfeed.infeed.foreign import Foreign
@@ -24,6 +24,7 @@ from jaxfeed.infeed.placement import Placement, Supply
 from jaxfeed.infeed.ring import Ring
 from jaxfeed.infeed.shardings import Shardings
 from jaxfeed.infeed.transfers import Transfers
+from jaxfeed.iteration import checkpoints
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.iteration.reader import Finish, Reader
 from jaxfeed.plan.lazy import lazy
@@ -78,20 +79,22 @@ class Infeed(Iterator):
             if on_device is None:
                 raise SpecError(f"seed={seed} is only for on_device. Seed the plan's own stages.")
         self._given, self._seed, self._local = Shardings(sharding), seed, local
-        self._hosts, self._supply = self._find_hosts(arguments.timeout(timeout))
+        self._hosts = self._find_hosts(arguments.timeout(timeout))
         self._checked = False  # that the hosts stand at the same place
         self._moves_past_errors = self._hosts is None  # the others would not have met the error
         self._on_device = OnDevice(on_device, seed, self._given)
         self._link = Link(self._given)
         self._foreign: Foreign | None = None
-        compares = self._is_live and self._hosts is not None
-        self._place = functools.partial(Placement, self._given, self._supply, compares)
-        if plan is None:
-            self._foreign_ring = Ring(self._link)
-            self._foreign = Foreign(batches, spec, self._given, self._place, self._foreign_ring)
-        elif plan.length != 0 and not plan.schema_must_wait:
-            with contextlib.suppress(NoRowsError):
-                _ = self._placement  # refuses now the forms that cannot be sharded
+        with self._telling_hosts():
+            self._supply = self._find_supply()
+            compares = self._is_live and self._hosts is not None
+            self._place = functools.partial(Placement, self._given, self._supply, compares)
+            if plan is None:
+                self._foreign_ring = Ring(self._link)
+                self._foreign = Foreign(batches, spec, self._given, self._place, self._foreign_ring)
+            elif plan.length != 0 and not plan.schema_must_wait:
+                with contextlib.suppress(NoRowsError):
+                    _ = self._placement  # refuses now the forms that cannot be sharded
 
     @lazy
     def specs(self) -> list[Any]:
@@ -113,12 +116,10 @@ class Infeed(Iterator):
         return super().stats() | route
 
     def set_state(self, saved: dict[str, Any]) -> None:
-        try:
+        self._check_open()
+        self._stateful()
+        with self._telling_hosts():
             super().set_state(saved)
-        except StateError as error:
-            if self._hosts is not None and not self._is_live:
-                self._hosts.refuse(error)  # or they would wait for us
-            raise
 
     def close(self) -> None:
         super().close()
@@ -134,11 +135,34 @@ class Infeed(Iterator):
         forms, row_axis = plan.forms(0, ENDLESS), plan.batch_axes - 1
         return self._place(plan.schema.spec_tree(), forms, row_axis)
 
-    def _find_hosts(self, timeout: float | None) -> tuple[Hosts | None, Supply]:
-        devices, plan = self._given.devices(), self._plan
-        processes = {device.process_index for device in devices}
+    @contextlib.contextmanager
+    def _telling_hosts(self) -> Generator[None]:
+        """An error that keeps this host from starting must not leave the others waiting for it."""
+        try:
+            yield
+        except Exception as error:
+            if self._hosts is not None:
+                self._hosts.refuse(error)
+            raise
+
+    def _restore(self, directory: Any) -> None:
+        """Checks at once, since Orbax makes the hosts wait for one that has failed."""
+        with self._telling_hosts():
+            state = checkpoints.read(directory)
+        self.set_state(state)
+        self._check_hosts_once()
+
+    def _processes(self) -> set[int]:
+        return {device.process_index for device in self._given.devices()}
+
+    def _find_hosts(self, timeout: float | None) -> Hosts | None:
+        together = len(processes := self._processes()) > 1 and jax.process_index() in processes
+        return Hosts(self._given.devices(), timeout) if together else None
+
+    def _find_supply(self) -> Supply:
+        plan, processes = self._plan, self._processes()
         if processes <= {jax.process_index()}:
-            return None, Supply.WHOLE
+            return Supply.WHOLE
         if self._is_live and self._local is None:
             raise SpecError(
                 f"A live input cannot be split among {len(processes)} hosts. Pass local=True if "
@@ -150,24 +174,25 @@ class Infeed(Iterator):
                 "local=True is for live inputs. A plan gives each host its own rows by itself: "
                 "build the same one on every host, with the global batch size, and omit local."
             )
-        together = len(processes) > 1 and jax.process_index() in processes
-        hosts = Hosts(devices, timeout) if together else None
         if plan is None or self._is_live:
-            return hosts, Supply.LOCAL if self._local else Supply.WHOLE
+            return Supply.LOCAL if self._local else Supply.WHOLE
         with contextlib.suppress(NoRowsError):
             if plan.length != 0 and plan.can_share:
-                return hosts, Supply.SHARE
-        return hosts, Supply.COMPUTED_WHOLE
+                return Supply.SHARE
+        return Supply.COMPUTED_WHOLE
 
     def _seek(self, step: int, position: Any) -> None:
         super()._seek(step, position)
         self._checked = False
 
     def _start(self) -> Reader | None:
+        self._check_hosts_once()
+        return super()._start()
+
+    def _check_hosts_once(self) -> None:
         if self._hosts is not None and not (self._checked or self._is_live or self._closed):
             self._check_hosts()
             self._checked = True
-        return super()._start()
 
     def _check_hosts(self) -> None:
         assert self._hosts is not None

@@ -16,7 +16,7 @@ from jaxfeed.execution import lifetime
 from jaxfeed.execution.arena import Arena
 from jaxfeed.execution.run import Run
 from jaxfeed.execution.threads import Threads
-from jaxfeed.iteration import checkpoints, state
+from jaxfeed.iteration import checkpoints, state, stream_reader
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.iteration.stream_reader import PlannedDraws, StreamReader
 from jaxfeed.iteration.units import NodeDraws, UnitReader
@@ -27,6 +27,8 @@ from jaxfeed.streams.cursor import StreamNode
 
 _COUNTERS = (
     "failed",
+    "bad_records",
+    "filled_rows",
     "filtered_rows",
     "dropped_rows",
     "dropped_batches",
@@ -111,19 +113,22 @@ class Iterator:
 
     async def load(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 API: moves to the position that `save` stored."""
-        self.set_state(checkpoints.read(directory))
+        self._restore(directory)
         return checkpoints.nothing()
 
     def skip(self, n: int) -> None:
-        """Moves past the next `n` items, or to the end. Only a stream's have to be computed."""
+        """Moves past the next `n` items, or to the end. A stream computes only what orders them."""
         n = arguments.integer("The number to skip", n, 0)
         self._check_open()
-        if not isinstance(self._plan, Node):
+        if self._is_live:
             for _ in range(n):
                 if self._advance(lambda item: None) is END:
                     return
-        elif n and not self._at_end:
+        elif n and not self._at_end and isinstance(self._plan, Node):
             self._seek(min(self._step + n, self._plan.length), None)
+        elif n and not self._at_end:
+            assert isinstance(self._plan, StreamNode)
+            self._skip_planned(self._plan, n)
 
     def stats(self) -> dict[str, Any]:
         """Returns figures for what this iterator has yielded, and what was left out of it."""
@@ -146,6 +151,22 @@ class Iterator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _restore(self, directory: Any) -> None:
+        """Takes the state from Orbax, which all hosts do together."""
+        self.set_state(checkpoints.read(directory))
+
+    def _skip_planned(self, stream: StreamNode, count: int) -> None:
+        """Plans the items without reading them, so only what decides their order is computed."""
+        self._release()
+        run = Run(self._executor)
+        try:
+            passed, position, counts = stream_reader.skip(stream, self._position, run, count)
+        finally:
+            run.close(lifetime.deadline())
+        self._counts += counts
+        self._seek(self._step + passed, position)
+        self._at_end = passed < count
 
     def _open(self) -> Reader:
         plan = self._plan

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,20 @@ class _Items:
 
     def close(self) -> None:
         self._cursor = Cursor()  # lets go of the windows, and of any generator
+
+
+def skip(
+    node: StreamNode, position: Any, run: Run, count: int
+) -> tuple[int, Any, collections.Counter[str]]:
+    """Returns how many of `count` items there were, the position after them, and their counts."""
+    items, counts = _Items(node, position, run, defers=True), collections.Counter[str]()
+    for passed in range(count):
+        item, after, counted = items.next()
+        counts.update(counted or {})
+        if item is END:
+            return passed, position, counts
+        position = after
+    return count, position, counts
 
 
 class StreamReader:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxfeed.plan import measuring
 from jaxfeed.plan.node import Node, groups
-from jaxfeed.plan.request import Request
+from jaxfeed.plan.request import SCATTERED, Request
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
@@ -96,7 +96,7 @@ class Planned:
         places = np.arange(edges[-1]) if places is None else places
         batches = np.searchsorted(edges, places, side="right") - 1
         request = self.locate(batches, places - edges[batches])
-        return request.but(columns=None, lengths=False, shares=None)
+        return request.but(columns=None, lengths=False, shares=None, locality=SCATTERED)
 
     def _fitted(self) -> Cuts:
         """Returns the cuts with the padded sizes that only the whole of each batch can tell."""

@@ -45,13 +45,13 @@ class Map(Unary):
     def forms(self, start: int, stop: int) -> list[Form]:
         return Stage.forms(self, start, stop)
 
-    def _results(self, request: Request, inputs: list[Column]) -> Callable[[int], Any]:
+    def results(self, request: Request, inputs: list[Column]) -> Callable[[int], Any]:
         rows = functions.rows_of(self.parent.schema, inputs)
         identities = self.parent.identities(request)
         return self.function.on(rows, self.random_stages, request.random_epoch, identities)
 
     def _first_result(self, request: Request) -> Any:
-        result_of, found = self._results(request, self.parent.read(request)), []
+        result_of, found = self.results(request, self.parent.read(request)), []
         each_row(self, request, str(self.function), lambda row: found.append(result_of(row)))
         return found[0]
 
@@ -70,7 +70,9 @@ class Map(Unary):
 
         @functools.cache
         def samples() -> list[tuple[list[Column], list[Column]]]:
-            return list(itertools.islice(self.probes(sample, str(self.function)), _SPOT_CHECK_ROWS))
+            return list(
+                itertools.islice(self.parent.probes(sample, str(self.function)), _SPOT_CHECK_ROWS)
+            )
 
         def agrees(result: int, teller: int) -> bool:
             field = self.parent.schema.fields[teller]
@@ -100,7 +102,7 @@ class Map(Unary):
         return sizes
 
     def _compute(self, request: Request, inputs: list[Column]) -> list[Column]:
-        result_of = self._results(request, inputs)
+        result_of = self.results(request, inputs)
         collator = collate.Collator(self.schema, len(request), request.allocate)
         each_row(self, request, str(self.function), lambda row: collator.add(result_of(row)))
         return collator.columns()
@@ -125,7 +127,7 @@ class MapBatches(Map):
     def read(self, request: Request) -> list[Column]:
         # Fields that the function passes through are then already where they are wanted.
         inputs = self.parent.read(request.as_input().but(allocate=request.allocate))
-        result_of, schema = self._results(request, inputs), self.schema
+        result_of, schema = self.results(request, inputs), self.schema
         given = functions.owners(inputs)
         found: list[Column] = [[] for _ in schema.fields]
 
@@ -160,7 +162,7 @@ class MapBatches(Map):
         sample = (columns.arrays(column)[0] for column in self.parent.read(request))
         fitted: list[Column] = [[np.resize(a, s)] for a, s in zip(sample, form, strict=True)]
         try:
-            values = collate.flatten_row(self.schema, self._results(request, fitted)(0), "batch")
+            values = collate.flatten_row(self.schema, self.results(request, fitted)(0), "batch")
         except Exception as error:
             error.add_note(f"jaxfeed: in {self.function}, on a trial batch of shapes {form}.")
             raise

@@ -10,7 +10,7 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.plan.node import Node, Unary
-from jaxfeed.plan.request import INDEX_LIMIT, Request
+from jaxfeed.plan.request import INDEX_LIMIT, SCATTERED, Request
 from jaxfeed.plan.stage import ENDLESS, Form
 
 # The epochs set aside for an endless repeat within each epoch of an outer one, if nothing says how
@@ -79,6 +79,7 @@ class Slice(_Range):
             index=request.index * self.stride + first,
             order_epoch=np.zeros_like(request.order_epoch),
             reach=None if stop == ENDLESS else self._span(0, stop)[1],
+            locality=request.locality if abs(self.stride) == 1 else SCATTERED,
         )
 
     def forms(self, start: int, stop: int) -> list[Form]:

@@ -18,6 +18,7 @@ from jaxfeed.shaping.share import Share
 T = TypeVar("T")
 
 INDEX_LIMIT = 2**63
+SCATTERED = (1, 1)  # a request's `locality`, if the rows beside these will not be wanted soon
 _MOST_RESOURCES = 16384  # a quarter of Linux's default limit on a process's mappings
 
 
@@ -26,11 +27,12 @@ class Context:
 
     Attributes:
         scratch: Allocates columns that a later node consumes.
+        room: Returns the bytes that may be spent on keeping what was costly to load.
         on_close: Functions that wake reads which are blocked.
     """
 
-    def __init__(self, scratch: Allocate = np.empty) -> None:
-        self.scratch = scratch
+    def __init__(self, scratch: Allocate = np.empty, room: Callable[[], int] = int) -> None:
+        self.scratch, self.room = scratch, room
         self._closed = False
         self._resources: dict[Hashable, Any] = {}
         self.on_close: set[Callable[[], None]] = set()
@@ -44,6 +46,11 @@ class Context:
                 self._resources.clear()
             found = self._resources.setdefault(key, acquire())
         return found
+
+    def is_first_time(self, key: Hashable) -> bool:
+        """Returns `True` once in a run, so that a warning is not repeated."""
+        mark = object()
+        return self.resource(("first", key), lambda: mark) is mark
 
     def check_open(self) -> None:
         """Ends a long read early once nobody is waiting for it."""
@@ -97,6 +104,8 @@ class Request:
         shares: For batches of a node that `can_share`, the rows wanted of each field.
         allocate: Provides the memory for the answer.
         reach: Bounds the indices of a whole pass, if an endless node has been cut short.
+        locality: `(block, window)`: rows are asked for by aligned blocks, so many rows' worth at a
+            time. `None` means that they are asked for in order.
         given: The window that the indices refer to, when a stream runs a node over its rows.
     """
 
@@ -111,6 +120,7 @@ class Request:
     shares: tuple[Share, ...] | None = None
     allocate: Allocate = np.empty
     reach: int | None = None
+    locality: tuple[int, int] | None = None
     given: Any = None
 
     @classmethod

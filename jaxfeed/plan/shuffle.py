@@ -11,7 +11,7 @@ from jaxfeed.errors import SpecError
 from jaxfeed.plan import randomness
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Unary, groups
-from jaxfeed.plan.request import INDEX_LIMIT, Request
+from jaxfeed.plan.request import INDEX_LIMIT, SCATTERED, Request
 from jaxfeed.plan.stage import ENDLESS
 from jaxfeed.rows.spec import Array
 
@@ -46,7 +46,10 @@ class Shuffle(Unary):
         if index is None:
             keys = randomness.fold_epochs(self._key, request.order_epoch)
             index = self._permute(request.index, keys)
-        return request.but(index=index, reach=None)
+        return request.but(index=index, reach=None, locality=self._locality())
+
+    def _locality(self) -> tuple[int, int]:
+        return SCATTERED
 
     def _from_span(self, request: Request) -> Array | None:
         """Answers consecutive positions from a longer run of the order, computed once.
@@ -91,6 +94,9 @@ class BlockShuffle(Shuffle):
 
     block: int
     window: int
+
+    def _locality(self) -> tuple[int, int]:
+        return self.block, self.window
 
     def _permute(self, index: Array, keys: Array) -> Array:
         blocks, tail = divmod(self.length, self.block)

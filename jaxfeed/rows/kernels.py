@@ -20,7 +20,7 @@ _MOST_OPEN_ROWS = 256
 _GROUP = 16  # rows that the search passes over at once if none has room
 
 
-def _compiled(function: F) -> F:
+def compiled(function: F) -> F:
     try:
         return cast(F, numba.njit(nogil=True, cache=True)(function))
     except RuntimeError:  # there is nowhere to write a cache
@@ -38,7 +38,7 @@ def _memcpy_definition(typing_context: Any, target: Any, source: Any, size: Any)
 _memcpy: Any = intrinsic(_memcpy_definition)
 
 
-@_compiled
+@compiled
 def copy_runs(
     source: int, starts: Array, target: int, places: Array, sizes: Array, width: int
 ) -> None:
@@ -47,7 +47,7 @@ def copy_runs(
         _memcpy(target + places[run] * width, source + starts[run] * width, sizes[run] * width)
 
 
-@_compiled
+@compiled
 def number_runs(places: Array, sizes: Array, ids: Array, segments: Array, positions: Array) -> None:
     """Writes each run's id into `segments`, and 0, 1, 2, ... into `positions`."""
     for run in range(len(sizes)):
@@ -59,7 +59,7 @@ def number_runs(places: Array, sizes: Array, ids: Array, segments: Array, positi
             position[offset] = offset
 
 
-@_compiled
+@compiled
 def first_fit(sizes: Array, capacity: Array) -> tuple[Array, Array, Array]:
     """Puts each example in the first open row that has room for all its fields.
 

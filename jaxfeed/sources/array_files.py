@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-import os
 import tokenize
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -15,11 +15,12 @@ from jaxfeed.errors import DataError, SpecError
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node, groups
 from jaxfeed.plan.request import Context, Request
-from jaxfeed.rows import columns, ragged
+from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema, Spec, loosened
-from jaxfeed.sources import mapping, paths, sample
-from jaxfeed.sources.paths import File, Paths
+from jaxfeed.sources import sample
+from jaxfeed.storage import files, mapping, parallel, records, stores
+from jaxfeed.storage.files import File
 
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".zip", ".npz")
 # From this size, a copy per row is quicker than gathering a file's rows and then scattering them.
@@ -30,19 +31,24 @@ _LARGE_ROW = 1 << 14
 class Shard:
     """Where an array lies in a file."""
 
-    file: File
+    data: File
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     order: Literal["C", "F"] = "C"
 
     def rows(self, context: Context) -> Array:
-        mapping.check_unchanged(self.file)
-        return context.resource(self, self._map)
-
-    def _map(self) -> Array:
-        data = mapping.map_bytes(self.file)
+        data = mapping.shared(self.data, context).bytes
         return np.ndarray(self.shape, self.dtype, data, self.offset, order=self.order)
+
+    @property
+    def count(self) -> int:
+        return self.shape[0]
+
+    def spans(self, rows: Array, context: Context) -> Array:
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
+        spans: Array = self.offset + (rows[:, None, None] + np.arange(2)) * size
+        return spans
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,20 +61,25 @@ class ArrayFiles(Node):
     unused_tokens: int = 0
 
     @lazy
-    def _starts(self) -> Array:
-        return ragged.offsets_of([shard.shape[0] for shard in self.shards])
+    def _records(self) -> records.Records:
+        return records.Records(self.shards)
+
+    @lazy
+    def _is_remote(self) -> bool:
+        return any(shard.data.store is not None for shard in self.shards)
 
     def find_length(self) -> int:
-        return int(self._starts[-1])
+        return int(self._records.starts[-1])
 
     def find_schema(self) -> Schema:
         return Schema.of(self.spec)
 
     def _locate(self, index: Array) -> tuple[Array, Array]:
-        shard_of = np.searchsorted(self._starts, index, side="right") - 1
-        return shard_of, index - self._starts[shard_of]
+        return records.locate(self._records.starts, index)
 
     def read(self, request: Request) -> list[Column]:
+        if self._is_remote and not request.lengths:
+            return [self._download(request)]
         if len(self.shards) == 1 and not request.lengths:
             rows = self.shards[0].rows(request.context)
             return [columns.gather(rows, request.index, self._output(request))]
@@ -83,6 +94,18 @@ class ArrayFiles(Node):
             for number, where in zip(numbers, places, strict=True)
         ]
         return [columns.scatter(parts, places, request.allocate)]
+
+    def _download(self, request: Request) -> Column:
+        found = self._records.fetch(request).joined(request.context.scratch)
+        shard_of, _ = self._locate(request.index)
+        parts, places = [], []
+        for number, where in groups(shard_of):
+            shard, own = self.shards[number], columns.take(found, where)
+            (raw,) = columns.buffers([own])
+            rows = raw.view(shard.dtype).reshape(len(where), *shard.shape[1:])
+            parts.append(rows.astype(self.spec.storage, copy=False))
+            places.append(where)
+        return columns.scatter(parts, places, request.allocate)
 
     def _output(self, request: Request) -> Array:
         return request.allocate((len(request), *self.shards[0].shape[1:]), self.spec.storage)
@@ -105,7 +128,7 @@ class ArrayFiles(Node):
 
     def origin(self, request: Request) -> str:
         (number,), (row,) = self._locate(request.index)
-        return f"row {row} of {self.shards[number].file.path!r}"
+        return f"row {row} of {self.shards[number].data.path!r}"
 
     def left_out(self) -> collections.Counter[str]:
         return collections.Counter(unused_tokens=self.unused_tokens)
@@ -113,15 +136,15 @@ class ArrayFiles(Node):
     def facts(self, reach: int) -> dict[str, Any]:
         return {
             "lengths": [self.length, self.spec.shape],
-            "files": paths.identity([shard.file for shard in self.shards]),
+            "files": files.identity([shard.data for shard in self.shards]),
             "data": sample.fingerprint(self, rows=4),
         }
 
     def cache_facts(self) -> Any:
-        return [repr(self.spec), *(os.stat(shard.file.path).st_mtime_ns for shard in self.shards)]
+        return [repr(self.spec), *(shard.data.stamp for shard in self.shards)]
 
 
-def tokens(given: Paths, dtype: Any, length: int, astype: Any) -> ArrayFiles:
+def tokens(found: list[File], dtype: Any, length: int, astype: Any) -> ArrayFiles:
     spec = Spec((length,), dtype if astype is None else astype)
     if spec.is_text or Spec((), dtype).is_text:
         raise SpecError(f'read_tokens: dtype is {dtype!r}. Tokens are numbers, such as "uint16".')
@@ -130,15 +153,28 @@ def tokens(given: Paths, dtype: Any, length: int, astype: Any) -> ArrayFiles:
             f"read_tokens: astype={astype!r} cannot hold every {np.dtype(dtype)}. Choose a wider "
             "type, or narrow the rows in a map."
         )
-    runs = [_token_run(file, np.dtype(dtype)) for file in paths.resolve(given, "read_tokens")]
+    runs = _each(lambda file: _token_run(file, np.dtype(dtype)), found, "read_tokens")
     for run in runs:
         if run.shape[0] < length:
             raise DataError(
-                f"read_tokens: {run.file.path!r} holds {run.shape[0]} tokens, too few for one row "
+                f"read_tokens: {run.data.path!r} holds {run.shape[0]} tokens, too few for one row "
                 f"of length={length}. If it was not cut short, lower length or leave the file out."
             )
     shards = (dataclasses.replace(run, shape=(run.shape[0] // length, length)) for run in runs)
     return ArrayFiles(tuple(shards), spec, sum(run.shape[0] % length for run in runs))
+
+
+def _each(describe: Callable[[File], Shard], found: list[File], reader: str) -> list[Shard]:
+    for file in found:
+        if file.size == 0:
+            raise DataError(f"{reader}: {file.path!r} is empty. Write it again, or leave it out.")
+    shards = parallel.each(describe, found, stores.CONNECTIONS if found[0].store else 1)
+    if any(file.store for file in found) and (odd := [s for s in shards if s.order == "F"]):
+        raise DataError(
+            f"{reader}: {odd[0].data.path!r} is in Fortran order, so its rows cannot be fetched by "
+            "range. Download the files, or save it in C order."
+        )
+    return shards
 
 
 def _token_run(file: File, dtype: np.dtype[Any]) -> Shard:
@@ -161,13 +197,13 @@ def _token_run(file: File, dtype: np.dtype[Any]) -> Shard:
     return Shard(file, 0, (file.size // dtype.itemsize,), dtype)
 
 
-def npy(given: Paths) -> ArrayFiles:
-    first, *others = shards = [_npy_shard(f, "read_npy") for f in paths.resolve(given, "read_npy")]
+def npy(found: list[File]) -> ArrayFiles:
+    first, *others = shards = _each(lambda file: _npy_shard(file, "read_npy"), found, "read_npy")
     spec = Spec(first.shape[1:], first.dtype)
     for shard in others:
         if Spec((), shard.dtype).dtype != spec.dtype:
             raise SpecError(
-                f"read_npy: {shard.file.path!r} holds {shard.dtype}, but {first.file.path!r} "
+                f"read_npy: {shard.data.path!r} holds {shard.dtype}, but {first.data.path!r} "
                 f"holds {first.dtype}. Read them apart, cast one with map, and concatenate."
             )
         spec = Spec(loosened(spec.shape, shard.shape[1:]), spec.dtype)
@@ -175,14 +211,13 @@ def npy(given: Paths) -> ArrayFiles:
 
 
 def _is_npy(file: File) -> bool:
-    with open(file.path, "rb") as opened:
-        return opened.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+    return file.read(0, len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
 
 
 def _npy_shard(file: File, reader: str) -> Shard:
     where, header = f"{reader}: {file.path!r}", np.lib.format
     try:
-        with open(file.path, "rb") as opened:
+        with file.open(buffer=4096) as opened:
             oldest = header.read_magic(opened) == (1, 0)
             read = header.read_array_header_1_0 if oldest else header.read_array_header_2_0
             shape, fortran, dtype = read(opened)

@@ -28,8 +28,8 @@ from jaxfeed.rows import columns, ragged, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
 from jaxfeed.sources import sample
-from jaxfeed.sources.array_files import Shard
-from jaxfeed.sources.paths import File
+from jaxfeed.storage import mapping
+from jaxfeed.storage.files import File
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -61,12 +61,8 @@ class StoredColumn:
 
     def _mapped(self, kind: str, dtype: np.dtype[Any], context: Context) -> Array:
         file = self.files[kind]
-        if file.size == 0:
-            return np.empty(0, dtype)
-        shard = context.resource(
-            file, lambda: Shard(file, 0, (file.size // dtype.itemsize,), dtype)
-        )
-        return shard.rows(context)
+        file.check_unchanged()  # users can reach these files
+        return mapping.shared(file, context).bytes.view(dtype)
 
     def read(self, request: Request) -> Column:
         context, index = request.context, request.index

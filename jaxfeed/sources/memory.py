@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -89,7 +90,7 @@ class Arrays(_InMemory):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Indexable(_InMemory):
-    """Anything with `__getitem__`, read a row at a time."""
+    """Anything with `__getitem__`, whose rows are gathered one at a time."""
 
     name = "from_source"
     source: Any = dataclasses.field(repr=False)
@@ -99,6 +100,13 @@ class Indexable(_InMemory):
 
     def find_length(self) -> int:
         return self.size
+
+    @lazy
+    def _reads_batches(self) -> bool:
+        """Whether it has PyTorch's `__getitems__`, from no class above that of `__getitem__`."""
+        classes = map(vars, type(self.source).__mro__)
+        found = (names for names in classes if "__getitem__" in names or "__getitems__" in names)
+        return "__getitems__" in next(found, ())
 
     def _first_row(self, request: Request) -> Any:
         found: list[Any] = []
@@ -112,6 +120,10 @@ class Indexable(_InMemory):
     def read(self, request: Request) -> list[Column]:
         collator = collate.Collator(self.schema, len(request), request.allocate)
         source, index = self.source, request.index.tolist()
+        if self._reads_batches:
+            with contextlib.suppress(Exception):  # met again below, where the row can be named
+                if len(rows := source.__getitems__(index)) == len(index) and isinstance(rows, list):
+                    source, index = rows, list(range(len(index)))
         each_row(self, request, self.name, lambda row: collator.add(source[index[row]]))
         return request.answer(collator.columns())
 

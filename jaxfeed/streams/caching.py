@@ -22,7 +22,8 @@ from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Field, dtype_name
 from jaxfeed.sources import cache
-from jaxfeed.sources.paths import Path
+from jaxfeed.storage import index
+from jaxfeed.storage.paths import Path
 from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Pass, Tally
 from jaxfeed.streams.stage import open_cursor
@@ -59,14 +60,7 @@ def _build(plan: Stage, folder: pathlib.Path) -> None:
     partial.mkdir(parents=True)
     try:
         _write(plan, partial)
-        for file in partial.iterdir():
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
-        try:
-            partial.rename(folder)
-        except OSError:
-            if not folder.exists():  # otherwise another process has built it meanwhile
-                raise
+        index.publish(partial, folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import logging
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxfeed.errors import SpecError
+from jaxfeed.errors import DataError, SpecError
 from jaxfeed.plan import functions, maps, randomness
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.lazy import lazy
@@ -107,6 +108,40 @@ class Filter(_Calling):
         each_row(self.inlet, request, str(self.function), visit)
         request.report.count("filtered_rows", request.step[~keep])
         return selected(request, window, np.flatnonzero(keep))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SkippingMap(Map):
+    """Leaves out the rows for which the function raises `DataError`."""
+
+    name = "map or skip"
+
+    one_to_one = False
+    needs_values = True
+
+    def knows_lengths(self, column: int) -> bool:
+        return True
+
+    def apply(self, request: Request, window: Window) -> Output:
+        result_of = self._node.results(request, window.columns)
+        collator = collate.Collator(self.schema, len(request), request.allocate)
+        keep = np.ones(len(request), bool)
+
+        def visit(row: int) -> None:
+            try:
+                result = result_of(row)
+            except DataError as error:
+                keep[row] = False
+                if request.context.is_first_time(self):
+                    origin = self.inlet.origin(request.select(np.array([row])))
+                    message = "%s leaves out %s, and will count any others in stats(): %s"
+                    logging.getLogger("jaxfeed").warning(message, self.function, origin, error)
+            else:
+                collator.add(result)
+
+        each_row(self.inlet, request, str(self.function), visit)
+        request.report.count("bad_records", request.step[~keep])
+        return Output(Table(collator.columns()), np.flatnonzero(keep))
 
 
 class FlatMap(_Calling):

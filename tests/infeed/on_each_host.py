@@ -97,6 +97,13 @@ def resume_with_orbax(folder):
         return [first, list(map(gathered, feed))]
 
 
+def resume_another_plan(folder):
+    import orbax.checkpoint as ocp
+
+    feed = jf.Infeed(mixed_and_packed().take(12) if jax.process_index() else mixed_and_packed())
+    return failure(lambda: ocp.v1.load_checkpointables(folder / "v1", {"data": feed}))
+
+
 def evaluate(folder):
     total = jax.jit(lambda b: (b["valid"].sum(), (b["x"] * b["valid"]).sum()))
     path = folder / f"three-{jax.process_index()}" / "rows.npy"
@@ -181,7 +188,9 @@ def live(folder):
 
     def breaking():
         yield np.arange(2)
-        yield np.arange(2) * (1 // int(host != 1))
+        if host == 1:
+            raise jf.ClosedError("Its queue was closed.")
+        yield np.arange(2)
 
     short = [np.arange(4), np.arange(2 if host == 3 else 4)]
     return found | {
@@ -200,8 +209,9 @@ def differences(folder):
     path.parent.mkdir()
     np.save(path, np.arange(64))
 
-    def skipping():
+    def skipping(rows):
         feed = jf.Infeed(rows.batch(8))
+        next(feed)
         feed.skip(1 + odd)
         next(feed)
 
@@ -221,7 +231,9 @@ def differences(folder):
         "values": failure(lambda: next(jf.Infeed(jf.from_arrays(np.arange(8) + odd).batch(8)))),
         "empty": failure(lambda: next(jf.Infeed(jf.arange(0 if odd else 8).batch(8)))),
         "sharding": failure(lambda: next(jf.Infeed(rows.batch(8), over() if odd else None))),
-        "step": failure(skipping),
+        "step": failure(lambda: skipping(rows)),
+        "stream step": failure(lambda: skipping(rows.filter(lambda _: True))),
+        "unreadable": failure(lambda: next(jf.Infeed(rows.map(lambda i: 1 // (not odd)).batch(8)))),
         "state": failure(lambda: restoring(odd)),
         "state on host 0": failure(lambda: restoring(jax.process_index() == 0)),
         "failing": failing(),

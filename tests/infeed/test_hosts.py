@@ -37,7 +37,9 @@ def test_a_mixed_packed_run_resumes_on_any_number_of_hosts(four, folder):
     assert len(json.dumps(state)) < 1000
     assert on_each_host.resume(folder) == unbroken[7:]
     assert on_each_host.resume_with_orbax(folder) == [unbroken[7:]] * 2
-    assert run(folder, 2, 4, "resume_with_orbax")["resume_with_orbax"] == [[unbroken[7:]] * 2] * 2
+    two = run(folder, 2, 4, "resume_with_orbax,resume_another_plan")
+    assert two["resume_with_orbax"] == [[unbroken[7:]] * 2] * 2
+    assert all("saved from another plan" in error for error in two["resume_another_plan"])
     assert run(folder, 8, 1, "resume")["resume"] == [unbroken[7:]] * 8
 
 
@@ -94,7 +96,9 @@ def test_live_inputs_end_together(four):
         ("differences", "values", '"data" digest'),
         ("differences", "empty", '"lengths" digest'),
         ("differences", "sharding", "the sharding of batch"),
-        ("differences", "step", "the step: 1 on hosts 0, 1, 3, but 2 on host 2"),
+        ("differences", "step", "the step: 2 on hosts 0, 1, 3, but 3 on host 2"),
+        ("differences", "stream step", "the step: 2 on hosts 0, 1, 3, but 3 on host 2"),
+        ("differences", "unreadable", "ZeroDivisionError"),
         ("differences", "state", '"seeds" digest differs'),
         ("differences", "state on host 0", '"seeds" digest differs'),
     ],
@@ -106,7 +110,7 @@ def test_every_host_names_the_difference(four, group, name, words):
 
 def test_a_failing_live_input_stops_every_host(four):
     errors = [found["failing"] for found in four["live"]]
-    assert errors.pop(1).startswith("ZeroDivisionError")
+    assert errors.pop(1).startswith("ClosedError")
     assert all("failed on host 1" in error for error in errors)
 
 

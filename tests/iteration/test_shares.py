@@ -60,6 +60,13 @@ PLANS = {
         .bucket([8, 24], 4, **PAD)
     ),
     "decoded beside an embedding": lambda: spectra().bucket([8, 24], 4, **PAD),
+    "promised in a stream": lambda: (
+        documents()
+        .filter(is_kept)
+        .map(lambda r: (r["tokens"], -r["tokens"]), lengths_from="tokens")
+        .padded_batch(4)
+        .take(9)
+    ),
     "packed": lambda: documents().pack({"tokens": 32, "id": 3}, window=40).batch(4, "pad"),
     "split": lambda: tokens().pack(16, True, window=40).shuffle(0, window=7).batch(4, "pad"),
     "packed twice": lambda: (
@@ -214,6 +221,14 @@ def test_an_error_in_a_packed_row_arrives_after_the_batches_before_it():
     before, error = until_error(as_host(rows.pack(8).batch(4), 1, 2, threads=2))
     assert len(before) == 4 and isinstance(error, ZeroDivisionError)
     assert "row 37 of from_arrays" in described(error)
+
+
+def test_a_stream_skips_a_bad_batch_without_reading_it():
+    rows = jf.arange(64).filter(lambda i: i % 2).map(lambda i: 1 // int(i != 21) * i)
+    with iter(rows.batch(4)) as batches:
+        assert len(until_error(batches)[0]) == 2
+        batches.skip(1)
+        assert plain(next(batches)) == [25, 27, 29, 31]
 
 
 def test_every_host_refuses_a_last_batch_that_does_not_divide():

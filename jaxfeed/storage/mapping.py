@@ -9,18 +9,20 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import time
 import weakref
 
 import numpy as np
 
-from jaxfeed.errors import DataError, MissingFileError
+from jaxfeed.plan.request import Context
 from jaxfeed.rows.spec import Array
-from jaxfeed.sources.paths import File
+from jaxfeed.storage.files import File
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+FEW_FILES = 64  # a read of up to so many can afford to check each
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
@@ -43,21 +45,24 @@ class _Mapping:
         }
 
 
-def map_bytes(file: File) -> Array:
-    """Returns the file's bytes. They stay mapped until the last view of them dies."""
-    return np.asarray(_Mapping(file))
+class Mapped:
+    """A file's bytes. They stay mapped until the last view of them dies."""
+
+    def __init__(self, file: File) -> None:
+        file.check_unchanged()
+        self.bytes: Array = np.asarray(_Mapping(file)) if file.size else np.empty(0, np.uint8)
+        self.address: int = self.bytes.ctypes.data
+        self.checked = time.monotonic()
 
 
-def check_unchanged(file: File) -> None:
-    """Touching a mapped page past the end of its file kills the process, so look first."""
-    try:
-        size = os.stat(file.path).st_size
-    except FileNotFoundError:
-        raise MissingFileError(
-            f"{file.path!r} has been removed since the plan was built. Put it back."
-        ) from None
-    if size != file.size:
-        raise DataError(
-            f"{file.path!r} has {size} bytes, but had {file.size} when the plan was built. "
-            "Restore it, or finish writing it and build the plan again."
-        )
+def shared(file: File, context: Context, always_check: bool = True) -> Mapped:
+    """Returns the run's mapping of a file.
+
+    Touching a page past the end of a file that has shrunk kills the process, so this looks first:
+    always, or at most once a second. The library's own files never change.
+    """
+    mapped = context.resource((Mapped, file.path, file.stamp), lambda: Mapped(file))
+    if file.stamp and (always_check or time.monotonic() > mapped.checked + 1):
+        file.check_unchanged()
+        mapped.checked = time.monotonic()
+    return mapped

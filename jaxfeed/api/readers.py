@@ -1,0 +1,278 @@
+"""The functions that read files. Each gives a Dataset.
+
+They share these arguments:
+
+    paths: A path, a folder, a pattern or a URL, or a list of them.
+    columns: The names of the columns to read, if not all.
+    nulls: `"error"`; `"zero"`, for 0, False or the empty string; or `{column: value}`.
+    on_error: `"raise"` at a bad record, or `"skip"`: check all records now, and leave those out.
+    storage_options: What fsspec needs to reach a URL.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from jaxfeed import arguments
+from jaxfeed.api.dataset import Dataset
+from jaxfeed.errors import SpecError
+from jaxfeed.formats import (
+    array_record,
+    arrow,
+    base,
+    delimited,
+    image_folders,
+    jsonl,
+    lines,
+    parquet,
+    tfds,
+    tfrecord,
+    webdataset,
+)
+from jaxfeed.formats.csv_layout import Layout
+from jaxfeed.formats.examples import Parser
+from jaxfeed.rows.spec import Spec
+from jaxfeed.sources import array_files
+from jaxfeed.storage.files import File
+from jaxfeed.storage.paths import PACKED, Finder, Paths, StorageOptions
+
+Names = Iterable[str] | None
+Nulls = str | Mapping[str, Any]
+Features = Mapping[str, Spec] | None
+
+
+def read_tokens(
+    paths: Paths,
+    *,
+    dtype: Any,
+    length: int,
+    astype: Any = None,
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Returns rows of `length` consecutive tokens from raw binary or `.npy` files.
+
+    No row spans two files. The tokens after a file's last whole row are left out, and counted in
+    `stats()["unused_tokens"]`.
+
+    Args:
+        dtype: The type of a token in the files.
+        length: The tokens in a row.
+        astype: A wider type for the rows, cast while they are gathered.
+    """
+    length = arguments.integer("length", length, 1)
+    files = Finder("read_tokens", storage_options).files(paths)
+    return Dataset(array_files.tokens(files, dtype, length, astype))
+
+
+def read_npy(paths: Paths, *, storage_options: StorageOptions = None) -> Dataset:
+    """Returns the rows along axis 0 of `.npy` files."""
+    return Dataset(array_files.npy(Finder("read_npy", storage_options).files(paths)))
+
+
+def read_text(
+    paths: Paths,
+    *,
+    skip_blank: bool = False,
+    encoding: str = "utf-8",
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Returns a `str` for each line, without its line end.
+
+    Args:
+        skip_blank: Leave out the lines that hold only spaces and tabs.
+        encoding: That of files with no byte-order mark.
+    """
+    finish, files = _finisher(on_error), _files("read_text", paths, storage_options, ".txt")
+    return finish(lines.Text.of(files, lines.checked_encoding(encoding), not skip_blank))
+
+
+def read_jsonl(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    types: Mapping[str, Any] | None = None,
+    nulls: Nulls = "error",
+    encoding: str = "utf-8",
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Returns a dict for each line of JSON. A missing key counts as a null.
+
+    Args:
+        types: A dtype or a `Spec` by column. The others' come from the first 1,000 lines.
+        encoding: That of files with no byte-order mark.
+    """
+    finish = _finisher(on_error)
+    files = _files("read_jsonl", paths, storage_options, ".jsonl", ".ndjson")
+    return finish(
+        jsonl.JsonLines.of(files, lines.checked_encoding(encoding), _listed(columns), types, nulls)
+    )
+
+
+def read_csv(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    types: Mapping[str, Any] | None = None,
+    nulls: Nulls = "error",
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    names: Names = None,
+    skip_lines: int = 0,
+    encoding: str = "utf-8",
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Returns a dict for each record. Whatever is not given is worked out, or refused if unclear.
+
+    Args:
+        types: A dtype by column. The others' come from the first 1,000 records.
+        delimiter: The character between cells.
+        decimal: `"."` or `","`.
+        header: Whether the first line names the columns. It does, unless `names` is given.
+        names: The names of all the columns, in order.
+        skip_lines: How many lines, such as a title, come before the header.
+        encoding: That of files with no byte-order mark.
+    """
+    if delimiter is not None and (len(str(delimiter).encode()) != 1 or delimiter in '"\r\n'):
+        raise SpecError(f'delimiter is {delimiter!r}. Give one ASCII character, such as ";".')
+    if header not in (None, True, False) or type(header) is int:
+        raise SpecError(
+            f"header is {header!r}. Pass True or False; for its line, pass skip_lines=."
+        )
+    if (given := _listed(names)) is not None and len(set(given)) < max(len(given), 1):
+        raise SpecError(f"names is {given}. Give each column a name of its own.")
+    decimal = decimal and arguments.choice("decimal", decimal, (".", ","))
+    skip_lines = arguments.integer("skip_lines", skip_lines, 0)
+    layout = Layout(lines.checked_encoding(encoding), delimiter, header, given, skip_lines)
+    finish, files = _finisher(on_error), _files("read_csv", paths, storage_options, ".csv", ".tsv")
+    return finish(delimited.Delimited.of(files, layout, decimal, _listed(columns), types, nulls))
+
+
+def read_parquet(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Returns a dict for each row. Shuffle large data with `block=` the rows in a row group."""
+    finish = _finisher(on_error)
+    files = Finder("read_parquet", storage_options, (".parquet", ".parq", ".pq")).files(paths)
+    return finish(parquet.Parquet.of(files, _listed(columns), nulls))
+
+
+def read_arrow(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Returns a dict for each row of Arrow IPC files or streams, such as Feather files."""
+    finish = _finisher(on_error)
+    files = _files("read_arrow", paths, storage_options, ".arrow", ".arrows", ".feather")
+    return finish(arrow.Arrow.of(files, _listed(columns), nulls))
+
+
+def read_tfrecord(
+    paths: Paths,
+    features: Features = None,
+    *,
+    sequences: Features = None,
+    defaults: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Returns each record as `bytes`, or parsed as a `tf.train.Example`. CRCs are checked.
+
+    Args:
+        features: A `Spec` for each feature to read; of a `SequenceExample`, its context.
+        sequences: A `Spec` for each feature list of a `SequenceExample`. Axis 0 is the steps.
+        defaults: Values for features that a record lacks, and for padding uneven steps.
+        split: Which to read, if `paths` is a directory that TFDS has prepared.
+    """
+    finish, parser = _finisher(on_error), _parser(features, sequences, defaults)
+    finder = Finder("read_tfrecord", storage_options, _packed(".tfrecord", ".tfrecords", ".tfrec"))
+    return finish(tfrecord.TFRecords.of(tfds.files(finder, paths, split), parser))
+
+
+def read_array_record(
+    paths: Paths,
+    features: Features = None,
+    *,
+    sequences: Features = None,
+    defaults: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Returns the records of ArrayRecord files. The options are those of `read_tfrecord`."""
+    finish, parser = _finisher(on_error), _parser(features, sequences, defaults)
+    finder = Finder("read_array_record", storage_options, (".array_record", ".arrayrecord"))
+    return finish(array_record.ArrayRecords.of(tfds.files(finder, paths, split), parser))
+
+
+def read_webdataset(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Returns a dict for each sample: `__key__`, and each member's `bytes` by its extension."""
+    finish = _finisher(on_error)
+    files = _files("read_webdataset", paths, storage_options, ".tar", ".tgz")
+    return finish(webdataset.WebDataset.of(files, _listed(columns), nulls))
+
+
+def read_images(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    classes: Names = None,
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Returns each file's `image`, still encoded, and its `label`. Decode it with `jf.image`.
+
+    Args:
+        paths: A folder with a folder for each class, or files, each in its class's folder.
+        columns: Any of `image`, `label`, `class_name` and `path`.
+        classes: The folders' names, in the order of their labels. By default they are sorted.
+    """
+    finish, finder = (
+        _finisher(on_error),
+        Finder("read_images", storage_options, image_folders.SUFFIXES),
+    )
+    return finish(image_folders.ImageFolders.of(finder, paths, _listed(classes), _listed(columns)))
+
+
+def _listed(names: Names) -> tuple[str, ...] | None:
+    return None if names is None else (names,) if isinstance(names, str) else tuple(names)
+
+
+def _packed(*suffixes: str) -> tuple[str, ...]:
+    return tuple(suffix + packing for suffix in suffixes for packing in PACKED)
+
+
+def _files(reader: str, paths: Paths, options: StorageOptions, *suffixes: str) -> list[File]:
+    return Finder(reader, options, _packed(*suffixes)).files(paths)
+
+
+def _parser(features: Features, sequences: Features, defaults: Any) -> Parser | None:
+    is_raw = features is None and sequences is None and defaults is None
+    return None if is_raw else Parser(features, sequences, defaults)
+
+
+def _finisher(on_error: Any) -> Callable[[base.FileNode], Dataset]:
+    """Checks the option before any file is read."""
+    skips = arguments.skips_errors(on_error)
+    return lambda node: Dataset(base.without_bad_records(node) if skips else node)

@@ -1,0 +1,116 @@
+"""Arrow IPC files and streams, which are mapped and never decoded.
+
+Their index has a row for each record batch, whose second entry is its number of rows. One that is
+compressed is written out plainly, as a stream, since a row cannot be taken from it in place.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxfeed import extras
+from jaxfeed.errors import DataError
+from jaxfeed.formats import indexed, row_groups
+from jaxfeed.formats.indexed import Part, Scan
+from jaxfeed.formats.row_groups import Group, RowGroups, UnreadableError
+from jaxfeed.plan.request import Context, Request
+from jaxfeed.rows.columns import Column
+from jaxfeed.storage import mapping, records, unpacking
+from jaxfeed.storage.files import File
+
+
+def _open(data: Any) -> tuple[Any, Iterator[Any]]:
+    """Returns the schema and the record batches in an array of bytes."""
+    pa = extras.load("pyarrow", "arrow", "read_arrow")
+    buffer, options = pa.py_buffer(data), pa.ipc.IpcReadOptions(use_threads=False)
+    if bytes(data[:6]) == b"ARROW1":
+        reader = pa.ipc.open_file(buffer, options=options)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    stream = pa.ipc.open_stream(buffer, options=options)
+    return stream.schema, iter(stream)
+
+
+def _scan(scan: Scan) -> None:
+    pa = extras.load("pyarrow", "arrow", "read_arrow")
+    if scan.file.store is not None or unpacking.is_packed(scan.file.read(0, 16)):
+        scan.unpack(unpacking.chunks(scan.file, scan.advance))
+    mapped = mapping.Mapped(scan.data)
+    try:
+        schema, batches = _open(mapped.bytes)
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(
+            f"read_arrow: {scan.file.path!r} is cut short or is not an Arrow file ({error}). Write "
+            "or copy it again."
+        ) from None
+    within, is_packed = range(mapped.address, mapped.address + scan.data.size + 1), False
+    while True:
+        try:
+            if (batch := next(batches, None)) is None:
+                break
+            batch.validate(full=True)  # the copies that follow its offsets do not check bounds
+        except (pa.ArrowException, OSError) as error:
+            scan.cut = scan.cut or f"the file is cut short or damaged here ({error})"
+            break
+        buffers = itertools.chain.from_iterable(column.buffers() for column in batch.columns)
+        is_packed |= any(b is not None and b.size and b.address not in within for b in buffers)
+        scan.add([0, batch.num_rows])
+        scan.advance(batch.nbytes * (scan.data is scan.file and not is_packed))
+        if (scan.notes.setdefault("bytes", 0) + batch.nbytes) > unpacking.most_bytes(scan.file):
+            raise unpacking.too_large(scan.file)
+        scan.notes["bytes"] += batch.nbytes * is_packed
+    if is_packed:
+        with pa.ipc.new_stream(str(scan.folder / "plain"), schema) as writer:
+            for batch in itertools.islice(_open(mapped.bytes)[1], scan.count):
+                writer.write_batch(batch)
+        (scan.folder / "plain").replace(scan.folder / "data")
+    if scan.cut:
+        scan.notes["damage"][str(scan.count)] = scan.cut
+        scan.add([0, 1])
+
+
+class _Batches:
+    """A file's record batches. A stream has no directory, so all are listed; none is copied."""
+
+    def __init__(self, part: Part, context: Context) -> None:
+        good = part.count - len(part.entry.notes["damage"])
+        self.listed = list(
+            itertools.islice(_open(mapping.shared(part.data, context).bytes)[1], good)
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Arrow(RowGroups):
+    name = "read_arrow"
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, files: list[File], columns: Any, nulls: Any) -> Arrow:
+        parts = indexed.parts(files, cls.name, "arrow", _scan)
+        schemas = [_open(mapping.Mapped(part.data).bytes)[0] for part in parts]
+        groups = (
+            Group(file, number, rows)
+            for file, part in enumerate(parts)
+            for number, rows in enumerate(part.table(Context())[:, 1].tolist())
+            if rows
+        )
+        described = row_groups.describe(cls.name, files, schemas, columns, nulls)
+        return cls(tuple(files), tuple(groups), *described, parts)
+
+    def load(self, group: Group, context: Context) -> tuple[Any, int]:
+        part = self.parts[group.file]
+        if why := part.entry.notes["damage"].get(str(group.number)):
+            raise UnreadableError(why)
+        return context.resource(part, lambda: _Batches(part, context)).listed[group.number], 0
+
+    def parse(self, request: Request) -> list[Column]:
+        touched = np.unique(records.locate(self.starts, request.index)[0])
+        for file in touched.tolist():  # the groups that are kept point into these mappings
+            mapping.shared(
+                self.parts[file].data, request.context, len(touched) <= mapping.FEW_FILES
+            )
+        return super().parse(request)

@@ -1,0 +1,165 @@
+"""Turns Arrow arrays into columns. Import this module only once pyarrow is known to be there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxfeed.errors import SpecError
+from jaxfeed.formats import nested
+from jaxfeed.formats.base import BadRecordError
+from jaxfeed.formats.nested import Leaf, Lists
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Spec
+from jaxfeed.storage import limits
+
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+    pa.FixedSizeListType,
+)
+
+
+def leaves(kind: Any, keys: tuple[str, ...], shape: tuple[int | None, ...] = ()) -> Iterator[Leaf]:
+    """Yields the leaves of a column of type `kind`. A list of structs is a dict of lists."""
+    if len(keys) + len(shape) > limits.NESTING:
+        raise nested.too_deep(f"The column {keys[0]!r}")
+    if isinstance(kind, pa.FixedShapeTensorType) and not _is_permuted(kind):
+        yield from leaves(kind.value_type, keys, (*shape, *kind.shape))
+    elif isinstance(kind, pa.BaseExtensionType):
+        yield from leaves(kind.storage_type, keys, shape)
+    elif isinstance(kind, pa.DictionaryType):
+        yield from leaves(kind.value_type, keys, shape)
+    elif isinstance(kind, pa.MapType):
+        yield from leaves(_as_list(kind), keys, shape)
+    elif isinstance(kind, pa.StructType):
+        for field in kind:
+            yield from leaves(field.type, (*keys, field.name), shape)
+    elif isinstance(kind, _LISTS):
+        yield from leaves(kind.value_type, keys, (*shape, getattr(kind, "list_size", None)))
+    else:
+        yield Leaf(keys, Spec(shape, _dtype(kind, keys)))
+
+
+def _is_permuted(kind: Any) -> bool:
+    return kind.permutation is not None and kind.permutation != sorted(kind.permutation)
+
+
+def _as_list(kind: Any) -> Any:
+    return pa.list_(
+        pa.struct([kind.key_field.with_name("key"), kind.item_field.with_name("value")])
+    )
+
+
+def _dtype(kind: Any, keys: tuple[str, ...]) -> Any:
+    types = pa.types
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+        return str
+    if "binary" in str(kind):
+        return bytes
+    if types.is_timestamp(kind):
+        return f"datetime64[{kind.unit}]"
+    if types.is_date(kind):
+        return "datetime64[D]" if types.is_date32(kind) else "datetime64[ms]"
+    if types.is_duration(kind) or types.is_time(kind):
+        return f"timedelta64[{kind.unit}]"
+    if types.is_decimal(kind) or types.is_null(kind):
+        return np.float64
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
+        return kind.to_pandas_dtype()
+    raise SpecError(f"{'.'.join(keys)!r} has the Arrow type {kind}. Leave it out of columns=.")
+
+
+def whole(array: Any) -> Any:
+    """Returns a chunked array as one, if its offsets allow."""
+    if not isinstance(array, pa.ChunkedArray):
+        return array
+    try:
+        return array.chunk(0) if array.num_chunks == 1 else pa.concat_arrays(array.chunks)
+    except pa.ArrowInvalid:
+        return whole(array.cast(_large(array.type)).combine_chunks())
+
+
+def _large(kind: Any) -> Any:
+    if isinstance(kind, pa.StructType):
+        return pa.struct([field.with_type(_large(field.type)) for field in kind])
+    if isinstance(kind, pa.ListType):
+        return pa.large_list(_large(kind.value_type))
+    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind)
+
+
+def take(array: Any, rows: Array) -> Any:
+    if pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type):
+        return pa.concat_arrays([array[row : row + 1] for row in rows.tolist()])  # it has no kernel
+    return array.take(rows)
+
+
+def plain(array: Any, leaf: Leaf) -> Array | Column | None:
+    """Returns a leaf of numbers as views of a whole array, unless some row needs more care."""
+    if leaf.spec.is_text or None in (leaf.spec.shape or ())[1:]:
+        return None
+    try:
+        return column(array, Lists(Leaf(leaf.keys, leaf.spec)))
+    except BadRecordError:
+        return None
+
+
+def column(array: Any, lists: Lists) -> Column:
+    """Returns a leaf of the rows in `array`, which is its top-level column."""
+    keys = list(lists.leaf.keys[1:])
+    while True:
+        kind = array.type
+        if isinstance(kind, pa.FixedShapeTensorType) and not _is_permuted(kind):
+            array = array.storage
+            _note_nulls(array, lists)
+            sizes = array.is_valid().to_numpy(zero_copy_only=False).astype(np.int64)
+            for size in kind.shape:
+                lists.sizes.append(sizes * size)
+                sizes = np.ones(lists.sizes[-1].sum(), np.int64)
+            array = array.flatten()
+        elif isinstance(kind, pa.BaseExtensionType):
+            array = array.storage
+        elif isinstance(kind, pa.DictionaryType):
+            array = array.dictionary_decode()
+        elif isinstance(kind, pa.MapType):
+            array = array.cast(_as_list(kind))
+        elif isinstance(kind, pa.StructType):
+            array = pc.struct_field(array, [kind.get_field_index(keys.pop(0))])
+        elif isinstance(kind, _LISTS):
+            _note_nulls(array, lists)
+            lengths = pc.list_value_length(array)
+            lengths = lengths.fill_null(0) if array.null_count else lengths
+            lists.sizes.append(lengths.to_numpy().astype(np.int64))
+            array = array.flatten()
+        else:
+            return lists.column(_scalars(array, lists))
+
+
+def _note_nulls(array: Any, lists: Lists) -> Array | None:
+    if not array.null_count:
+        return None
+    lists.note_nulls(nulls := array.is_null().to_numpy(zero_copy_only=False))
+    return np.asarray(nulls)
+
+
+def _scalars(array: Any, lists: Lists) -> Array:
+    dtype, nulls = lists.leaf.spec.storage, _note_nulls(array, lists)
+    if pa.types.is_decimal(array.type) or pa.types.is_null(array.type):
+        array = array.cast(pa.float64())
+    elif pa.types.is_time(array.type):
+        array = array.cast(pa.int32() if array.type.bit_width == 32 else pa.int64())
+    if nulls is None:
+        return np.asarray(array.to_numpy(zero_copy_only=False), dtype)
+    found = np.empty(len(array), dtype)
+    if dtype.hasobject:
+        found[:] = array.to_numpy(zero_copy_only=False)
+    else:
+        found[~nulls] = array.drop_null().to_numpy(zero_copy_only=False)
+    found[nulls] = lists.leaf.fill
+    return found

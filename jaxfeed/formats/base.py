@@ -1,0 +1,186 @@
+"""What all file formats share: naming a bad record, and identifying the files in saved state."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import logging
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxfeed.errors import DataError
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.request import Context, Request
+from jaxfeed.rows import ragged
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array
+from jaxfeed.storage import index, records
+from jaxfeed.storage.files import File, identity, sample
+
+_SCAN_BYTES, _SCAN_ROWS, _SCAN_ROOM = 1 << 24, 1 << 14, 1 << 28
+
+
+class BadRecordError(Exception):
+    """One of the requested rows cannot be read, for a reason that lies in its file.
+
+    Attributes:
+        row: Its place in the request.
+        lost: The rows of the node that the same fault spoils, if there are others.
+    """
+
+    def __init__(self, row: int, why: str, lost: range | None = None) -> None:
+        self.row, self.why, self.lost = int(row), why, lost
+
+
+def first(mask: Array) -> int | None:
+    return int(mask.astype(bool, copy=False).argmax()) if mask.any() else None
+
+
+class FileNode(Node):
+    """Rows that lie in files, each file's after the last's. `name` is that of the reader."""
+
+    noun: ClassVar[str] = "record"
+
+    def contents(self) -> Sequence[tuple[File, int]]:
+        """Returns each file with the number of its rows."""
+        raise NotImplementedError
+
+    def options(self) -> Any:
+        """Returns, as a JSON value, whatever besides the files and the spec decides the values."""
+        return None
+
+    def parse(self, request: Request) -> list[Column]:
+        """Answers as `read` does, or raises `BadRecordError` for any one of the bad rows."""
+        raise NotImplementedError
+
+    def verify(self, request: Request) -> None:
+        """Raises `BadRecordError` if a row is to be left out under `on_error="skip"`."""
+        self.parse(request)
+
+    def position(self, file: int, row: int, context: Context) -> str:
+        """Says more closely where a row lies in its file."""
+        return ""
+
+    @lazy
+    def starts(self) -> Array:
+        return ragged.offsets_of([count for _, count in self.contents()])
+
+    @lazy
+    def files(self) -> list[File]:
+        return [file for file, _ in self.contents()]
+
+    def find_length(self) -> int:
+        return int(self.starts[-1])
+
+    def read(self, request: Request) -> list[Column]:
+        try:
+            return self.parse(request)
+        except BadRecordError as bad:
+            request.report.failed_step = int(request.step[bad.row])
+            raise DataError(
+                f'{self.complaint(request, bad)} To leave bad records out, pass on_error="skip".'
+            ) from None
+
+    def complaint(self, request: Request, bad: BadRecordError) -> str:
+        return f"{self.name}: {self.origin(request.select(np.array([bad.row])))}: {bad.why}."
+
+    def origin(self, request: Request) -> str:
+        (file,), (row,) = records.locate(self.starts, request.index)
+        where = self.position(file, row, request.context)
+        return f"{self.noun} {row} of {self.files[file].path!r}" + f" ({where})" * bool(where)
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {"lengths": self.length, **self._identity}
+
+    @lazy
+    def _identity(self) -> dict[str, Any]:
+        return {"files": identity(self.files), "data": sample(self.files)}
+
+    def cache_facts(self) -> Any:
+        return [self.how(), [file.stamp for file in self.files]]
+
+    def how(self) -> Any:
+        return [self.name, repr(self.schema.spec_tree()), self.options()]
+
+    def scans(self) -> Iterator[tuple[int, index.Job]]:
+        """Yields the first row of each stretch of the node, and the job that finds its bad rows."""
+        for number, file in enumerate(self.files):
+            rows = range(*self.starts[number : number + 2].tolist())
+            yield rows.start, index.Job.of(file, ["bad", self.how()], self.scan(rows, file.size))
+
+    def scan(self, rows: range, size: int) -> index.Build:
+        def build(folder: pathlib.Path, advance: index.Advance) -> dict[str, Any]:
+            bad: list[range] = []
+            complaints: dict[int, str] = {}
+            step = min(max(_SCAN_BYTES * len(rows) // max(size, 1), 1), _SCAN_ROWS)
+            context = Context(room=lambda: _SCAN_ROOM)
+            waiting = [rows[at : at + step] for at in reversed(range(0, len(rows), step))]
+            while waiting:
+                if not (part := waiting.pop()):
+                    continue
+                request = Request.of(np.arange(part.start, part.stop), context)
+                try:
+                    self.verify(request)
+                    lost = part
+                except BadRecordError as error:
+                    lost = error.lost or range(part[error.row], part[error.row] + 1)
+                    lost = range(max(lost.start, part.start), min(lost.stop, part.stop))
+                    bad.append(lost)
+                    if not complaints or lost.start < min(complaints):
+                        complaints = {lost.start: self.complaint(request, error)}
+                    # Halving keeps the work near linear, however many rows are bad.
+                    middle = (lost.stop + part.stop) // 2
+                    waiting += [range(middle, part.stop), range(lost.stop, middle)]
+                    waiting.append(range(part.start, lost.start))
+                advance(size * len(lost) // len(rows))
+            found = np.concatenate([np.arange(r.start, r.stop) for r in [range(0), *bad]])
+            (np.sort(found) - rows.start).astype("<i8").tofile(folder / "rows")
+            return {"first": next(iter(complaints.values()), None)}
+
+        return build
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sound(Unary):
+    """The parent's rows but for the `bad` ones, which are sorted."""
+
+    name = "skip bad records"
+    bad: Array
+
+    @lazy
+    def _good_before(self) -> Array:
+        return self.bad - np.arange(len(self.bad))
+
+    def find_length(self) -> int:
+        return int(self.parent.length - len(self.bad))
+
+    def upstream(self, request: Request) -> Request:
+        passed = np.searchsorted(self._good_before, request.index, side="right")
+        return request.but(index=request.index + passed)
+
+    def left_out(self) -> collections.Counter[str]:
+        return super().left_out() + collections.Counter(bad_records=len(self.bad))
+
+    def facts(self, reach: int) -> dict[str, Any]:
+        return {"lengths": self.bad.tolist()}
+
+
+def without_bad_records(node: FileNode) -> Node:
+    """Reads every row once, and keeps the verdicts in the index cache."""
+    starts, jobs = zip(*node.scans(), strict=True)
+    entries = index.entries(jobs, f"{node.name}: checking")
+    pairs = zip(starts, entries, strict=True)
+    bad = np.concatenate([np.fromfile(e.files["rows"].path, "<i8") + start for start, e in pairs])
+    if not len(bad):
+        return node
+    example = next(entry.notes["first"] for entry in entries if entry.notes["first"])
+    if len(bad) == node.length:
+        raise DataError(f"All {len(bad)} records are bad. The first: {example}")
+    logging.getLogger("jaxfeed").warning(
+        "Leaving out %d of %d records. The first: %s", len(bad), node.length, example
+    )
+    return Sound(node, bad)

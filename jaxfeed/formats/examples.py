@@ -1,0 +1,197 @@
+"""Parses `tf.train.Example` and `SequenceExample` records straight into columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.errors import SpecError
+from jaxfeed.formats import nested
+from jaxfeed.formats.base import BadRecordError, first
+from jaxfeed.formats.nested import Leaf, Lists
+from jaxfeed.plan.request import Request
+from jaxfeed.rows import columns, leaves, ragged
+from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.spec import Array, Spec, dtype_name
+
+_LISTS = ("nothing", "bytes", "floats", "integers")  # by their field's number in a Feature
+_MALFORMED = "is not a well-formed tf.train.Example. For other records, omit features="
+_INT64, _FLOAT32 = np.dtype(np.int64), np.dtype("<f4")
+
+
+class Parser:
+    """Both kinds of record keep `features` in field 1; a SequenceExample has `sequences` in 2."""
+
+    def __init__(self, features: Any, sequences: Any, defaults: Any) -> None:
+        specs = _specs("features", features)
+        self._sequences = _specs("sequences", sequences)
+        if both := specs.keys() & self._sequences.keys():
+            raise SpecError(f"{min(both)!r} is in both features and sequences. Read it as one.")
+        specs |= self._sequences
+        if not specs:
+            raise SpecError("features is empty. Name at least one, or omit it for raw records.")
+        if unknown := set(defaults or ()) - specs.keys():
+            raise SpecError(f"defaults names {min(unknown)!r}, but the features are {list(specs)}.")
+        self._defaults = {n: self._default(n, specs[n], v) for n, v in (defaults or {}).items()}
+        self.schema, self._leaves = nested.arranged(Leaf((n,), spec) for n, spec in specs.items())
+
+    def _default(self, name: str, spec: Spec, value: Any) -> Array:
+        value = value.decode() if isinstance(value, bytes) and spec.dtype is str else value
+        value = value.encode() if isinstance(value, str) and spec.dtype is bytes else value
+        array = leaves.conform(value, Spec(None, spec.dtype), f"defaults[{name!r}]")
+        if name in self._sequences and array.ndim:
+            raise SpecError(f"defaults[{name!r}] pads a sequence's steps, so must be one value.")
+        if name not in self._sequences and spec.is_fixed and not array.ndim:
+            return np.broadcast_to(array, [size or 0 for size in spec.shape or ()])
+        if name not in self._sequences and not spec.admits(array.shape):
+            raise leaves.wrong_shape(f"defaults[{name!r}]", array.shape, spec, "")
+        return array
+
+    def options(self) -> Any:
+        return [list(self._sequences), {n: repr(v.tolist()) for n, v in self._defaults.items()}]
+
+    def parse(self, data: Array, spans: Array, request: Request) -> list[Column]:
+        """Parses the records at `spans` of `data`, and only the fields that are wanted."""
+        from jaxfeed.formats import example_kernels as kernels
+
+        wanted = [self._leaves[number] for number in request.wanted(len(self._leaves))]
+        found: dict[Leaf, Column] = {}
+        filled: list[Array] = []
+        for field, build in ((1, self._feature), (2, self._sequence)):
+            if own := [
+                leaf for leaf in wanted if (leaf.keys[0] in self._sequences) == (field == 2)
+            ]:
+                names = [leaf.keys[0].encode() for leaf in own]
+                edges = ragged.offsets_of(list(map(len, names)))
+                located = np.full((len(own), len(spans), 2), -1)
+                text = np.frombuffer(bytearray(b"".join(names)), np.uint8)
+                if (row := kernels.locate(data, spans, field, text, edges, located)) >= 0:
+                    raise BadRecordError(row, f"it {_MALFORMED}")
+                for leaf, places in zip(own, located, strict=True):
+                    found[leaf] = build(data, places, leaf, request.allocate, filled)
+        nested.count_filled(request, filled)
+        answer = [found[leaf] for leaf in wanted]
+        return list(map(columns.lengths, answer)) if request.lengths else answer
+
+    def _feature(
+        self, data: Array, spans: Array, leaf: Leaf, allocate: Allocate, filled: list[Array]
+    ) -> Column:
+        shape: Any = leaf.spec.shape
+        lists = Lists(leaf)
+        values, counts, missing = _values(data, spans, lists, allocate)
+        default = self._defaults.get(leaf.keys[0])
+        if default is not None and missing.any():
+            filled.append(np.flatnonzero(missing))
+            places = np.repeat(ragged.offsets_of(counts)[:-1][missing], default.size)
+            values = np.insert(values, places, np.tile(default.ravel(), missing.sum()))
+            counts[missing] = default.size
+        elif leaf.spec.is_fixed and (row := first(missing)) is not None:
+            raise lists.refuse(row, "is missing. Check the name, or give it a value in defaults=")
+        step = math.prod(size for size in shape if size is not None)
+        if (row := first(counts != step if leaf.spec.is_fixed else counts % step)) is not None:
+            raise lists.refuse(row, _misfit(counts[row], shape))
+        if leaf.spec.is_fixed:
+            return values.reshape(len(spans), *shape)
+        if shape[0] is None:
+            return ragged.unchecked(
+                values.reshape(-1, *shape[1:]), ragged.offsets_of(counts // step)
+            )
+        rows = zip(np.split(values, np.cumsum(counts)[:-1]), (counts // step).tolist(), strict=True)
+        return [row.reshape([free if n is None else n for n in shape]) for row, free in rows]
+
+    def _sequence(
+        self, data: Array, spans: Array, leaf: Leaf, allocate: Allocate, filled: list[Array]
+    ) -> Column:
+        from jaxfeed.formats import example_kernels as kernels
+
+        shape: Any = leaf.spec.shape
+        steps = np.empty(len(spans), np.int64)
+        if (row := kernels.members(data, spans, steps, np.empty((0, 2), np.int64))) >= 0:
+            raise BadRecordError(row, f"{leaf} {_MALFORMED}")
+        kernels.members(data, spans, steps, features := np.empty((steps.sum(), 2), np.int64))
+        default = self._defaults.get(leaf.keys[0])
+        lists = Lists(
+            Leaf(leaf.keys, leaf.spec, None if default is None else default[()]), [steps], filled
+        )
+        values, counts, _ = _values(data, features, lists, allocate)
+        step = math.prod(size for size in shape[1:] if size is not None)
+        varies = len(shape) > 1 and shape[1] is None
+        if (place := first(counts % step if varies else counts != step)) is not None:
+            raise lists.refuse(place, f"has a step that {_misfit(counts[place], shape[1:])}")
+        for size in shape[1:]:
+            entries = int(lists.sizes[-1].sum())
+            lists.sizes.append(counts // step if size is None else np.full(entries, size))
+        try:
+            return lists.column(values)
+        except BadRecordError as error:
+            raise BadRecordError(error.row, error.why.replace("nulls=", "defaults=")) from None
+
+
+def _specs(option: str, given: Any) -> dict[str, Spec]:
+    if given is not None and not isinstance(given, Mapping):
+        raise TypeError(f"{option} is {given!r}. Pass a dict of names and jf.Spec(shape, dtype).")
+    for name, spec in (given or {}).items():
+        where = f"{option}[{name!r}] is {spec!r}"
+        if not isinstance(name, str) or not isinstance(spec, Spec):
+            raise TypeError(f'{where}. Write {{"name": jf.Spec(shape, dtype)}}.')
+        if not spec.is_text and spec.storage.kind not in "biuf" and spec.storage.name != "bfloat16":
+            raise SpecError(f"{where}, but an Example holds only integers, floats and bytes.")
+        if spec.shape is None or 0 in spec.shape:
+            raise SpecError(f"{where}. Give each axis a size of at least 1, or None.")
+        if option == "features" and spec.shape.count(None) > 1:
+            raise SpecError(f"{where}, but a feature is a flat list. Leave at most one axis free.")
+        if option == "sequences" and (not spec.shape or None in spec.shape[2:]):
+            raise SpecError(f"{where}. Axis 0 counts the steps; only it and axis 1 may be free.")
+    return dict(given or {})
+
+
+def _misfit(count: int, shape: Any) -> str:
+    return f"holds {count} value(s), which do not make the shape {shape}. Mend its Spec"
+
+
+def _values(
+    data: Array, spans: Array, lists: Lists, allocate: Allocate
+) -> tuple[Array, Array, Array]:
+    """Returns the values of the Features at `spans`, how many each has, and which have no list."""
+    from jaxfeed.formats import example_kernels as kernels
+
+    def check(malformed: int) -> None:
+        if malformed >= 0:
+            raise lists.refuse(malformed, _MALFORMED)
+
+    spec = lists.leaf.spec
+    kind = kernels.INTEGERS if spec.storage.kind in "biu" else kernels.FLOATS
+    kind = kernels.BYTES if spec.is_text else kind
+    kinds, counts = np.empty((2, len(spans)), np.int64)
+    check(kernels.open_features(data, spans, kinds, inner := np.empty_like(spans)))
+    if (place := first((kinds != kind) & (kinds != 0))) is not None:
+        why = f"holds {_LISTS[kinds[place]]}, not {dtype_name(spec.dtype)}. Mend its Spec"
+        raise lists.refuse(place, why)
+    if kind == kernels.BYTES:
+        check(kernels.members(data, inner, counts, np.empty((0, 2), np.int64)))
+        kernels.members(data, inner, counts, strings := np.empty((counts.sum(), 2), np.int64))
+        values = _strings(data, strings, Lists(lists.leaf, [*lists.sizes, counts]))
+        return values, counts, kinds == 0
+    check(kernels.count_numbers(data, inner, kind, counts))
+    values = allocate((int(counts.sum()),), _FLOAT32 if kind == kernels.FLOATS else _INT64)
+    if kind == kernels.FLOATS:
+        kernels.copy_floats(data, inner, values.view(np.uint8))
+    else:
+        check(kernels.decode_integers(data, inner, values))
+    if values.dtype != spec.storage:
+        values = nested.narrowed(values, Lists(lists.leaf, [*lists.sizes, counts]), allocate)
+    return values, counts, kinds == 0
+
+
+def _strings(data: Array, spans: Array, lists: Lists) -> Array:
+    view = data.data
+    found: list[Any] = [view[start:stop].tobytes() for start, stop in spans.tolist()]
+    for place, raw in enumerate(found if lists.leaf.spec.dtype is str else ()):
+        try:
+            found[place] = raw.decode()
+        except UnicodeDecodeError:
+            raise lists.refuse(place, "is not UTF-8 text. Give its Spec the dtype bytes") from None
+    return nested.objects(found, len(found))

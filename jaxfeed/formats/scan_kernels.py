@@ -1,0 +1,134 @@
+"""The loops that find lines and TFRecord records. Import this module at first use."""
+
+import numpy as np
+
+from jaxfeed.rows.kernels import compiled
+from jaxfeed.rows.spec import Array
+
+# What `find_lines` carries from one chunk to the next.
+START, LINE, FIRST_LINE, FIELD, HAS_CONTENT, AFTER_CR, STATE_SIZE = range(7)
+AT_START, BARE, QUOTED, AFTER_QUOTE = range(4)  # the values of FIELD
+
+_CR, _LF, _SPACE, _TAB, _QUOTE = b'\r\n \t"'
+
+
+@compiled
+def find_lines(
+    chunk: Array, base: int, state: Array, delimiter: int, keep_blank: bool, out: Array
+) -> int:
+    """Writes the start, stop and number of each line that ends in `chunk`, and returns how many.
+
+    With a `delimiter` other than -1, a line end within a quoted field does not count. A line is
+    blank if it has only spaces, tabs and delimiters.
+    """
+    start, line, first_line, field = state[START], state[LINE], state[FIRST_LINE], state[FIELD]
+    has_content, after_cr, count = state[HAS_CONTENT] != 0, state[AFTER_CR] != 0, 0
+    for place in range(len(chunk)):
+        byte = chunk[place]
+        if (byte == _LF) | (byte == _CR):
+            is_new = byte == _CR or not after_cr
+            line += is_new
+            if field != QUOTED:
+                if is_new and (has_content or keep_blank):
+                    out[count, 0], out[count, 1], out[count, 2] = start, base + place, first_line
+                    count += 1
+                start, first_line, field, has_content = base + place + 1, line, AT_START, False
+        elif delimiter < 0:
+            has_content |= byte != _SPACE and byte != _TAB
+        elif field == QUOTED:
+            field = AFTER_QUOTE if byte == _QUOTE else QUOTED
+            has_content |= byte != _QUOTE
+        elif byte == delimiter:
+            field = AT_START
+        elif byte == _QUOTE and field != BARE:
+            field = QUOTED
+        elif byte != _SPACE and byte != _TAB:
+            field, has_content = BARE, True
+        after_cr = byte == _CR
+    state[START], state[LINE], state[FIRST_LINE], state[FIELD] = start, line, first_line, field
+    state[HAS_CONTENT], state[AFTER_CR] = has_content, after_cr
+    return count
+
+
+def _crc_tables() -> Array:
+    """Table `k` gives the CRC32C of a byte that is followed by `k` zero bytes."""
+    table = np.arange(256, dtype=np.uint32)
+    for _ in range(8):
+        table = (table >> 1) ^ (table & 1) * np.uint32(0x82F63B78)
+    tables = [table]
+    while len(tables) < 8:
+        tables.append((tables[-1] >> 8) ^ table[tables[-1] & 0xFF])
+    return np.stack(tables)
+
+
+_TABLES = _crc_tables()
+
+
+@compiled
+def _word(data: Array, at: int) -> int:
+    word = np.int64(0)  # Numba's `int` would leave a byte unsigned
+    for place in range(4):
+        word |= np.int64(data[at + place]) << 8 * place
+    return int(word)
+
+
+@compiled
+def masked_crc(data: Array) -> int:
+    """Returns the CRC32C of `data`, rotated and offset as TFRecord stores it."""
+    crc, t = np.uint32(0xFFFFFFFF), _TABLES
+    for step in range(len(data) // 8):
+        b = data[step * 8 : step * 8 + 8]
+        crc = np.uint32(
+            (t[3, b[4]] ^ t[2, b[5]] ^ t[1, b[6]] ^ t[0, b[7]])
+            ^ (t[7, np.uint8(crc ^ b[0])] ^ t[6, np.uint8(crc >> 8 ^ b[1])])
+            ^ (t[5, np.uint8(crc >> 16 ^ b[2])] ^ t[4, np.uint8(crc >> 24 ^ b[3])])
+        )
+    for byte in data[len(data) // 8 * 8 :]:
+        crc = np.uint32(crc >> 8 ^ t[0, np.uint8(crc ^ byte)])
+    plain = np.int64(crc) ^ 0xFFFFFFFF
+    return int(((plain >> 15 | plain << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+@compiled
+def record_length(chunk: Array, at: int) -> int:
+    """Returns the length in the 12-byte header at `at`, or -1 if its CRC is wrong."""
+    if chunk[at + 7] >= 0x40 or masked_crc(chunk[at : at + 8]) != _word(chunk, at + 8):
+        return -1
+    return _word(chunk, at) | _word(chunk, at + 4) << 32
+
+
+@compiled
+def find_records(chunk: Array, at: int, left: int, longest: int, out: Array) -> tuple[int, int]:
+    """Follows headers from `at` while they are sound. `left` counts from the chunk's start.
+
+    Returns how many spans, framing included, it has written, and where it has stopped.
+    """
+    count = 0
+    while at + 12 <= len(chunk):
+        length = record_length(chunk, at)
+        if length < 0 or length > longest or at + length + 16 > left:
+            break
+        out[count, 0], out[count, 1] = at, at + length + 16
+        count, at = count + 1, at + length + 16
+    return count, at
+
+
+@compiled
+def find_header(chunk: Array, at: int) -> int:
+    """Returns the first place from `at` on that holds a sound header, or -1."""
+    for place in range(at, len(chunk) - 11):
+        if _word(chunk, place + 4) == 0 and record_length(chunk, place) >= 0:
+            return place
+    return -1
+
+
+@compiled
+def first_corrupt(data: Array, offsets: Array) -> int:
+    """Returns the first of some framed records whose header or contents fail their CRC, or -1."""
+    for row in range(len(offsets) - 1):
+        start, stop = offsets[row], offsets[row + 1]
+        if stop - start < 16 or record_length(data, start) != stop - start - 16:
+            return row
+        if masked_crc(data[start + 12 : stop - 4]) != _word(data, stop - 4):
+            return row
+    return -1

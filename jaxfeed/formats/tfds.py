@@ -1,0 +1,47 @@
+"""Finds the shards of one split in a directory that TensorFlow Datasets has prepared."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from jaxfeed.errors import DataError, MissingFileError, SpecError
+from jaxfeed.storage import paths
+from jaxfeed.storage.files import File
+from jaxfeed.storage.paths import Finder, Paths
+
+_SHARD = re.compile(r"(.*-([^-/]+)\.(?:tfrecord|array_record))-(\d{5,})-of-(\d{5,})")
+
+
+def files(finder: Finder, given: Paths, split: str | None) -> list[File]:
+    """Returns the files that `given` names, taking each folder of such shards for one of TFDS's."""
+    entries = paths.entries(given, finder.reader)
+    if split is None and (len(entries) > 1 or not finder.is_folder(entries[0])):
+        return finder.files(entries)
+    return [file for entry in entries for file in _shards(finder, entry, split)]
+
+
+def _shards(finder: Finder, folder: str, split: str | None) -> list[File]:
+    where = f"{finder.reader}: {folder!r}"
+    if not finder.is_folder(folder):
+        raise SpecError(f"{where} is not a directory, so split={split!r} means nothing. Omit it.")
+    listed = Finder(finder.reader, finder.options).under(folder)
+    found = [(match, file) for name, file in listed if (match := _SHARD.fullmatch(name))]
+    if not found and split is None:
+        return finder.files(folder)
+    splits = sorted({match[2] for match, _ in found})
+    if split not in splits and (split is not None or len(splits) > 1):
+        raise SpecError(f"{where} holds the splits {splits}, and split is {split!r}. Name one.")
+    found = [(match, file) for match, file in found if split in (None, match[2])]
+    if len(sets := sorted({f"{match[1]}-*-of-{match[4]}" for match, _ in found})) > 1:
+        raise DataError(
+            f"{where} holds several versions or configs: {sets[:8]}. Pass one, such as "
+            f"{os.path.join(folder, sets[0])!r}."
+        )
+    (first, _), *_ = found
+    if missing := set(range(int(first[4]))) - {int(match[3]) for match, _ in found}:
+        raise MissingFileError(
+            f"{where} lacks shard {min(missing)} of {int(first[4])}. Prepare or copy it again; to "
+            f"read the others, pass {os.path.join(folder, sets[0])!r}."
+        )
+    return [file for _, file in found]

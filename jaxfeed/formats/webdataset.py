@@ -1,0 +1,220 @@
+"""WebDataset tars: the members whose names agree up to the first dot are one sample.
+
+A row of the index holds the sample's first offset twice, the span of its key in the entry's `keys`
+file, and then the span of each of the fields that the entry's notes list, or -1 twice.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import posixpath
+import re
+import tarfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.errors import DataError
+from jaxfeed.formats import indexed, nested
+from jaxfeed.formats.indexed import IndexedNode, Part, Scan
+from jaxfeed.formats.nested import Leaf, Lists
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.node import groups
+from jaxfeed.plan.request import Context, Request
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Schema, Spec
+from jaxfeed.storage import limits, mapping, paths, records, unpacking
+from jaxfeed.storage.files import File
+
+KEY = "__key__"
+_MOST_FIELDS = 256
+_LONGEST_HEADER = 1 << 20
+
+
+@dataclasses.dataclass(slots=True)
+class _Sample:
+    key: str
+    offset: int
+    spans: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    damage: str | None = None
+
+
+class _Header(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """tarfile would read a long name or an extended header of any size into memory."""
+        if self.type in b"LKxgX" and self.size > _LONGEST_HEADER:
+            raise tarfile.ReadError(f"a header of {self.size} bytes")
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
+def _members(scan: Scan) -> Iterator[tarfile.TarInfo]:
+    """Yields the members up to any damage, which it notes in `scan.cut`."""
+    done = end = 0
+    with scan.data.open() as raw:
+        try:
+            archive = tarfile.TarFile(fileobj=raw, tarinfo=_Header)
+            while member := archive.next():
+                yield member
+                end = archive.offset
+                scan.advance((end - done) * (scan.data is scan.file))
+                done = end
+        except (tarfile.TarError, ValueError, RecursionError) as error:
+            if not end:
+                raise DataError(
+                    f"read_webdataset: {scan.file.path!r} is not a tar file ({error})."
+                ) from None
+    if scan.data.read(end, end + tarfile.BLOCKSIZE) != bytes(
+        tarfile.BLOCKSIZE
+    ):  # tarfile just stops
+        scan.cut = (
+            scan.cut or f"the file is cut short or damaged at offset {min(end, scan.data.size)}"
+        )
+    elif any(
+        scan.data.read(at, at + indexed.SCAN_BYTES).strip(b"\0")
+        for at in range(end, scan.data.size, indexed.SCAN_BYTES)
+    ):
+        scan.cut = (
+            f"more data follows the archive's end at offset {end}, as when tars are joined by cat"
+        )
+
+
+def _samples(scan: Scan) -> list[_Sample]:
+    found: list[_Sample] = []
+    latest: dict[str, _Sample] = {}
+    contents: dict[str, tuple[int, int]] = {}
+    for member in _members(scan):
+        folder, name = posixpath.split(member.name)
+        stem, dot, field = name.partition(".")
+        span = contents.get(member.linkname) if member.islnk() else None  # tar stores twins once
+        if member.isreg():
+            span = contents[member.name] = member.offset_data, member.offset_data + member.size
+        is_metadata = re.match(r"__[^/]*__(/|$)", member.name)
+        if span is None or not dot or is_metadata or paths.is_litter(member.name):
+            continue
+        key, field = posixpath.join(folder, stem), field.lower()
+        if (sample := latest.get(key)) is None or field in sample.spans:
+            found.append(sample := _Sample(key, member.offset))
+            latest[key] = sample
+        sample.spans[field] = span
+        if member.size > limits.RECORD_BYTES:
+            sample.damage = (
+                f"{member.name!r} has {member.size} bytes, over the limit of {limits.RECORD_BYTES}"
+            )
+        elif member.issparse():
+            sample.damage = f"{member.name!r} is stored sparsely. Make the tar without --sparse"
+    return found
+
+
+def _scan(scan: Scan) -> None:
+    if unpacking.is_packed(scan.file.read(0, 16)):
+        scan.unpack(unpacking.chunks(scan.file, scan.advance))
+    samples = _samples(scan)
+    fields = sorted({field for sample in samples for field in sample.spans})
+    if len(fields) > _MOST_FIELDS:
+        raise DataError(
+            f"read_webdataset: {scan.file.path!r} has {len(fields)} extensions, such as "
+            f"{fields[-1]!r}; the limit is {_MOST_FIELDS}. A name's first dot must end its key."
+        )
+    if scan.cut and samples:
+        last = samples[-1]
+        if len(last.spans) < len(fields) or max(s[1] for s in last.spans.values()) > scan.data.size:
+            last.damage, scan.cut = scan.cut, None
+    scan.notes |= {"width": 4 + 2 * len(fields), "fields": fields}
+    rows = []
+    with (scan.folder / "keys").open("wb") as keys:
+        for number, sample in enumerate(samples):
+            if any(stop > scan.data.size for _, stop in sample.spans.values()):
+                sample.damage = sample.damage or "the file ends within it, so it was cut short"
+            if sample.damage:
+                scan.notes["damage"][str(number)], sample.spans = sample.damage, {}
+            row = [sample.offset, sample.offset, keys.tell()]
+            row.append(row[-1] + keys.write(sample.key.encode(errors="surrogateescape")))
+            rows.append(row + [at for field in fields for at in sample.spans.get(field, (-1, -1))])
+    scan.add(rows)
+    if scan.cut:
+        scan.add_damage(scan.data.size, scan.cut)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Fields:
+    """Shows a file's samples as records with one piece for each of `names`."""
+
+    part: Part
+    names: tuple[str, ...]
+
+    @property
+    def data(self) -> File:
+        return self.part.data
+
+    @property
+    def count(self) -> int:
+        return self.part.count
+
+    def spans(self, rows: Array, context: Context) -> Array:
+        table, fields = self.part.table(context)[rows], self.part.entry.notes["fields"]
+        found = np.full((len(rows), len(self.names), 2), -1)
+        for piece, name in enumerate(self.names):
+            if name in fields:
+                found[:, piece] = table[:, 4 + 2 * fields.index(name) :][:, :2]
+        return found
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WebDataset(IndexedNode):
+    name = "read_webdataset"
+    noun = "sample"
+    described: Schema
+    leaves: tuple[Leaf, ...]
+
+    @classmethod
+    def of(cls, files: list[File], columns: Any, nulls: Any) -> WebDataset:
+        parts = indexed.parts(files, cls.name, "webdataset", _scan)
+        fields = sorted({field for part in parts for field in part.entry.notes["fields"]})
+        if not fields:
+            raise DataError(
+                f"read_webdataset: {files[0].path!r} has no member named KEY.EXTENSION."
+            )
+        names = nested.chosen(cls.name, columns, [KEY, *fields], repr(files[0].path))
+        leaves = (Leaf((name,), Spec((), str if name == KEY else bytes)) for name in names)
+        return cls(parts, *nested.arranged(nested.with_fills(leaves, nulls)))
+
+    @lazy
+    def _fields(self) -> tuple[str, ...]:
+        return tuple(leaf.keys[0] for leaf in self.leaves if leaf.keys[0] != KEY)
+
+    @lazy
+    def records(self) -> records.Records:
+        names = self._fields or ("",)
+        return records.Records([_Fields(part, names) for part in self.parts], len(names))
+
+    def find_schema(self) -> Schema:
+        return self.described
+
+    def options(self) -> Any:
+        return [repr(leaf.fill) for leaf in self.leaves]
+
+    def parse(self, request: Request) -> list[Column]:
+        fetched = self.fetch(request)
+        found: list[Column] = []
+        filled: list[Array] = []
+        for number in request.wanted(len(self.leaves)):
+            if (leaf := self.leaves[number]).keys[0] == KEY:
+                found.append(self._keys(request))
+                continue
+            piece = self._fields.index(leaf.keys[0])
+            Lists(leaf, [], filled).note_nulls(absent := fetched.sizes[:, piece] < 0)
+            found.append(values := nested.objects(fetched.strings(piece), len(request)))
+            values[absent] = nested.objects([leaf.fill], 1)
+        nested.count_filled(request, filled)
+        return found
+
+    def _keys(self, request: Request) -> Array:
+        file_of, rows = records.locate(self.starts, request.index)
+        found = np.empty(len(rows), object)
+        for number, where in groups(file_of):
+            part = self.parts[number]
+            text = mapping.shared(part.entry.files["keys"], request.context).bytes.data
+            spans = part.table(request.context)[rows[where], 2:4].tolist()
+            found[where] = [str(text[a:b], errors="surrogateescape") for a, b in spans]
+        return found

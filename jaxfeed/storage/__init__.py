@@ -1,0 +1,1 @@
+"""Bytes: where files are, how ranges of them are read, and the cache of their indexes."""

@@ -1,0 +1,184 @@
+"""Fetches records, which are ranges of files, by their numbers."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxfeed.errors import DataError
+from jaxfeed.plan.node import groups
+from jaxfeed.plan.request import Context, Request
+from jaxfeed.rows import ragged
+from jaxfeed.rows.columns import Allocate
+from jaxfeed.rows.ragged import Ragged
+from jaxfeed.rows.spec import Array
+from jaxfeed.storage import mapping, parallel, stores
+from jaxfeed.storage.chunks import Chunk, Chunks
+from jaxfeed.storage.files import File
+
+_GAP = 1 << 16  # reading this much more costs less than another request
+_LONGEST_READ = 1 << 24
+_READ_AHEAD = 1 << 22
+_FEWEST_TO_COMPILE = 32
+
+
+class Part(Protocol):
+    """The records of one file."""
+
+    @property
+    def data(self) -> File:
+        """Holds the bytes."""
+
+    @property
+    def count(self) -> int: ...
+
+    def spans(self, rows: Array, context: Context) -> Array:
+        """Returns `[row, piece] -> (start, stop)`. A piece that a record lacks is `(-1, -1)`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Fetched:
+    """Pieces of records, in memory that `owners` keeps alive. One that is absent is -1 long."""
+
+    addresses: Array
+    sizes: Array
+    owners: list[Any]
+
+    def strings(self, piece: int = 0) -> list[bytes]:
+        sizes = np.maximum(self.sizes[:, piece], 0)
+        return list(map(ctypes.string_at, self.addresses[:, piece].tolist(), sizes.tolist()))
+
+    def joined(self, allocate: Allocate) -> Ragged:
+        """Returns a copy of each record's first piece, end to end."""
+        addresses, sizes = self.addresses[:, 0].copy(), self.sizes[:, 0].copy()
+        offsets = ragged.offsets_of(sizes)
+        out = allocate((int(offsets[-1]),), np.dtype(np.uint8))
+        if len(sizes) >= _FEWEST_TO_COMPILE:
+            from jaxfeed.rows import kernels
+
+            kernels.copy_runs(0, addresses, out.ctypes.data, offsets[:-1], sizes, 1)
+        else:
+            places = (offsets[:-1] + out.ctypes.data).tolist()
+            for place, address, size in zip(
+                places, addresses.tolist(), sizes.tolist(), strict=True
+            ):
+                ctypes.memmove(place, address, size)
+        return ragged.unchecked(out, offsets)
+
+
+def locate(starts: Array, index: Array) -> tuple[Array, Array]:
+    """Returns the part that holds each row, given where the parts start, and the row there."""
+    part_of = np.searchsorted(starts, index, side="right") - 1
+    return part_of, index - starts[part_of]
+
+
+class Records:
+    """The records of several files, end to end."""
+
+    def __init__(self, parts: Sequence[Part], pieces: int = 1) -> None:
+        self.parts, self._pieces = parts, pieces
+        self.starts = ragged.offsets_of([part.count for part in parts])
+
+    def fetch(self, request: Request) -> Fetched:
+        context = request.context
+        part_of, rows = locate(self.starts, request.index)
+        spans = np.empty((len(rows), self._pieces, 2), np.int64)
+        bases, ends = np.zeros(spans.shape[:2], np.int64), np.empty(len(rows), np.int64)
+        owners: list[Any] = []
+        remote, touched = [], list(groups(part_of))
+        for number, where in touched:
+            part = self.parts[number]
+            spans[where], ends[where] = part.spans(rows[where], context), part.data.size
+            if part.data.store is not None:
+                remote.append((number, where))
+            elif part.data.size:
+                mapped = mapping.shared(part.data, context, len(touched) <= mapping.FEW_FILES)
+                owners.append(mapped)
+                bases[where] = mapped.address
+        starts, stops = spans[..., 0], spans[..., 1]
+        absent = stops < 0
+        if (wrong := ~absent & ((starts < 0) | (starts > stops) | (stops > ends[:, None]))).any():
+            data = self.parts[part_of[wrong.any(axis=1).argmax()]].data
+            raise DataError(
+                f"The index of {data.path!r} is damaged. Delete jaxfeed's cache folder."
+            )
+        if remote:
+            self._download(request, remote, spans, bases, owners)
+        return Fetched(bases + starts, np.where(absent, -1, stops - starts), owners)
+
+    def _download(
+        self,
+        request: Request,
+        remote: list[tuple[int, Array]],
+        spans: Array,
+        bases: Array,
+        owners: list[Any],
+    ) -> None:
+        """Fetches the spans, and fills in `bases`: where each one's file would start in memory."""
+
+        def keep(start: int, data: bytes) -> int:
+            owners.append(view := np.frombuffer(data, np.uint8))
+            return view.ctypes.data - start
+
+        if block := self._block(request, self.parts[remote[0][0]]):
+            places = {
+                (self, number, block, first): where[rows]
+                for number, where in remote
+                for first, rows in groups(request.index[where] // block * block)
+            }
+            wanted, context = {key: len(rows) for key, rows in places.items()}, request.context
+            found = Chunks.of(context).each(
+                wanted, lambda key: self._load(*key[1:], context), stores.CONNECTIONS
+            )
+            for key, (start, data) in found:
+                bases[places[key]] = keep(start, data)
+            return
+        plans = [
+            (self.parts[n].data, where, *coalesce(spans[where].reshape(-1, 2)))
+            for n, where in remote
+        ]
+        reads = [(file, start, stop) for file, _, ranges, _ in plans for start, stop in ranges]
+
+        def read(job: tuple[File, int, int]) -> int:
+            request.context.check_open()
+            return keep(job[1], job[0].read(job[1], job[2]))
+
+        fetched = iter(parallel.each(read, reads, stores.CONNECTIONS))
+        for _, where, ranges, range_of in plans:
+            own = np.array([next(fetched) for _ in ranges] or [0])
+            bases[where] = own[range_of].reshape(len(where), -1)
+
+    def _block(self, request: Request, part: Part) -> int | None:
+        """Returns how many rows to fetch and keep together, if that is worth it and they fit."""
+        row_bytes = part.data.size / part.count
+        block, window = request.locality or (max(int(_READ_AHEAD / max(row_bytes, 1)), 1),) * 2
+        return block if block > 1 and window * row_bytes <= request.context.room() / 2 else None
+
+    def _load(self, number: int, block: int, first: int, context: Context) -> Chunk:
+        context.check_open()
+        part, start = self.parts[number], int(self.starts[number])
+        rows = np.arange(max(first - start, 0), min(first - start + block, part.count))
+        edges = part.spans(rows, context)
+        edges = edges[edges >= 0] if edges.max() >= 0 else np.zeros(1, np.int64)
+        data = part.data.read(int(edges.min()), int(edges.max()))
+        return Chunk((int(edges.min()), data), len(data), len(rows))
+
+
+def coalesce(spans: Array) -> tuple[list[list[int]], Array]:
+    """Returns few ranges that cover the spans, and the range that each span lies in."""
+    ranges: list[list[int]] = []
+    range_of = np.zeros(len(spans), np.int64)
+    order = np.argsort(spans[:, 0], kind="stable")
+    for number, (start, stop) in zip(order.tolist(), spans[order].tolist(), strict=True):
+        if stop < 0:
+            continue
+        if ranges and start - ranges[-1][1] <= _GAP and stop - ranges[-1][0] <= _LONGEST_READ:
+            ranges[-1][1] = max(ranges[-1][1], stop)
+        else:
+            ranges.append([start, stop])
+        range_of[number] = len(ranges) - 1
+    return ranges, range_of

@@ -1,0 +1,121 @@
+"""Writes out compressed or oddly encoded files plainly, so that they can be read by offset."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import lzma
+import pathlib
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+from jaxfeed.errors import DataError
+from jaxfeed.storage import limits
+from jaxfeed.storage.files import File
+from jaxfeed.storage.index import Advance
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+CHUNK = 1 << 20
+_OPENERS: dict[bytes, Any] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"\x28\xb5\x2f\xfd": zstd.open,
+    b"\x50\x2a\x4d\x18": zstd.open,  # pzstd starts with a frame to be skipped
+    b"\xfd7zXZ\0": lzma.open,
+    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
+}
+_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError, UnicodeError)
+
+
+def is_packed(head: bytes) -> bool:
+    return head.startswith(tuple(_OPENERS))
+
+
+def is_zlib(head: bytes) -> bool:
+    """Two bytes are all that marks zlib, so ask only about a file that is nothing else."""
+    return len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0
+
+
+def chunks(file: File, advance: Advance, may_be_zlib: bool = False) -> Iterator[bytes]:
+    """Yields the file's bytes, unpacked if they are packed."""
+    head, done = file.read(0, 16), 0
+    with file.open() as raw, contextlib.ExitStack() as stack:
+        opener = next((each for magic, each in _OPENERS.items() if head.startswith(magic)), None)
+        if opener is None and may_be_zlib and is_zlib(head):
+            found = _inflated(raw)
+        else:
+            stream: Any = raw if opener is None else stack.enter_context(opener(raw))
+            found = iter(lambda: stream.read1(CHUNK), b"")  # `read` loses what precedes damage
+        for chunk in found:
+            advance(raw.tell() - done)
+            done = raw.tell()
+            yield chunk
+
+
+def head(file: File) -> bytes:
+    """Returns the first bytes that a packed file unpacks to, as far as it can be unpacked."""
+    found = b""
+    with contextlib.suppress(OSError, *_DAMAGE):
+        for chunk in chunks(file, lambda size: None):
+            if len(found := found + chunk) >= 512:
+                break
+    return found
+
+
+def _inflated(raw: BinaryIO) -> Iterator[bytes]:
+    inflater = zlib.decompressobj()
+    while not inflater.eof:
+        data = inflater.unconsumed_tail or raw.read(CHUNK)
+        if not (chunk := inflater.decompress(data, CHUNK)) and not data:
+            raise EOFError("the compressed data ends early")
+        yield chunk
+    if inflater.unused_data or raw.read(1):
+        raise zlib.error("more bytes follow the compressed data")
+
+
+def as_utf8(data: Iterable[bytes], encoding: str) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)()
+    for chunk in data:
+        try:
+            yield decoder.decode(chunk).encode()
+        except UnicodeDecodeError as error:
+            good = error.start - (len(error.object) - len(chunk))
+            yield decoder.decode(chunk[: max(good, 0)]).encode()
+            raise
+    yield decoder.decode(b"", final=True).encode()
+
+
+def most_bytes(file: File) -> int:
+    return limits.UNPACKED_BYTES + limits.UNPACKED_RATIO * file.size
+
+
+def too_large(file: File) -> DataError:
+    return DataError(
+        f"{file.path!r} has {file.size} bytes, but unpacks to more than the limit of "
+        f"{most_bytes(file)}. If it is genuine, unpack it yourself and read the result."
+    )
+
+
+def write(file: File, data: Iterable[bytes], path: pathlib.Path) -> tuple[File, str | None]:
+    """Writes `data`, which comes from `file`, up to any damage. Returns what that damage is."""
+    size, damage = 0, None
+    with path.open("wb") as out:
+        try:
+            for chunk in data:
+                if (size := size + len(chunk)) > most_bytes(file):
+                    raise too_large(file)
+                out.write(chunk)
+        except (OSError, *_DAMAGE) as error:
+            if not isinstance(error, _DAMAGE) and str(error) != "Invalid data stream":  # bz2's
+                raise
+            damage = (
+                f"the file is cut short or damaged here, and cannot be unpacked further ({error})"
+            )
+    return File(str(path), size), damage
