@@ -17,16 +17,23 @@ import subprocess
 import sys
 
 from absl import app, flags
-from bench import device, fixed, hosts, variable
+from bench import device, fixed, hosts, images, records, variable
 from bench.cells import Figures, Workload
 
-WORKLOADS = fixed.WORKLOADS | variable.WORKLOADS | hosts.WORKLOADS | device.WORKLOADS
+WORKLOADS = (
+    fixed.WORKLOADS
+    | variable.WORKLOADS
+    | records.WORKLOADS
+    | images.WORKLOADS
+    | hosts.WORKLOADS
+    | device.WORKLOADS
+)
 
 _WORKLOADS = flags.DEFINE_list("workloads", list(WORKLOADS), "The workloads to run.")
 _LIBRARIES = flags.DEFINE_list("libraries", None, "Run only these, such as jaxfeed,limit.")
 _SECONDS = flags.DEFINE_float("seconds", 2.0, "The length of a measurement.", lower_bound=0.01)
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Measurements of each cell.", lower_bound=1)
-_DATA = flags.DEFINE_string("data", ".bench-data", "The folder for generated data (about 500 MB).")
+_DATA = flags.DEFINE_string("data", ".bench-data", "The folder for generated data (about 4 GB).")
 _CHILD = flags.DEFINE_string("child", None, "Internal: a cell's number, or 'prepare'.")
 
 
@@ -100,6 +107,7 @@ def _number(value: float | None) -> str:
 def main(argv: list[str]) -> None:
     if unknown := [*argv[1:], *(name for name in _WORKLOADS.value if name not in WORKLOADS)]:
         raise app.UsageError(f"Unknown: {unknown}. Use --workloads={','.join(WORKLOADS)}.")
+    os.environ["JAXFEED_CACHE"] = os.path.join(_DATA.value, "indexes")
     for name in _WORKLOADS.value:
         if _CHILD.value is not None:
             be_child(WORKLOADS[name], _CHILD.value, pathlib.Path(_DATA.value))

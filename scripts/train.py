@@ -1,4 +1,4 @@
-"""Trains a small byte-level transformer through jaxfeed.
+"""Trains a small model through jaxfeed.
 
 python scripts/train.py --config=configs/text.py --config.batch_size=64 --config.data=book.txt
 """
@@ -21,7 +21,7 @@ from absl import app, flags
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import config_flags
-from training import checkpoints, transformer
+from training import checkpoints
 
 import jaxfeed as jf
 
@@ -60,18 +60,19 @@ def train(config: Any, batches: jf.Batches) -> None:
 
     @functools.partial(jax.jit, out_shardings=replicated)
     def init() -> Any:
-        params = transformer.init(jax.random.key(config.seed), **config.model)
+        params = config.init(jax.random.key(config.seed), **config.model)
         return params, optimizer.init(params)
 
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=replicated)
     def train_step(state: Any, batch: Any) -> Any:
         params, moments = state
-        (loss, tokens), grads = jax.value_and_grad(transformer.loss, has_aux=True)(params, batch)
+        (loss, count), grads = jax.value_and_grad(config.loss, has_aux=True)(params, batch)
         updates, moments = optimizer.update(grads, moments, params)
-        return (optax.apply_updates(params, updates), moments), (loss, tokens)
+        return (optax.apply_updates(params, updates), moments), (loss, count)
 
     with contextlib.ExitStack() as stack:
-        feed = stack.enter_context(jf.Infeed(batches, NamedSharding(mesh, PartitionSpec("data"))))
+        by_rows = NamedSharding(mesh, PartitionSpec("data"))
+        feed = stack.enter_context(jf.Infeed(batches, by_rows, on_device=config.get("on_device")))
         state, saver = init(), None
         if _CHECKPOINT_DIR.value:
             saver = checkpoints.Saver(_CHECKPOINT_DIR.value, _CHECKPOINT_EVERY.value, feed)
@@ -80,12 +81,12 @@ def train(config: Any, batches: jf.Batches) -> None:
             return say(f"The checkpoint is at step {feed.step}. To go on, raise --config.steps.")
         if feed.step:
             say(f"Resuming after step {feed.step}.")
-        shapes = [spec["tokens"].shape for spec in feed.specs]
+        shapes = [jax.tree.leaves(spec)[0].shape for spec in feed.specs]
         say(f"Compiling for {shapes} on {mesh.size} {jax.default_backend()} device(s).")
         for spec in feed.specs:
             train_step.lower(state, spec).compile()
 
-        progress = Progress(feed.step, config.steps)
+        progress = Progress(feed.step, config.steps, config.unit)
         running = None
         for batch in itertools.islice(feed, config.steps - feed.step):
             if _LOG_BATCHES.value:
@@ -105,16 +106,17 @@ def train(config: Any, batches: jf.Batches) -> None:
 class Progress:
     """Prints a line every few steps, and a summary after the last."""
 
-    def __init__(self, start: int, steps: int) -> None:
-        self._steps, self._step, self._tokens = steps, start, 0
+    def __init__(self, start: int, steps: int, unit: str) -> None:
+        self._unit = unit
+        self._steps, self._step, self._count = steps, start, 0
         self._first_loss = 0.0
         self._losses: list[float] = []
         self._began = time.perf_counter()
 
     def add(self, result: tuple[jax.Array, jax.Array], feed: jf.Infeed) -> None:
-        loss, tokens = result
+        loss, count = result
         self._step += 1
-        self._tokens += int(tokens)
+        self._count += int(count)
         self._losses.append(float(loss))
         if not self._first_loss:
             self._first_loss = self._losses[0]
@@ -123,7 +125,7 @@ class Progress:
         seconds, mean = time.perf_counter() - self._began, float(np.mean(self._losses))
         self._losses.clear()
         rates = (
-            f"{self._tokens / seconds:,.0f} tokens/s  "
+            f"{self._count / seconds:,.0f} {self._unit}/s  "
             f"input wait {feed.stats()['wait_seconds'] / seconds:.2%}"
         )
         say(f"step {self._step:>5}/{self._steps}  loss {mean:.3f}  {rates}")

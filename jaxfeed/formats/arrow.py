@@ -110,7 +110,5 @@ class Arrow(RowGroups):
     def parse(self, request: Request) -> list[Column]:
         touched = np.unique(records.locate(self.starts, request.index)[0])
         for file in touched.tolist():  # the groups that are kept point into these mappings
-            mapping.shared(
-                self.parts[file].data, request.context, len(touched) <= mapping.FEW_FILES
-            )
+            mapping.shared(self.parts[file].data, request.context)
         return super().parse(request)

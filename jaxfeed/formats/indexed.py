@@ -120,7 +120,7 @@ class IndexedNode(FileNode):
 
     @lazy
     def records(self) -> Records:
-        return Records(self.parts)
+        return Records(self.parts, tables=[part.entry.files["table"] for part in self.parts])
 
     @lazy
     def _damage(self) -> dict[int, str]:

@@ -127,5 +127,5 @@ def _sample(parts: tuple[indexed.Part, ...]) -> values.Shape:
                 complaint = complaint or f"Record {row} of {part.file.path!r}: {why}."
     if not any(seen.leaves()) or not seen.fields:
         complaint = complaint or f"{parts[0].file.path!r} is empty, or holds only empty objects."
-        raise DataError(f"read_jsonl found no columns in the first lines. {complaint}")
+        raise DataError(f"read_jsonl found no columns, so this may not be JSON Lines. {complaint}")
     return seen

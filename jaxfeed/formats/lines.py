@@ -54,7 +54,7 @@ def prepare(scan: Scan, encoding: str) -> int:
         head = unpacking.head(scan.file)
     encoding = next((name for mark, name in _MARKS if head.startswith(mark)), encoding)
     if head.startswith(b"PK\3\4") or (
-        b"\0" in head[:64] and not encoding.startswith(("utf-16", "utf-32"))
+        head.count(0) * 8 > len(head) and not encoding.startswith(("utf-16", "utf-32"))
     ):
         raise DataError(
             f"{scan.file.path!r} is not text: it starts with {head[:16]!r}. If it is UTF-16 with "

@@ -32,6 +32,12 @@ class Group(NamedTuple):
     rows: int
 
 
+class _Kept(NamedTuple):
+    leaves: list[Any]
+    nbytes: int
+    damage: str = ""
+
+
 class UnreadableError(Exception):
     """A group's bytes are damaged."""
 
@@ -107,7 +113,7 @@ class RowGroups(FileNode):
         try:
             table, nbytes = self.load(group, context)
         except UnreadableError as error:
-            return Chunk(str(error), 1024, group.rows)
+            return Chunk(_Kept([], 0, str(error)), 1024, group.rows)
         arrays = {
             name: arrow_values.whole(table[name]) for name in {f.keys[0] for f in self.leaves}
         }
@@ -116,50 +122,65 @@ class RowGroups(FileNode):
             plain = arrow_values.plain(arrays[leaf.keys[0]], leaf)
             found.append(arrays[leaf.keys[0]] if plain is None else plain)
             nbytes += 1024 + getattr(getattr(plain, "offsets", None), "nbytes", 0)
-        return Chunk(found, nbytes, group.rows)
+        return Chunk(_Kept(found, nbytes), nbytes, group.rows)
 
     def parse(self, request: Request) -> list[Column]:
         group_of, rows = records.locate(self._group_starts, request.index)
-        places = {(self, number): where for number, where in groups(group_of)}
-        wanted = request.wanted(len(self.leaves))
-        parts: list[list[Column]] = []
-        order, filled = [], []
-        served = {key: 0 if request.lengths else len(where) for key, where in places.items()}
+        numbers, counts = np.unique(group_of, return_counts=True)
+        keys = [(self, number) for number in numbers.tolist()]
+        served = dict(zip(keys, (counts * (not request.lengths)).tolist(), strict=True))
         load = functools.partial(self._decode, request.context)
-        own = request if len(places) == 1 else request.but(allocate=request.context.scratch)
-        for key, found in Chunks.of(request.context).each(
-            served, load, _REMOTE_LOADS if self.is_remote else 1
-        ):
-            where = places[key]
-            if isinstance(found, str):
-                raise BadRecordError(
-                    where[0], found, range(*self._group_starts[key[1] : key[1] + 2])
-                )
-            within: list[Array] = []
+        threads = _REMOTE_LOADS if self.is_remote else 1
+        answers, places = [], []
+        held: dict[int, _Kept] = {}
+
+        def gather(wishes: Request) -> None:
+            where = np.flatnonzero(np.isin(group_of, list(held)))
+            kept = [held.pop(number) for number in sorted(held)]
+            which = np.unique(group_of[where], return_inverse=True)[1]
             try:
-                parts.append(
-                    [
-                        _pick(found[n], rows[where], Lists(self.leaves[n], [], within), own)
-                        for n in wanted
-                    ]
-                )
+                answers.append(self._gather(kept, which, rows[where], wishes.select(where)))
             except BadRecordError as bad:
                 raise BadRecordError(where[bad.row], bad.why) from None
-            order.append(where)
-            filled += [where[each] for each in within]
+            places.append(where)
+
+        pinned, scratch = 0, request.but(allocate=request.context.scratch)
+        for (_, number), kept in Chunks.of(request.context).each(served, load, threads):
+            if kept.damage:
+                lost = range(*self._group_starts[number : number + 2])
+                raise BadRecordError(int((group_of == number).argmax()), kept.damage, lost)
+            held[number], pinned = kept, pinned + kept.nbytes
+            if pinned > request.context.room() / 4:  # or groups that the cache lets go would stay
+                pinned = 0
+                gather(scratch)
+        if held:
+            gather(scratch if answers else request)
+        if len(answers) == 1:
+            return answers[0]
+        return [columns.scatter(c, places, request.allocate) for c in zip(*answers, strict=True)]
+
+    def _gather(
+        self, kept: list[_Kept], which: Array, rows: Array, request: Request
+    ) -> list[Column]:
+        from jaxfeed.formats import arrow_values
+
+        found, filled = [], []
+        for number in request.wanted(len(self.leaves)):
+            parts, own = [group.leaves[number] for group in kept], rows.copy()
+            plain = [isinstance(part, np.ndarray | ragged.Ragged | list) for part in parts]
+            for part, where in () if all(plain) and not request.lengths else groups(which):
+                if not plain[part]:
+                    lists = Lists(self.leaves[number])
+                    try:
+                        taken = arrow_values.take(parts[part], rows[where])
+                        parts[part] = arrow_values.column(taken, lists)
+                    except BadRecordError as bad:
+                        raise BadRecordError(where[bad.row], bad.why) from None
+                    filled += [where[each] for each in lists.filled]
+                    own[where] = np.arange(len(where))
+                if request.lengths:
+                    parts[part] = columns.lengths(parts[part], own[where])
+                    own[where] = np.arange(len(where))
+            found.append(columns.take_from(parts, which, own, request.allocate))
         nested.count_filled(request, filled)
-        if len(parts) == 1:
-            return parts[0]
-        return [columns.scatter(each, order, request.allocate) for each in zip(*parts, strict=True)]
-
-
-def _pick(kept: Any, rows: Array, lists: Lists, request: Request) -> Column:
-    from jaxfeed.formats import arrow_values
-
-    if not isinstance(kept, np.ndarray | ragged.Ragged | list):
-        kept, rows = arrow_values.column(arrow_values.take(kept, rows), lists), np.arange(len(rows))
-    return (
-        columns.lengths(kept, rows)
-        if request.lengths
-        else columns.take(kept, rows, request.allocate)
-    )
+        return found

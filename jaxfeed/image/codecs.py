@@ -18,6 +18,10 @@ from jaxfeed.storage import limits
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF")  # none of which runs another program
 # libjpeg only warns of these, and then fills in grey.
 _LOSS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.I)
+# If this is its first complaint, it has decoded every row and then passed over the rest unharmed.
+_ROWS_LEFT_OVER = re.compile("extraneous bytes before marker 0xd9")
+_START_OF_SCAN, _SEQUENTIAL_FRAMES = 0xDA, (0xC0, 0xC1)
+_BAND = 16  # rows that are decoded together
 
 
 @functools.cache
@@ -55,20 +59,51 @@ class Source(NamedTuple):
             raise _too_large(f"{source.width} x {source.height}")
         return source
 
-    def pixels(self, shrink: int = 1) -> tuple[Array, int]:
-        """Returns the pixels, and how many times smaller they are: 1, or `shrink` (2, 4 or 8)."""
+    def pixels(self, shrink: int, bottom: int, rough: bool) -> tuple[Array, int]:
+        """Returns the pixels, and how many times smaller they are: 1, or `shrink` (2, 4 or 8).
+
+        Args:
+            bottom: The rows from this one on may be left out.
+            rough: A JPEG's colour, if it is stored at half size, need not be interpolated.
+        """
         if isinstance(self.content, np.ndarray):
             return self.content, 1
         if not isinstance(self.content, bytes):
             return _loaded(self.content), 1
-        least = {"min_height": -(-self.height // shrink), "min_width": -(-self.width // shrink)}
-        try:
-            found = library("simplejpeg").decode_jpeg(self.content, **least if shrink > 1 else {})
-        except ValueError as error:
-            if _LOSS.search(str(error)):
-                raise _broken(error) from None
-            return _loaded(_open(self.content)), 1  # a blemish, such as stray bytes before a marker
-        return found, shrink
+        height = min(-(-(bottom + 2 * (not rough)) // _BAND) * _BAND, self.height)
+        if height < self.height and (top := _shortened(self.content, height)):
+            pixels, warning = _jpeg(top, height, self.width, shrink, rough)
+            if warning is None or _ROWS_LEFT_OVER.search(warning):
+                return pixels, shrink
+        pixels, warning = _jpeg(self.content, self.height, self.width, shrink, rough)
+        if warning is None:
+            return pixels, shrink
+        if _LOSS.search(warning):
+            raise _broken(warning)
+        return _loaded(_open(self.content)), 1  # a blemish, such as stray bytes before a marker
+
+
+def _jpeg(
+    data: bytes, height: int, width: int, shrink: int, rough: bool
+) -> tuple[Array, str | None]:
+    """Returns the pixels as far as they were decoded, and libjpeg's first complaint."""
+    out = np.empty((-(-height // shrink), -(-width // shrink), 3), np.uint8)
+    least = {"min_height": len(out), "min_width": out.shape[1]} if shrink > 1 else {}
+    try:
+        found = library("simplejpeg").decode_jpeg(data, fastupsample=rough, buffer=out, **least)
+    except ValueError as error:
+        return out, str(error)
+    return out, None if found.shape == out.shape else "it was scaled otherwise"
+
+
+def _shortened(data: bytes, height: int) -> bytes | None:
+    """Returns a sequential JPEG with a lower height in its header, so that decoding stops there."""
+    at = 2
+    while at + 9 < len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
+        if data[at + 1] in _SEQUENTIAL_FRAMES:
+            return b"".join([data[: at + 5], height.to_bytes(2), memoryview(data)[at + 7 :]])
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    return None
 
 
 def _open(data: bytes) -> Any:
@@ -111,7 +146,7 @@ _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
 _CURE = 'Replace it, or leave such rows out with on_error="skip".'
 
 
-def _broken(error: Exception) -> DataError:
+def _broken(error: Exception | str) -> DataError:
     return DataError(f"The image is cut short or damaged ({error}). {_CURE}")
 
 

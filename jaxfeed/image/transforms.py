@@ -138,7 +138,9 @@ def _cut(source: Source, box: Box, size: Size | None, flip: bool = False) -> Arr
     top, left, height, width = box
     rows, columns = (height, width) if size is None else _size(size)
     spare = min(height // rows, width // columns, 8)
-    pixels, shrink = source.pixels(1 << max(spare.bit_length() - 1, 0))
+    pixels, shrink = source.pixels(
+        1 << max(spare.bit_length() - 1, 0), top + height, size is not None
+    )
     down = slice(top // shrink, -(-(top + height) // shrink))
     pixels = pixels[down, left // shrink : -(-(left + width) // shrink)]
     if pixels.shape[:2] != (rows, columns):

@@ -21,9 +21,10 @@ from jaxfeed.rows.spec import Array
 from jaxfeed.shaping.share import Share
 
 # A hand-off between Python threads costs more than a small batch does, so units are coarse.
-_TARGET_SECONDS = 0.008
+_TARGET_SECONDS = 0.025
 _MOST_BYTES = 16 << 20
 _MOST_ITEMS = 256
+_PACES = 4
 
 
 @dataclasses.dataclass
@@ -76,6 +77,7 @@ class UnitReader:
         self._draw, self._run, self._finish, self._shares = draw, run, finish, shares
         self._size = 1
         self._item_bytes = 0
+        self._paces: collections.deque[float] = collections.deque(maxlen=_PACES)  # seconds an item
         self._lane: Lane[_Unit] = Lane(run, self)
         self._ready: collections.deque[Delivery] = collections.deque()
         self._error: Exception | None = None
@@ -103,10 +105,14 @@ class UnitReader:
         self._draw = lambda count: None  # lets go of a stream's windows
 
     def _tune(self, unit: _Unit) -> None:
-        """Sizes are powers of two and change reluctantly, so that memory blocks recur."""
+        """Sizes are powers of two and change reluctantly, so that memory blocks recur.
+
+        One slow unit says little: it may have loaded a row group for many that follow.
+        """
         count = len(unit.deliveries)
         self._item_bytes = unit.nbytes // count
-        timely = _TARGET_SECONDS * count / max(unit.seconds, 1e-9)
+        self._paces.append(max(unit.seconds, 1e-9) / count)
+        timely = _TARGET_SECONDS / min(self._paces)
         most = min(_MOST_BYTES / max(self._item_bytes, 1), _MOST_ITEMS)
         if timely < self._size / 4 or timely >= self._size * 2 or most < self._size:
             self._size = 1 << (int(max(min(timely, most), 1)).bit_length() - 1)

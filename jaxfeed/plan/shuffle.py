@@ -19,6 +19,7 @@ BLOCKS_PER_WINDOW = 32
 _FEWEST_FOR_SPAN = 16
 _UNITS_PER_SPAN = 32
 _SPAN = 1 << 15
+_ROWS_A_KEY = 2048
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -103,7 +104,6 @@ class BlockShuffle(Shuffle):
         whole = self.length - tail
         if whole <= self.window:
             return super()._permute(index, keys)
-        keys = np.broadcast_to(keys, index.shape)
         tail_key, block_key, row_key = randomness.fold(keys, np.arange(3)[:, None])
         host = (tail_key % np.uint64(-(-whole // self.window))).astype(np.int64)
 
@@ -113,9 +113,12 @@ class BlockShuffle(Shuffle):
         offset = index - start - tail * (window > host)
         size = np.minimum(self.window, whole - start)
 
-        row_key = randomness.fold(row_key, window)
-        for count, rows in groups(size + tail * (window == host)):
-            offset[rows] = randomness.permute(offset[rows], count, row_key[rows])
+        row_key, counts = randomness.fold(row_key, window), size + tail * (window == host)
+        # Rows that share a key are permuted far faster, so long runs of one window go apart.
+        is_run = len(keys) == 1 and len(index) > _ROWS_A_KEY * (np.ptp(window) + 1)
+        for _, rows in groups(window if is_run else counts):
+            own = row_key[rows[:1] if is_run else rows]
+            offset[rows] = randomness.permute(offset[rows], int(counts[rows[0]]), own)
         in_tail = offset >= size
         slot, within = np.divmod(np.where(in_tail, 0, start + offset), self.block)
         placed = randomness.permute(slot, blocks, block_key) * self.block + within

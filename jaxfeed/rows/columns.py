@@ -52,6 +52,40 @@ def take(column: Column, index: Array, allocate: Allocate = np.empty) -> Column:
     return gather(column, index, allocate((len(index), *column.shape[1:]), _held_as(column.dtype)))
 
 
+def take_from(parts: Sequence[Column], which: Array, rows: Array, allocate: Allocate) -> Column:
+    """Returns row `rows[i]` of `parts[which[i]]` for each `i`. The rows must be in range."""
+    held = list(buffers(parts))
+    first, kind = held[0] if held else None, type(parts[0])
+    if (
+        first is None
+        or kind is list
+        or len(rows) < _FEWEST_RUNS_TO_COMPILE
+        or first.dtype.hasobject
+        or any(type(part) is not kind for part in parts)
+        or any((a.dtype, a.shape[1:]) != (first.dtype, first.shape[1:]) for a in held)
+        or not all(array.flags.c_contiguous for array in held)
+    ):
+        places = [np.flatnonzero(which == number) for number in range(len(parts))]
+        return scatter(
+            [take(p, rows[at]) for p, at in zip(parts, places, strict=True)], places, allocate
+        )
+    from jaxfeed.rows import kernels
+
+    def copy(arrays: list[Array], starts: Array, sizes: Array, out: Array) -> None:
+        width, places = out[:1].nbytes, ragged.offsets_of(sizes)[:-1]
+        addresses = np.array([array.ctypes.data for array in arrays])[which] + starts * width
+        kernels.copy_runs(0, addresses, out.ctypes.data, places * width, sizes * width, 1)
+
+    sizes = np.ones_like(rows)
+    if kind is Ragged:
+        edges = np.empty(2 * len(rows), np.int64)
+        copy([part.offsets for part in parts if isinstance(part, Ragged)], rows, 2 * sizes, edges)
+        rows, sizes = edges[::2], edges[1::2] - edges[::2]
+    out = allocate((int(sizes.sum()), *first.shape[1:]), first.dtype)
+    copy(held, rows, sizes, out)
+    return ragged.unchecked(out, ragged.offsets_of(sizes)) if kind is Ragged else out
+
+
 def read(
     stored: Sequence[Column],
     index: Array,

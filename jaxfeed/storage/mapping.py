@@ -11,6 +11,7 @@ import mmap
 import os
 import time
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -22,7 +23,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-FEW_FILES = 64  # a read of up to so many can afford to check each
+_FEW_FILES = 16
+_MOST_MAPPED = 8192  # an eighth of Linux's default limit on a process's mappings
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
@@ -52,17 +54,42 @@ class Mapped:
         file.check_unchanged()
         self.bytes: Array = np.asarray(_Mapping(file)) if file.size else np.empty(0, np.uint8)
         self.address: int = self.bytes.ctypes.data
-        self.checked = time.monotonic()
 
 
-def shared(file: File, context: Context, always_check: bool = True) -> Mapped:
+def shared(file: File, context: Context) -> Mapped:
     """Returns the run's mapping of a file.
 
-    Touching a page past the end of a file that has shrunk kills the process, so this looks first:
-    always, or at most once a second. The library's own files never change.
+    Touching a page past the end of a file that has shrunk kills the process, so this looks first.
+    The library's own files never change.
     """
     mapped = context.resource((Mapped, file.path, file.stamp), lambda: Mapped(file))
-    if file.stamp and (always_check or time.monotonic() > mapped.checked + 1):
+    if file.stamp:
         file.check_unchanged()
-        mapped.checked = time.monotonic()
     return mapped
+
+
+class Many:
+    """A run's mappings of a list of files, at a cost that does not grow with their number."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self._files = files
+        self._checked = np.zeros(len(files))
+        self._held: tuple[Array, dict[int, Mapped]] = np.zeros(len(files), np.int64), {}
+
+    def addresses(self, numbers: Array) -> tuple[Array, object]:
+        """Returns where each file lies, if it is among `numbers`, and what keeps those mapped.
+
+        As in `shared`, they are checked first: always if they are few, or else once a second.
+        """
+        if len(self._held[1]) > _MOST_MAPPED:
+            self._held = np.zeros(len(self._files), np.int64), {}
+        addresses, mapped = self._held
+        for number in numbers[addresses[numbers] == 0].tolist():
+            addresses[number] = mapped.setdefault(number, Mapped(self._files[number])).address
+        now = time.monotonic()
+        due = numbers if len(numbers) <= _FEW_FILES else numbers[self._checked[numbers] < now - 1]
+        for file in map(self._files.__getitem__, due.tolist()):
+            if file.stamp:
+                file.check_unchanged()
+        self._checked[due] = now
+        return addresses, mapped

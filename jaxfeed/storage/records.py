@@ -24,6 +24,7 @@ _GAP = 1 << 16  # reading this much more costs less than another request
 _LONGEST_READ = 1 << 24
 _READ_AHEAD = 1 << 22
 _FEWEST_TO_COMPILE = 32
+_FEW_PARTS = 4
 
 
 class Part(Protocol):
@@ -77,28 +78,43 @@ def locate(starts: Array, index: Array) -> tuple[Array, Array]:
 
 
 class Records:
-    """The records of several files, end to end."""
+    """The records of several files, end to end.
 
-    def __init__(self, parts: Sequence[Part], pieces: int = 1) -> None:
-        self.parts, self._pieces = parts, pieces
+    Args:
+        tables: If given, for each part the file of its spans: a row of int64 for each record, all
+            of one width, that starts with the span. They are then gathered without a loop.
+    """
+
+    def __init__(self, parts: Sequence[Part], pieces: int = 1, tables: Sequence[File] = ()) -> None:
+        self.parts, self._pieces, self._tables = parts, pieces, tables
         self.starts = ragged.offsets_of([part.count for part in parts])
+        self._data = [part.data for part in parts]
+        self._sizes = np.array([file.size for file in self._data])
+        self._is_remote = np.array([file.store is not None for file in self._data])
+
+    def _spans(self, part_of: Array, rows: Array, touched: Array, context: Context) -> Array:
+        if self._tables and len(touched) > _FEW_PARTS:
+            tables = context.resource((self, "tables"), lambda: mapping.Many(self._tables))
+            addresses, owner = tables.addresses(touched)
+            row_bytes = self._tables[touched[0]].size // self.parts[touched[0]].count
+            places = (addresses[part_of] + rows * row_bytes)[:, None]
+            copied = Fetched(places, np.full_like(places, 16), [owner]).joined(np.empty)
+            return copied.values.view("<i8").reshape(-1, 1, 2)
+        spans = np.empty((len(rows), self._pieces, 2), np.int64)
+        for number, where in groups(part_of):
+            spans[where] = self.parts[number].spans(rows[where], context)
+        return spans
 
     def fetch(self, request: Request) -> Fetched:
         context = request.context
         part_of, rows = locate(self.starts, request.index)
-        spans = np.empty((len(rows), self._pieces, 2), np.int64)
-        bases, ends = np.zeros(spans.shape[:2], np.int64), np.empty(len(rows), np.int64)
-        owners: list[Any] = []
-        remote, touched = [], list(groups(part_of))
-        for number, where in touched:
-            part = self.parts[number]
-            spans[where], ends[where] = part.spans(rows[where], context), part.data.size
-            if part.data.store is not None:
-                remote.append((number, where))
-            elif part.data.size:
-                mapped = mapping.shared(part.data, context, len(touched) <= mapping.FEW_FILES)
-                owners.append(mapped)
-                bases[where] = mapped.address
+        touched = np.unique(part_of)
+        spans, ends = self._spans(part_of, rows, touched, context), self._sizes[part_of]
+        local = touched[~self._is_remote[touched]]
+        addresses, owner = context.resource(self, lambda: mapping.Many(self._data)).addresses(local)
+        bases, owners = addresses[part_of, None].repeat(self._pieces, axis=1), [owner]
+        far = groups(part_of) if len(local) < len(touched) else ()
+        remote = [(number, where) for number, where in far if self._is_remote[number]]
         starts, stops = spans[..., 0], spans[..., 1]
         absent = stops < 0
         if (wrong := ~absent & ((starts < 0) | (starts > stops) | (stops > ends[:, None]))).any():

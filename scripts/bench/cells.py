@@ -76,7 +76,7 @@ def throughput(
         figures = {"rate": rows / elapsed, "first batch s": first - began}
         return (
             figures
-            | {"peak MB": peak_megabytes()}
+            | {"peak MB": peak_megabytes(), "private MB": private_megabytes()}
             | ({"real %": 100 * real / slots} if padded else {})
         )
 
@@ -89,6 +89,12 @@ _kept: list[Any] = []  # some peers block when their iterator is collected
 def peak_megabytes() -> float:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def private_megabytes() -> float:
+    """Leaves out mapped files, whose pages the kernel shares and can take back. Linux only."""
+    status = pathlib.Path("/proc/self/status")
+    return int(status.read_text().split("RssAnon:")[1].split()[0]) / 1e3 if status.exists() else 0
 
 
 def write_once(path: pathlib.Path, write: Callable[[pathlib.Path], object]) -> None:

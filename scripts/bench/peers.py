@@ -48,12 +48,12 @@ def grain_unthreaded(dataset: Any) -> Any:
     return dataset.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
 
 
-def grain_own_shuffle(source: Source) -> Any:
+def grain_own_shuffle(source: Source, threads: int = 0) -> Any:
     import grain
 
     order = grain.MapDataset.range(len(source)).shuffle(0).repeat()
     batches = order.batch(source.batch_size, batch_fn=np.array)
-    return grain_unthreaded(batches.map(source.__getitem__))
+    return batches.map(source.__getitem__).to_iter_dataset(grain.ReadOptions(threads, 4 * threads))
 
 
 def grain_numpy_order(source: Source) -> Any:
@@ -68,10 +68,11 @@ def grain_numpy_order(source: Source) -> Any:
     return grain_unthreaded(grain.MapDataset.range(10**9).map(fetch))
 
 
-def torch_default(source: Source) -> Iterator[Any]:
+def torch_default(source: Source, workers: int = 0) -> Iterator[Any]:
     import torch
 
-    return _as_numpy(torch.utils.data.DataLoader(source, source.batch_size, shuffle=True))
+    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    return _as_numpy(torch.utils.data.DataLoader(source, source.batch_size, True, **options))
 
 
 def torch_numpy_order(source: Source) -> Iterator[Any]:
@@ -86,14 +87,15 @@ def _as_numpy(loader: Iterable[Any]) -> Iterator[Any]:
         yield from (tuple(map(np.asarray, batch)) for batch in loader)
 
 
-def spdl_numpy_order(source: Source) -> Iterator[Any]:
+def spdl_numpy_order(source: Source, threads: int = 1) -> Iterator[Any]:
     import spdl.pipeline
 
-    if hasattr(os, "sched_setaffinity"):  # its hand-offs are cheapest within one core
+    if threads == 1 and hasattr(os, "sched_setaffinity"):  # hand-offs are cheapest on one core
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     order = index_batches(len(source), source.batch_size)
-    stages = spdl.pipeline.PipelineBuilder().add_source(order).pipe(source.__getitem__)
-    pipeline = stages.add_sink(8).build(num_threads=1)
+    stages = spdl.pipeline.PipelineBuilder().add_source(order)
+    stages = stages.pipe(source.__getitem__, concurrency=threads)
+    pipeline = stages.add_sink(8).build(num_threads=threads)
     with pipeline.auto_stop():
         yield from pipeline
 

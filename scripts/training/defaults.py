@@ -6,6 +6,7 @@ from collections.abc import Callable
 import ml_collections
 
 import jaxfeed as jf
+from training import transformer
 
 
 def config(
@@ -20,5 +21,6 @@ def config(
     config.steps = 200
     config.learning_rate = 5e-3
     config.model = ml_collections.ConfigDict({"width": 96, "layers": 2, "heads": 4})
+    config.init, config.loss, config.unit = transformer.init, transformer.loss, "tokens"
     config.make_batches = make_batches
     return config

@@ -45,6 +45,18 @@ def test_a_crop_matches_pillows(size, format):
     assert distance(found[:, ::-1], expected) < 3
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"progressive": True}, {"restart_marker_rows": 1}]
+)
+def test_stopping_below_a_crop_changes_no_pixel_and_hides_no_cut(options):
+    noise = np.random.default_rng(0).integers(256, size=(70, 50, 3), dtype="u1")
+    whole = jf.image.decode(data := encoded(noise, **options))
+    for height in range(1, 68):
+        assert (jf.image.crop(data, (3, 0, height, 50)) == whole[3 : 3 + height]).all()
+    with pytest.raises(jf.DataError, match="cut short"):
+        jf.image.crop(data[:-100], (0, 0, 8, 8))
+
+
 def test_shrinking_does_not_alias():
     stripes = np.zeros((400, 400, 3), np.uint8)
     stripes[:, ::2] = 255

@@ -16,7 +16,7 @@ SMALL = [
 
 
 @pytest.mark.parametrize(
-    ("config", "devices"), [("text", 1), ("text", 8), ("packed", 8), ("bucketed", 2)]
+    ("config", "devices"), [("text", 1), ("text", 8), ("packed", 8), ("bucketed", 2), ("images", 2)]
 )
 def test_training_lowers_the_loss(config, devices):
     done = run_python(
@@ -24,7 +24,7 @@ def test_training_lowers_the_loss(config, devices):
     )
     assert done.returncode == 0, done.stderr
     assert f"on {devices} cpu" in done.stdout
-    first, last = re.search(r"loss (\S+) -> (\S+) .*tokens/s  input wait", done.stdout).groups()
+    first, last = re.search(r"loss (\S+) -> (\S+) .*/s  input wait", done.stdout).groups()
     assert float(last) < float(first) - 1
 
 
