@@ -90,7 +90,7 @@ def test_a_npy_header_is_never_read_as_tokens(tmp_path):
         ("x.bin", b"", "is empty"),
         ("x.bin", b"123456789", "cut short"),
         ("x.bin", b"1234", "too few for one row"),
-        ("x.bin.GZ", gzip.compress(b"0" * 64), "Unpack it"),
+        ("x.bin.GZ", gzip.compress(b"0" * 64, mtime=0), "Unpack it"),
     ],
 )
 def test_bad_token_files_are_named(tmp_path, name, content, words):
