@@ -26,9 +26,17 @@ from jaxfeed.api.sources import (
     from_generator,
     from_source,
 )
-from jaxfeed.errors import ClosedError, DataError, Error, ExhaustedError, SpecError, StateError
+from jaxfeed.errors import (
+    ClosedError,
+    DataError,
+    Error,
+    ExhaustedError,
+    SpecError,
+    StateError,
+    WorkerError,
+)
+from jaxfeed.execution.executors import Processes, Threads
 from jaxfeed.execution.rendezvous import Rendezvous
-from jaxfeed.execution.threads import Threads
 from jaxfeed.infeed import HOST
 from jaxfeed.queue.padding_queue import PaddingQueue
 from jaxfeed.rows.ragged import Ragged
@@ -46,6 +54,7 @@ __all__ = [
     "ExhaustedError",
     "Infeed",
     "PaddingQueue",
+    "Processes",
     "Ragged",
     "Rendezvous",
     "Spec",
@@ -53,6 +62,7 @@ __all__ = [
     "StateError",
     "Stream",
     "Threads",
+    "WorkerError",
     "arange",
     "concatenate",
     "from_arrays",

@@ -25,5 +25,9 @@ class ClosedError(Error):
     """The object was closed before or during the call."""
 
 
+class WorkerError(Error):
+    """Workers could not be reached, or kept dying. No batch has been lost."""
+
+
 class ExhaustedError(Error):
     """The sending side has closed, and too little is left to satisfy the call."""

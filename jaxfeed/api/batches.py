@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxfeed.api import batching
 from jaxfeed.api.plan import Plan
-from jaxfeed.execution import threads
+from jaxfeed.execution import executors
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.plan import maps
 from jaxfeed.plan.functions import Function
@@ -21,9 +21,9 @@ class Batches(Plan):
     def __iter__(self) -> Iterator:
         return self.iterate()
 
-    def iterate(self, executor: threads.Threads | None = None) -> Iterator:
+    def iterate(self, executor: executors.Executor | None = None) -> Iterator:
         """Returns an iterator that computes ahead on `executor`, which never changes the data."""
-        return Iterator(self._node, threads.checked(executor))
+        return Iterator(self._node, executors.checked(executor))
 
     def __getitem__(self, index: int | slice) -> Any:
         """Computes one batch, or returns the `Batches` in a slice. Neither works on a Stream."""

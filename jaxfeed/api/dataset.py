@@ -12,7 +12,7 @@ from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
 from jaxfeed.errors import SpecError
-from jaxfeed.execution.threads import Threads
+from jaxfeed.execution.executors import Threads
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.plan import functions, maps, shuffle
 from jaxfeed.plan.functions import Function

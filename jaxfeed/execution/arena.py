@@ -10,6 +10,7 @@ import math
 import mmap
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class Block(mmap.mmap):
     """Page-aligned anonymous memory, unmapped when its last reference dies."""
 
     arena: weakref.ref[Arena]
+    offset: int  # in the file of shared memory, if it lies in one
 
     @property
     def address(self) -> int:
@@ -36,6 +38,9 @@ class Arena:
     Whoever needs the bytes to stay as they are (the user, a transfer in flight, or a CPU device
     that aliases them) does so by holding a view. Allocation never waits, so it cannot deadlock;
     the arena stays small because the work in flight is bounded.
+
+    Attributes:
+        create: If set, makes the blocks, in memory that worker processes share.
     """
 
     def __init__(self) -> None:
@@ -47,6 +52,7 @@ class Arena:
         self._idle: list[tuple[int, Block]] = []
         self._allocations = 0
         self._closed = False
+        self.create: Callable[[int], Block] | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -69,9 +75,14 @@ class Arena:
         block = getattr(array.base, "base", None)  # NumPy points every view at the lease
         return isinstance(block, Block) and block.arena() is self
 
+    def place_of(self, array: Array) -> tuple[int, int]:
+        """Returns the offset and the size of the shared block that an array was given."""
+        block: Any = getattr(array.base, "base", None)
+        return block.offset, len(block)
+
     def close(self) -> None:
         """Frees the idle blocks. Those in use are freed with their last view."""
-        self._closed = True
+        self._closed, self.create = True, None
         with self._lock:
             self._leases.clear()
             self._returned.clear()
@@ -91,6 +102,8 @@ class Arena:
             return None
 
     def _create(self, size: int) -> Block:
+        if self.create is not None:
+            return self.create(size)
         block = Block(-1, size, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional
             block.madvise(mmap.MADV_HUGEPAGE)

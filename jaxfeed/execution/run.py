@@ -7,11 +7,16 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from jaxfeed.execution.arena import Arena, warm_malloc
-from jaxfeed.execution.threads import Pool, Threads
+from jaxfeed.execution.executors import Executor, Processes
+from jaxfeed.execution.threads import Pool
 from jaxfeed.plan.request import Context
+from jaxfeed.plan.stage import Stage
+
+if TYPE_CHECKING:
+    from jaxfeed.execution.crew import Crew
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -22,25 +27,43 @@ class Run:
 
     Attributes:
         destination: The memory that finished items are written to.
+        is_parallel: Functions run in worker processes.
     """
 
-    def __init__(self, executor: Threads, destination: Arena | None = None) -> None:
+    def __init__(self, executor: Executor, plan: Stage, destination: Arena | None = None) -> None:
         warm_malloc()
         self._scratch = Arena()
-        self.destination = destination or self._scratch
+        self.is_parallel = isinstance(executor, Processes)
+        self.destination = destination or (Arena() if self.is_parallel else self._scratch)
+        self._owns_destination = destination is None
         self.pool = Pool(executor)
         self.context = Context(self._scratch.empty, self.pool.spare_bytes)
+        self.context.allow_calls = self.pool.allow_calls
         self.generations = itertools.count()
+        self._crew: Crew | None = None
+        if isinstance(executor, Processes):
+            from jaxfeed.execution import crew
+
+            sizes = executor.n, executor.memory // 2
+            self._crew = crew.Crew(*sizes, plan, self, self.context, self.destination)
+            self.context.elsewhere = self._crew.call
 
     def stop(self) -> None:
         self.context.close()
         self.pool.stop()
+        if self._crew is not None:
+            self._crew.stop()
 
     def close(self, until: float) -> None:
         self.stop()
         self.pool.join(until)
         self.context.close()  # again, for what a worker acquired as it was told to stop
         self._scratch.close()
+        if self._owns_destination:
+            self.destination.close()
+        if self._crew is not None:
+            self._crew.close()
+            self._crew = self.context.elsewhere = None
 
 
 class Jobs(Protocol[T_co]):

@@ -1,54 +1,19 @@
-"""The executor that computes on threads of this process."""
+"""The threads that run jobs, or that wait for those who do."""
 
 from __future__ import annotations
 
-import dataclasses
-import os
 import queue
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from jaxfeed import arguments
 from jaxfeed.errors import ClosedError
 from jaxfeed.execution import lifetime
+from jaxfeed.execution.executors import Executor, usable_cores
 from jaxfeed.execution.rendezvous import Rendezvous
 
 _MOST_DEFAULT_THREADS = 32
-
-
-@dataclasses.dataclass(frozen=True)
-class Threads:
-    """Computes batches on threads. It holds none itself, so many iterators may share one.
-
-    Attributes:
-        n: The number of threads; with 0, the caller's own thread computes. The default starts
-            with one and adds another whenever the consumer has to wait, up to the usable cores.
-        memory: The most bytes to compute ahead and to keep of row groups and downloads. The next
-            batch is computed whatever its size.
-    """
-
-    n: int | None = None
-    memory: int = dataclasses.field(default=1 << 30, kw_only=True)
-
-    def __post_init__(self) -> None:
-        if self.n is not None:
-            arguments.integer("The number of threads", self.n, 0)
-        arguments.integer("memory", self.memory, 0)
-
-
-def checked(executor: Any) -> Threads:
-    if executor is None:
-        return Threads()
-    if not isinstance(executor, Threads):
-        raise TypeError(f"executor is {executor!r}. Pass jf.Threads(n), or None for the default.")
-    return executor
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+_MOST_WAITING_THREADS = 256
 
 
 class Pool:
@@ -57,11 +22,12 @@ class Pool:
     One thread submits and collects; any thread may close.
     """
 
-    def __init__(self, executor: Threads) -> None:
-        default = min(_usable_cores(), _MOST_DEFAULT_THREADS)
+    def __init__(self, executor: Executor) -> None:
+        default = min(usable_cores(), _MOST_DEFAULT_THREADS)
         self._most = default if executor.n is None else executor.n
         self.size = 1 if executor.n is None else executor.n
-        self._memory = executor.memory
+        self._memory, self._tunes = executor.memory, executor.n is None
+        self._remote: dict[Hashable, int] = {}
         self._reserved: dict[Hashable, int] = {}
         self._deferred: dict[Hashable, Callable[[], Any]] = {}
         self._jobs: queue.SimpleQueue[tuple[Hashable, Callable[[], Any]] | None]
@@ -70,6 +36,12 @@ class Pool:
         self._threads: list[lifetime.Thread] = []
         self._lock = threading.Lock()
         self._closed = False
+
+    def allow_calls(self, source: Hashable, count: int) -> None:
+        """Makes room for as many calls as a remote source can have in flight. Any thread may."""
+        if self._tunes:
+            self._remote[source] = count
+            self.size = max(self.size, min(sum(list(self._remote.values())), _MOST_WAITING_THREADS))
 
     def spare_bytes(self) -> int:
         """Returns what the jobs leave of the budget. Any thread may ask."""

@@ -15,7 +15,7 @@ from jaxfeed import arguments
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.errors import SpecError
-from jaxfeed.execution import lifetime, threads
+from jaxfeed.execution import executors, lifetime
 from jaxfeed.infeed.agreement import Hosts, InStep
 from jaxfeed.infeed.foreign import Foreign
 from jaxfeed.infeed.link import Link
@@ -59,7 +59,7 @@ class Infeed(Iterator):
         batches: Batches | Iterable[Any],
         sharding: Any = None,
         *,
-        executor: threads.Threads | None = None,
+        executor: executors.Executor | None = None,
         prefetch: int = 2,
         on_device: Callable[..., Any] | None = None,
         seed: int | None = None,
@@ -69,7 +69,7 @@ class Infeed(Iterator):
     ) -> None:
         _check_input(batches, spec)
         plan = node_of(batches) if isinstance(batches, Batches) else None
-        super().__init__(plan, threads.checked(executor))
+        super().__init__(plan, executors.checked(executor))
         self._depth = arguments.integer("prefetch", prefetch, 0)
         if on_device is not None:
             arguments.function("on_device", on_device)

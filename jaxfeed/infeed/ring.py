@@ -26,7 +26,7 @@ class Ring(Arena):
             return super()._create(size)
         # Shared pages are not copied on write, so a fork elsewhere in the program cannot part the
         # pages that we write from those that the device reads.
-        block = Block(-1, size, flags=mmap.MAP_SHARED)
+        block = self.create(size) if self.create else Block(-1, size, flags=mmap.MAP_SHARED)
         with self._registry_lock:
             if not self._closed and self._link.register(block):
                 self._registered[id(block)] = block

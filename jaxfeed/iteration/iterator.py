@@ -11,11 +11,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 from jaxfeed import arguments
-from jaxfeed.errors import ClosedError, StateError
+from jaxfeed.errors import ClosedError, StateError, WorkerError
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.arena import Arena
+from jaxfeed.execution.executors import Executor
 from jaxfeed.execution.run import Run
-from jaxfeed.execution.threads import Threads
 from jaxfeed.iteration import checkpoints, state, stream_reader
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.iteration.stream_reader import PlannedDraws, StreamReader
@@ -51,7 +51,7 @@ class Iterator:
     _moves_past_errors = True
 
     def __init__(
-        self, plan: Stage | None, executor: Threads, shares: tuple[Share, ...] | None = None
+        self, plan: Stage | None, executor: Executor, shares: tuple[Share, ...] | None = None
     ) -> None:
         self._plan, self._executor = plan, executor
         self._shares = shares  # the rows wanted of each field, if the plan `can_share`
@@ -159,7 +159,7 @@ class Iterator:
     def _skip_planned(self, stream: StreamNode, count: int) -> None:
         """Plans the items without reading them, so only what decides their order is computed."""
         self._release()
-        run = Run(self._executor)
+        run = Run(self._executor, stream)
         try:
             passed, position, counts = stream_reader.skip(stream, self._position, run, count)
         finally:
@@ -185,13 +185,20 @@ class Iterator:
         if not self._is_live:
             with contextlib.suppress(NoRowsError):
                 plan.digests(0)  # samples the sources now, while no worker is reading them
-        run = Run(self._executor, destination)
+        run = Run(self._executor, plan, destination)
         if isinstance(plan, Node):
             return UnitReader(NodeDraws(plan, self._step), run, finish, self._shares)
         assert isinstance(plan, StreamNode)
-        if self._shares is None:
-            return StreamReader(plan, self._position, run, finish)
-        return UnitReader(PlannedDraws(plan, self._position, run), run, finish, self._shares)
+        position, shares = self._position, self._shares
+
+        def planned() -> Reader:
+            return UnitReader(PlannedDraws(plan, position, run), run, finish, shares)
+
+        if shares is not None:
+            return planned()
+        return StreamReader(
+            plan, position, run, finish, None if self._is_live or position is None else planned
+        )
 
     def _hand_over(self, item: Any) -> Any:
         """The last work on an item, done on the consumer's thread."""
@@ -262,7 +269,7 @@ class Iterator:
             return  # what is in flight cannot be read again, so Ctrl-C leaves it there
         self._release()
         if isinstance(error, Exception) and not self._closed:
-            self._failed = True
+            self._failed = not isinstance(error, WorkerError) or self._is_live  # the item is sound
             error.add_note(f"jaxfeed: at step {self._step}; all earlier steps were delivered.")
 
     def _seek(self, step: int, position: Any) -> None:

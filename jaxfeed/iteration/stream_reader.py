@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxfeed.errors import ClosedError
+from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.execution.run import Run
-from jaxfeed.iteration.reader import END, Delivery, Finish
+from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.iteration.units import Draw
 from jaxfeed.rows import columns
 from jaxfeed.streams import tables
@@ -30,6 +31,10 @@ class _Items:
         item = cursor.take(1) if cursor.ready(1) else END
         return item, (cursor.position, tally.reach), tally.drain().counts if tally.counts else None
 
+    def abandon(self) -> None:
+        self._cursor.close()
+        self.close()
+
     def close(self) -> None:
         self._cursor = Cursor()  # lets go of the windows, and of any generator
 
@@ -49,20 +54,41 @@ def skip(
 
 
 class StreamReader:
-    """Hands out items that were computed with their windows."""
+    """Hands out items that were computed with their windows.
 
-    def __init__(self, node: StreamNode, position: Any, run: Run, finish: Finish) -> None:
-        self._run, self._finish = run, finish
+    Args:
+        planned: Opens a reader that reads no row before the position. It takes over if the first
+            windows fail, since they may hold a bad row that has been skipped.
+    """
+
+    def __init__(
+        self,
+        node: StreamNode,
+        position: Any,
+        run: Run,
+        finish: Finish,
+        planned: Callable[[], Reader] | None,
+    ) -> None:
+        self._run, self._finish, self._planned = run, finish, planned
         self._is_live = node.is_live
         self._items = _Items(node, position, run, defers=False)
+        self._successor: Reader | None = None
 
     def read(self) -> Delivery:
+        if self._successor is not None:
+            return self._successor.read()
+        planned, self._planned = self._planned, None
         try:
             item, position, counts = self._items.next()
         except Exception as error:
-            if not (self._is_live and self._items.tally.counts):
+            if self._is_live and self._items.tally.counts:
+                return END, error, self._items.tally.drain().counts  # never to be read again
+            if planned is None or isinstance(error, ClosedError | WorkerError):
                 raise
-            return END, error, self._items.tally.drain().counts  # they will never be read again
+            self._items.abandon()
+            self._successor = planned()
+        if self._successor is not None:
+            return self._successor.read()
         if item is not END:
             item = self._finish([columns.leaves(column)[0] for column in item.columns])
         return item, position, counts
@@ -73,6 +99,7 @@ class StreamReader:
     def close(self, until: float) -> None:
         self._run.close(until)
         self._items.close()
+        self._successor = self._planned = None
 
 
 class PlannedDraws:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxfeed.errors import WorkerError
 from jaxfeed.execution.run import Lane, Run
 from jaxfeed.iteration.reader import END, Delivery, Finish
 from jaxfeed.plan.node import Node
@@ -61,7 +62,7 @@ class NodeDraws:
     def __call__(self, count: int) -> Draw | None:
         items = range(self._next, min(self._next + count, self._node.length))
         self._next = items.stop
-        return Draw(self._node.read, items) if items else None
+        return Draw(self._node.compute, items) if items else None
 
 
 class UnitReader:
@@ -148,6 +149,8 @@ class UnitReader:
         )
         try:
             found = draw.read(request)
+        except WorkerError as error:
+            return _Unit(error=error)
         except Exception as error:
             return self._salvage(draw, start, stop, error, request.report.failed_step)
         unit = _Unit(nbytes=max(columns.nbytes(found), allocated))

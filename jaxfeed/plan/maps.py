@@ -83,6 +83,9 @@ class Map(Unary):
 
         return promises.resolve(given, self.parent.schema, self.schema, agrees)
 
+    def settle(self) -> None:
+        _ = self.schema, self.tellers
+
     def knows_lengths(self, column: int) -> bool:
         if column in self.tellers:
             return measuring.has_lengths(self.parent, [self.tellers[column]])
@@ -192,6 +195,10 @@ class MapColumns(Map):
                 )
                 return Schema(schema.structure, tuple(fields))
         return schema
+
+    def settle(self) -> None:
+        super().settle()
+        _ = self._given
 
     def _first_rows(self, context: Context) -> Request:
         return next(self.parent.first_items(context, _SPOT_CHECK_ROWS, _SPOT_CHECK_ROWS))

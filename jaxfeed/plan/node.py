@@ -46,6 +46,14 @@ class Node(Stage):
         """
         raise NotImplementedError
 
+    def compute(self, request: Request) -> list[Column]:
+        """Reads, wherever the run computes."""
+        return request.context.call(lambda: self.describe(request), self.read, request)
+
+    def describe(self, request: Request) -> str:
+        first = self.origin(request.select(slice(1)))
+        return first + f", and the {len(request) - 1} after it" * (len(request) > 1)
+
     def routes(self, request: Request) -> list[Route]:
         """Returns where the requested items come from."""
         return [Route(parent, request) for parent in self.parents]

@@ -28,6 +28,8 @@ class Context:
     Attributes:
         scratch: Allocates columns that a later node consumes.
         room: Returns the bytes that may be spent on keeping what was costly to load.
+        elsewhere: Makes a call in a worker process, if the run has any.
+        allow_calls: Lets a remote source say how many calls it can have in flight.
         on_close: Functions that wake reads which are blocked.
     """
 
@@ -36,6 +38,15 @@ class Context:
         self._closed = False
         self._resources: dict[Hashable, Any] = {}
         self.on_close: set[Callable[[], None]] = set()
+        self.elsewhere: Callable[..., Any] | None = None
+        self.allow_calls: Callable[[Hashable, int], None] = lambda source, count: None
+
+    def call(self, what: Callable[[], str], function: Callable[..., T], *arguments: Any) -> T:
+        """Returns `function(*arguments)`, from wherever the run computes. `what` names the work."""
+        if self.elsewhere is None:
+            return function(*arguments)
+        result: T = self.elsewhere(what, function, *arguments)
+        return result
 
     def resource(self, key: Hashable, acquire: Callable[[], T]) -> T:
         """Returns the run's copy of something that is released when its last reference dies."""
@@ -69,23 +80,27 @@ class Report:
     """What a read has to say besides its columns, by the step that each remark belongs to."""
 
     failed_step: int | None = None
-    _counted: list[tuple[str, Array, int]] = dataclasses.field(default_factory=list)
+    counted: list[tuple[str, Array, int]] = dataclasses.field(default_factory=list)
 
     def count(self, name: str, steps: Array, amount: int = 1) -> None:
         """Adds `amount` to a counter for each entry of `steps`."""
         if len(steps):
-            self._counted.append((name, steps, amount))
+            self.counted.append((name, steps, amount))
+
+    def absorb(self, other: Report) -> None:
+        self.counted += other.counted
+        self.failed_step = self.failed_step if other.failed_step is None else other.failed_step
 
     def by_step(self) -> dict[int, collections.Counter[str]]:
         counts: dict[int, collections.Counter[str]] = {}
-        for name, steps, amount in self._counted:
+        for name, steps, amount in self.counted:
             for step, times in collections.Counter(steps.tolist()).items():
                 counts.setdefault(step, collections.Counter())[name] += times * amount
         return counts
 
     def total(self) -> collections.Counter[str]:
         counts: collections.Counter[str] = collections.Counter()
-        for name, steps, amount in self._counted:
+        for name, steps, amount in self.counted:
             counts[name] += len(steps) * amount
         return counts
 

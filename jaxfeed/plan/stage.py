@@ -40,6 +40,7 @@ class Stage:
     """One step of a plan. Subclasses are frozen dataclasses."""
 
     name: ClassVar[str]
+    is_portable: ClassVar[bool] = False  # even on a live input, it holds nothing of that input
 
     @property
     def parents(self) -> Sequence[Stage]:
@@ -65,6 +66,10 @@ class Stage:
         if not self.schema_must_wait:
             with contextlib.suppress(NoRowsError):
                 _ = self.schema
+
+    def settle(self) -> None:
+        """Works out now all that is learned from the first rows, for workers that cannot."""
+        _ = self.schema
 
     def forms(self, start: int, stop: int) -> list[Form]:
         """Returns each combination of leaf shapes that items `start` to `stop` may have."""

@@ -43,11 +43,11 @@ def describe_structure(structure: tree.Structure) -> Any:
     return {"family": structure.family, "name": name, "keys": structure.keys, "children": children}
 
 
-def _structure(described: Any) -> tree.Structure:
+def structure_from(described: Any) -> tree.Structure:
     family, keys = described["family"], tuple(described["keys"])
     kinds: dict[str, Any] = {"leaf": None, "dict": dict, "tuple": tuple}
     kind = kinds[family] if family in kinds else collections.namedtuple(described["name"], keys)
-    return tree.Structure(kind, family, keys, tuple(map(_structure, described["children"])))
+    return tree.Structure(kind, family, keys, tuple(map(structure_from, described["children"])))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -137,7 +137,7 @@ class Cached(Node):
                     raise ValueError(f"{file.path!r} has {size} bytes, not {file.size}")
             fields.append(Field("", spec, entry["guessed"]))
             stored.append(StoredColumn(spec, tuple(entry["shape"]), manifest["rows"], files))
-        schema = Schema.of(_structure(manifest["structure"]).build(fields))
+        schema = Schema.of(structure_from(manifest["structure"]).build(fields))
         return cls(folder, manifest["rows"], manifest["digests"], schema, tuple(stored))
 
     def find_length(self) -> int:

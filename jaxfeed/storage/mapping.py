@@ -28,15 +28,24 @@ _MOST_MAPPED = 8192  # an eighth of Linux's default limit on a process's mapping
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
+def map_at(
+    address: int | None, size: int, protection: int, flags: int, descriptor: int, offset: int
+) -> int:
+    if (found := _libc.mmap(address, size, protection, flags, descriptor, offset)) == _MAP_FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, f"Cannot map the file: {os.strerror(code)}")
+    return int(found)
+
+
 class _Mapping:
     def __init__(self, file: File) -> None:
         with open(file.path, "rb", buffering=0) as opened:
-            address = _libc.mmap(
-                None, file.size, mmap.PROT_READ, mmap.MAP_SHARED, opened.fileno(), 0
-            )
-        if address == _MAP_FAILED:
-            code = ctypes.get_errno()
-            raise OSError(code, f"Cannot map the file: {os.strerror(code)}", file.path)
+            try:
+                address = map_at(
+                    None, file.size, mmap.PROT_READ, mmap.MAP_SHARED, opened.fileno(), 0
+                )
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, file.path) from None
         # At exit a worker may still be reading; the process's end unmaps it.
         weakref.finalize(self, _libc.munmap, address, file.size).atexit = False
         self.__array_interface__ = {

@@ -15,8 +15,8 @@ import numpy as np
 
 from jaxfeed.errors import SpecError
 from jaxfeed.execution import lifetime
+from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
-from jaxfeed.execution.threads import Threads
 from jaxfeed.plan.stage import ENDLESS, Stage
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
@@ -66,7 +66,7 @@ def _build(plan: Stage, folder: pathlib.Path) -> None:
 
 
 def _write(plan: Stage, folder: pathlib.Path) -> None:
-    schema, run, rows = plan.schema, Run(Threads()), 0
+    schema, run, rows = plan.schema, Run(Threads(), plan), 0
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: run.close(lifetime.deadline()))
         writers = [_Writer(f, folder / str(n), stack) for n, f in enumerate(schema.fields)]

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from jaxfeed.errors import WorkerError
 from jaxfeed.plan import randomness
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Context, Report, Request
@@ -58,6 +60,11 @@ class Window:
         request = Request(self.everything, order, random, self.origins, context, Report())
         return request.but(given=self, **options)
 
+    def narrowed(self, rows: Array, items: Table) -> Window:
+        """Returns the window of some of these rows, whose values are `items`."""
+        own: dict[str, Any] = {"identities": self.identities[rows], "origins": self.origins[rows]}
+        return dataclasses.replace(self, items=items, defers=False, **own)
+
     def noise(self, key: Array) -> Array:
         """Returns a random number for each row, which differs by window and by order epoch."""
         for number in (self.order_epoch, self.number):
@@ -68,6 +75,7 @@ class Window:
 class Output(NamedTuple):
     items: Items
     sources: Array | None  # the input row behind each output row, unless they are one to one
+    identities: Array | None = None  # of the output rows, if they do not follow from `sources`
 
 
 class Fusable(Protocol):
@@ -75,6 +83,7 @@ class Fusable(Protocol):
     repeats_rows: bool
     is_row_wise: bool
     is_cheap: bool
+    calls_function: bool
 
     @property
     def needs_values(self) -> bool: ...
@@ -119,14 +128,24 @@ class Chain:
         # Part of a window must not be handed out if reading it again would give other rows.
         row_wise = self.base.is_live or all(stage.is_row_wise for stage in self.stages)
         best = Computed(Table([]), collections.Counter())
+        travels = self._travels(within)
+
+        def what() -> str:
+            first = describe_row(self.base, self.source(within, rows, Report()), 0)
+            return f"window {number}, which starts with {first}"
+
         good, bad = 0, len(rows) + 1  # the first `good` rows compute, and the first `bad` do not
         count = len(rows) if error is None or row_wise else 0
         while good < count:
             report = Report()
             try:
-                best = self._run(within, number, rows[:count], table, report, error is not None)
+                given = within, number, rows[:count], table, report, error is not None
+                call = functools.partial(within.run.context.call, what) if travels else _call
+                best = Computed(call(self.run, *given).items, report.total())
                 good = count
                 count = (good + bad) // 2
+            except WorkerError as raised:
+                return Computed(Table([]), collections.Counter(), raised)
             except Exception as raised:
                 within.run.context.check_open()
                 error, failed = raised, report.failed_step
@@ -134,16 +153,26 @@ class Chain:
                 count = 0 if not row_wise else (good + bad) // 2 if failed is None else failed
         return best._replace(error=error)
 
-    def _run(
+    def _travels(self, within: Pass) -> bool:
+        """Whether whole windows are worth sending to worker processes."""
+        has_work = isinstance(self.base, Node) or any(s.calls_function for s in self.stages)
+        return has_work and not (within.defers or self.base.may_block)
+
+    def source(self, within: Pass, rows: range, report: Report) -> Request:
+        """Returns the request for a window's rows. A row's step is its place in the window."""
+        places = np.arange(len(rows))
+        order, random = (np.full(len(rows), e) for e in (within.order_epoch, within.random_epoch))
+        return Request(places + rows.start, order, random, places, within.run.context, report)
+
+    def run(
         self, within: Pass, number: int, rows: range, table: Items | None, report: Report, cut: bool
-    ) -> Computed:
+    ) -> Output:
+        """Returns all of a window's output, with each row's origin as its source, or raises."""
         context, final = within.run.context, within.run.destination.empty
         # The last stage that copies rows writes them where they are wanted.
         writer = max((n for n, stage in enumerate(self.stages) if not stage.is_cheap), default=-1)
-        origins = np.arange(len(rows))
-        epochs = within.order_epoch, within.random_epoch
-        order, random = (np.full(len(rows), epoch) for epoch in epochs)
-        source = Request(origins + rows.start, order, random, origins, context, report)
+        source = self.source(within, rows, report)
+        origins, epochs = source.step, (within.order_epoch, within.random_epoch)
         found: Items
         if table is not None:
             found = table.cut(0, len(rows))
@@ -154,11 +183,7 @@ class Chain:
             else:
                 allocate = final if writer < 0 else context.scratch
                 found = Table(self.base.read(source.but(allocate=allocate)))
-
-        def describe(row: int) -> str:
-            return describe_row(self.base, source.select(np.array([row])))
-
-        identities = source.index
+        describe, identities = functools.partial(describe_row, self.base, source), source.index
         for place, stage in enumerate(self.stages):
             if len(origins) == 0:
                 found = Table([])
@@ -170,17 +195,28 @@ class Chain:
             request = window.request(context, report=report, allocate=allocate)
             if isinstance(found, Deferred) and stage.needs_values:
                 window.items = Table(found.read(request.as_input()))
-            found, sources = stage.apply(request, window)
-            if sources is not None:
+            if within.defers and stage.calls_function and stage.needs_values:
+                what = functools.partial(describe, int(origins[0]))
+                found, sources, named = context.call(what, stage.apply, request, window)
+            else:
+                found, sources, named = stage.apply(request, window)
+            if named is not None:
+                identities, origins = named, origins[sources]
+            elif sources is not None:
                 identities, origins = identities[sources], origins[sources]
                 if stage.repeats_rows:
                     turn = np.arange(len(sources)) - np.searchsorted(sources, sources)
                     identities = randomness.fold(identities.view(np.uint64), turn).view(np.int64)
-        return Computed(found, report.total())
+        return Output(found, origins, identities)
 
 
-def describe_row(base: Stage, request: Request) -> str:
-    """Names the source row behind one item of `base`, as far as that is known."""
+def _call(function: Callable[..., Output], *arguments: Any) -> Output:
+    return function(*arguments)
+
+
+def describe_row(base: Stage, rows: Request, row: int) -> str:
+    """Names the source row behind one of the requested items of `base`, as far as that is known."""
+    request = rows.select(np.array([row]))
     if isinstance(base, Node):
         return base.origin(request)
     return f"{'batch' if base.batch_axes else 'row'} {request.index[0]} of {base.name}"

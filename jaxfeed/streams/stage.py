@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxfeed.execution import lifetime
+from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
-from jaxfeed.execution.threads import Threads
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Context, Request
@@ -43,12 +44,14 @@ class WindowStage(StreamNode):
         is_row_wise: The output for a window's first rows is the start of the window's output.
         needs_whole_windows: Every window but the last must bring exactly `window_rows` rows.
         is_cheap: It only makes views, so it is not worth a thread.
+        calls_function: It runs a user's code.
     """
 
     parent: Stage
 
     one_to_one = repeats_rows = needs_whole_windows = is_cheap = False
-    is_row_wise = True
+    calls_function = False
+    is_row_wise = is_portable = True
 
     @property
     def parents(self) -> Sequence[Stage]:
@@ -85,6 +88,9 @@ class WindowStage(StreamNode):
             if agreed and (not self.needs_whole_windows or earlier.is_one_to_one):
                 return Chain(earlier.base, (*earlier.stages, self), size or earlier.size)
         return Chain(self.parent, (self,), size)
+
+    def settle(self) -> None:
+        _ = self.schema, self.chain, self.inlet.schema, self.needs_values
 
     def open(self, within: Pass, position: Any) -> Cursor:
         return WindowCursor(self.chain, within, position)
@@ -137,7 +143,7 @@ class Inlet(Node):
         return window.describe(int(window.origins[request.index[0]]))
 
     def first_items(self, context: Context, most: int, count: int) -> Iterator[Request]:
-        run = Run(Threads(0))
+        run = Run(Threads(0), self.source)
         within = Pass(run, Tally(), sampling=True, defers=not self.source.is_live)
         try:
             cursor = open_cursor(self.source, within, None)
@@ -149,9 +155,11 @@ class Inlet(Node):
                     return
                 found = tables.joined(taken, np.empty)
                 rows = np.arange(start, start + len(found))
-                yield Window(found, rows, rows, self._describe).request(context)
+                yield Window(
+                    found,
+                    rows,
+                    rows,
+                    functools.partial(describe_row, self.source, Request.of(range(most))),
+                ).request(context)
         finally:
             run.close(lifetime.deadline())
-
-    def _describe(self, row: int) -> str:
-        return describe_row(self.source, Request.of([row]))

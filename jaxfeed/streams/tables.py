@@ -68,13 +68,14 @@ class Deferred:
         return cls([_Recipe(read, inputs)], np.zeros(count, np.int64), np.arange(count))
 
     @classmethod
-    def rows_of(cls, node: Node, rows: Request, *inputs: Items) -> Deferred:
+    def rows_of(cls, node: Node, rows: Request) -> Deferred:
         """Returns the rows that `node` would give for the request `rows`."""
 
         def read(request: Request) -> list[Column]:
-            return node.read(request.redirected(rows, request.index))
+            asked = request.redirected(rows, request.index)
+            return node.read(asked) if asked.lengths else node.compute(asked)
 
-        return cls.of(read, len(rows), *inputs)
+        return cls.of(read, len(rows))
 
     def __len__(self) -> int:
         return len(self.index)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import logging
 import reprlib
@@ -19,7 +20,9 @@ from jaxfeed.plan.node import each_row
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.stage import ENDLESS, Form, NoRowsError
 from jaxfeed.rows import collate
+from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Output, Window
 from jaxfeed.streams.stage import WindowStage
 from jaxfeed.streams.tables import Deferred, Table
@@ -37,7 +40,7 @@ class Map(WindowStage):
     function: Function
     kind: type[maps.Map]
 
-    one_to_one = True
+    one_to_one = calls_function = True
     needs_values = False
 
     @lazy
@@ -63,8 +66,28 @@ class Map(WindowStage):
 
     def apply(self, request: Request, window: Window) -> Output:
         if window.defers:
-            return Output(Deferred.rows_of(self._node, request, window.items), None)
+            return Output(
+                Deferred.of(
+                    functools.partial(self._read, request, window), len(request), window.items
+                ),
+                None,
+            )
         return Output(Table(self._node.read(request)), None)
+
+    def _read(self, rows: Request, window: Window, request: Request) -> list[Column]:
+        asked, context = request.redirected(rows, request.index), request.context
+        if request.lengths or context.elsewhere is None:
+            return self._node.read(asked)
+        own = window.narrowed(request.index, Table(self.inlet.read(asked.as_input())))
+        whole = own.request(
+            context, step=request.step, report=request.report, allocate=request.allocate
+        )
+        output = context.call(lambda: self.inlet.describe(asked), self.apply, whole, own)
+        return request.answer(tables.values(output.items))
+
+    def settle(self) -> None:
+        super().settle()
+        self._node.settle()
 
     def facts(self, reach: int) -> dict[str, Any]:
         return self.function.facts()
@@ -77,6 +100,8 @@ class Map(WindowStage):
 class _Calling(WindowStage):
     function: Function
     window: int | None
+
+    calls_function = True
 
     @property
     def window_rows(self) -> int | None:

@@ -54,7 +54,9 @@ class WindowCursor(Cursor):
         self._input_ended = False
 
         cheap = self._input is not None and all(stage.is_cheap for stage in chain.stages)
-        self._lane: Lane[_Loaded] = Lane(within.run, self, inline=cheap or base.is_live)
+        # A generator is read ahead only for worker processes, which would otherwise take turns.
+        waits = base.may_block or (base.is_live and not within.run.is_parallel)
+        self._lane: Lane[_Loaded] = Lane(within.run, self, inline=cheap or waits)
         self._window: _Loaded | None = None
         self._offset = self._length = self._nbytes = self._fruitless = self._laps = 0
         self._fruitful_lap: int | None = None
