@@ -1,4 +1,4 @@
-"""The input pipeline for JAX. JAX is imported when `Infeed` or `host_shard` is first named."""
+"""The input pipeline for JAX. JAX and gRPC are imported when a name that needs them is used."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -48,6 +48,7 @@ __all__ = [
     "HOST",
     "Batches",
     "ClosedError",
+    "Credentials",
     "DataError",
     "Dataset",
     "Error",
@@ -62,9 +63,12 @@ __all__ = [
     "StateError",
     "Stream",
     "Threads",
+    "Worker",
+    "WorkerClient",
     "WorkerError",
     "arange",
     "concatenate",
+    "connect",
     "from_arrays",
     "from_generator",
     "from_source",
@@ -72,6 +76,7 @@ __all__ = [
     "image",
     "interleave",
     "mix",
+    "ray_workers",
     "read_array_record",
     "read_arrow",
     "read_csv",
@@ -89,8 +94,20 @@ __all__ = [
 if TYPE_CHECKING:
     from jaxfeed.infeed.feed import Infeed
     from jaxfeed.infeed.hosts import host_shard
+    from jaxfeed.remote.client import WorkerClient, connect
+    from jaxfeed.remote.on_ray import ray_workers
+    from jaxfeed.remote.security import Credentials
+    from jaxfeed.remote.worker import Worker
 else:
-    _ON_FIRST_USE = {"Infeed": "jaxfeed.infeed.feed", "host_shard": "jaxfeed.infeed.hosts"}
+    _ON_FIRST_USE = {
+        "Credentials": "jaxfeed.remote.security",
+        "Infeed": "jaxfeed.infeed.feed",
+        "Worker": "jaxfeed.remote.worker",
+        "WorkerClient": "jaxfeed.remote.client",
+        "connect": "jaxfeed.remote.client",
+        "host_shard": "jaxfeed.infeed.hosts",
+        "ray_workers": "jaxfeed.remote.on_ray",
+    }
 
     def __getattr__(name: str) -> Any:
         if name in _ON_FIRST_USE:

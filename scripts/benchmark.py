@@ -6,18 +6,22 @@ Each measurement has a fresh process. The cells take turns, so that a noisy spel
 falls on all of them, and the median is reported. A peer that is not installed is left out.
 """
 
+import fcntl
 import importlib
 import importlib.util
 import json
 import multiprocessing
 import os
 import pathlib
+import shutil
+import socket
 import statistics
+import struct
 import subprocess
 import sys
 
 from absl import app, flags
-from bench import device, fixed, hosts, images, records, variable
+from bench import device, fixed, hosts, images, records, variable, workers
 from bench.cells import Figures, Workload
 
 WORKLOADS = (
@@ -25,6 +29,7 @@ WORKLOADS = (
     | variable.WORKLOADS
     | records.WORKLOADS
     | images.WORKLOADS
+    | workers.WORKLOADS
     | hosts.WORKLOADS
     | device.WORKLOADS
 )
@@ -36,10 +41,19 @@ _ROUNDS = flags.DEFINE_integer("rounds", 3, "Measurements of each cell.", lower_
 _DATA = flags.DEFINE_string("data", ".bench-data", "The folder for generated data (about 4 GB).")
 _CHILD = flags.DEFINE_string("child", None, "Internal: a cell's number, or 'prepare'.")
 
+_OWN_NETWORK = ["unshare", "--map-root-user", "--net"]
+_SET_FLAGS, _UP_AND_RUNNING = 0x8914, 0x41  # of a network interface
+
+
+def has_namespaces() -> bool:
+    return bool(shutil.which("unshare")) and not subprocess.run([*_OWN_NETWORK, "true"]).returncode
+
 
 def in_child(name: str, task: str) -> Figures:
     command = [sys.executable, __file__, f"--workloads={name}", f"--child={task}"]
     command += [f"--seconds={_SECONDS.value}", f"--data={_DATA.value}"]
+    if task != "prepare" and WORKLOADS[name].cells[int(task)].listens:
+        command = [*_OWN_NETWORK, *command]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300 + 3 * _SECONDS.value)
     if done.returncode:
         sys.exit(f"{name}, task {task}, failed:\n{done.stderr}")
@@ -54,6 +68,8 @@ def be_child(workload: Workload, task: str, folder: pathlib.Path) -> None:
         workload.prepare(folder)
     else:
         cell = workload.cells[int(task)]
+        if cell.listens:
+            fcntl.ioctl(socket.socket(), _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP_AND_RUNNING))
         importlib.import_module(cell.module)
         figures = cell.measure(folder, _SECONDS.value)
     print(json.dumps(figures), flush=True)
@@ -70,6 +86,8 @@ def run(name: str, workload: Workload) -> dict[str, Figures]:
             continue
         if importlib.util.find_spec(cell.module) is None:
             print(f'Leaving out {cell.name}: pip install ".[peers]" adds it.', file=sys.stderr)
+        elif cell.listens and not has_namespaces():
+            print(f"Leaving out {cell.name}: it needs unshare --net.", file=sys.stderr)
         else:
             chosen[cell.name] = str(number)
     in_child(name, "prepare")

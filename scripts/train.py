@@ -14,6 +14,7 @@ import tempfile
 import time
 from typing import Any
 
+import checkpoints
 import jax
 import numpy as np
 import optax
@@ -21,11 +22,11 @@ from absl import app, flags
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import config_flags
-from training import checkpoints
 
 import jaxfeed as jf
 
 _DEFAULT_CONFIG = pathlib.Path(__file__).resolve().parent.parent / "configs" / "text.py"
+sys.path.append(str(_DEFAULT_CONFIG.parent))  # for what the configs share
 _CONFIG = config_flags.DEFINE_config_file("config", str(_DEFAULT_CONFIG), "The config file.")
 _CPU_DEVICES = flags.DEFINE_integer(
     "cpu_devices", None, "Train on this many simulated CPU devices.", lower_bound=1
@@ -34,6 +35,8 @@ _LOG_EVERY = flags.DEFINE_integer("log_every", 25, "Steps between reports.", low
 _LOG_BATCHES = flags.DEFINE_bool("log_batches", False, "Print a checksum of each global batch.")
 _CHECKPOINT_DIR = flags.DEFINE_string("checkpoint_dir", None, "Save here, and resume from here.")
 _CHECKPOINT_EVERY = flags.DEFINE_integer("checkpoint_every", 50, "Steps between saves.", 1)
+_WORKERS = flags.DEFINE_list("workers", None, "Take the batches from these HOST:PORTs.")
+_AUTHORITY = flags.DEFINE_string("tls_authority", None, "Signs the workers' certificates.")
 _DISTRIBUTED = flags.DEFINE_bool("distributed", False, "Join the Slurm job or the TPU pod.")
 _COORDINATOR = flags.DEFINE_string("coordinator", None, "Elsewhere: process 0's HOST:PORT.")
 _PROCESSES = flags.DEFINE_integer("processes", None, "With --coordinator: how many there are.", 1)
@@ -133,6 +136,13 @@ class Progress:
             say(f"Done in {seconds:.1f} s: loss {self._first_loss:.3f} -> {mean:.3f}  {rates}")
 
 
+def make_batches(config: Any, scratch: pathlib.Path) -> Any:
+    if not _WORKERS.value:
+        return config.make_batches(config, scratch)
+    credentials = jf.Credentials(token=os.environ.get("JAXFEED_TOKEN"), authority=_AUTHORITY.value)
+    return jf.connect(_WORKERS.value, credentials=credentials)
+
+
 def main(argv: list[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected argument {argv[1]!r}. For data, use --config.data=PATH.")
@@ -150,7 +160,7 @@ def main(argv: list[str]) -> None:
         )
     with tempfile.TemporaryDirectory(prefix="jaxfeed-") as scratch:
         try:
-            train(config, config.make_batches(config, pathlib.Path(scratch)))
+            train(config, make_batches(config, pathlib.Path(scratch)))
         except (jf.Error, OSError) as error:
             print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         else:

@@ -61,7 +61,5 @@ def checked(executor: Any) -> Executor:
     if executor is None:
         return Threads()
     if not isinstance(executor, Threads | Processes):
-        raise TypeError(
-            f"executor is {executor!r}. Pass jf.Threads(n), jf.Processes(n) or None."
-        )
+        raise TypeError(f"executor is {executor!r}. Pass jf.Threads(n), jf.Processes(n) or None.")
     return executor

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -37,6 +38,8 @@ class Context:
         self.scratch, self.room = scratch, room
         self._closed = False
         self._resources: dict[Hashable, Any] = {}
+        self._lasting: dict[Hashable, Any] = {}
+        self._is_wanted: Callable[[], bool] | None = None
         self.on_close: set[Callable[[], None]] = set()
         self.elsewhere: Callable[..., Any] | None = None
         self.allow_calls: Callable[[Hashable, int], None] = lambda source, count: None
@@ -48,15 +51,25 @@ class Context:
         result: T = self.elsewhere(what, function, *arguments)
         return result
 
-    def resource(self, key: Hashable, acquire: Callable[[], T]) -> T:
-        """Returns the run's copy of something that is released when its last reference dies."""
-        found: T | None = self._resources.get(key)
+    def resource(self, key: Hashable, acquire: Callable[[], T], lasting: bool = False) -> T:
+        """Returns the run's copy of something that is released when its last reference dies.
+
+        Unless it is `lasting`, it may be let go and acquired again.
+        """
+        held = self._lasting if lasting else self._resources
+        found: T | None = held.get(key)
         if found is None:
             self.check_open()
             if len(self._resources) >= _MOST_RESOURCES:
                 self._resources.clear()
-            found = self._resources.setdefault(key, acquire())
+            found = held.setdefault(key, acquire())
         return found
+
+    def for_one_call(self, is_wanted: Callable[[], bool]) -> Context:
+        """Returns a view of this context that also counts as closed once `is_wanted` says no."""
+        view = copy.copy(self)
+        view._is_wanted = lambda: not self._closed and is_wanted()
+        return view
 
     def is_first_time(self, key: Hashable) -> bool:
         """Returns `True` once in a run, so that a warning is not repeated."""
@@ -65,11 +78,12 @@ class Context:
 
     def check_open(self) -> None:
         """Ends a long read early once nobody is waiting for it."""
-        if self._closed:
+        if self._closed or (self._is_wanted is not None and not self._is_wanted()):
             raise ClosedError("The iterator was closed.")
 
     def close(self) -> None:
         self._closed = True
+        self._lasting.clear()
         self._resources.clear()
         for wake in tuple(self.on_close):
             wake()

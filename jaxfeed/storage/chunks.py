@@ -45,7 +45,7 @@ class Chunks:
 
     @classmethod
     def of(cls, context: Context) -> Chunks:
-        return context.resource("chunks", lambda: cls(context.room))
+        return context.resource("chunks", lambda: cls(context.room), lasting=True)
 
     def each(
         self, wanted: Mapping[K, int], load: Callable[[K], Chunk], threads: int = 1

@@ -19,9 +19,9 @@ from jaxfeed.storage.files import File
 from jaxfeed.storage.index import Advance
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 CHUNK = 1 << 20
 _OPENERS: dict[bytes, Any] = {

@@ -128,20 +128,15 @@ class Chain:
         # Part of a window must not be handed out if reading it again would give other rows.
         row_wise = self.base.is_live or all(stage.is_row_wise for stage in self.stages)
         best = Computed(Table([]), collections.Counter())
-        travels = self._travels(within)
-
-        def what() -> str:
-            first = describe_row(self.base, self.source(within, rows, Report()), 0)
-            return f"window {number}, which starts with {first}"
-
         good, bad = 0, len(rows) + 1  # the first `good` rows compute, and the first `bad` do not
         count = len(rows) if error is None or row_wise else 0
         while good < count:
             report = Report()
             try:
-                given = within, number, rows[:count], table, report, error is not None
-                call = functools.partial(within.run.context.call, what) if travels else _call
-                best = Computed(call(self.run, *given).items, report.total())
+                output = self.dispatch(
+                    within, number, rows[:count], table, report, error is not None
+                )
+                best = Computed(output.items, report.total())
                 good = count
                 count = (good + bad) // 2
             except WorkerError as raised:
@@ -153,10 +148,20 @@ class Chain:
                 count = 0 if not row_wise else (good + bad) // 2 if failed is None else failed
         return best._replace(error=error)
 
-    def _travels(self, within: Pass) -> bool:
-        """Whether whole windows are worth sending to worker processes."""
+    def dispatch(
+        self, within: Pass, number: int, rows: range, table: Items | None, report: Report, cut: bool
+    ) -> Output:
+        """Calls `run`: in a worker process, if there are any and the whole window is worth it."""
+
+        def what() -> str:
+            first = describe_row(self.base, self.source(within, rows, Report()), 0)
+            return f"window {number}, which starts with {first}"
+
+        given = within, number, rows, table, report, cut
         has_work = isinstance(self.base, Node) or any(s.calls_function for s in self.stages)
-        return has_work and not (within.defers or self.base.may_block)
+        if has_work and not (within.defers or self.base.may_block):
+            return within.run.context.call(what, self.run, *given)
+        return self.run(*given)
 
     def source(self, within: Pass, rows: range, report: Report) -> Request:
         """Returns the request for a window's rows. A row's step is its place in the window."""
@@ -208,10 +213,6 @@ class Chain:
                     turn = np.arange(len(sources)) - np.searchsorted(sources, sources)
                     identities = randomness.fold(identities.view(np.uint64), turn).view(np.int64)
         return Output(found, origins, identities)
-
-
-def _call(function: Callable[..., Output], *arguments: Any) -> Output:
-    return function(*arguments)
 
 
 def describe_row(base: Stage, rows: Request, row: int) -> str:

@@ -24,12 +24,14 @@ class Cell:
     Attributes:
         module: What must be installed. It is imported before the clock starts.
         measure: Takes the folder of data and the seconds to run for, and returns at least `rate`.
+        listens: Its servers take no bind address, so it needs a network that has only loopback.
     """
 
     library: str
     setting: str
     module: str
     measure: Callable[[pathlib.Path, float], Figures]
+    listens: bool = False
 
     @property
     def name(self) -> str:

@@ -42,7 +42,7 @@ def test_a_mistake_gets_a_message_without_a_traceback(flag, words):
 
 @pytest.fixture
 def corpus(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
+    monkeypatch.syspath_prepend(ROOT / "configs")
     return importlib.import_module("training.corpus")
 
 

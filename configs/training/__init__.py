@@ -1,0 +1,1 @@
+"""The models, the text and the settings that the configs share."""

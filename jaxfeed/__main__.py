@@ -1,0 +1,5 @@
+"""`python -m jaxfeed` is the `jaxfeed` command."""
+
+from jaxfeed import cli
+
+cli.main()

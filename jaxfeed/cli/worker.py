@@ -1,0 +1,100 @@
+"""`jaxfeed worker`."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+import signal
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from absl import flags
+
+from jaxfeed import extras
+from jaxfeed.cli import configs
+from jaxfeed.execution.executors import Processes, Threads
+from jaxfeed.remote import security
+from jaxfeed.remote.security import Credentials
+from jaxfeed.remote.worker import Worker
+
+_ADDRESS = flags.DEFINE_string("address", "127.0.0.1:5050", "Where to listen, as HOST:PORT.")
+_THREADS = flags.DEFINE_integer(
+    "threads", None, "Requests computed at once; default: the cores.", 1
+)
+_PROCESSES = flags.DEFINE_integer("processes", None, "Compute in so many processes instead.", 1)
+_CACHE = flags.DEFINE_integer("cache_megabytes", 256, "Results kept for other clients.", 0)
+_TOKEN = flags.DEFINE_string("token_file", None, "Holds the token; default: $JAXFEED_TOKEN.")
+_CERTIFICATE = flags.DEFINE_string("tls_certificate", None, "A PEM file; turns on TLS.")
+_KEY = flags.DEFINE_string("tls_key", None, "The certificate's private key.")
+_AUTHORITY = flags.DEFINE_string("tls_authority", None, "Signs clients' certificates: mutual TLS.")
+_INSECURE = flags.DEFINE_bool("insecure", False, "Listen beyond loopback without credentials.")
+_METRICS = flags.DEFINE_string("metrics_address", None, "Serve Prometheus metrics at HOST:PORT.")
+_DRAIN = flags.DEFINE_float("drain_seconds", 20, "How long calls may go on after SIGTERM.", 0)
+flags.mark_flags_as_mutual_exclusive(["threads", "processes"])
+
+
+def _serve() -> None:
+    token = os.environ.get("JAXFEED_TOKEN")
+    if _TOKEN.value:
+        token = pathlib.Path(_TOKEN.value).read_text("utf-8-sig")
+    credentials = Credentials(
+        token=token and token.strip(),
+        certificate=_CERTIFICATE.value,
+        key=_KEY.value,
+        authority=_AUTHORITY.value,
+    )
+    security.check_may_listen(_ADDRESS.value, credentials, _INSECURE.value)  # before the slow part
+    executor = Processes(_PROCESSES.value) if _PROCESSES.value else Threads(_THREADS.value)
+    options: dict[str, Any] = {
+        "executor": executor,
+        "credentials": credentials,
+        "insecure": _INSECURE.value,
+    }
+    with (
+        configs.plan() as plan,
+        Worker(plan, _ADDRESS.value, cache_bytes=_CACHE.value << 20, **options) as worker,
+    ):
+        metrics = f", metrics at {_export(worker, _METRICS.value)}" if _METRICS.value else ""
+        signal.signal(signal.SIGTERM, _terminate)
+        try:
+            print(f"Serving at {worker.address}{metrics}", flush=True)
+            worker.wait()
+        except _TerminatedError:
+            print("Draining.", flush=True)
+            worker.stop(_DRAIN.value)
+        except KeyboardInterrupt:
+            pass
+
+
+class _TerminatedError(Exception):
+    pass
+
+
+def _terminate(number: int, frame: types.FrameType | None) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    raise _TerminatedError
+
+
+def _export(worker: Worker, address: str) -> str:
+    """Serves the worker's figures, which hold nothing of its data, and returns the address."""
+    prometheus = extras.load("prometheus_client", "metrics", "--metrics_address")
+    families = extras.load("prometheus_client.core", "metrics", "--metrics_address")
+
+    class Collector:
+        def collect(self) -> Iterator[Any]:
+            for name, value in worker.stats().items():
+                kind = (
+                    families.GaugeMetricFamily
+                    if name == "cache_bytes"
+                    else families.CounterMetricFamily
+                )
+                yield kind(f"jaxfeed_worker_{name}", name.replace("_", " "), value)
+
+    host, port = security.host_and_port(address)
+    prometheus.REGISTRY.register(Collector())
+    return f"{host}:{prometheus.start_http_server(port, host.strip('[]'))[0].server_port}"
+
+
+def run() -> None:
+    configs.run(_serve)

@@ -1,0 +1,214 @@
+"""Checks a worker's requests against a part of its plan, and computes them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfeed.execution.run import Run
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.request import INDEX_LIMIT, Context, Report, Request
+from jaxfeed.plan.stage import Stage
+from jaxfeed.remote import description, messages
+from jaxfeed.remote.results import Results
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array
+from jaxfeed.shaping.share import WHOLE, Share
+from jaxfeed.sources import sample
+from jaxfeed.streams import tables
+from jaxfeed.streams.chain import Output
+from jaxfeed.streams.cursor import Pass, Tally
+from jaxfeed.streams.stage import Inlet, WindowStage
+
+_REQUEST_BYTES = 1 << 29  # about the most that one request may ask for, unless it is one item
+_FREE_WINDOW_ROWS = 1 << 24  # if the trainer's stages decide the size
+_OVERHEAD_BYTES = 1024
+_SAMPLED = 2
+
+
+class InvalidError(Exception):
+    """A request that no correct client sends."""
+
+
+def _require(condition: Any, complaint: str) -> None:
+    if not condition:
+        raise InvalidError(complaint)
+
+
+class _Kept(NamedTuple):
+    """A batch, as a row of the columns that it was computed with, and what was counted for it."""
+
+    found: list[Column]
+    row: int
+    counts: Any
+
+
+class Part:
+    """A random-access node, or a chain of windows.
+
+    Attributes:
+        told: Its description.
+        sample: A hash of its first items.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self.told = stage, description.of_part(stage)
+        node = stage if isinstance(stage, Node) else Inlet(stage)
+        digest, largest = hashlib.blake2b(digest_size=8), 1
+        with contextlib.closing(Context()) as context, contextlib.suppress(Exception):
+            for request in node.first_items(context, _SAMPLED, 1):  # an error comes when it is due
+                found = node.read(request)
+                digest.update(repr(list(map(sample.checksum, found))).encode())
+                largest = max(largest, columns.nbytes(found))
+        self.sample = digest.hexdigest()
+        self.told["most_items"] = min(max(_REQUEST_BYTES // largest, 1), messages.MOST_ITEMS)
+
+    def answer(
+        self, asked: Any, run: Run, context: Context, report: Report, results: Results
+    ) -> list[Column]:
+        stage = self._stage
+        _require(asked.HasField("window") != isinstance(stage, Node), "it does not fit the part")
+        if isinstance(stage, Node):
+            request = self._request(asked.items, stage.length, run, context, report)
+            if not stage.batch_axes or request.lengths:
+                return stage.compute(request)
+            return self._batches(stage, request, results)
+        if not asked.HasField("items"):
+            output, counted = self._window(
+                asked.window, asked.window.plan_only, run, report, results
+            )
+            report.absorb(counted)
+            found = (
+                []
+                if asked.window.plan_only or not len(output.items)
+                else tables.values(output.items)
+            )
+            assert output.sources is not None and output.identities is not None
+            return [*found, output.sources, output.identities]
+        items = self._window(asked.window, True, run, Report(), results)[0].items
+        request = self._request(asked.items, len(items), run, context, report)
+        if request.shares is None or stage.can_share:
+            return items.read(request)
+        return request.answer(
+            self._cut(items.read(request.but(shares=None, columns=None)), request)
+        )
+
+    def _request(
+        self, items: Any, length: Any, run: Run, context: Context, report: Report
+    ) -> Request:
+        raw = items.index, items.order_epoch, items.random_epoch
+        count, most = (
+            len(items.index) // 8,
+            messages.MOST_ITEMS if items.lengths else self.told["most_items"],
+        )
+        _require({len(each) for each in raw} == {8 * count}, "its three arrays differ in size")
+        _require(0 < count <= most, f"it asks for {count} items, and the limit is {most}")
+        index, order, random = (np.frombuffer(each, "<i8").copy() for each in raw)
+        _require(index.min() >= 0 and int(index.max()) < length, f"an index is not below {length}")
+        fields, axis = self._stage.schema.fields, self._stage.batch_axes - 1
+        wanted = tuple(items.columns)
+        _require(
+            wanted and len(set(wanted)) == len(wanted) and max(wanted) < len(fields),
+            "it names no field, one twice, or one that is not there",
+        )
+        _require(
+            not items.shares or (axis >= 0 and len(items.shares) == len(fields)),
+            "its shares do not fit the fields",
+        )
+        for share in items.shares:
+            _require(share.mine and max(share.mine) < share.parts, "a share is not of its parts")
+        _require(min(items.reach, items.block, items.span) >= 0, "it has a negative size")
+        return Request(
+            index,
+            order,
+            random,
+            np.arange(count),
+            context,
+            report,
+            columns=wanted,
+            lengths=items.lengths,
+            shares=tuple(Share.of(share.parts, share.mine) for share in items.shares) or None,
+            allocate=run.destination.empty,
+            reach=items.reach if items.HasField("reach") else None,
+            locality=(items.block, max(items.span, items.block)) if items.block else None,
+        )
+
+    def _batches(self, node: Node, request: Request, results: Results) -> list[Column]:
+        """Batches are kept one by one, since clients differ in how many they ask for at once."""
+        whole = request.but(columns=None, shares=request.shares if node.can_share else None)
+        places = zip(
+            request.index.tolist(),
+            request.order_epoch.tolist(),
+            request.random_epoch.tolist(),
+            strict=True,
+        )
+        keys = [(self, whole.shares, request.reach, *place) for place in places]
+        steps = {key: step for step, key in reversed(list(enumerate(keys)))}
+
+        def compute(missing: list[Any]) -> list[tuple[_Kept, int]]:
+            own = whole.select(np.array([steps[key] for key in missing]), report=Report())
+            try:
+                found = node.compute(own)
+            finally:
+                request.report.failed_step = own.report.failed_step
+            counts, nbytes = own.report.by_step(), columns.nbytes(found) // len(missing)
+            kept = (
+                _Kept(found, row, counts.get(steps[key], {})) for row, key in enumerate(missing)
+            )
+            return [(each, nbytes + _OVERHEAD_BYTES) for each in kept]
+
+        kept: list[_Kept] = results.get(keys, compute)
+        for step, each in enumerate(kept):
+            for name, amount in each.counts.items():
+                request.report.count(name, np.array([step]), amount)
+        first = kept[0]
+        if all(
+            each.found is first.found and each.row == first.row + n for n, each in enumerate(kept)
+        ):
+            found = [
+                columns.cut(column, first.row, first.row + len(kept)) for column in first.found
+            ]
+        else:
+            rows = ([columns.cut(c, each.row, each.row + 1) for c in each.found] for each in kept)
+            found = [
+                columns.concatenate(column, request.allocate) for column in zip(*rows, strict=True)
+            ]
+        return request.answer(
+            self._cut(found, request) if whole.shares != request.shares else found
+        )
+
+    def _cut(self, found: list[Column], request: Request) -> list[Column]:
+        """Returns the shares of batches that had to be computed whole."""
+        axis = self._stage.batch_axes - 1
+
+        def own(batch: Array, share: Share) -> Array:
+            return batch if share == WHOLE else batch.take(share.rows(batch.shape[axis]), axis)
+
+        pairs = zip(found, request.shares or (), strict=True)
+        return [[own(batch, share) for batch in columns.arrays(column)] for column, share in pairs]
+
+    def _window(
+        self, window: Any, defers: bool, run: Run, report: Report, results: Results
+    ) -> tuple[Output, Report]:
+        assert isinstance(self._stage, WindowStage)
+        chain, rows = self._stage.chain, range(window.start, window.stop)
+        most, length = chain.size or _FREE_WINDOW_ROWS, min(chain.base.length, INDEX_LIMIT)
+        _require(0 <= rows.start < rows.stop <= length, f"its rows are not among the {length}")
+        _require(len(rows) <= most, f"its window has {len(rows)} rows, and the limit is {most}")
+        epochs = window.order_epoch, window.random_epoch
+
+        def compute(_: Any) -> list[tuple[Any, int]]:
+            within, own = Pass(run, Tally(), *epochs, defers=defers), Report()
+            try:
+                output = chain.dispatch(within, window.number, rows, None, own, window.is_cut_short)
+            finally:
+                report.failed_step = own.failed_step
+            return [((output, own), output.items.nbytes() + 16 * len(rows) + _OVERHEAD_BYTES)]
+
+        key = self, window.number, rows, epochs, window.is_cut_short, defers
+        found: tuple[Output, Report] = results.get([key], compute)[0]
+        return found

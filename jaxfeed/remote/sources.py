@@ -1,0 +1,233 @@
+"""The stages that stand for a worker's parts. They behave as the parts would, state included."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxfeed.errors import WorkerError
+from jaxfeed.plan.lazy import lazy
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.stage import Stage
+from jaxfeed.remote import description, messages, wire
+from jaxfeed.remote.description import Described
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.spec import Schema, Spec
+from jaxfeed.streams.chain import Chain, Output, Window
+from jaxfeed.streams.stage import WindowStage
+from jaxfeed.streams.tables import Deferred, Table
+
+_NUMBER = Spec((), np.int64)
+
+
+class Answer(NamedTuple):
+    header: Any
+    found: list[Column]
+    address: str
+
+
+class Fetch(Protocol):
+    """Gets an answer from some worker, as `Cluster.fetch` does."""
+
+    def __call__(
+        self,
+        context: Context,
+        request: bytes,
+        read: Callable[[wire.Reader, str], Answer],
+        what: Callable[[], str],
+        size: tuple[Any, int],
+        home: bytes | None,
+        /,
+    ) -> Answer: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Remote(Described):
+    number: int
+    fetch: Fetch
+    compress: bool
+
+    def _ask(
+        self,
+        request: Request,
+        specs: Callable[[Any], Sequence[Spec]],
+        rows: int | None,
+        what: Callable[[], str],
+        home: Any,
+        **asked: Any,
+    ) -> list[Column]:
+        """Returns an answer's columns, and puts its counts or error down to `request`'s steps."""
+        message = messages.FetchRequest(
+            identity=self.identity, part=self.number, compress=self.compress, **asked
+        )
+        read = functools.partial(_read, specs, rows, len(request), request.allocate)
+        size = (self.number, tuple(asked), request.lengths), len(request)
+        place = None if home is None else repr((self.number, home)).encode()
+        header, found, address = self.fetch(
+            request.context, message.SerializeToString(), read, what, size, place
+        )
+        if header.HasField("failure"):
+            if header.failure.HasField("place"):
+                request.report.failed_step = int(request.step[header.failure.place])
+            raise messages.exception(header.failure, address)
+        for count in header.counts:
+            request.report.count(count.name, request.step[list(count.places)], count.amount)
+        return found
+
+    def _items(
+        self, request: Request, what: Callable[[], str], home: Any, **asked: Any
+    ) -> list[Column]:
+        most = messages.MOST_ITEMS if request.lengths else self.told["most_items"]
+        if len(request) > most:
+            starts = range(0, len(request), most)
+            parts = [
+                self._items(request.select(slice(at, at + most)), what, home, **asked)
+                for at in starts
+            ]
+            return [
+                columns.concatenate(each, request.allocate) for each in zip(*parts, strict=True)
+            ]
+        fields, specs = self.schema.fields, []
+        for number in request.wanted(len(fields)):
+            spec = fields[number].spec
+            if request.shares and spec.shape:
+                spec = Spec(
+                    request.shares[number].narrowed(spec.shape, self.batch_axes - 1), spec.dtype
+                )
+            specs.append(_NUMBER if request.lengths else spec)
+        items = messages.items(request, len(fields))
+        return self._ask(request, lambda _: specs, len(request), what, home, items=items, **asked)
+
+
+def _read(
+    specs: Callable[[Any], Sequence[Spec]],
+    rows: int | None,
+    asked: int,
+    allocate: Allocate,
+    reader: wire.Reader,
+    address: str,
+) -> Answer:
+    header = reader.header
+    places = [header.failure.place, *(place for count in header.counts for place in count.places)]
+    if not 0 <= min(places) <= max(places) < asked:
+        raise wire.MalformedError("it speaks of an item that was not asked for")
+    found = reader.columns([] if header.HasField("failure") else specs(header), rows, allocate)
+    return Answer(header, found, address)
+
+
+class RemoteItems(_Remote, Node):
+    """A random-access part."""
+
+    def read(self, request: Request) -> list[Column]:
+        # Hosts that want rows of batches which are computed whole should ask the same worker.
+        is_cut = request.shares is not None and not self.told["can_share"]
+        home = int(request.index[0]) // len(request) if is_cut else None
+        return self._items(request, lambda: self.describe(request), home)
+
+    def origin(self, request: Request) -> str:
+        return f"{'batch' if self.batch_axes else 'row'} {request.index[0]} of the workers' plan"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Positions(Described, Node):
+    """Stands for the node under a worker's windows. Its rows are only their own positions."""
+
+    def find_length(self) -> Any:
+        return description.counted(self.told["base"]["length"])
+
+    def find_schema(self) -> Schema:
+        return Schema.of(_NUMBER)
+
+    @lazy
+    def batch_axes(self) -> int:
+        return 0
+
+    def read(self, request: Request) -> list[Column]:
+        return [request.index.copy()]
+
+    def origin(self, request: Request) -> str:
+        return f"source row {request.index[0]} of the workers' plan"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RemoteWindows(_Remote, WindowStage):
+    """A chain of windows. Later stages fuse with it as they would with the real one."""
+
+    needs_values = True
+
+    @lazy
+    def one_to_one(self) -> bool:
+        return bool(self.told["windows"]["one_to_one"])
+
+    @lazy
+    def is_row_wise(self) -> bool:
+        return bool(self.told["windows"]["is_row_wise"])
+
+    @lazy
+    def chain(self) -> Chain:
+        own: Any = self
+        return Chain(self.parent, (own,), self.told["windows"]["size"])
+
+    def apply(self, request: Request, window: Window) -> Output:
+        positions: Any = window.columns[0]
+        asked = {
+            "number": window.number,
+            "start": int(positions[0]),
+            "stop": int(positions[-1]) + 1,
+            "order_epoch": window.order_epoch,
+            "random_epoch": window.random_epoch,
+            "is_cut_short": window.is_cut_short,
+        }
+        # All hosts ask the same worker about a window, so that it is computed once.
+        home = (window.number, window.random_epoch) if window.defers else None
+
+        def what() -> str:
+            return f"window {asked['number']} (source rows {asked['start']} to {asked['stop'] - 1})"
+
+        def specs(header: Any) -> list[Spec]:
+            fields = self.schema.fields if len(header.columns) > 2 else ()
+            return [*(field.spec for field in fields), _NUMBER, _NUMBER]
+
+        *found, sources, identities = self._ask(
+            request, specs, None, what, home, window=asked | {"plan_only": window.defers}
+        )
+        assert isinstance(sources, np.ndarray) and isinstance(identities, np.ndarray)
+        if not window.defers:
+            return Output(Table(found), sources, identities)
+        read = functools.partial(self._items, what=what, home=home, window=asked)
+        return Output(Deferred.of(read, len(sources)), sources, identities)
+
+
+def plan_of(
+    text: str, identity: str, fetch: Fetch, compress: bool
+) -> tuple[str, Stage, list[Stage]]:
+    """Returns the kind of plan that a worker has described, that plan, and its parts."""
+    try:
+        told, parts = json.loads(text), list[Stage]()
+        for number, part in enumerate(told["parts"]):
+            own = {
+                "told": part,
+                "identity": identity,
+                "number": number,
+                "fetch": fetch,
+                "compress": compress,
+            }
+            is_windows = "windows" in part
+            parts.append(
+                RemoteWindows(parent=_Positions(part, identity), **own)
+                if is_windows
+                else RemoteItems(**own)
+            )
+        return told["kind"], description.joined(told["whole"], parts), parts
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise WorkerError(
+            f"The worker's plan cannot be understood ({error!r}). Upgrade jaxfeed here to the "
+            "worker's release."
+        ) from None

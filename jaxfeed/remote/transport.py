@@ -1,0 +1,171 @@
+"""One connection to one worker. It never retries."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc import StatusCode
+
+from jaxfeed.errors import WorkerError
+from jaxfeed.execution import lifetime
+from jaxfeed.remote import messages, security, service, wire
+from jaxfeed.remote.security import Credentials
+from jaxfeed.remote.service import RefusedError
+
+T = TypeVar("T")
+
+
+class CallError(WorkerError):
+    """A call to a worker has failed.
+
+    Attributes:
+        code: gRPC's status code.
+        had_started: The worker had begun to compute.
+    """
+
+    def __init__(
+        self, address: str, code: StatusCode, details: str, had_started: bool = False
+    ) -> None:
+        super().__init__(f"The worker {address} gave {code.name}: {details}")
+        self.code, self.had_started = code, had_started
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """How a client connects.
+
+    Attributes:
+        timeout: The seconds that a worker may go without any sign of life.
+        deadline: The seconds that one fetch may take.
+    """
+
+    credentials: Credentials
+    timeout: float
+    deadline: float | None
+
+
+class Call(Generic[T]):
+    """Runs on a thread of its own, so that its caller can stop waiting whatever it is doing."""
+
+    def __init__(self, work: Callable[[Call[T]], T], ended: Callable[[Call[T]], None]) -> None:
+        self._lock = threading.Lock()
+        self._rpc: Any = None
+        self.is_cancelled = self.has_started = self.is_done = False
+        self.value: T | None = None
+        self.error: BaseException | None = None
+
+        def run() -> None:
+            try:
+                self.value = work(self)
+            except BaseException as error:
+                self.error = error
+            self.is_done, rpc, self._rpc = True, self._rpc, None
+            if rpc is not None:
+                rpc.cancel()  # an answer may have been left half read
+            ended(self)
+
+        self.thread = lifetime.Thread("call", run)
+
+    def attach(self, rpc: Any) -> None:
+        """With `cancel` it is one step, so that no cancellation is missed."""
+        with self._lock:
+            self._rpc = rpc
+            if self.is_cancelled:
+                rpc.cancel()
+
+    def cancel(self) -> None:
+        with self._lock:
+            self.is_cancelled = True
+            if (rpc := self._rpc) is not None:
+                rpc.cancel()
+
+
+class Connection:
+    """A worker in this process is called directly, for good: once it has stopped, calls fail.
+
+    Args:
+        name: The host that the worker's certificate must be for, if not the address's.
+    """
+
+    def __init__(self, address: str, settings: Settings, name: str | None = None) -> None:
+        self.address, self._settings = address, settings
+        self._metadata = security.metadata(credentials := settings.credentials)
+        is_tls = bool(credentials.authority or credentials.certificate)
+        self._near = None if is_tls else service.BY_ADDRESS.get(address)
+        if self._near is not None:
+            return
+        pause = max(int(settings.timeout * 250), 250)
+        options: list[tuple[str, Any]] = [
+            ("grpc.max_receive_message_length", wire.MOST_MESSAGE_BYTES),
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.enable_retries", 0),
+            ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old back-off
+            ("grpc.service_config_disable_resolution", 1),
+            ("grpc.keepalive_time_ms", pause),
+            ("grpc.keepalive_timeout_ms", 3 * pause),
+            ("grpc.http2.ping_timeout_ms", 3 * pause),
+            ("grpc.http2.max_pings_without_data", 0),
+            *[("grpc.ssl_target_name_override", name)] * (is_tls and name is not None),
+        ]
+        files = map(security.pem, (credentials.authority, credentials.key, credentials.certificate))
+        self._channel = (
+            grpc.secure_channel(address, grpc.ssl_channel_credentials(*files), options)
+            if is_tls
+            else grpc.insecure_channel(address, options)
+        )
+        self._describe = self._channel.unary_unary(f"/{messages.SERVICE}/Describe")
+        self._fetch = self._channel.unary_stream(f"/{messages.SERVICE}/Fetch")
+
+    def describe(self, call: Call[Any], timeout: float) -> Any:
+        def ask() -> Any:
+            if self._near is not None:
+                return messages.Description.FromString(self._near.describe(b"", self._metadata))
+            call.attach(rpc := self._describe.future(b"", timeout, self._metadata))
+            return messages.Description.FromString(rpc.result())
+
+        return self._translated(call, ask)
+
+    def fetch(self, call: Call[Any], request: bytes, read: Callable[[wire.Reader, str], T]) -> T:
+        """Returns what `read` makes of the answer and this address."""
+
+        def ask() -> T:
+            responses: Iterator[bytes]
+            if self._near is not None:
+                responses = self._near.fetch(
+                    request, self._metadata, lambda: None, lambda: not call.is_cancelled
+                )
+            else:
+                call.attach(rpc := self._fetch(request, self._settings.deadline, self._metadata))
+                call.has_started, responses = (
+                    messages.STARTED in (rpc.initial_metadata() or ()),
+                    rpc,
+                )
+            return read(wire.Reader(responses), self.address)
+
+        return self._translated(call, ask)
+
+    def close(self) -> None:
+        if self._near is None:
+            self._channel.close()
+
+    def _translated(self, call: Call[Any], ask: Callable[[], T]) -> T:
+        try:
+            return ask()
+        except grpc.RpcError as error:
+            code, details = error.code(), error.details()
+        except grpc.FutureCancelledError:
+            code, details = StatusCode.CANCELLED, "The call was cancelled."
+        except RefusedError as refusal:
+            code, details = refusal.code, str(refusal)
+        except (wire.MalformedError, DecodeError) as error:
+            code, details = StatusCode.DATA_LOSS, f"Its answer is malformed: {error}."
+        except ValueError as error:
+            if "closed channel" not in str(error):
+                raise
+            code, details = StatusCode.CANCELLED, "The connection was closed."
+        raise CallError(self.address, code, details, call.has_started)

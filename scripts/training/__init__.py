@@ -1,1 +1,0 @@
-"""The model and the text that the launch script trains on."""
