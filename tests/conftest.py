@@ -3,6 +3,7 @@ import os
 import threading
 
 import hypothesis
+import ml_dtypes  # noqa: F401  (teaches NumPy "bfloat16")
 import pytest
 
 os.environ["JAX_PLATFORMS"] = "cpu"

@@ -122,6 +122,7 @@ def read_csv(
     header: bool | None = None,
     names: Names = None,
     skip_lines: int = 0,
+    quoted: bool = True,
     encoding: str = "utf-8",
     on_error: str = "raise",
     storage_options: StorageOptions = None,
@@ -135,6 +136,7 @@ def read_csv(
         header: Whether the first line names the columns. It does, unless `names` is given.
         names: The names of all the columns, in order.
         skip_lines: How many lines, such as a title, come before the header.
+        quoted: Whether `"` encloses cells. If not, it is text like any other.
         encoding: That of files with no byte-order mark.
     """
     if delimiter is not None and (len(str(delimiter).encode()) != 1 or delimiter in '"\r\n'):
@@ -147,7 +149,9 @@ def read_csv(
         raise SpecError(f"names is {given}. Give each column a name of its own.")
     decimal = decimal and arguments.choice("decimal", decimal, (".", ","))
     skip_lines = arguments.integer("skip_lines", skip_lines, 0)
-    layout = Layout(lines.checked_encoding(encoding), delimiter, header, given, skip_lines)
+    layout = Layout(
+        lines.checked_encoding(encoding), delimiter, header, given, skip_lines, bool(quoted)
+    )
     finish, files = _finisher(on_error), _files("read_csv", paths, storage_options, ".csv", ".tsv")
     return finish(delimited.Delimited.of(files, layout, decimal, _listed(columns), types, nulls))
 

@@ -7,6 +7,7 @@ result will hold, and writes there.
 from __future__ import annotations
 
 import collections
+import importlib
 import io
 import math
 import os
@@ -14,6 +15,7 @@ import pickle
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -76,6 +78,18 @@ class _Child:
         (moved := self.empty(value.shape, value.dtype))[...] = value
         return self._refer(moved)
 
+    def _called(self, load: Callable[[], Any]) -> Any:
+        """A function may name a dtype that the trainer knows from JAX. Learning those is slow."""
+        function, arguments = load()
+        try:
+            return function(*arguments)
+        except TypeError as error:
+            if "not understood" not in str(error) or "ml_dtypes" in sys.modules:
+                raise
+        importlib.import_module("ml_dtypes")
+        self._reports.clear()
+        return self._called(load)
+
     def answer(self, call: bytes, failure: BaseException | None) -> None:
         child, reply = self, io.BytesIO()
 
@@ -89,8 +103,7 @@ class _Child:
         try:
             if failure is not None:
                 raise failure
-            function, arguments = Unpickler(io.BytesIO(call)).load()
-            result = function(*arguments)
+            result = self._called(lambda: Unpickler(io.BytesIO(call)).load())
         except (Exception, SystemExit) as raised:
             error = _portable(raised)
         reply.write(b"R")

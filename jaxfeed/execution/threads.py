@@ -43,6 +43,10 @@ class Pool:
             self._remote[source] = count
             self.size = max(self.size, min(sum(list(self._remote.values())), _MOST_WAITING_THREADS))
 
+    @property
+    def is_remote(self) -> bool:
+        return bool(self._remote)
+
     def spare_bytes(self) -> int:
         """Returns what the jobs leave of the budget. Any thread may ask."""
         return self._memory - sum(list(self._reserved.values()))
@@ -50,9 +54,11 @@ class Pool:
     def has_room(self, nbytes: int, first: bool) -> bool:
         """Whether a job may be submitted ahead of need. A lane's `first` needs only the memory."""
         # Two spare jobs keep every thread busy while the consumer works through a result.
+        # Remote answers come out of order, so more are needed.
+        spare = self.size if self._remote else 2
         return (
             self.size > 0
-            and (first or len(self._reserved) < self.size + 2)
+            and (first or len(self._reserved) < self.size + spare)
             and sum(self._reserved.values()) + nbytes <= self._memory
         )
 

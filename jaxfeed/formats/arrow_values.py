@@ -34,7 +34,7 @@ def leaves(kind: Any, keys: tuple[str, ...], shape: tuple[int | None, ...] = ())
         yield from leaves(kind.value_type, keys, (*shape, *kind.shape))
     elif isinstance(kind, pa.BaseExtensionType):
         yield from leaves(kind.storage_type, keys, shape)
-    elif isinstance(kind, pa.DictionaryType):
+    elif isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
         yield from leaves(kind.value_type, keys, shape)
     elif isinstance(kind, pa.MapType):
         yield from leaves(_as_list(kind), keys, shape)
@@ -91,13 +91,16 @@ def _large(kind: Any) -> Any:
         return pa.struct([field.with_type(_large(field.type)) for field in kind])
     if isinstance(kind, pa.ListType):
         return pa.large_list(_large(kind.value_type))
-    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(kind, kind)
+    if kind in (pa.string(), pa.string_view()):
+        return pa.large_string()
+    return pa.large_binary() if kind in (pa.binary(), pa.binary_view()) else kind
 
 
 def take(array: Any, rows: Array) -> Any:
-    if pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type):
-        return pa.concat_arrays([array[row : row + 1] for row in rows.tolist()])  # it has no kernel
-    return array.take(rows)
+    try:
+        return array.take(rows)
+    except pa.ArrowNotImplementedError:  # as for views and run-end encoding
+        return pa.concat_arrays([array[row : row + 1] for row in rows.tolist()])
 
 
 def plain(array: Any, leaf: Leaf) -> Array | Column | None:
@@ -126,7 +129,11 @@ def column(array: Any, lists: Lists) -> Column:
         elif isinstance(kind, pa.BaseExtensionType):
             array = array.storage
         elif isinstance(kind, pa.DictionaryType):
-            array = array.dictionary_decode()
+            array = array.dictionary.cast(_large(kind.value_type)).take(array.indices)
+        elif isinstance(kind, pa.RunEndEncodedType):
+            array = pc.run_end_decode(array)
+        elif pa.types.is_null(kind) and len(lists.sizes) < len(lists.leaf.spec.shape or ()):
+            array = pa.nulls(len(array), pa.list_(kind))
         elif isinstance(kind, pa.MapType):
             array = array.cast(_as_list(kind))
         elif isinstance(kind, pa.StructType):
@@ -150,8 +157,12 @@ def _note_nulls(array: Any, lists: Lists) -> Array | None:
 
 def _scalars(array: Any, lists: Lists) -> Array:
     dtype, nulls = lists.leaf.spec.storage, _note_nulls(array, lists)
-    if pa.types.is_decimal(array.type) or pa.types.is_null(array.type):
+    if pa.types.is_null(array.type):
         array = array.cast(pa.float64())
+    elif pa.types.is_decimal(array.type):
+        array = array.cast(pa.string()).cast(pa.float64())  # a direct cast rounds twice
+    elif pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type):
+        array = array.cast(_large(array.type))
     elif pa.types.is_time(array.type):
         array = array.cast(pa.int32() if array.type.bit_width == 32 else pa.int64())
     if nulls is None:

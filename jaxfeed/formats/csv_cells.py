@@ -26,20 +26,23 @@ _FORMATTED = re.compile(
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
-def value(cell: str, family: str, decimal: str) -> Any:
-    """Returns a cell as a bool or a number, as `None`, or else as the text that it is."""
+def value(cell: str, family: str, decimal: str, codes: bool = False) -> Any:
+    """Returns a cell as a bool or a number, as `None`, or else as the text that it is.
+
+    With `codes`, digits that would lose something as a number stay text.
+    """
     text = cell.strip()
     if family == "b":
         if (truth := _TRUTHS.get(text.lower(), {"1": True, "0": False}.get(text))) is not None:
             return truth
     elif _INTEGER.fullmatch(text):
-        return int(text)
+        return cell if codes and _CODE.fullmatch(text) else int(text)
     elif _FLOATS[decimal].fullmatch(text):
         return float(text.replace(decimal, "."))
     return None if text.lower() in _NULLS else cell
 
 
-def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str, where: str) -> str:
+def decimal_mark(columns: Sequence[Sequence[str]], delimiters: set[str], where: str) -> str:
     """Returns the mark that the sampled columns use, if they leave no doubt."""
     marked: dict[str, list[str]] = {".": [], ",": []}
     for cells in columns:
@@ -48,9 +51,9 @@ def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str, where: str) -
             if all(map(_FLOATS[mark].fullmatch, texts)):
                 found += [text for text in texts if mark in text]
     sure = [m for m, found in marked.items() if not all(map(_THOUSANDS.fullmatch, found))]
-    if sure == [","] and delimiter != "," and not marked["."]:
+    if sure == [","] and "," not in delimiters and not marked["."]:
         return ","
-    if "." not in sure and marked["."] and delimiter == ";":
+    if "." not in sure and marked["."] and ";" in delimiters:
         raise DataError(
             f"{where} holds {marked['.'][0]!r}, in which the point may mark decimals or thousands. "
             'Pass decimal="." for the former; for the latter, read it as str through types=.'

@@ -7,7 +7,8 @@ import csv
 import dataclasses
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import Any
 
 from jaxfeed.errors import DataError
 from jaxfeed.formats import lines
@@ -20,10 +21,13 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 _LINE = re.compile(rb"[^\r\n]*(\r\n|\r|\n|$)")
 
 
-def cells(records: Iterable[str], delimiter: str, spaced: bool) -> Iterator[list[str]]:
+def cells(records: Iterable[str], delimiter: str, spaced: bool, quoted: bool) -> Any:
     if csv.field_size_limit() < limits.LINE_BYTES:  # the csv module has only this global setting
         csv.field_size_limit(limits.LINE_BYTES)
-    return csv.reader(records, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    return csv.reader(
+        records, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Layout:
     header: bool | None
     names: tuple[str, ...] | None
     skip_lines: int
+    quoted: bool
 
     def scan(self, scan: Scan) -> None:
         """Indexes the records, and notes the `delimiter`, the `names` and if cells are `spaced`."""
@@ -50,17 +55,24 @@ class Layout:
         text = head[skipped:].decode(errors="surrogateescape")
         where = f"read_csv: line {line} of {scan.file.path!r}"
         is_whole = start + len(head) == scan.data.size and not scan.cut
-        delimiter = delimiter or _choose(text, is_whole, where)
-        rows = _first_rows(text, delimiter, is_whole)
+        delimiter = delimiter or _choose(text, is_whole, self.quoted, where)
+        rows = _first_rows(text, delimiter, is_whole, self.quoted)
         if text and not rows and not scan.cut:
             raise DataError(f"{where} does not end within {_HEAD_BYTES} bytes, or misuses quotes.")
         names, used = self._names(rows, where) if rows else ([], 0)
         first_line = text.splitlines()[0] if text else ""
         spaced = 0 < first_line.count(delimiter) == first_line.count(delimiter + " ")
-        scan.notes |= {"delimiter": delimiter, "names": names, "spaced": spaced}
+        scan.notes |= {
+            "delimiter": delimiter,
+            "names": names,
+            "spaced": spaced,
+            "quoted": self.quoted,
+        }
         skipped += len(text[:used].encode(errors="surrogateescape"))
         line += len(re.findall("\r\n|\r|\n", text[:used]))
-        lines.find(scan, start + skipped, line, delimiter)
+        lines.find(
+            scan, start + skipped, line, (ord(delimiter), ord('"') if self.quoted else -1, spaced)
+        )
 
     def _names(self, rows: list[tuple[list[str], int]], where: str) -> tuple[list[str], int]:
         """Returns the columns' names, and how many characters the header takes."""
@@ -96,12 +108,14 @@ class Layout:
         return names, used
 
 
-def _first_rows(text: str, delimiter: str, is_whole: bool) -> list[tuple[list[str], int]]:
+def _first_rows(
+    text: str, delimiter: str, is_whole: bool, quoted: bool
+) -> list[tuple[list[str], int]]:
     """Returns the first records that are not blank, each with where it ends in `text`."""
     source = io.StringIO(text, newline="")
     rows: list[tuple[list[str], int]] = []
     try:
-        for row in cells(iter(source.readline, ""), delimiter, spaced=True):
+        for row in cells(iter(source.readline, ""), delimiter, True, quoted):
             if len(rows) == _HEAD_ROWS or (not is_whole and source.tell() == len(text)):
                 break
             if any(map(str.strip, row)):
@@ -115,11 +129,11 @@ def _usual_width(rows: list[tuple[list[str], int]]) -> int:
     return collections.Counter(len(row) for row, _ in rows).most_common(1)[0][0]
 
 
-def _choose(text: str, is_whole: bool, where: str) -> str:
+def _choose(text: str, is_whole: bool, quoted: bool, where: str) -> str:
     """Returns the separator that splits the first line, and most others into as many cells."""
     fits, below = {}, []
     for delimiter in _DELIMITERS:
-        if rows := _first_rows(text, delimiter, is_whole):
+        if rows := _first_rows(text, delimiter, is_whole, quoted):
             if (width := len(rows[0][0])) > 1:
                 fits[delimiter] = sum(len(row) == width for row, _ in rows) / len(rows)
             elif _usual_width(rows[1:] or rows) > 1:

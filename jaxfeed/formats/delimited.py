@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import csv
 import dataclasses
@@ -30,14 +31,22 @@ def _rows(part: Part, raw: list[bytes]) -> list[list[str]]:
     texts = [t.replace("\r\n", "\n") if "\r" in t else t for t in lines.decoded(raw)]
     rows: list[list[str]] = []
     try:
-        for row in csv_layout.cells(texts, notes["delimiter"], notes["spaced"]):
+        reader = csv_layout.cells(texts, notes["delimiter"], notes["spaced"], notes["quoted"])
+        for row in reader:
+            if reader.line_num > len(rows) + 1:  # it must not run on into another record
+                raise csv.Error("unexpected end of data")
             if len(row) != len(names) or "" in names:
                 row = _fitted(row, names, len(rows))
-            if row[-1].strip() == names[-1] and [c.strip("\ufeff ") for c in row] == names:
+            if (
+                len(row) > 1
+                and row[-1].strip() == names[-1]
+                and [c.strip("\ufeff ") for c in row] == names
+            ):
                 raise BadRecordError(len(rows), "it repeats the header. Remove that line")
             rows.append(row)
     except csv.Error as error:
         why = f'its quotes are wrong ({error}). Within a quoted cell, write a quote as ""'
+        why += "; if quotes are only text in this file, pass quoted=False"
         raise BadRecordError(len(rows), why) from None
     return rows
 
@@ -57,6 +66,7 @@ class Delimited(lines.Lines):
     name = "read_csv"
     layout: Layout
     decimal: str
+    guessed: tuple[str, ...]  # the columns whose types were not given
     described: Schema
     leaves: tuple[Leaf, ...]
 
@@ -90,20 +100,28 @@ class Delimited(lines.Lines):
                 )
         guessed = [name for name in names if name not in (types or ())]
         numeric = [sample[n] for n in names if n in guessed or not typed[n].spec.is_text]
-        decimal = decimal or csv_cells.decimal_mark(
-            numeric, headed[0].entry.notes["delimiter"], where
-        )
+        delimiters = {part.entry.notes["delimiter"] for part in headed}
+        decimal = decimal or csv_cells.decimal_mark(numeric, delimiters, where)
         for name in guessed:
             typed[name] = Leaf((name,), csv_cells.infer(name, sample[name], decimal, where))
         return cls(
-            parts, layout, decimal, *nested.arranged(nested.with_fills(typed.values(), nulls))
+            parts,
+            layout,
+            decimal,
+            tuple(guessed),
+            *nested.arranged(nested.with_fills(typed.values(), nulls)),
         )
 
     def find_schema(self) -> Schema:
         return self.described
 
     def options(self) -> Any:
-        return [repr(self.layout), self.decimal, [repr(leaf.fill) for leaf in self.leaves]]
+        return [
+            repr(self.layout),
+            self.decimal,
+            self.guessed,
+            [repr(leaf.fill) for leaf in self.leaves],
+        ]
 
     def parse(self, request: Request) -> list[Column]:
         raw = self.fetch(request).strings()
@@ -130,7 +148,11 @@ class Delimited(lines.Lines):
         if spec.is_text:
             return cells
         family, decimal = spec.storage.kind, self.decimal
-        return values.scalars([csv_cells.value(cell, family, decimal) for cell in cells], lists)
+        codes = lists.leaf.keys[0] in self.guessed
+        return values.scalars([csv_cells.value(c, family, decimal, codes) for c in cells], lists)
+
+    def left_out(self) -> collections.Counter[str]:
+        return collections.Counter(empty_rows=sum(p.entry.notes["empty_rows"] for p in self.parts))
 
 
 def _columns(headed: Sequence[Part], columns: Any) -> list[str]:

@@ -23,7 +23,19 @@ from jaxfeed.storage import files, index, limits, parallel, paths, stores
 from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import Finder, Paths
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif")
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".ppm",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".bmp",
+    ".gif",
+)
 _COLUMNS = {"image": bytes, "label": np.int64, "class_name": str, "path": str}
 _FILES_IN_A_SCAN = 1024
 
@@ -69,7 +81,7 @@ def _labelled(finder: Finder, given: Paths) -> tuple[list[tuple[str, File]], set
             )
         own = os.path.basename(entry.rstrip("/"))
         found += [(own if loose else name.partition("/")[0], file) for name, file in listed]
-        if not loose and "://" not in entry:  # an empty class keeps its number
+        if not loose and "://" not in entry:
             classes |= {
                 e.name for e in os.scandir(entry) if e.is_dir() and not paths.is_litter(e.name)
             }
@@ -90,6 +102,11 @@ class ImageFolders(FileNode):
             cls.name, ("image", "label") if columns is None else columns, list(_COLUMNS), "its rows"
         )
         found, present = _labelled(finder, given)
+        if classes is None and (empty := present - {name for name, _ in found}):
+            raise DataError(
+                f"read_images: the folder {min(empty)!r} holds no image, so it may or may not be a "
+                "class. Remove it, or list the classes in classes=."
+            )
         classes = sorted(present) if classes is None else list(classes)
         numbers = {name: number for number, name in enumerate(classes)}
         for name, file in found:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import json
 import reprlib
+from collections.abc import Mapping
 from typing import Any
 
 from jaxfeed.errors import DataError, SpecError
@@ -14,7 +15,7 @@ from jaxfeed.formats.base import BadRecordError
 from jaxfeed.formats.nested import Leaf, Lists
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Array, Schema, Spec
+from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.storage import limits
 from jaxfeed.storage.files import File
 
@@ -65,14 +66,15 @@ class JsonLines(lines.Lines):
         scanner = functools.partial(lines.scan_plain, encoding, False)
         parts = indexed.parts(files, cls.name, ["lines", encoding, False], scanner)
         seen = _sample(parts)
-        declared = {name: spec for name, spec in (types or {}).items() if isinstance(spec, Spec)}
-        available = [*seen.fields, *(n for n in types or () if n.split(".")[0] not in seen.fields)]
+        for name in types if isinstance(types, Mapping) else ():
+            seen.expect(name)
+        available = list(seen.fields)
         names = nested.chosen(cls.name, columns, available, f"the first lines of {files[0].path!r}")
         seen.fields = {name: seen.fields.get(name, values.Shape()) for name in names}
         found = [pair for name in names for pair in seen.fields[name].leaves((name,), (name,))]
         steps = {leaf.keys: way for leaf, way in found}
         leaves = values.with_types((leaf for leaf, _ in found), types)
-        for leaf in leaves if declared else ():
+        for leaf in leaves:
             if (extra := len(leaf.spec.shape or ()) - steps[leaf.keys].count(None)) < 0:
                 raise SpecError(f"types gives {leaf} {leaf.spec}, but it has more levels of lists.")
             steps[leaf.keys] += (None,) * extra
@@ -105,6 +107,8 @@ def _stranger(value: Any, known: values.Shape) -> str | None:
     if type(value) is dict:
         for key, entry in value.items():
             if (shape := known.fields.get(key)) is None:
+                return str(key)
+            if shape.kind is dict and not shape.fields and type(entry) not in (dict, type(None)):
                 return str(key)
             if type(entry) in (dict, list) and (inner := _stranger(entry, shape)) is not None:
                 return f"{key}.{inner}"

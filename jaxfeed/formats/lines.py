@@ -67,28 +67,41 @@ def prepare(scan: Scan, encoding: str) -> int:
     return len(codecs.BOM_UTF8) * (scan.data.read(0, 3) == codecs.BOM_UTF8)
 
 
-def find(scan: Scan, start: int, line: int = 1, delimiter: str = "", blank: bool = False) -> None:
-    """Indexes the lines from `start` on, the `blank` ones too if asked."""
+def find(
+    scan: Scan,
+    start: int,
+    line: int = 1,
+    cells: tuple[int, int, bool] = (-1, -1, False),
+    blank: bool = False,
+) -> None:
+    """Indexes the lines from `start` on, the `blank` ones too if asked.
+
+    Args:
+        cells: For CSV, the delimiter, the quote, and whether spaces may precede a quote.
+    """
     from jaxfeed.formats import scan_kernels as kernels
 
     state, size = np.zeros(kernels.STATE_SIZE, np.int64), scan.data.size
     state[[kernels.START, kernels.LINE, kernels.FIRST_LINE]] = start, line, line
-    out, code = np.empty((min(size, _PIECE), 3), np.int64), ord(delimiter) if delimiter else -1
+    out, rules = np.empty((min(size, _PIECE), 3), np.int64), np.array([*cells, blank])
     for base in range(start, size, indexed.SCAN_BYTES):
         chunk = scan.read(base)
         for at in range(0, len(chunk), _PIECE):
             piece = chunk[at : at + _PIECE]
-            found = out[: kernels.find_lines(piece, base + at, state, code, blank, out)]
+            found = out[: kernels.find_lines(piece, base + at, state, rules, out)]
             _check_length(scan, found)
             scan.add(found)
         last = [state[kernels.START], base + len(chunk), state[kernels.FIRST_LINE]]
         _check_length(scan, np.array([last]))
     start, line = int(state[kernels.START]), int(state[kernels.FIRST_LINE])
+    scan.notes["empty_rows"] = int(
+        state[kernels.EMPTY_ROWS] + (state[kernels.CONTENT] == kernels.DELIMITERS)
+    )
     if scan.cut:
         scan.add_damage(start, scan.cut, line)
     elif state[kernels.FIELD] == kernels.QUOTED:
         scan.add_damage(start, "a quote opens in it and never closes", line)
-    elif start < size and (blank or state[kernels.HAS_CONTENT]):
+    elif start < size and (blank or state[kernels.CONTENT] & kernels.TEXT):
         scan.add([start, size, line])
 
 
@@ -105,9 +118,7 @@ def decoded(lines: list[bytes]) -> list[str]:
         return list(map(bytes.decode, lines))
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 20]
-        why = (
-            f'it is not UTF-8, near {near!r}. Pass the file\'s encoding, such as encoding="cp1252"'
-        )
+        why = f'it is not UTF-8, near {near!r}. Pass its true encoding, such as encoding="cp1252"'
         raise BadRecordError(lines.index(error.object), why) from None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -69,7 +70,8 @@ def with_fills(found: Iterable[Leaf], nulls: Any) -> list[Leaf]:
 def under(found: Sequence[Leaf], name: str, option: str) -> list[int]:
     """Returns the numbers of the leaves that a column's name, or a dotted path, covers."""
     names = [".".join(leaf.keys) for leaf in found]
-    if not (numbers := [n for n, own in enumerate(names) if f"{own}.".startswith(f"{name}.")]):
+    starts = [itertools.accumulate(leaf.keys, "{}.{}".format) for leaf in found]
+    if not (numbers := [number for number, own in enumerate(starts) if name in own]):
         raise SpecError(f"{option} names {name!r}, but the columns read are {names[:100]}.")
     return numbers
 

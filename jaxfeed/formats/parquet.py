@@ -92,6 +92,7 @@ class Parquet(RowGroups):
         if file.store is None:
             file.check_unchanged()
         else:
+            file.check_once(context)
             spans = np.array([(_start(c), _start(c) + c.total_compressed_size) for c in chunks])
             ranges, _ = records.coalesce(spans)
             held = parallel.each(

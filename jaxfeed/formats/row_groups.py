@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,6 +43,13 @@ class UnreadableError(Exception):
     """A group's bytes are damaged."""
 
 
+def _kind(name: str, schema: Any, schemas: Sequence[Any]) -> Any:
+    """A column that one file has only nulls in takes its type from another."""
+    kinds = (each.field(name).type for each in (schema, *schemas) if name in each.names)
+    telling = (kind for kind in kinds if not re.fullmatch(r"(\w*list<\w+: )*null>*", str(kind)))
+    return next(telling, schema.field(name).type)
+
+
 def describe(
     reader: str, files: Sequence[File], schemas: Sequence[Any], names: Any, nulls: Any
 ) -> tuple[Schema, tuple[Leaf, ...]]:
@@ -57,7 +65,8 @@ def describe(
             raise SpecError(
                 f"{reader}: {file.path!r} has two columns named {twice[0]!r}. Omit them."
             )
-        found = {f.keys: f for n in own for f in arrow_values.leaves(schema.field(n).type, (n,))}
+        kinds = {name: _kind(name, schema, schemas) for name in own}
+        found = {f.keys: f for n in own for f in arrow_values.leaves(kinds[n], (n,))}
         first = found if first is None else first
         for keys in sorted(first.keys() | found.keys()):
             if first.get(keys) != found.get(keys):

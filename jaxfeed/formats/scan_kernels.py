@@ -6,47 +6,50 @@ from jaxfeed.rows.kernels import compiled
 from jaxfeed.rows.spec import Array
 
 # What `find_lines` carries from one chunk to the next.
-START, LINE, FIRST_LINE, FIELD, HAS_CONTENT, AFTER_CR, STATE_SIZE = range(7)
+START, LINE, FIRST_LINE, FIELD, CONTENT, AFTER_CR, EMPTY_ROWS, STATE_SIZE = range(8)
 AT_START, BARE, QUOTED, AFTER_QUOTE = range(4)  # the values of FIELD
+TEXT, DELIMITERS = 1, 2  # the bits of CONTENT
 
-_CR, _LF, _SPACE, _TAB, _QUOTE = b'\r\n \t"'
+_CR, _LF, _SPACE, _TAB = b"\r\n \t"
 
 
 @compiled
-def find_lines(
-    chunk: Array, base: int, state: Array, delimiter: int, keep_blank: bool, out: Array
-) -> int:
+def find_lines(chunk: Array, base: int, state: Array, rules: Array, out: Array) -> int:
     """Writes the start, stop and number of each line that ends in `chunk`, and returns how many.
 
-    With a `delimiter` other than -1, a line end within a quoted field does not count. A line is
-    blank if it has only spaces, tabs and delimiters.
+    A line end within a quoted field does not count, by the rules of Python's `csv`. A line is blank
+    if it has only spaces, tabs and delimiters; `state` counts those that have delimiters.
+
+    Args:
+        rules: The delimiter and the quote, or -1; whether spaces may precede a quote; and whether
+            to keep blank lines.
     """
+    delimiter, quote, spaced, keep_blank = rules[0], rules[1], rules[2] != 0, rules[3] != 0
     start, line, first_line, field = state[START], state[LINE], state[FIRST_LINE], state[FIELD]
-    has_content, after_cr, count = state[HAS_CONTENT] != 0, state[AFTER_CR] != 0, 0
+    content, after_cr, count = state[CONTENT], state[AFTER_CR] != 0, 0
     for place in range(len(chunk)):
-        byte = chunk[place]
+        byte = np.int64(chunk[place])
         if (byte == _LF) | (byte == _CR):
             is_new = byte == _CR or not after_cr
             line += is_new
             if field != QUOTED:
-                if is_new and (has_content or keep_blank):
+                if is_new and (content & TEXT or keep_blank):
                     out[count, 0], out[count, 1], out[count, 2] = start, base + place, first_line
                     count += 1
-                start, first_line, field, has_content = base + place + 1, line, AT_START, False
-        elif delimiter < 0:
-            has_content |= byte != _SPACE and byte != _TAB
+                state[EMPTY_ROWS] += content == DELIMITERS
+                start, first_line, field, content = base + place + 1, line, AT_START, 0
         elif field == QUOTED:
-            field = AFTER_QUOTE if byte == _QUOTE else QUOTED
-            has_content |= byte != _QUOTE
+            field = AFTER_QUOTE if byte == quote else QUOTED
         elif byte == delimiter:
-            field = AT_START
-        elif byte == _QUOTE and field != BARE:
-            field = QUOTED
-        elif byte != _SPACE and byte != _TAB:
-            field, has_content = BARE, True
+            field, content = AT_START, content | DELIMITERS
+        elif byte == quote and field != BARE:
+            field, content = QUOTED, content | TEXT
+        else:
+            field = AT_START if spaced and byte == _SPACE and field == AT_START else BARE
+            content |= TEXT * (byte != _SPACE and byte != _TAB)
         after_cr = byte == _CR
     state[START], state[LINE], state[FIRST_LINE], state[FIELD] = start, line, first_line, field
-    state[HAS_CONTENT], state[AFTER_CR] = has_content, after_cr
+    state[CONTENT], state[AFTER_CR] = content, after_cr
     return count
 
 

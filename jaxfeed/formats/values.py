@@ -44,6 +44,18 @@ class Shape:
             for entry in value if dict in kinds or list in kinds else kinds.values():
                 self.entries.add(entry, depth + 1)
 
+    def expect(self, path: str) -> None:
+        """Makes room for a field that has been named, by keys joined with dots, but not seen."""
+        if self.kind is list and self.entries:
+            self.entries.expect(path)
+        elif path not in self.fields and self.kind in (dict, None):
+            self.counts[dict] = 1
+            known = (key for key in self.fields if path.startswith(f"{key}."))
+            key = next(known, path.partition(".")[0])
+            inner = self.fields.setdefault(key, Shape())
+            if key != path:
+                inner.expect(path[len(key) + 1 :])
+
     @property
     def kind(self) -> type | None:
         counts = dict(self.counts)

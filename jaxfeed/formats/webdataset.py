@@ -60,6 +60,8 @@ def _members(scan: Scan) -> Iterator[tarfile.TarInfo]:
                 scan.advance((end - done) * (scan.data is scan.file))
                 done = end
         except (tarfile.TarError, ValueError, RecursionError) as error:
+            if not end and scan.cut:
+                raise DataError(f"read_webdataset: {scan.file.path!r}: {scan.cut}.") from None
             if not end:
                 raise DataError(
                     f"read_webdataset: {scan.file.path!r} is not a tar file ({error})."
@@ -86,18 +88,28 @@ def _samples(scan: Scan) -> list[_Sample]:
     for member in _members(scan):
         folder, name = posixpath.split(member.name)
         stem, dot, field = name.partition(".")
-        span = contents.get(member.linkname) if member.islnk() else None  # tar stores twins once
-        if member.isreg():
-            span = contents[member.name] = member.offset_data, member.offset_data + member.size
+        span = (
+            contents.get(posixpath.normpath(member.linkname)) if member.islnk() else None
+        )  # tar stores twins once
+        if member.issym():
+            span = contents.get(posixpath.normpath(posixpath.join(folder, member.linkname)))
+        elif member.isreg():
+            span = contents[posixpath.normpath(member.name)] = (
+                member.offset_data,
+                member.offset_data + member.size,
+            )
         is_metadata = re.match(r"__[^/]*__(/|$)", member.name)
-        if span is None or not dot or is_metadata or paths.is_litter(member.name):
+        is_link = member.issym() or member.islnk()
+        if not (span or is_link) or not dot or is_metadata or paths.is_litter(member.name):
             continue
         key, field = posixpath.join(folder, stem), field.lower()
         if (sample := latest.get(key)) is None or field in sample.spans:
             found.append(sample := _Sample(key, member.offset))
             latest[key] = sample
-        sample.spans[field] = span
-        if member.size > limits.RECORD_BYTES:
+        sample.spans[field] = span or (0, 0)
+        if span is None:
+            sample.damage = f"{member.name!r} links to no earlier member. Make the tar with -h"
+        elif member.size > limits.RECORD_BYTES:
             sample.damage = (
                 f"{member.name!r} has {member.size} bytes, over the limit of {limits.RECORD_BYTES}"
             )

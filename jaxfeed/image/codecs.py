@@ -15,7 +15,15 @@ from jaxfeed.errors import DataError
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF")  # none of which runs another program
+_FORMATS = (
+    "JPEG",
+    "PNG",
+    "WEBP",
+    "BMP",
+    "GIF",
+    "PPM",
+    "TIFF",
+)  # none of which runs another program
 # libjpeg only warns of these, and then fills in grey.
 _LOSS = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.I)
 # If this is its first complaint, it has decoded every row and then passed over the rest unharmed.
@@ -114,7 +122,7 @@ def _open(data: bytes) -> Any:
         raise _too_large(re.search(r"\d+", str(error))[0]) from None  # type: ignore[index]
     except pillow.UnidentifiedImageError:
         raise DataError(
-            f"The image is no JPEG, PNG, WebP, BMP or GIF, or its header is damaged: its "
+            f"The image is no JPEG, PNG, WebP, BMP, GIF, PPM or TIFF, or is damaged: its "
             f"{len(data)} bytes start with {data[:16]!r}. {_CURE}"
         ) from None
     except _DAMAGE as error:

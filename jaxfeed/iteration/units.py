@@ -23,6 +23,7 @@ from jaxfeed.shaping.share import Share
 
 # A hand-off between Python threads costs more than a small batch does, so units are coarse.
 _TARGET_SECONDS = 0.025
+_REMOTE_TARGET_SECONDS = 0.15  # a call costs a few milliseconds of Python
 _MOST_BYTES = 16 << 20
 _MOST_ITEMS = 256
 _PACES = 4
@@ -113,7 +114,8 @@ class UnitReader:
         count = len(unit.deliveries)
         self._item_bytes = unit.nbytes // count
         self._paces.append(max(unit.seconds, 1e-9) / count)
-        timely = _TARGET_SECONDS / min(self._paces)
+        target = _REMOTE_TARGET_SECONDS if self._run.pool.is_remote else _TARGET_SECONDS
+        timely = target / min(self._paces)
         most = min(_MOST_BYTES / max(self._item_bytes, 1), _MOST_ITEMS)
         if timely < self._size / 4 or timely >= self._size * 2 or most < self._size:
             self._size = 1 << (int(max(min(timely, most), 1)).bit_length() - 1)

@@ -8,8 +8,8 @@ import random
 import threading
 import time
 import zlib
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 from grpc import StatusCode
 
@@ -51,8 +51,19 @@ class _Worker:
     is_probed: bool = False
 
     @property
+    def turns(self) -> float:
+        """How many times its own time a further call would take, with its wait."""
+        return max((self.calls + 1) / self.concurrency, 1)
+
+    @property
     def cost(self) -> float:
-        return self.pace * max((self.calls + 1) / self.concurrency, 1) + self.calls * 1e-6
+        return self.pace * self.turns + self.calls * 1e-6
+
+
+class _Attempt(NamedTuple):
+    worker: _Worker
+    began: float
+    turns: float
 
 
 class Cluster:
@@ -90,7 +101,7 @@ class Cluster:
             size: A kind of request whose items cost alike, and how many this one has.
             home: Requests with the same go to the same worker, which has their work in its cache.
         """
-        attempts: dict[Call[T], tuple[_Worker, float]] = {}
+        attempts: dict[Call[T], _Attempt] = {}
         losses: list[str] = []
         with self._changed:
             try:
@@ -99,17 +110,20 @@ class Cluster:
                     if self._is_closed:
                         raise ClosedError("The iterator was closed.")
                     for call in [call for call in attempts if call.is_done]:
-                        worker, began = attempts.pop(call)
+                        attempt = attempts.pop(call)
                         if call.error is None:
-                            self._note_success(worker, began, size, attempts)
+                            self._note_success(attempt, size, attempts.values())
                             return call.value  # type: ignore[return-value]
-                        self._note_failure(worker, call.error, losses, what)
+                        self._note_failure(attempt.worker, call.error, losses, what)
                     now = time.monotonic()
                     wake = self._tend(now)
                     is_due = not attempts or now >= next_attempt
-                    if is_due and (chosen := self._choose({w for w, _ in attempts.values()}, home)):
-                        attempts[self._ask(chosen, request, read)] = chosen, now
-                        next_attempt = now + self._patience(size) * len(attempts)
+                    if is_due and (
+                        chosen := self._choose({a.worker for a in attempts.values()}, home)
+                    ):
+                        attempt = _Attempt(chosen, now, chosen.turns)
+                        attempts[self._ask(chosen, request, read)] = attempt
+                        next_attempt = now + self._patience(size) * attempt.turns * len(attempts)
                     if attempts:
                         usable_at = now
                     elif now >= usable_at + self._replicas.settings.timeout:
@@ -179,21 +193,18 @@ class Cluster:
         )
 
     def _note_success(
-        self,
-        worker: _Worker,
-        began: float,
-        size: tuple[Any, int],
-        others: dict[Any, tuple[_Worker, float]],
+        self, attempt: _Attempt, size: tuple[Any, int], others: Iterable[_Attempt]
     ) -> None:
         now = time.monotonic()
-        seconds = max(now - began, 1e-6) / size[1]
+        worker, began, turns = attempt
+        seconds = max(now - began, 1e-6) / size[1] / turns
         usual = self._seconds.setdefault(size[0], seconds)
         self._seconds[size[0]] += (seconds - usual) / 8
         for each in self._workers.values():  # so that a slow one is tried again in time
             each.pace += (1 - each.pace) / 256
         worker.pace += (min(seconds / usual, 16) - worker.pace) / 4
         worker.failures = 0
-        for slower, earlier in others.values():
+        for slower, earlier, _ in others:
             if earlier < began and now - earlier > 2 * (now - began):
                 self._set_aside(slower, f"It has not answered in {now - earlier:.1f} s.")
 

@@ -104,6 +104,7 @@ class Connection:
             ("grpc.max_receive_message_length", wire.MOST_MESSAGE_BYTES),
             ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),
+            ("SingleThreadedUnaryStream", 1),  # spares each chunk a hand-off between threads
             ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old back-off
             ("grpc.service_config_disable_resolution", 1),
             ("grpc.keepalive_time_ms", pause),

@@ -33,7 +33,9 @@ def to_array(value: Any, name: str) -> tuple[Array, DType]:
             str(getattr(value, "dtype", None) if hasattr(value, "detach") else "")
             == "torch.bfloat16"
         ):
-            value = value.view(sys.modules["torch"].int16).numpy().view("bfloat16")
+            value = (
+                value.view(sys.modules["torch"].int16).numpy().view(Spec((), "bfloat16").storage)
+            )
         try:
             # NumPy's own string dtypes cut trailing zero bytes, and turn numbers into text.
             array = np.asarray(value, object if _starts_with_text(value) else None)

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 import numpy.typing as npt
 
@@ -82,7 +81,12 @@ class Spec:
 
 
 def _canonical(dtype: Any) -> DType:
-    found: np.dtype[Any] = np.dtype(dtype)
+    try:
+        found: np.dtype[Any] = np.dtype(dtype)
+    except TypeError:
+        import ml_dtypes  # noqa: F401  (slow to import; it teaches NumPy "bfloat16" and its kin)
+
+        found = np.dtype(dtype)
     if dtype is None or found.kind == "O":
         raise SpecError(f"A Spec's dtype cannot be {dtype!r}. Use a NumPy dtype, str or bytes.")
     if found.kind in "UT":

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 from jaxfeed.errors import DataError, MissingFileError
+from jaxfeed.plan.request import Context
 from jaxfeed.storage.stores import Store
 
 _SAMPLE_BYTES = 1024
@@ -70,8 +71,18 @@ class File:
             return open(self.path, "rb")
         return io.BufferedReader(Ranges(self), buffer)
 
+    def check_once(self, context: Context) -> None:
+        """Checks a remote file at a run's first read of it. Each time would double the requests."""
+
+        def check() -> bool:
+            self.check_unchanged()
+            return True
+
+        context.resource(("unchanged", self.path), check)
+
     def check_unchanged(self) -> None:
-        """Raises if a local file is not what it was."""
+        if self.store is not None:
+            return self.store.check_unchanged(self.name, self.size, self.stamp)
         try:
             status = os.stat(self.path)
         except FileNotFoundError:

@@ -21,6 +21,10 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 PACKED = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
 _LITTER = re.compile(r"(^|/)(\.[^/.][^/]*|__MACOSX|Thumbs\.db|desktop\.ini|_SUCCESS)(/|$)", re.I)
+_BY_PRODUCT = re.compile(
+    r"(^|/)(_[^/=]*/|cache-[0-9a-f]{16}[^/]*\.arrow$)"
+)  # Spark's; Hugging Face's
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=(\.\w+)?$)")
 _NUMBERS = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _EXTENSION = re.compile(r"(\.[A-Za-z]\w*)+$")
 _MOST_IN_BRACES = 1 << 20
@@ -83,6 +87,12 @@ class Finder:
             ]
         return sorted((pair for pair in found if not is_litter(pair[0])), key=lambda pair: pair[0])
 
+    def _has_suffix(self, name: str) -> bool:
+        return _SHARD_NUMBER.sub("", name.lower()).endswith(self.suffixes)
+
+    def _is_data(self, relative: str) -> bool:
+        return self._has_suffix(relative) and not _BY_PRODUCT.search(relative)
+
     def _walk(self, folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, File]]:
         if (real := os.path.realpath(folder)) in above:  # a link that leads back up
             return
@@ -91,7 +101,7 @@ class Finder:
         for entry in found:
             if entry.is_dir():
                 yield from self._walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
-            elif not self.suffixes or entry.name.lower().endswith(self.suffixes):
+            elif not self.suffixes or self._has_suffix(entry.name):
                 yield prefix + entry.name, self._local(entry.path)
 
     def _numbered(self, entry: str) -> list[str]:
@@ -126,7 +136,8 @@ class Finder:
 
     def _expand_url(self, url: str) -> list[File]:
         store, what = Store(url, self.options), f"looking up {url!r}"
-        if not re.search(r"[*\[]" if url.startswith("http") else r"[*?\[]", url):
+        is_pattern = re.search(r"[*\[]" if url.startswith("http") else r"[*?\[]", url)
+        if not is_pattern or ("*" not in url and store.fs.isfile(store.root)):
             try:
                 info = store.retrying(what, lambda: store.fs.info(store.root))
             except FileNotFoundError:
@@ -146,7 +157,7 @@ class Finder:
             raise DataError(
                 f"{self.reader}: {folder!r} is a directory. Pass a pattern such as {pattern!r}."
             )
-        found = [file for name, file in self.under(folder) if name.lower().endswith(self.suffixes)]
+        found = [file for name, file in self.under(folder) if self._is_data(name)]
         if not found:
             raise MissingFileError(
                 f"{self.reader}: {folder!r} holds no {self.suffixes[0]} file. For other names, "
@@ -185,4 +196,4 @@ def _without_litter(pattern: str, matches: Iterable[str]) -> list[str]:
     """Sorts the matches. Folders that the pattern spells out may be hidden ones."""
     spelled = re.split(r"[*?\[]", pattern)[0].rfind("/") + 1
     wants_litter = is_litter(pattern[spelled:])
-    return sorted(match for match in matches if wants_litter or not is_litter(match[spelled:]))
+    return sorted(match for match in set(matches) if wants_litter or not is_litter(match[spelled:]))

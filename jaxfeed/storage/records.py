@@ -161,6 +161,7 @@ class Records:
 
         def read(job: tuple[File, int, int]) -> int:
             request.context.check_open()
+            job[0].check_once(request.context)
             return keep(job[1], job[0].read(job[1], job[2]))
 
         fetched = iter(parallel.each(read, reads, stores.CONNECTIONS))
@@ -180,6 +181,7 @@ class Records:
         rows = np.arange(max(first - start, 0), min(first - start + block, part.count))
         edges = part.spans(rows, context)
         edges = edges[edges >= 0] if edges.max() >= 0 else np.zeros(1, np.int64)
+        part.data.check_once(context)
         data = part.data.read(int(edges.min()), int(edges.max()))
         return Chunk((int(edges.min()), data), len(data), len(rows))
 

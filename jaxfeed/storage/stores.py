@@ -57,6 +57,14 @@ class Store:
             error.add_note(f"jaxfeed: {what} failed {_ATTEMPTS} times.")
             raise
 
+    def check_unchanged(self, name: str, size: int, stamped: str) -> None:
+        self.fs.invalidate_cache()
+        info = self.retrying(f"looking up {self.url(name)!r}", lambda: self.fs.info(name))
+        if info["size"] != size or ("ETag" in info and stamp(info) != stamped):
+            raise DataError(
+                f"{self.url(name)!r} has changed since the plan was built. Build it again."
+            )
+
     def read(self, name: str, start: int, stop: int) -> bytes:
         def once() -> bytes:
             data: bytes = self.fs.cat_file(name, start=start, end=stop)

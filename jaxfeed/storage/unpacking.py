@@ -32,6 +32,7 @@ _OPENERS: dict[bytes, Any] = {
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError, UnicodeError)
+_AFTER_THE_END = ("Not a gzipped file", "more bytes follow")
 
 
 def is_packed(head: bytes) -> bool:
@@ -81,15 +82,12 @@ def _inflated(raw: BinaryIO) -> Iterator[bytes]:
 
 
 def as_utf8(data: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-    decoder = codecs.getincrementaldecoder(encoding)()
+    """What cannot be decoded becomes bytes that are not UTF-8, so that only its line is bad."""
+    codecs.register_error("jaxfeed", lambda error: ("\udcff", getattr(error, "end", 0)))
+    decoder = codecs.getincrementaldecoder(encoding)("jaxfeed")
     for chunk in data:
-        try:
-            yield decoder.decode(chunk).encode()
-        except UnicodeDecodeError as error:
-            good = error.start - (len(error.object) - len(chunk))
-            yield decoder.decode(chunk[: max(good, 0)]).encode()
-            raise
-    yield decoder.decode(b"", final=True).encode()
+        yield decoder.decode(chunk).encode(errors="surrogateescape")
+    yield decoder.decode(b"", final=True).encode(errors="surrogateescape")
 
 
 def most_bytes(file: File) -> int:
@@ -115,7 +113,8 @@ def write(file: File, data: Iterable[bytes], path: pathlib.Path) -> tuple[File, 
         except (OSError, *_DAMAGE) as error:
             if not isinstance(error, _DAMAGE) and str(error) != "Invalid data stream":  # bz2's
                 raise
-            damage = (
-                f"the file is cut short or damaged here, and cannot be unpacked further ({error})"
-            )
+            damage = f"the file is cut short here, or goes on with other data ({error})"
+            if not isinstance(error, EOFError) and not str(error).startswith(_AFTER_THE_END):
+                size = out.truncate(0)  # the damage may lie anywhere before where it was noticed
+                damage = f"the compressed data is damaged, so none of it can be trusted ({error})"
     return File(str(path), size), damage

@@ -151,6 +151,11 @@ def test_an_exception_keeps_its_type_order_and_traceback():
     assert "row 37 of arange" in described(error) and "in faulty" in described(error)
 
 
+def test_a_function_may_name_one_of_jaxs_dtypes():
+    plan = jf.arange(4).map(lambda i: i.astype("bfloat16").astype(int)).batch(4)
+    assert listed(plan.iterate(jf.Processes(1))) == [[0, 1, 2, 3]]
+
+
 def test_what_cannot_be_sent_is_named():
     lock = threading.Lock()
 
@@ -179,7 +184,7 @@ scale = 3
 
 def main(_=None):
     def row(i):
-        return int(jnp.multiply(i, scale)), jax.default_backend(), os.environ["JAX_PLATFORMS"]
+        return int(jnp.multiply(i, scale)), jax.default_backend(), os.getenv("JAX_PLATFORMS", "")
     batch = next(jf.arange(2).map(row).batch(2).iterate(jf.Processes(1)))
     print(*[part.tolist() for part in batch])
 """

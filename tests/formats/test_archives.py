@@ -62,6 +62,17 @@ def test_other_faults_of_a_tar(tmp_path, monkeypatch):
         list(jf.read_webdataset(saved(tmp_path / "c", tar(MEMBERS))))
 
 
+def test_links_in_a_tar(tmp_path):
+    saved(tmp_path / "d/a.jpg", b"x")
+    (tmp_path / "d/b.jpg").symlink_to("a.jpg")
+    (tmp_path / "d/c.jpg").hardlink_to(tmp_path / "d/a.jpg")
+    (tmp_path / "d/d.jpg").symlink_to("nowhere")
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        archive.add(tmp_path / "d", "d")
+    before, error = until_error(iter(jf.read_webdataset(tmp_path / "a.tar", ["jpg"])))
+    assert before == [{"jpg": b"x"}] * 3 and "links to no earlier member" in str(error)
+
+
 def test_public_tars():
     for path in public("webdataset/*"):
         with tarfile.open(path) as archive:
@@ -79,14 +90,14 @@ def folder(tmp_path):
         "cat/._a.JPG",
         "cat/Thumbs.db",
         "__MACOSX/cat/a.JPG",
-        "dog/notes.txt",
+        "emu/notes.txt",
     ):
         saved(tmp_path / name, b"litter")
     return tmp_path
 
 
 def test_images_are_labelled_by_their_folders(folder):
-    rows = jf.read_images(folder).map(jf.image.decode)
+    rows = jf.read_images(folder, classes=["cat", "dog", "emu"]).map(jf.image.decode)
     assert [(len(r["image"]), r["label"]) for r in rows] == [(20, 0), (21, 0), (22, 2), (23, 2)]
     named = jf.read_images(
         folder / "*" / "*.jpg", ["label", "class_name", "path"], classes=["emu", "cat"]
@@ -97,6 +108,9 @@ def test_images_are_labelled_by_their_folders(folder):
     ]
     with pytest.raises(jf.SpecError, match="class 'emu', which classes= lacks"):
         jf.read_images(folder, classes=["cat"])
+    (folder / "dog").mkdir()
+    with pytest.raises(jf.DataError, match="'dog' holds no image"):
+        jf.read_images(folder)
     saved(folder / "loose.png", b"x")
     with pytest.raises(jf.DataError, match="has no class"):
         jf.read_images(folder)

@@ -203,6 +203,51 @@ def test_an_open_quote_and_other_encodings(tmp_path):
         jf.read_text(path, encoding="rot13")
 
 
+def test_damage_within_an_archive_spoils_all_of_it(tmp_path):
+    data = bytearray(gzip.compress(b"".join(b"%d\n" % n for n in range(999)), 0))
+    data[500] ^= 1
+    paths = [saved(tmp_path / "a", bytes(data)), saved(tmp_path / "b", "good")]
+    with pytest.raises(jf.DataError, match="record 0 .* none of it can be trusted"):
+        list(jf.read_text(paths))
+    assert list(jf.read_text(paths, on_error="skip")) == ["good"]
+
+
+def test_an_undecodable_byte_spoils_one_line(tmp_path):
+    path = saved(tmp_path / "a", b"\xe9\n\x81\nb")
+    assert list(jf.read_text(path, encoding="cp1252", on_error="skip")) == ["é", "b"]
+
+
+@hypothesis.given(st.text('ab, "\n', max_size=25), st.booleans(), st.sampled_from(["x,y", "x, y"]))
+def test_csv_records_do_not_depend_on_their_neighbours(tmp_path_factory, text, quoted, header):
+    path = saved(tmp_path_factory.mktemp("t") / "a", f"{header}\n" + "p,q\n" * 30 + text)
+    rows = jf.read_csv(path, quoted=quoted, on_error="skip")
+    together = rows[np.arange(len(rows))]
+    assert [{key: together[key][n] for key in "xy"} for n in range(len(rows))] == [
+        rows[n] for n in range(len(rows))
+    ]
+
+
+def test_csv_corners(tmp_path):
+    def read(text, **options):
+        return jf.read_csv(saved(tmp_path / "a", text), **options)
+
+    assert listed(read('x\n1\n""\n', nulls="zero")) == [{"x": 1}, {"x": 0}]
+    assert listed(read("word\nword\n")) == [{"word": "word"}]
+    assert [row["t"] for row in read('n\tt\n1\t"a\n2\tb"\n', quoted=False)] == ['"a', 'b"']
+    assert iter(read("a,b\n,\n1,2\n,")).stats()["empty_rows"] == 2
+    assert read("a,a.1\n1,2\n", types={"a": "f2"}).spec["a.1"].dtype == np.int64
+    with pytest.raises(jf.DataError, match="holds '02134', not int64"):
+        list(read("zip\n" + "90210\n" * 1000 + "02134\n"))
+
+
+def test_a_nested_key_that_comes_late_can_be_named(tmp_path):
+    path = saved(
+        tmp_path / "a", '{"m": {"a": 1}}\n' * 1000 + '{"m": {"a": 1, "b": 2}, "n": {"c": 3}}'
+    )
+    rows = jf.read_jsonl(path, types={"m.b": "i4", "n.c": "i4"}, nulls="zero")
+    assert rows[1000] == {"m": {"a": 1, "b": 2}, "n": {"c": 3}}
+
+
 def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "LINE_BYTES", 1000)
     monkeypatch.setattr(limits, "UNPACKED_BYTES", 1000)

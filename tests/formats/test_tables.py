@@ -47,6 +47,7 @@ def test_every_kind_of_column(read):
         "text": pa.array(["é", "", "c"], pa.large_string()),
         "view": pa.array(["é", "", "c"], pa.string_view()),
         "kind": pa.array(["x", "y", "x"]).dictionary_encode(),
+        "views": pa.array([["a"], [], ["b", "c"]], pa.list_(pa.string_view())),
         "raw": [b"\0", b"", b"a"],
         "day": [day] * 3,
         "time": pa.array([1, 2, 3], pa.time32("ms")),
@@ -137,6 +138,15 @@ def test_files_must_agree(tmp_path):
     assert list(jf.read_parquet(tmp_path, ["y"])) == [{"y": 1}, {"y": 2}]
     with pytest.raises(jf.SpecError, match=r"'x' is Spec\(\(\), float64\) in .*2.PARQUET"):
         jf.read_parquet(tmp_path)
+
+
+def test_a_shard_of_nulls_exact_decimals_and_by_products(tmp_path):
+    price = [decimal.Decimal("123.3")]
+    pq.write_table(pa.table({"s": [None], "v": [None], "p": price}), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"s": ["a"], "v": [[1]], "p": price}), tmp_path / "2.parquet")
+    saved(tmp_path / "_temporary/0/3.parquet", "partial")
+    expected = [{"s": "", "v": [], "p": 123.3}, {"s": "a", "v": [1], "p": 123.3}]
+    assert listed(jf.read_parquet(tmp_path, nulls="zero")) == expected
 
 
 def test_damage(tmp_path):

@@ -203,7 +203,10 @@ def test_a_directory_prepared_by_tfds(tmp_path):
 @pytest.mark.parametrize("options", ["group_size:1", "group_size:7,zstd"])
 def test_array_record_uses_the_same_parser(options, tmp_path):
     records = [example({"x": list(range(1, n))}) for n in range(30)]
-    paths = [array_record(tmp_path / f"{n}.array_record", records, options) for n in range(2)]
+    paths = [
+        array_record(tmp_path / f"a.array_record-0000{n}-of-00002", records, options)
+        for n in range(2)
+    ]
     assert list(jf.read_array_record(tmp_path)) == records * 2
     rows = jf.read_array_record(paths, {"x": Spec((None,), "i4")})
     assert listed(rows[::-1]) == [{"x": list(range(1, n))} for n in range(30)][::-1] * 2

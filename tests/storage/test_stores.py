@@ -165,6 +165,10 @@ def test_a_changed_object_and_a_missing_one(store):
     for text in ("a\nb", "ab\n"):
         store.pipe("/a.txt", text.encode())
         assert list(jf.read_text("counted://a.txt")) == text.splitlines()
+    stale = jf.read_text("counted://a.txt")
+    store.pipe("/a.txt", b"longer\ntext")
+    with pytest.raises(jf.DataError, match="has changed since"):
+        stale[0]
     with pytest.raises(FileNotFoundError, match="matches no file"):
         jf.read_text("counted://*.csv")
     with pytest.raises(FileNotFoundError, match="does not exist"):
