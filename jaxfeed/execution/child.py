@@ -7,11 +7,13 @@ result will hold, and writes there.
 from __future__ import annotations
 
 import collections
+import fcntl
 import importlib
 import io
 import math
 import os
 import pickle
+import signal
 import sys
 import threading
 import traceback
@@ -139,8 +141,13 @@ class _Rebuilt:
 
 
 def _end_with_parent(lifeline: int) -> None:
+    """On Linux the kernel does it, so that a function which keeps the GIL cannot put it off."""
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     os.read(lifeline, 1)
-    os._exit(0)
+    os.killpg(0, signal.SIGKILL)
 
 
 def main(socket: int, lifeline: int, plan: int, memory: int, room: int) -> None:

@@ -27,6 +27,12 @@ from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.spec import Array
 
 _MOST_DEATHS = 3  # of workers, over one call
+_JAX_SETTINGS = (
+    "jax_enable_x64",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_default_matmul_precision",
+)
 
 
 class _Process:
@@ -35,9 +41,14 @@ class _Process:
         environment = os.environ | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         if jax := sys.modules.get("jax"):
-            environment["JAX_ENABLE_X64"] = str(jax.config.jax_enable_x64)
-        with ours, theirs:
-            passed = [theirs.fileno(), *inherited]
+            settings = {name.upper(): getattr(jax.config, name, None) for name in _JAX_SETTINGS}
+            environment |= {
+                name: str(value) for name, value in settings.items() if value is not None
+            }
+        lifeline, held = os.pipe()
+        self._lifeline = open(held, "wb", buffering=0)  # noqa: SIM115  (its closing ends the worker)
+        with ours, theirs, open(lifeline, "rb", buffering=0):
+            passed = [theirs.fileno(), lifeline, *inherited]
             command = [sys.executable, "-P", "-m", "jaxfeed.execution.child", *map(str, passed)]
             # In a session of its own, Ctrl-C reaches only the trainer, which then ends it.
             self.popen = subprocess.Popen(
@@ -50,12 +61,19 @@ class _Process:
             self.connection = Connection(ours.detach())
         self.is_told = False
 
+    def kill(self) -> None:
+        """Kills the process, and any that its functions have started."""
+        if self.popen.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.popen.pid, signal.SIGKILL)
+
     def end(self, patient: bool) -> str:
         """Returns how the process ended. It can write nothing after this."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(0.5 * patient)
-        self.popen.kill()
+        self.kill()
         code = self.popen.wait()
+        self._lifeline.close()
         return f"status {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
 
 
@@ -73,7 +91,6 @@ class Crew:
         self._memory = shared_memory.SharedMemory()
         destination.create = self._memory.block
         self._plan = shared_memory.anonymous_file()
-        self._lifeline: tuple[int, ...] = os.pipe()  # its closing ends the workers
         self._lock = threading.Lock()
         self._all: set[_Process] = set()
         self._idle: queue.SimpleQueue[_Process | None] = queue.SimpleQueue()
@@ -121,18 +138,15 @@ class Crew:
         with self._lock:
             self._stopped = True
             for process in self._all:
-                process.popen.kill()
+                process.kill()
         self._idle.put(None)
 
     def close(self) -> None:
         self.stop()
         with self._lock:
             processes, self._all = self._all, set()
-            lifeline, self._lifeline = self._lifeline, ()
         for process in processes:
-            process.popen.wait()
-        for descriptor in lifeline:
-            os.close(descriptor)
+            process.end(patient=False)
         self._plan.close()
         self._idle = queue.SimpleQueue()  # a connection closes with its last reference
         self._idle.put(None)
@@ -141,7 +155,7 @@ class Crew:
         with self._lock:
             if self._stopped:
                 return None
-            inherited = [self._lifeline[0], self._plan.fileno(), self._memory.descriptor]
+            inherited = [self._plan.fileno(), self._memory.descriptor]
             self._all.add(process := _Process(inherited, self._room))
             return process
 

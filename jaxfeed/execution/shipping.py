@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import io
 import mmap
-import os
 import pickle
 import sys
 import types
@@ -97,8 +96,11 @@ def _write_all(file: IO[bytes], data: Any) -> None:
         left = left[file.write(left) :]
 
 
-def _stored(data: mmap.mmap, offset: int, shape: tuple[int, ...], dtype: Any) -> Array:
-    return np.ndarray(shape, dtype, data, offset)
+def _stored(
+    data: mmap.mmap, offset: int, shape: tuple[int, ...], dtype: Any, order: list[int]
+) -> Array:
+    stored = np.ndarray([shape[axis] for axis in order], dtype, data, offset)
+    return stored.transpose(np.argsort(order))
 
 
 def _remapped(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> Array:
@@ -148,23 +150,31 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._stack.callback(cloudpickle.unregister_pickle_by_value, module)
 
     def _array(self, array: Array) -> Any:
+        """Keeps the order of the axes in memory, which decides how sums and products round."""
         root: Any = array
         while isinstance(root.base, np.ndarray):
             root = root.base
-        if (
-            isinstance(root, np.memmap)
-            and isinstance(root.base, mmap.mmap)
-            and root.mode != "c"
-            and os.path.exists(root.filename or "")
-        ):
+        if _is_still_on_disk(root):
             offset = root.offset + array.ctypes.data - root.ctypes.data
             return _remapped, (root.filename, offset, array.shape, array.dtype, array.strides)
+        order = np.argsort([-abs(stride) for stride in array.strides], kind="stable").tolist()
         offset = self._arrays.seek(-(-self._arrays.tell() // 64) * 64)
-        rows = np.atleast_1d(array)
+        rows = np.atleast_1d(array.transpose(order))
         step = max(_PIECE // max(rows[:1].nbytes, 1), 1)
         for start in range(0, len(rows), step):
-            _write_all(
-                self._arrays,
-                np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8),
-            )
-        return _stored, (offset, array.shape, array.dtype)
+            piece = np.ascontiguousarray(rows[start : start + step])
+            _write_all(self._arrays, piece.reshape(-1).view(np.uint8))
+        return _stored, (offset, array.shape, array.dtype, order)
+
+
+def _is_still_on_disk(root: Any) -> bool:
+    """Whether an array maps a file whose name has not since been given to other contents."""
+    if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) and root.mode != "c"):
+        return False
+    ours = root.reshape(-1, order="A").view(np.uint8)
+    try:
+        theirs = np.memmap(root.filename or "", np.uint8, "r", root.offset, len(ours))
+    except (OSError, ValueError):
+        return False
+    places = np.linspace(0, len(ours) - 64, 64, dtype=int)[:, None] + np.arange(64)
+    return bool((ours[places] == theirs[places]).all())

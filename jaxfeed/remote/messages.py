@@ -68,7 +68,9 @@ def exception(failed: Any, address: str) -> Exception:
 
     Nothing is imported and no constructor is called, so a worker cannot make this process run code.
     """
-    error = Exception(failed.message)
+    error: Exception = RuntimeError(
+        f"{''.join(failed.types[:1]).rpartition(':')[2]}: {failed.message}"
+    )
     for number, name in enumerate(failed.types):
         module, _, attribute = name.partition(":")
         kind = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)

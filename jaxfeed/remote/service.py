@@ -104,7 +104,7 @@ class Service:
             raise self._refusal(
                 StatusCode.INVALID_ARGUMENT, f"The request is wrong: {error}."
             ) from None
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             with contextlib.suppress(ClosedError):
                 context.check_open()
                 self._count(failures=1)

@@ -102,6 +102,7 @@ class Connection:
         pause = max(int(settings.timeout * 250), 250)
         options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", wire.MOST_MESSAGE_BYTES),
+            ("grpc.http2.max_frame_size", 2 * wire.CHUNK),
             ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),
             ("SingleThreadedUnaryStream", 1),  # spares each chunk a hand-off between threads

@@ -16,7 +16,7 @@ from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Spec
 from jaxfeed.storage.unpacking import zstd
 
-CHUNK = 1 << 20
+CHUNK = (4 << 20) - 4096  # so that a message is within any gRPC client's default limit
 MOST_MESSAGE_BYTES = 64 << 20
 MOST_ANSWER_BYTES = 16 << 30
 _DENSE, _RAGGED, _ROWS = range(3)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.service import RefusedError, Service
 
 _MOST_CALLS = 256  # at once; more are refused, and their clients try elsewhere or later
+_FLUSH_SECONDS = 0.3
 _OPTIONS = [
     ("grpc.max_receive_message_length", messages.MOST_REQUEST_BYTES),
     ("grpc.so_reuseport", 0),  # or two workers could share a port without a word
@@ -152,7 +154,9 @@ class _Server:
             del service.BY_ADDRESS[self.address]
         self._health.enter_graceful_shutdown()
         drained = self._grpc.stop(grace)
-        drained.wait(grace + lifetime.PATIENCE_SECONDS * (not self._threads.running))
+        lifetime.join(list(self._threads.running), time.monotonic() + grace)
+        drained.wait(_FLUSH_SECONDS)  # a watcher of our health would stay for all of `grace`
+        self._grpc.stop(0)
         self.service.close()
         lifetime.join(list(self._threads.running), lifetime.deadline())
         self.stopped.set()

@@ -156,6 +156,16 @@ def test_a_function_may_name_one_of_jaxs_dtypes():
     assert listed(plan.iterate(jf.Processes(1))) == [[0, 1, 2, 3]]
 
 
+def test_workers_get_the_very_arrays_that_the_trainer_has(tmp_path):
+    weights = np.random.default_rng(0).normal(size=(256, 256)).astype("f4").T
+    np.save(tmp_path / "a.npy", weights)
+    replaced = np.load(tmp_path / "a.npy", mmap_mode="r")
+    np.save(tmp_path / "b.npy", -weights)
+    os.replace(tmp_path / "b.npy", tmp_path / "a.npy")
+    plan = jf.arange(4).map(lambda i: weights.sum(axis=0) + replaced[i]).batch(2)
+    assert listed(plan.iterate(jf.Processes(1))) == listed(plan)
+
+
 def test_what_cannot_be_sent_is_named():
     lock = threading.Lock()
 
@@ -206,12 +216,14 @@ def test_a_script_needs_no_guard_and_workers_see_only_the_cpu(how, tmp_path):
 
 
 TRAINER = """
-import os, sys, threading, numpy as np, jaxfeed as jf
+import os, re, subprocess, sys, numpy as np, jaxfeed as jf
 
 def row(i):
-    return threading.Event().wait() if i > 500 and os.getpid() != parent else np.zeros(100_000)
+    if i > 1:  # starts a process of its own, and then keeps the GIL for good
+        subprocess.Popen(["sleep", "1000"])
+        re.match("(a+)+$", "a" * 99 + "b")
+    return np.zeros(100_000)
 
-parent = os.getpid()
 for batch in jf.arange(999).map(row).batch(2).iterate(jf.Processes(2)):
     print(flush=True)
     exec(sys.stdin.readline())

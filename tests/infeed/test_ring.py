@@ -14,6 +14,7 @@ from jaxfeed.infeed import feed as feed_module
 from jaxfeed.infeed import transfers
 from jaxfeed.infeed.link import Link
 from jaxfeed.infeed.placement import Pieces
+from jaxfeed.infeed.ring import Ring
 from jaxfeed.rows import columns
 from tests.support import WAIT
 
@@ -91,10 +92,10 @@ def plan(epochs=10):
     return jf.from_arrays(DATA).shuffle(0).repeat(epochs).batch(48)
 
 
-def all_arrive_intact(driver, source, sharding=None, depth=3):
+def all_arrive_intact(driver, source, sharding=None, depth=3, executor=None):
     """Lets the feed run as far ahead as it will before each transfer is allowed to finish."""
     expected, intact = plan(), []
-    with jf.Infeed(source, sharding, executor=jf.Threads(3), prefetch=depth) as feed:
+    with jf.Infeed(source, sharding, executor=executor or jf.Threads(3), prefetch=depth) as feed:
         for step, batch in enumerate(feed):
             intact.append(np.array_equal(batch, expected[step]))
             ahead = min(depth, len(expected) - step - 1)
@@ -132,6 +133,14 @@ def test_rows_are_gathered_straight_into_the_memory_that_is_sent(driver, monkeyp
     assert len([None for _ in jf.Infeed(plan(50), executor=jf.Threads(2))]) == 100
     assert sorted(written) == sorted(address for address, _ in driver.sources)
     assert driver.registrations <= 12
+
+
+def test_worker_processes_write_into_the_memory_that_is_sent(driver, monkeypatch):
+    lent, place_of = [], Ring.place_of
+    monkeypatch.setattr(Ring, "place_of", lambda s, a: lent.append(a.ctypes.data) or place_of(s, a))
+    assert all_arrive_intact(driver, plan(), executor=jf.Processes(2))
+    addresses, registered = zip(*driver.sources)
+    assert all(registered) and sorted(lent) == sorted(addresses) and len(set(lent)) < len(lent)
 
 
 def test_close_waits_for_transfers_before_it_unregisters(driver):

@@ -68,9 +68,12 @@ def test_bad_requests_get_errors_and_the_worker_goes_on(raw):
         with pytest.raises(grpc.RpcError) as raised:
             list(fetch(message))
         assert raised.value.code().name == code
-    header, *chunks = map(messages.FetchResponse.FromString, fetch(request([7, 8])))
-    assert list(header.header.columns[0].shape) == [2, 1 << 20]
-    assert [chunk.data for chunk in chunks] == [b"\7" * (1 << 20), b"\10" * (1 << 20)]
+    header, *chunks = map(messages.FetchResponse.FromString, fetch(request(range(7, 12))))
+    assert list(header.header.columns[0].shape) == [5, 1 << 20]
+    assert len(chunks) == 2
+    assert (
+        b"".join(c.data for c in chunks) == np.arange(7, 12, dtype="u1").repeat(1 << 20).tobytes()
+    )
     check = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert check.status == check.SERVING
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 import threading
 
 import numpy as np
@@ -198,6 +199,12 @@ def test_cancelling_wakes_every_call(over_grpc):
         for call in [*calls, in_thread(client.describe)]:
             assert isinstance(call.exception(WAIT), jf.ClosedError)
         release.set()
+
+
+def test_a_function_that_exits_gives_an_error():
+    with remote(jf.arange(9).map(lambda i: sys.exit("bad row") if i == 5 else i)) as far:
+        with pytest.raises(RuntimeError, match="SystemExit: bad row"):
+            far[5]
 
 
 def test_a_request_past_its_deadline_counts_against_the_budget():
