@@ -18,7 +18,7 @@ from jaxfeed.rows.spec import Array, Field, Spec
 Column: TypeAlias = Array | Ragged | list[Any]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
-_FEWEST_RUNS_TO_COMPILE = 32  # so that looking at a few rows does not load Numba
+FEWEST_RUNS_TO_COMPILE = 32  # so that looking at a few rows does not load Numba
 _CACHED_BYTES = 1 << 20  # rows on their way to a cast pass through a buffer that stays in cache
 
 
@@ -59,7 +59,7 @@ def take_from(parts: Sequence[Column], which: Array, rows: Array, allocate: Allo
     if (
         first is None
         or kind is list
-        or len(rows) < _FEWEST_RUNS_TO_COMPILE
+        or len(rows) < FEWEST_RUNS_TO_COMPILE
         or first.dtype.hasobject
         or any(type(part) is not kind for part in parts)
         or any((a.dtype, a.shape[1:]) != (first.dtype, first.shape[1:]) for a in held)
@@ -101,7 +101,7 @@ def read(
 def copy_runs(source: Array, starts: Array, out: Array, places: Array, sizes: Array) -> None:
     """Copies `sizes[i]` entries of axis 0 from `starts[i]` to `places[i]`. All must be in range."""
     raw = source.dtype == out.dtype and not out.dtype.hasobject and source.flags.c_contiguous
-    if raw and len(sizes) >= _FEWEST_RUNS_TO_COMPILE:
+    if raw and len(sizes) >= FEWEST_RUNS_TO_COMPILE:
         from jaxfeed.rows import kernels
 
         assert out.flags.c_contiguous and source.shape[1:] == out.shape[1:]

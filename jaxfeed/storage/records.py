@@ -13,7 +13,7 @@ from jaxfeed.errors import DataError
 from jaxfeed.plan.node import groups
 from jaxfeed.plan.request import Context, Request
 from jaxfeed.rows import ragged
-from jaxfeed.rows.columns import Allocate
+from jaxfeed.rows.columns import FEWEST_RUNS_TO_COMPILE, Allocate
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import mapping, parallel, stores
@@ -23,7 +23,6 @@ from jaxfeed.storage.files import File
 _GAP = 1 << 16  # reading this much more costs less than another request
 _LONGEST_READ = 1 << 24
 _READ_AHEAD = 1 << 22
-_FEWEST_TO_COMPILE = 32
 _FEW_PARTS = 4
 
 
@@ -58,7 +57,7 @@ class Fetched:
         addresses, sizes = self.addresses[:, 0].copy(), self.sizes[:, 0].copy()
         offsets = ragged.offsets_of(sizes)
         out = allocate((int(offsets[-1]),), np.dtype(np.uint8))
-        if len(sizes) >= _FEWEST_TO_COMPILE:
+        if len(sizes) >= FEWEST_RUNS_TO_COMPILE:
             from jaxfeed.rows import kernels
 
             kernels.copy_runs(0, addresses, out.ctypes.data, offsets[:-1], sizes, 1)
