@@ -216,7 +216,7 @@ class Rows(Plan):
             max_tokens: In place of `batch_size`, the most that rows times width may be.
             by: The field or fields that take the widths; by default, all that vary in length and
                 have no `pad_to`.
-            multiple_of: Divides the rows in each batch. Give the most devices that the run may have.
+            multiple_of: Divides the rows in each batch. Give the most devices that a run may have.
             seed: Decides the order of the batches within a window.
             window: How many rows are sorted together. It changes the result.
         """
