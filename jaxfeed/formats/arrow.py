@@ -48,6 +48,7 @@ def _scan(scan: Scan) -> None:
             "or copy it again."
         ) from None
     within, is_packed = range(mapped.address, mapped.address + scan.data.size + 1), False
+    unpacked = 0
     while True:
         try:
             if (batch := next(batches, None)) is None:
@@ -60,9 +61,9 @@ def _scan(scan: Scan) -> None:
         is_packed |= any(b is not None and b.size and b.address not in within for b in buffers)
         scan.add([0, batch.num_rows])
         scan.advance(batch.nbytes * (scan.data is scan.file and not is_packed))
-        if (scan.notes.setdefault("bytes", 0) + batch.nbytes) > unpacking.most_bytes(scan.file):
+        if unpacked + batch.nbytes > unpacking.most_bytes(scan.file):
             raise unpacking.too_large(scan.file)
-        scan.notes["bytes"] += batch.nbytes * is_packed
+        unpacked += batch.nbytes * is_packed
     if is_packed:
         with pa.ipc.new_stream(str(scan.folder / "plain"), schema) as writer:
             for batch in itertools.islice(_open(mapped.bytes)[1], scan.count):
@@ -73,14 +74,10 @@ def _scan(scan: Scan) -> None:
         scan.add([0, 1])
 
 
-class _Batches:
-    """A file's record batches. A stream has no directory, so all are listed; none is copied."""
-
-    def __init__(self, part: Part, context: Context) -> None:
-        good = part.count - len(part.entry.notes["damage"])
-        self.listed = list(
-            itertools.islice(_open(mapping.shared(part.data, context).bytes)[1], good)
-        )
+def _batches(part: Part, context: Context) -> list[Any]:
+    """Lists all of a file's record batches, since a stream has no directory. None is copied."""
+    good = part.count - len(part.entry.notes["damage"])
+    return list(itertools.islice(_open(mapping.shared(part.data, context).bytes)[1], good))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,7 +102,7 @@ class Arrow(RowGroups):
         part = self.parts[group.file]
         if why := part.entry.notes["damage"].get(str(group.number)):
             raise UnreadableError(why)
-        return context.resource(part, lambda: _Batches(part, context)).listed[group.number], 0
+        return context.resource(part, lambda: _batches(part, context))[group.number], 0
 
     def parse(self, request: Request) -> list[Column]:
         touched = np.unique(records.locate(self.starts, request.index)[0])

@@ -137,7 +137,7 @@ def _specs(option: str, given: Any) -> dict[str, Spec]:
         where = f"{option}[{name!r}] is {spec!r}"
         if not isinstance(name, str) or not isinstance(spec, Spec):
             raise TypeError(f'{where}. Write {{"name": jf.Spec(shape, dtype)}}.')
-        if not spec.is_text and spec.storage.kind not in "biuf" and spec.storage.name != "bfloat16":
+        if not spec.is_text and not nested.is_real(spec):
             raise SpecError(f"{where}, but an Example holds only integers, floats and bytes.")
         if spec.shape is None or 0 in spec.shape:
             raise SpecError(f"{where}. Give each axis a size of at least 1, or None.")

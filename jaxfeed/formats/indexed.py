@@ -130,8 +130,12 @@ class IndexedNode(FileNode):
             for row, why in part.entry.notes["damage"].items()
         }
 
+    @lazy
+    def _damaged(self) -> Array:
+        return np.fromiter(self._damage, np.int64)
+
     def fetch(self, request: Request) -> Fetched:
-        if self._damage and (row := first(np.isin(request.index, list(self._damage)))) is not None:
+        if self._damage and (row := first(np.isin(request.index, self._damaged))) is not None:
             raise BadRecordError(row, self._damage[int(request.index[row])])
         return self.records.fetch(request)
 

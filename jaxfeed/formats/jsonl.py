@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
 import reprlib
 from collections.abc import Mapping
@@ -63,8 +62,7 @@ class JsonLines(lines.Lines):
     def of(
         cls, files: list[File], encoding: str, columns: Any, types: Any, nulls: Any
     ) -> JsonLines:
-        scanner = functools.partial(lines.scan_plain, encoding, False)
-        parts = indexed.parts(files, cls.name, ["lines", encoding, False], scanner)
+        parts = lines.plain_parts(files, cls.name, encoding, blank=False)
         seen = _sample(parts)
         for name in types if isinstance(types, Mapping) else ():
             seen.expect(name)

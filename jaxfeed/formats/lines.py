@@ -8,7 +8,6 @@ from __future__ import annotations
 import codecs
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -146,10 +145,7 @@ class Text(Lines):
 
     @classmethod
     def of(cls, files: list[File], encoding: str, blank: bool) -> Text:
-        how = ["lines", encoding, blank]
-        return cls(
-            indexed.parts(files, cls.name, how, functools.partial(scan_plain, encoding, blank)), how
-        )
+        return cls(plain_parts(files, cls.name, encoding, blank), ["lines", encoding, blank])
 
     def find_schema(self) -> Schema:
         return Schema.of(Spec((), str))
@@ -161,5 +157,10 @@ class Text(Lines):
         return [nested.objects(decoded(self.fetch(request).strings()), len(request))]
 
 
-def scan_plain(encoding: str, blank: bool, scan: Scan) -> None:
-    find(scan, prepare(scan, encoding), blank=blank)
+def plain_parts(files: list[File], reader: str, encoding: str, blank: bool) -> tuple[Part, ...]:
+    """Indexes files in which every line end counts, with the `blank` lines too if asked."""
+
+    def scanner(scan: Scan) -> None:
+        find(scan, prepare(scan, encoding), blank=blank)
+
+    return indexed.parts(files, reader, ["lines", encoding, blank], scanner)

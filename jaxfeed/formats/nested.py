@@ -88,6 +88,11 @@ def arranged(found: Iterable[Leaf]) -> tuple[Schema, tuple[Leaf, ...]]:
     return schema, tuple(field.tag for field in schema.fields)
 
 
+def is_real(spec: Spec) -> bool:
+    """Whether a spec's dtype is bool, an integer or a float."""
+    return spec.storage.kind in "biuf" or spec.storage.name == "bfloat16"
+
+
 def too_deep(where: str) -> DataError:
     return DataError(f"{where} nests deeper than the limit of {limits.NESTING}. Flatten it.")
 

@@ -84,15 +84,7 @@ def with_types(found: Iterable[Leaf], types: Any) -> list[Leaf]:
     for name, given in (types or {}).items():
         for number in nested.under(found, name, "types"):
             spec = given if isinstance(given, Spec) else Spec(found[number].spec.shape, given)
-            if (
-                spec.shape is None
-                or spec.dtype is bytes
-                or (
-                    not spec.is_text
-                    and spec.storage.kind not in "biuf"
-                    and spec.storage.name != "bfloat16"
-                )
-            ):
+            if spec.shape is None or not (spec.dtype is str or nested.is_real(spec)):
                 raise SpecError(f"types[{name!r}] is {given!r}. Use str, bool or a number's dtype.")
             found[number] = dataclasses.replace(found[number], spec=spec)
     return found

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -151,13 +151,20 @@ def groups(labels: Array) -> Iterator[tuple[int, Array]]:
         yield int(ordered[start]), order[start:stop]
 
 
-def read_routes(routes: list[Route], request: Request) -> list[Column]:
-    """Answers a request whose rows are shared out among several parents."""
+class _Readable(Protocol):
+    def read(self, request: Request, /) -> list[Column]: ...
+
+
+def read_routes(
+    routes: Sequence[tuple[_Readable, Request, Array | None]], request: Request
+) -> list[Column]:
+    """Answers a request whose rows are shared out among several sources, as `Route`s say."""
     if len(routes) == 1:
-        return routes[0].parent.read(routes[0].request)
+        source, own, _ = routes[0]
+        return source.read(own)
     scratch = request.context.scratch
-    answers = [route.parent.read(route.request.but(allocate=scratch)) for route in routes]
-    places = [route.rows for route in routes if route.rows is not None]
+    answers = [source.read(own.but(allocate=scratch)) for source, own, _ in routes]
+    places = [rows for _, _, rows in routes if rows is not None]
     return [
         columns.scatter(parts, places, request.allocate) for parts in zip(*answers, strict=True)
     ]

@@ -87,7 +87,7 @@ class WorkerClient:
         *,
         deadline: float | None = 600,
     ) -> None:
-        self.address = "{}:{}".format(*security.host_and_port(address))
+        self.address = security.normalised(address)
         self._settings = _settings(credentials, timeout, deadline)
         self._connection = Connection(self.address, self._settings)
         self._changed = threading.Condition()

@@ -80,7 +80,7 @@ def find(addresses: Addresses, settings: Settings, fewest: int | None) -> tuple[
     """Returns the replicas and their description, once `fewest`, or each name, has answered."""
     given = addresses.split(",") if isinstance(addresses, str) else addresses
     if not callable(given):
-        given = tuple("{}:{}".format(*security.host_and_port(address)) for address in given)
+        given = tuple(map(security.normalised, given))
         if not given:
             raise SpecError("connect was given no address. Pass at least one.")
     replicas, until = Replicas(given, settings), time.monotonic() + settings.timeout

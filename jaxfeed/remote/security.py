@@ -72,6 +72,10 @@ def host_and_port(address: Any) -> tuple[str, int]:
     return found[1], int(found[2])
 
 
+def normalised(address: Any) -> str:
+    return "{}:{}".format(*host_and_port(address))
+
+
 def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address("127.0.0.1" if host == "localhost" else host.strip("[]"))

@@ -31,9 +31,8 @@ _ENDS = 4096
 _MOST_THREADS = 32
 
 Advance: TypeAlias = Callable[[int], None]  # reports so many more bytes as done
-Build: TypeAlias = Callable[
-    [pathlib.Path, Advance], dict[str, Any]
-]  # fills a folder; returns notes
+# Fills a folder, and returns its notes.
+Build: TypeAlias = Callable[[pathlib.Path, Advance], dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)

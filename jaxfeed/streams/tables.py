@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxfeed.plan import joins
-from jaxfeed.plan.node import Node, groups
+from jaxfeed.plan.node import Node, groups, read_routes
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
@@ -87,16 +87,12 @@ class Deferred:
         return Deferred(self.sources, self.which[rows], self.index[rows])
 
     def read(self, request: Request) -> list[Column]:
-        index, found = self.index[request.index], list(groups(self.which[request.index]))
-        if len(found) == 1:
-            return self.sources[found[0][0]].read(request.but(index=index))
-        scratch = request.context.scratch
-        answers = [
-            self.sources[number].read(request.select(rows, index=index[rows], allocate=scratch))
-            for number, rows in found
+        index = self.index[request.index]
+        routes: list[tuple[Any, Request, Array]] = [
+            (self.sources[number], request.select(rows, index=index[rows]), rows)
+            for number, rows in groups(self.which[request.index])
         ]
-        places = [rows for _, rows in found]
-        return [columns.scatter(c, places, request.allocate) for c in zip(*answers, strict=True)]
+        return read_routes(routes, request)
 
     def nbytes(self) -> int:
         return len(self) * _PLAN_BYTES_PER_ROW + sum(source.nbytes() for source in self.sources)
