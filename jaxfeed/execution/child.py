@@ -16,6 +16,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -27,6 +28,7 @@ import numpy as np
 from jaxfeed.errors import WorkerError
 from jaxfeed.execution import arena, shared_memory, shipping
 from jaxfeed.execution.arena import Arena, Block
+from jaxfeed.metering import spans
 from jaxfeed.plan.request import Context, Report
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.spec import Array
@@ -102,14 +104,16 @@ class _Child:
             persistent_id = staticmethod(child._refer)
 
         result = error = None
+        meter, active = spans.Meter(), time.thread_time() + spans.queued_seconds()
         try:
             if failure is not None:
                 raise failure
-            result = self._called(lambda: Unpickler(io.BytesIO(call)).load())
+            result = meter.run(self._called, lambda: Unpickler(io.BytesIO(call)).load())
         except (Exception, SystemExit) as raised:
             error = _portable(raised)
+        meter.active_elsewhere = time.thread_time() + spans.queued_seconds() - active
         reply.write(b"R")
-        Pickler(reply, pickle.HIGHEST_PROTOCOL).dump((result, error, self._reports))
+        Pickler(reply, pickle.HIGHEST_PROTOCOL).dump((result, error, self._reports, meter))
         self._leases, self._reports = [], {}
         self._parent.send_bytes(reply.getbuffer())
 

@@ -22,6 +22,7 @@ import numpy as np
 from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.execution import shared_memory, shipping
 from jaxfeed.execution.arena import Arena
+from jaxfeed.metering import spans
 from jaxfeed.plan.request import Context, Report, Request
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.spec import Array
@@ -199,7 +200,8 @@ class Crew:
 
     def _outcome(self, reply: bytes, leases: list[Array], reports: dict[int, Report]) -> Any:
         (source := io.BytesIO(reply)).seek(1)
-        result, error, theirs = _Unpickler(source, leases).load()
+        result, error, theirs, meter = _Unpickler(source, leases).load()
+        spans.absorb(meter)
         for number, report in theirs.items():
             reports[number].absorb(report)
         if error is None:

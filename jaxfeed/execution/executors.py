@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from typing import Any, TypeAlias
 
 from jaxfeed import arguments
@@ -11,19 +10,13 @@ from jaxfeed import arguments
 _MEMORY = 1 << 30
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 @dataclasses.dataclass(frozen=True)
 class Threads:
     """Computes batches on threads.
 
     Attributes:
-        n: The number of threads; with 0, the caller's own thread computes. The default starts
-            with one and adds another whenever the consumer has to wait, up to the usable cores.
+        n: The number of threads; with 0, the caller's own thread computes. By default it is
+            tuned as the pipeline runs.
         memory: The most bytes to compute ahead and to keep of row groups and downloads. The next
             batch is computed whatever its size.
     """
@@ -46,11 +39,12 @@ class Processes:
         memory: As for `Threads`, over all the processes.
     """
 
-    n: int = dataclasses.field(default_factory=usable_cores)
+    n: int | None = None
     memory: int = dataclasses.field(default=_MEMORY, kw_only=True)
 
     def __post_init__(self) -> None:
-        arguments.integer("The number of processes", self.n, 1)
+        if self.n is not None:
+            arguments.integer("The number of processes", self.n, 1)
         arguments.integer("memory", self.memory, 0)
 
 

@@ -9,9 +9,11 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
+from jaxfeed.execution import cores
 from jaxfeed.execution.arena import Arena, warm_malloc
 from jaxfeed.execution.executors import Executor, Processes
 from jaxfeed.execution.threads import Pool
+from jaxfeed.metering.totals import Sampler, Totals
 from jaxfeed.plan.request import Context
 from jaxfeed.plan.stage import Stage
 
@@ -30,21 +32,29 @@ class Run:
         is_parallel: Functions run in worker processes.
     """
 
-    def __init__(self, executor: Executor, plan: Stage, destination: Arena | None = None) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        plan: Stage,
+        destination: Arena | None = None,
+        totals: Totals | None = None,
+    ) -> None:
         warm_malloc()
         self._scratch = Arena()
         self.is_parallel = isinstance(executor, Processes)
         self.destination = destination or (Arena() if self.is_parallel else self._scratch)
         self._owns_destination = destination is None
-        self.pool = Pool(executor)
+        self.totals = totals or Totals()
+        count = executor.n or cores.usable() if self.is_parallel else executor.n
+        self.pool = Pool(count, executor.memory, self.totals)
         self.context = Context(self._scratch.empty, self.pool.spare_bytes)
         self.context.allow_calls = self.pool.allow_calls
         self.generations = itertools.count()
         self._crew: Crew | None = None
-        if isinstance(executor, Processes):
+        if self.is_parallel and count:
             from jaxfeed.execution import crew
 
-            sizes = executor.n, executor.memory // 2
+            sizes = count, executor.memory // 2
             self._crew = crew.Crew(*sizes, plan, self, self.context, self.destination)
             self.context.elsewhere = self._crew.call
 
@@ -88,6 +98,7 @@ class Lane(Generic[T]):
         # The jobs' owner holds the lane. With no cycle, what it holds is freed as soon as it is.
         self._jobs: Jobs[T] = weakref.proxy(jobs)
         self._keys = zip(itertools.repeat(next(run.generations)), itertools.count())
+        self._sampler = Sampler(run.totals)
         self._submitted: collections.deque[tuple[int, int]] = collections.deque()
 
     def next(self) -> T | None:
@@ -112,6 +123,6 @@ class Lane(Generic[T]):
         job = self._jobs.next_job()
         if job is not None:
             key = next(self._keys)
-            self._pool.submit(key, job, nbytes, self._inline)
+            self._pool.submit(key, self._sampler.job(job), nbytes, self._inline)
             self._submitted.append(key)
         return job is not None

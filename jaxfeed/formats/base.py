@@ -76,7 +76,7 @@ class FileNode(Node):
     def find_length(self) -> int:
         return int(self.starts[-1])
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         try:
             return self.parse(request)
         except BadRecordError as bad:

@@ -12,14 +12,16 @@ from typing import Any, Self
 
 from jaxfeed import arguments
 from jaxfeed.errors import ClosedError, StateError, WorkerError
-from jaxfeed.execution import lifetime
+from jaxfeed.execution import cores, lifetime
 from jaxfeed.execution.arena import Arena
-from jaxfeed.execution.executors import Executor
+from jaxfeed.execution.executors import Executor, Processes
 from jaxfeed.execution.run import Run
 from jaxfeed.iteration import checkpoints, state, stream_reader
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.iteration.stream_reader import PlannedDraws, StreamReader
 from jaxfeed.iteration.units import NodeDraws, UnitReader
+from jaxfeed.metering import advice
+from jaxfeed.metering.totals import Totals
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.stage import NoRowsError, Stage
 from jaxfeed.shaping.share import Share
@@ -67,6 +69,7 @@ class Iterator:
         self._counts: collections.Counter[str] = collections.Counter()
         self._delivered = 0
         self._waited = 0.0
+        self._totals, self._watch = Totals(), advice.Watch()
 
     @property
     def step(self) -> int:
@@ -89,7 +92,9 @@ class Iterator:
             self._ended = True
             raise StopIteration
         self._delivered += 1
-        self._waited += time.perf_counter() - began
+        self._waited += (now := time.perf_counter()) - began
+        if now >= self._watch.due:
+            self._watch.look(self._waited, self._delivered, self._advise)
         return item
 
     def get_state(self) -> dict[str, Any]:
@@ -138,6 +143,8 @@ class Iterator:
             "wait_seconds": self._waited,
             **dict.fromkeys(_COUNTERS, 0),
             **left_out,
+            "threads": self._totals.threads,
+            "stages": {label: total.public() for label, total in self._totals.stages().items()},
         }
 
     def close(self) -> None:
@@ -151,6 +158,9 @@ class Iterator:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _advise(self) -> advice.Advice | None:
+        return advice.advise(self._totals, isinstance(self._executor, Processes), cores.usable())
 
     def _restore(self, directory: Any) -> None:
         """Takes the state from Orbax, which all hosts do together."""
@@ -185,7 +195,7 @@ class Iterator:
         if not self._is_live:
             with contextlib.suppress(NoRowsError):
                 plan.digests(0)  # samples the sources now, while no worker is reading them
-        run = Run(self._executor, plan, destination)
+        run = Run(self._executor, plan, destination, self._totals)
         if isinstance(plan, Node):
             return UnitReader(NodeDraws(plan, self._step), run, finish, self._shares)
         assert isinstance(plan, StreamNode)

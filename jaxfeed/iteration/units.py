@@ -111,10 +111,11 @@ class UnitReader:
 
         One slow unit says little: it may have loaded a row group for many that follow.
         """
-        count = len(unit.deliveries)
+        count, pool = len(unit.deliveries), self._run.pool
+        pool.periods.items += count - 1
         self._item_bytes = unit.nbytes // count
         self._paces.append(max(unit.seconds, 1e-9) / count)
-        target = _REMOTE_TARGET_SECONDS if self._run.pool.is_remote else _TARGET_SECONDS
+        target = _REMOTE_TARGET_SECONDS if pool.is_remote else _TARGET_SECONDS
         timely = target / min(self._paces)
         most = min(_MOST_BYTES / max(self._item_bytes, 1), _MOST_ITEMS)
         if timely < self._size / 4 or timely >= self._size * 2 or most < self._size:

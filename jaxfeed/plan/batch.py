@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.plan import forming
+from jaxfeed.plan.gathering import Gatherer
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import INDEX_LIMIT, Request
@@ -90,6 +91,16 @@ class Batch(Unary):
         return int(self.grouping.tail(self.parent.length))
 
     @lazy
+    def _is_plain(self) -> bool:
+        plain = self.grouping.padding is None and self.grouping.remainder != "pad"
+        return plain and self.parent.has_lookups
+
+    def _gatherer(self) -> Gatherer:
+        size = self.grouping.size
+        count = min(self.length - (self._tail > 0), INDEX_LIMIT // size)  # with no tail to count
+        return Gatherer(size, int(count), lambda asked: self.parent.lookups(self.upstream(asked)))
+
+    @lazy
     def batch_axes(self) -> int:
         return self.parent.batch_axes + 1
 
@@ -118,6 +129,7 @@ class Batch(Unary):
             step=spread(request.step),
             columns=None,
             lengths=False,
+            borrows=False,
             reach=None if request.reach is None else request.reach * size,
         )
 
@@ -133,7 +145,11 @@ class Batch(Unary):
             return rows.select(index < self.parent.length)
         return rows
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
+        if self._is_plain and not request.shares:
+            gatherer = request.context.resource((Gatherer, self), self._gatherer)
+            if copied := gatherer.batches(request):
+                return request.answer(copied)
         sizes = np.full(len(request), self.grouping.size)
         if self._tail:
             last = request.index == self.length - 1
@@ -150,7 +166,7 @@ class Batch(Unary):
 
             return forming.Planned(former, self.parent, cuts, locate, self.name).read(request)
         rows = self.upstream(request)
-        found = self.parent.read(rows if self.grouping.padding is None else rows.as_input())
+        found = self.parent.read(rows.as_input().but(borrows=True) if former.pads else rows)
         return request.answer(forming.formed(former, self.parent, rows, found, cuts, self.name))
 
     def origin(self, request: Request) -> str:

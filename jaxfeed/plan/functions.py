@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -48,6 +49,15 @@ class Function:
     def __str__(self) -> str:
         inner = getattr(self.call, "func", self.call)  # looks inside functools.partial
         return f"{self.operation}({getattr(inner, '__name__', type(inner).__name__)})"
+
+    @property
+    def label(self) -> str:
+        """Tells lambdas apart, by where they were written."""
+        written = getattr(self.call, "__code__", None)
+        if written is None or written.co_name != "<lambda>":
+            return str(self)
+        place = f"{os.path.basename(written.co_filename)}:{written.co_firstlineno}"
+        return f"{self.operation}(lambda at {place})"
 
     def facts(self) -> dict[str, Any]:
         return {"structure": self.operation, "versions": self.version, "seeds": self.seed}

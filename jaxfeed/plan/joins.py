@@ -19,6 +19,7 @@ from jaxfeed.plan.request import INDEX_LIMIT, Request
 from jaxfeed.plan.stage import ENDLESS, NoRowsError, Stage
 from jaxfeed.rows import spec, tree
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Schema
 
 
@@ -74,7 +75,7 @@ class _Choice(_Join):
             for part, rows in groups(part_of)
         ]
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         return read_routes(self.routes(request), request)
 
 
@@ -185,9 +186,16 @@ class Zip(_Join):
     def routes(self, request: Request) -> list[Route]:
         return super().routes(self._within_pass(request))
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         reads = [part.read for part in self.parts]
         return read_zipped(self._owners, reads, self._within_pass(request))
+
+    @lazy
+    def has_lookups(self) -> bool:
+        return all(part.has_lookups for part in self.parts)
+
+    def lookups(self, request: Request) -> list[Lookup]:
+        return [found for part in self.parts for found in part.lookups(self._within_pass(request))]
 
     def facts(self, reach: int) -> dict[str, Any]:
         return {"structure": self.structure.paths()}

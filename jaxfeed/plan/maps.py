@@ -110,7 +110,7 @@ class Map(Unary):
         each_row(self, request, str(self.function), lambda row: collator.add(result_of(row)))
         return collator.columns()
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         if request.lengths:
             wanted = request.wanted(len(self.schema.fields))
             if all(map(self.knows_lengths, wanted)):
@@ -127,7 +127,7 @@ class Map(Unary):
 class MapBatches(Map):
     """Calls a function on each batch. Batches are large, so only shared results are copied."""
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         # Fields that the function passes through are then already where they are wanted.
         inputs = self.parent.read(request.as_input().but(allocate=request.allocate))
         result_of, schema = self.results(request, inputs), self.schema
@@ -275,7 +275,7 @@ class WithIndex(Unary):
         number = self.schema.columns_of(self.parent.schema)[column]
         return number is not None and self.parent.knows_lengths(number)
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         numbers = self.schema.columns_of(self.parent.schema)
         wanted = request.wanted(len(numbers))
         inherited = tuple(n for column in wanted if (n := numbers[column]) is not None)

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from jaxfeed.metering import spans
+from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.request import Context, Request
 from jaxfeed.plan.stage import Form, NoRowsError, Stage
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Shape, loosened
 
 T = TypeVar("T")
@@ -42,8 +45,21 @@ class Node(Stage):
         """Returns the requested items, of which there is at least one, as columns.
 
         Reading `a` and then `b` must equal reading `a + b`. The caller owns the answer: it shares
-        no memory with the source.
+        no memory with the source, unless the request `borrows`.
         """
+        return spans.timed(self.label, None if request.lengths else list, self.produce, request)
+
+    def produce(self, request: Request) -> list[Column]:
+        """Does the work of `read`, which times it."""
+        raise NotImplementedError
+
+    @lazy
+    def has_lookups(self) -> bool:
+        """Whether every field is only copied, out of one stored array."""
+        return False
+
+    def lookups(self, request: Request) -> list[Lookup]:
+        """Returns where each field of the requested rows is stored, if the node `has_lookups`."""
         raise NotImplementedError
 
     def compute(self, request: Request) -> list[Column]:
@@ -116,7 +132,7 @@ class Node(Stage):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Unary(Node):
-    """A node with one parent. Unless it overrides `read`, it only chooses the parent's items."""
+    """A node with one parent. Unless it overrides `produce`, it only chooses the parent's items."""
 
     parent: Node
 
@@ -131,8 +147,15 @@ class Unary(Node):
     def routes(self, request: Request) -> list[Route]:
         return [Route(self.parent, self.upstream(request))]
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         return self.parent.read(self.upstream(request))
+
+    @lazy
+    def has_lookups(self) -> bool:
+        return type(self).produce is Unary.produce and self.parent.has_lookups
+
+    def lookups(self, request: Request) -> list[Lookup]:
+        return self.parent.lookups(spans.timed(self.label, None, self.upstream, request))
 
     def forms(self, start: int, stop: int) -> list[Form]:
         return self.parent.forms(start, stop)

@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxfeed.errors import ClosedError
+from jaxfeed.metering import spans
 from jaxfeed.rows import columns
-from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.columns import Allocate, Column, Scattered
+from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
 from jaxfeed.shaping.share import Share
 
@@ -20,6 +22,7 @@ T = TypeVar("T")
 
 INDEX_LIMIT = 2**63
 SCATTERED = (1, 1)  # a request's `locality`, if the rows beside these will not be wanted soon
+_KEPT = ("truncated_rows", "filled_rows")  # the counters of rows that are not left out
 _MOST_RESOURCES = 16384  # a quarter of Linux's default limit on a process's mappings
 
 
@@ -100,6 +103,7 @@ class Report:
         """Adds `amount` to a counter for each entry of `steps`."""
         if len(steps):
             self.counted.append((name, steps, amount))
+            spans.note(dropped=len(steps) * amount * (name not in _KEPT))
 
     def absorb(self, other: Report) -> None:
         self.counted += other.counted
@@ -135,6 +139,7 @@ class Request:
         reach: Bounds the indices of a whole pass, if an endless node has been cut short.
         locality: `(block, window)`: rows are asked for by aligned blocks, so many rows' worth at a
             time. `None` means that they are asked for in order.
+        borrows: The caller only copies the rows, and at once, so they may be `Scattered`.
         given: The window that the indices refer to, when a stream runs a node over its rows.
     """
 
@@ -150,6 +155,7 @@ class Request:
     allocate: Allocate = np.empty
     reach: int | None = None
     locality: tuple[int, int] | None = None
+    borrows: bool = False
     given: Any = None
 
     @classmethod
@@ -186,7 +192,15 @@ class Request:
 
     def as_input(self) -> Request:
         """Returns the request for these rows whole, for a node that computes others from them."""
-        return self.but(columns=None, lengths=False, allocate=self.context.scratch)
+        return self.but(columns=None, lengths=False, borrows=False, allocate=self.context.scratch)
+
+    def taken(self, column: Column) -> Column:
+        """Returns what is asked for of a column that holds all of a source's rows."""
+        if self.lengths:
+            return columns.lengths(column, self.index)
+        if self.borrows and isinstance(column, Ragged) and Scattered.can_hold(column):
+            return Scattered(column, self.index)
+        return columns.take(column, self.index, self.allocate)
 
     def wanted(self, available: int) -> tuple[int, ...]:
         return tuple(range(available)) if self.columns is None else self.columns

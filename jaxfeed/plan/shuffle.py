@@ -43,11 +43,17 @@ class Shuffle(Unary):
         return randomness.key("shuffle", self.seed)
 
     def upstream(self, request: Request) -> Request:
-        index = self._from_span(request) if len(request) >= _FEWEST_FOR_SPAN else None
+        index = self._from_span(request) if _FEWEST_FOR_SPAN <= len(request) < _SPAN // 2 else None
         if index is None:
-            keys = randomness.fold_epochs(self._key, request.order_epoch)
-            index = self._permute(request.index, keys)
+            index = self._permuted(request.index, request.order_epoch)
         return request.but(index=index, reach=None, locality=self._locality())
+
+    def _permuted(self, index: Array, epochs: Array) -> Array:
+        """Rows that share a key are permuted far faster, so a run across an epoch's end is cut."""
+        if len(index) > _ROWS_A_KEY and len(ends := np.flatnonzero(epochs[1:] != epochs[:-1])) == 1:
+            halves = slice(ends[0] + 1), slice(ends[0] + 1, None)
+            return np.concatenate([self._permuted(index[half], epochs[half]) for half in halves])
+        return self._permute(index, randomness.fold_epochs(self._key, epochs))
 
     def _locality(self) -> tuple[int, int]:
         return SCATTERED

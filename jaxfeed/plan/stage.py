@@ -47,6 +47,11 @@ class Stage:
         return ()
 
     @lazy
+    def label(self) -> str:
+        """What statistics call the stage. Stages with one label are counted together."""
+        return str(getattr(getattr(self, "function", None), "label", self.name))
+
+    @lazy
     def length(self) -> Any:
         """The number of items, `ENDLESS`, or for a stream `None` if it is unknown."""
         return self.find_length()

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from jaxfeed.errors import ClosedError
-from jaxfeed.execution import executors, lifetime
+from jaxfeed.execution import cores, lifetime
 from jaxfeed.execution.executors import Executor
 from jaxfeed.execution.run import Run
 from jaxfeed.plan.request import Context, Report
@@ -51,7 +51,7 @@ class Service:
         )
         samples = "".join(part.sample for part in self._parts)
         self._identity = hashlib.blake2b((text + samples).encode(), digest_size=8).hexdigest()
-        self.concurrency = executors.usable_cores() if executor.n is None else max(executor.n, 1)
+        self.concurrency = cores.usable() if executor.n is None else max(executor.n, 1)
         described = messages.Description(
             identity=self._identity, plan=text, concurrency=self.concurrency
         )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from jaxfeed.errors import WorkerError
+from jaxfeed.metering import advice, spans
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Context, Request
@@ -70,9 +71,15 @@ class _Remote(Described):
         read = functools.partial(_read, specs, rows, len(request), request.allocate)
         size = (self.number, tuple(asked), request.lengths), len(request)
         place = None if home is None else repr((self.number, home)).encode()
-        header, found, address = self.fetch(
-            request.context, message.SerializeToString(), read, what, size, place
-        )
+
+        def fetch() -> Answer:
+            answer = self.fetch(
+                request.context, message.SerializeToString(), read, what, size, place
+            )
+            spans.note(label=advice.WORKER + answer.address)
+            return answer
+
+        header, found, address = spans.timed(self.label, lambda answer: answer.found, fetch)
         if header.HasField("failure"):
             if header.failure.HasField("place"):
                 request.report.failed_step = int(request.step[header.failure.place])
@@ -125,7 +132,7 @@ def _read(
 class RemoteItems(_Remote, Node):
     """A random-access part."""
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         # Hosts that want rows of batches which are computed whole should ask the same worker.
         is_cut = request.shares is not None and not self.told["can_share"]
         home = int(request.index[0]) // len(request) if is_cut else None
@@ -149,7 +156,7 @@ class _Positions(Described, Node):
     def batch_axes(self) -> int:
         return 0
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         return [request.index.copy()]
 
     def origin(self, request: Request) -> str:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxfeed.rows import ragged
+from jaxfeed.rows import ragged, streaming
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Field, Spec
 
@@ -22,8 +22,43 @@ FEWEST_RUNS_TO_COMPILE = 32  # so that looking at a few rows does not load Numba
 _CACHED_BYTES = 1 << 20  # rows on their way to a cast pass through a buffer that stays in cache
 
 
+class Scattered(Ragged):
+    """Rows of a stored column, left where they lie. Asking for `values` gathers them."""
+
+    __slots__ = ("source", "starts")
+
+    def __init__(self, stored: Ragged, index: Array) -> None:
+        self.source, self.starts = stored.values, stored.offsets[index]
+        self.offsets = ragged.offsets_of(stored.offsets[1:][index] - self.starts)
+
+    @staticmethod
+    def can_hold(stored: Ragged) -> bool:
+        return stored.dtype.isnative and stored.dtype.kind not in "OUST"
+
+    def gathered(self, allocate: Allocate) -> Array:
+        shape = (int(self.offsets[-1]), *self.source.shape[1:])
+        values = allocate(shape, _held_as(self.source.dtype))
+        copy_runs(self.source, self.starts, values, self.offsets[:-1], self.lengths)
+        return values
+
+    def __getattr__(self, name: str) -> Array:
+        if name != "values":
+            raise AttributeError(name)
+        self.values = self.gathered(np.empty)
+        return self.values
+
+
+def runs(column: Ragged) -> tuple[Array, Array]:
+    """Returns an array that holds the rows, and where each starts in it."""
+    if isinstance(column, Scattered):
+        return column.source, column.starts
+    return column.values, column.offsets[:-1]
+
+
 def gather(source: Array, index: Array, out: Array) -> Array:
     """Copies rows of `source` into `out`, casting if need be. The indices must be in range."""
+    if streaming.suits(source, out):
+        return streaming.gather(source, index, out)
     # On any other layout, `take` copies the whole source first.
     plain = source.flags.c_contiguous and source.flags.aligned
     if plain and source.dtype == out.dtype:
@@ -42,13 +77,8 @@ def take(column: Column, index: Array, allocate: Allocate = np.empty) -> Column:
     if isinstance(column, list):
         return [column[row].copy() for row in index.tolist()]
     if isinstance(column, Ragged):
-        starts = column.offsets[index]
-        sizes = column.offsets[index + 1] - starts
-        offsets = ragged.offsets_of(sizes)
-        shape = (int(offsets[-1]), *column.values.shape[1:])
-        values = allocate(shape, _held_as(column.dtype))
-        copy_runs(column.values, starts, values, offsets[:-1], sizes)
-        return ragged.unchecked(values, offsets)
+        rows = Scattered(column, index)
+        return ragged.unchecked(rows.gathered(allocate), rows.offsets)
     return gather(column, index, allocate((len(index), *column.shape[1:]), _held_as(column.dtype)))
 
 
@@ -100,8 +130,7 @@ def read(
 
 def copy_runs(source: Array, starts: Array, out: Array, places: Array, sizes: Array) -> None:
     """Copies `sizes[i]` entries of axis 0 from `starts[i]` to `places[i]`. All must be in range."""
-    raw = source.dtype == out.dtype and not out.dtype.hasobject and source.flags.c_contiguous
-    if raw and len(sizes) >= FEWEST_RUNS_TO_COMPILE:
+    if _is_for_kernel(source, out, sizes):
         from jaxfeed.rows import kernels
 
         assert out.flags.c_contiguous and source.shape[1:] == out.shape[1:]
@@ -110,6 +139,26 @@ def copy_runs(source: Array, starts: Array, out: Array, places: Array, sizes: Ar
         return
     for start, place, size in zip(starts.tolist(), places.tolist(), sizes.tolist(), strict=True):
         out[place : place + size] = source[start : start + size]
+
+
+def pad_runs(
+    source: Array, starts: Array, out: Array, places: Array, sizes: Array, fill: Any
+) -> None:
+    """As `copy_runs`, with `places` rising from 0. The rest of `out` is set to `fill`."""
+    if _is_for_kernel(source, out, sizes) and not any(np.array(fill, out.dtype).tobytes()):
+        from jaxfeed.rows import kernels
+
+        assert out.flags.c_contiguous and source.shape[1:] == out.shape[1:]
+        to, width = out.ctypes.data, out[:1].nbytes
+        kernels.pad_runs(source.ctypes.data, starts, to, places, sizes, width, len(out))
+    else:
+        out.fill(fill)
+        copy_runs(source, starts, out, places, sizes)
+
+
+def _is_for_kernel(source: Array, out: Array, sizes: Array) -> bool:
+    raw = source.dtype == out.dtype and not out.dtype.hasobject and source.flags.c_contiguous
+    return raw and len(sizes) >= FEWEST_RUNS_TO_COMPILE
 
 
 def cut(column: Column, start: int, stop: int) -> Column:
@@ -212,13 +261,15 @@ def shapes(column: Column, rank: int) -> Array:
         return np.array([row.shape for row in column], np.int64).reshape(len(column), rank)
     found = np.empty((len(column), rank), np.int64)
     if isinstance(column, Ragged):
-        found[:, 0], found[:, 1:] = column.lengths, column.values.shape[1:]
+        found[:, 0], found[:, 1:] = column.lengths, runs(column)[0].shape[1:]
     else:
         found[:] = column.shape[1:]
     return found
 
 
 def row_shape(column: Column, row: int) -> tuple[int, ...]:
+    if isinstance(column, Ragged):
+        return int(column.offsets[row + 1] - column.offsets[row]), *runs(column)[0].shape[1:]
     return tuple(column.shape[1:] if isinstance(column, np.ndarray) else column[row].shape)
 
 
@@ -275,6 +326,11 @@ def buffers(found: Sequence[Column]) -> Iterator[Array]:
 
 def nbytes(found: Sequence[Column]) -> int:
     """Returns about how much memory some columns hold."""
-    return sum(
-        a.nbytes + (sum(map(len, a.flat)) if a.dtype.kind == "O" else 0) for a in buffers(found)
-    )
+    total = 0
+    for column in found:
+        if isinstance(column, Scattered):
+            total += int(column.offsets[-1]) * column.source[:1].nbytes
+            continue
+        for array in buffers([column]):
+            total += array.nbytes + (sum(map(len, array.flat)) if array.dtype.kind == "O" else 0)
+    return total

@@ -3,14 +3,16 @@
 Nothing here checks bounds: callers compute every offset from the arrays that they pass.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba.core import caching
+from numba.core.runtime.nrt import rtsys
 
+from jaxfeed.rows import intrinsics
 from jaxfeed.rows.spec import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,22 +22,35 @@ _MOST_OPEN_ROWS = 256
 _GROUP = 16  # rows that the search passes over at once if none has room
 
 
+class _Cache(caching.FunctionCache):
+    """Loads machine code without first importing all that Numba needs to compile.
+
+    That saves half a second and 60 MB in every process. Compiling imports the rest by itself.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        rtsys.initialize(target_context)
+        return super().load_overload(sig, _Refreshed(target_context))  # type: ignore[no-untyped-call]
+
+
+class _Refreshed:
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def refresh(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
 def compiled(function: F) -> F:
-    try:
-        return cast(F, numba.njit(nogil=True, cache=True)(function))
-    except RuntimeError:  # there is nowhere to write a cache
-        return cast(F, numba.njit(nogil=True)(function))
-
-
-def _memcpy_definition(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        to, start = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
-        cgutils.raw_memcpy(builder, to, start, values[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), emit
-
-
-_memcpy: Any = intrinsic(_memcpy_definition)
+    kernel: Any = numba.njit(nogil=True)(function)
+    with contextlib.suppress(RuntimeError):  # there is nowhere to write a cache
+        kernel.enable_caching()
+        if type(getattr(kernel, "_cache", None)) is caching.FunctionCache:
+            kernel._cache = _Cache(function)  # type: ignore[no-untyped-call]
+    return cast(F, kernel)
 
 
 @compiled
@@ -44,7 +59,44 @@ def copy_runs(
 ) -> None:
     """Copies runs of `width`-byte entries between two addresses, so it serves any dtype."""
     for run in range(len(sizes)):
-        _memcpy(target + places[run] * width, source + starts[run] * width, sizes[run] * width)
+        intrinsics.memcpy(
+            target + places[run] * width, source + starts[run] * width, sizes[run] * width
+        )
+
+
+@compiled
+def pad_runs(
+    source: int, starts: Array, target: int, places: Array, sizes: Array, width: int, entries: int
+) -> None:
+    """As `copy_runs`, for rising places. What lies between them, up to `entries`, is zeroed."""
+    done = 0
+    for run in range(len(sizes)):
+        intrinsics.zero(target + done * width, (places[run] - done) * width)
+        intrinsics.memcpy(
+            target + places[run] * width, source + starts[run] * width, sizes[run] * width
+        )
+        done = places[run] + sizes[run]
+    intrinsics.zero(target + done * width, (entries - done) * width)
+
+
+@compiled
+def stream_rows(
+    index: Array, source: int, stride: int, target: int, width: int, widens: bool
+) -> None:
+    """Fills consecutive rows of `width` bytes, at least 64, from `source + index * stride`."""
+    shift = 1 if widens else 0
+    for row in range(len(index)):
+        start, to = source + index[row] * stride, target + row * width
+        following = source + index[min(row + 1, len(index) - 1)] * stride
+        head, last = -to % 64, width - 64
+        if head:  # the ends overlap the aligned lines between them
+            intrinsics.copy_line(to, start, widens, False)
+        for at in range(head, last + 1, 64):
+            intrinsics.prefetch(following + (at >> shift))
+            intrinsics.copy_line(to + at, start + (at >> shift), widens, True)
+        if (to + width) % 64:
+            intrinsics.copy_line(to + last, start + (last >> shift), widens, False)
+    intrinsics.fence()
 
 
 @compiled

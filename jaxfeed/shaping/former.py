@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfeed.errors import SpecError
+from jaxfeed.metering import spans
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.ragged import Ragged
@@ -310,7 +311,6 @@ def _padded(
     wholes = [(h, *t) for h, t in zip(cuts.heights.tolist(), targets.tolist(), strict=True)]
     edges = ragged.offsets_of(cuts.heights * targets.prod(axis=1)).tolist()
     out = allocate((edges[-1],), rule.field.spec.storage)
-    out.fill(rule.fill)
     alike = len(set(wholes)) == 1
     batches: Any = (
         out.reshape(len(wholes), *wholes[0])
@@ -318,9 +318,15 @@ def _padded(
         else [out[a:b].reshape(s) for a, b, s in zip(edges, edges[1:], wholes, strict=False)]
     )
     flat = None if isinstance(column, list) else columns.as_ragged(column)
-    if out.size and flat is not None and (targets[:, 1:] == flat.values.shape[1:]).all():
-        _fill_runs(flat, targets[:, 0], cuts, out.reshape(-1, *flat.values.shape[1:]))
+    if spans.is_metered():
+        limits = np.repeat(targets, cuts.sizes, axis=0)
+        real = np.minimum(cuts.ordered(shapes), limits).prod(axis=1).sum()
+        spans.note(slots=out.size, real_slots=int(real))
+    rest = None if flat is None else columns.runs(flat)[0].shape[1:]
+    if out.size and flat is not None and (targets[:, 1:] == rest).all():
+        _fill_runs(flat, targets[:, 0], cuts, out.reshape(-1, *(rest or ())), rule.fill)
     elif out.size:
+        out.fill(rule.fill)
         rows = iter(cuts.ordered(np.arange(len(column))).tolist())
         for batch, size in zip(batches, cuts.sizes.tolist(), strict=True):
             for slot in batch[:size]:
@@ -331,7 +337,8 @@ def _padded(
     return result
 
 
-def _fill_runs(rows: Ragged, widths: Array, cuts: Cuts, out: Array) -> None:
+def _fill_runs(rows: Ragged, widths: Array, cuts: Cuts, out: Array, fill: Any) -> None:
     places = cuts.places(ragged.offsets_of(cuts.heights * widths)[:-1], widths)
     sizes = np.minimum(cuts.ordered(rows.lengths), np.repeat(widths, cuts.sizes))
-    columns.copy_runs(rows.values, cuts.ordered(rows.offsets[:-1]), out, places, sizes)
+    source, starts = columns.runs(rows)
+    columns.pad_runs(source, cuts.ordered(starts), out, places, sizes, fill)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
+from jaxfeed.metering import spans
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.ragged import Ragged
@@ -191,17 +192,19 @@ class Packer:
     ) -> dict[Any, Column]:
         from jaxfeed.rows import kernels
 
-        length, rest = self.capacity[number], column.values.shape[1:]
-        values = allocate((rows * length, *rest), column.dtype)
+        source, starts = columns.runs(column)
+        length, rest = self.capacity[number], source.shape[1:]
+        values = allocate((rows * length, *rest), source.dtype)
         segments, positions = (allocate((rows * length,), _INT32) for _ in range(2))
         places = pieces.row * length + pieces.offset[:, number]
         sizes = pieces.size[:, number].copy()
-        starts = column.offsets[pieces.example] + pieces.skipped[:, number]
-        columns.copy_runs(column.values, starts, values, places, sizes)
+        starts = starts[pieces.example] + pieces.skipped[:, number]
+        columns.copy_runs(source, starts, values, places, sizes)
         kernels.number_runs(places, sizes, pieces.segment, segments, positions)
 
         used = np.bincount(pieces.row, sizes, rows).astype(np.int64)
         gaps = ragged.offsets_of(length - used)
+        spans.note(slots=rows * length, real_slots=rows * length - int(gaps[-1]))
         spare = np.repeat(np.arange(rows) * length + used - gaps[:-1], length - used)
         spare += np.arange(gaps[-1])
         values[spare], segments[spare], positions[spare] = self._fills[number], 0, 0

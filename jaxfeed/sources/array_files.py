@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
 import tokenize
 from collections.abc import Callable
@@ -15,8 +16,9 @@ from jaxfeed.errors import DataError, SpecError
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node, groups
 from jaxfeed.plan.request import Context, Request
-from jaxfeed.rows import columns
+from jaxfeed.rows import columns, streaming
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Schema, Spec, loosened
 from jaxfeed.sources import sample
 from jaxfeed.storage import files, mapping, parallel, records, stores
@@ -58,7 +60,12 @@ class ArrayFiles(Node):
     name = "array files"
     shards: tuple[Shard, ...]
     spec: Spec
+    reader: str
     unused_tokens: int = 0
+
+    @lazy
+    def label(self) -> str:
+        return self.reader
 
     @lazy
     def _records(self) -> records.Records:
@@ -67,6 +74,10 @@ class ArrayFiles(Node):
     @lazy
     def _is_remote(self) -> bool:
         return any(shard.data.store is not None for shard in self.shards)
+
+    @lazy
+    def _are_alike(self) -> bool:
+        return {(s.dtype, s.order) for s in self.shards} == {(self.shards[0].dtype, "C")}
 
     def find_length(self) -> int:
         return int(self._records.starts[-1])
@@ -77,7 +88,7 @@ class ArrayFiles(Node):
     def _locate(self, index: Array) -> tuple[Array, Array]:
         return records.locate(self._records.starts, index)
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         if self._is_remote and not request.lengths:
             return [self._download(request)]
         if len(self.shards) == 1 and not request.lengths:
@@ -94,6 +105,14 @@ class ArrayFiles(Node):
             for number, where in zip(numbers, places, strict=True)
         ]
         return [columns.scatter(parts, places, request.allocate)]
+
+    @lazy
+    def has_lookups(self) -> bool:
+        return len(self.shards) == 1 and not self._is_remote
+
+    def lookups(self, request: Request) -> list[Lookup]:
+        stored = functools.partial(self.shards[0].rows, request.context)
+        return [Lookup(self.label, stored, request.index, self.spec.storage)]
 
     def _download(self, request: Request) -> Column:
         found = self._records.fetch(request).joined(request.context.scratch)
@@ -112,6 +131,14 @@ class ArrayFiles(Node):
 
     def _gather(self, shard_of: Array, index: Array, request: Request) -> Array:
         out = self._output(request)
+        if self._are_alike and streaming.suits(
+            like := self.shards[shard_of[0]].rows(request.context), out
+        ):
+            used = np.unique(shard_of).tolist()
+            mapped = [self.shards[number].rows(request.context) for number in used]
+            starts = np.zeros(len(self.shards), np.int64)
+            starts[used] = [rows.ctypes.data for rows in mapped]
+            return streaming.gather(like, starts[shard_of] + index * like[:1].nbytes, out, True)
         for number, where in groups(shard_of):
             rows = self.shards[number].rows(request.context)
             if where[-1] - where[0] == len(where) - 1:
@@ -161,7 +188,9 @@ def tokens(found: list[File], dtype: Any, length: int, astype: Any) -> ArrayFile
                 f"of length={length}. If it was not cut short, lower length or leave the file out."
             )
     shards = (dataclasses.replace(run, shape=(run.shape[0] // length, length)) for run in runs)
-    return ArrayFiles(tuple(shards), spec, sum(run.shape[0] % length for run in runs))
+    return ArrayFiles(
+        tuple(shards), spec, "read_tokens", sum(run.shape[0] % length for run in runs)
+    )
 
 
 def _each(describe: Callable[[File], Shard], found: list[File], reader: str) -> list[Shard]:
@@ -207,7 +236,7 @@ def npy(found: list[File]) -> ArrayFiles:
                 f"holds {first.dtype}. Read them apart, cast one with map, and concatenate."
             )
         spec = Spec(loosened(spec.shape, shard.shape[1:]), spec.dtype)
-    return ArrayFiles(tuple(shards), spec)
+    return ArrayFiles(tuple(shards), spec, "read_npy")
 
 
 def _is_npy(file: File) -> bool:

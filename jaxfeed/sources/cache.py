@@ -79,11 +79,11 @@ class StoredColumn:
             if request.lengths:
                 return shapes[:, 0]
             found = list(map(np.reshape, columns.take(found, index), shapes))
-        elif request.lengths:
-            return columns.lengths(found, index)
         else:
-            found = columns.take(found, index, request.allocate)
-        return self._with_text(found, context) if self.spec.is_text else found
+            found = request.taken(found)
+        return (
+            self._with_text(found, context) if self.spec.is_text and not request.lengths else found
+        )
 
     def _with_text(self, spans: Column, context: Context) -> Column:
         text = self._mapped("text", np.dtype(np.uint8), context)
@@ -146,7 +146,7 @@ class Cached(Node):
     def find_schema(self) -> Schema:
         return self.described
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         return [self.stored[number].read(request) for number in request.wanted(len(self.stored))]
 
     def knows_lengths(self, column: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from jaxfeed.errors import SpecError
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node, each_row
 from jaxfeed.plan.request import INDEX_LIMIT, Request
-from jaxfeed.rows import collate, columns, leaves, tree
+from jaxfeed.rows import collate, leaves, tree
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.sources import sample
 
@@ -40,7 +42,7 @@ class Range(_InMemory):
     def find_schema(self) -> Schema:
         return Schema.of(Spec((), np.int64))
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         return request.answer([request.index.copy()])
 
     def facts(self, reach: int) -> dict[str, Any]:
@@ -74,9 +76,21 @@ class Arrays(_InMemory):
     def find_schema(self) -> Schema:
         return self.described
 
-    def read(self, request: Request) -> list[Column]:
-        wishes = request.columns, request.lengths, request.allocate
-        return columns.read(self.stored, request.index, *wishes)
+    def produce(self, request: Request) -> list[Column]:
+        return [request.taken(self.stored[number]) for number in request.wanted(len(self.stored))]
+
+    @lazy
+    def has_lookups(self) -> bool:
+        return all(isinstance(column, np.ndarray) for column in self.stored)
+
+    def lookups(self, request: Request) -> list[Lookup]:
+        pairs = enumerate(zip(self.stored, self.schema.fields, strict=True))
+        return [
+            Lookup(
+                self.label, functools.partial(np.asarray, c), request.index, f.spec.storage, not n
+            )
+            for n, (c, f) in pairs
+        ]
 
     def knows_lengths(self, column: int) -> bool:
         return True
@@ -117,7 +131,7 @@ class Indexable(_InMemory):
     def find_schema(self) -> Schema:
         return self.declared or collate.infer(self.probes(self._first_row, self.name))
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         collator = collate.Collator(self.schema, len(request), request.allocate)
         source, index = self.source, request.index.tolist()
         if self._reads_batches:

@@ -84,11 +84,12 @@ class Fusable(Protocol):
     is_row_wise: bool
     is_cheap: bool
     calls_function: bool
+    borrows: bool
 
     @property
     def needs_values(self) -> bool: ...
 
-    def apply(self, request: Request, window: Window) -> Output: ...
+    def run(self, request: Request, window: Window) -> Output: ...
 
 
 class Computed(NamedTuple):
@@ -187,7 +188,8 @@ class Chain:
                 found = Deferred.rows_of(self.base, source)
             else:
                 allocate = final if writer < 0 else context.scratch
-                found = Table(self.base.read(source.but(allocate=allocate)))
+                borrows = writer >= 0 and self.stages[0].borrows
+                found = Table(self.base.read(source.but(allocate=allocate, borrows=borrows)))
         describe, identities = functools.partial(describe_row, self.base, source), source.index
         for place, stage in enumerate(self.stages):
             if len(origins) == 0:
@@ -202,9 +204,9 @@ class Chain:
                 window.items = Table(found.read(request.as_input()))
             if within.defers and stage.calls_function and stage.needs_values:
                 what = functools.partial(describe, int(origins[0]))
-                found, sources, named = context.call(what, stage.apply, request, window)
+                found, sources, named = context.call(what, stage.run, request, window)
             else:
-                found, sources, named = stage.apply(request, window)
+                found, sources, named = stage.run(request, window)
             if named is not None:
                 identities, origins = named, origins[sources]
             elif sources is not None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from jaxfeed.errors import DataError
+from jaxfeed.metering import spans
+from jaxfeed.metering.totals import Sampler
 from jaxfeed.plan import code
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.request import Context
@@ -19,7 +22,7 @@ from jaxfeed.rows import collate
 from jaxfeed.rows.spec import Schema
 from jaxfeed.streams.cursor import Cursor, Pass, StreamNode
 from jaxfeed.streams.stage import DEFAULT_WINDOW
-from jaxfeed.streams.tables import Table
+from jaxfeed.streams.tables import Table, values
 
 
 class Tap(Protocol):
@@ -76,12 +79,17 @@ class _LiveCursor(Cursor):
         self._started = node.started(keep=within.sampling)
         self._context, self._sampling = within.run.context, within.sampling
         self._table, self._offset, self._seen = Table([]), 0, 0
+        self._pull = functools.partial(
+            Sampler(within.run.totals).call, spans.timed, node.label, values
+        )
 
     def ready(self, wanted: int) -> int:
         tables = self._started.tables
         if self._offset == len(self._table):
             if self._seen == len(tables):
-                table = self._started.tap.pull(min(wanted, DEFAULT_WINDOW), self._context)
+                table = self._pull(
+                    self._started.tap.pull, min(wanted, DEFAULT_WINDOW), self._context
+                )
                 if not len(table):
                     return 0
                 tables.append(table)

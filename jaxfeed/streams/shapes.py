@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.metering import spans
 from jaxfeed.plan import batch, forming, measuring, randomness
 from jaxfeed.plan.batch import Grouping
 from jaxfeed.plan.lazy import lazy
@@ -25,10 +26,16 @@ from jaxfeed.shaping.packing import Layout, Packer
 from jaxfeed.streams import transforms
 from jaxfeed.streams.chain import Output, Window
 from jaxfeed.streams.stage import WindowStage
-from jaxfeed.streams.tables import Deferred, Table
+from jaxfeed.streams.tables import Deferred, Read, Table
 from jaxfeed.streams.windows import FREE_WINDOW
 
 _NOTHING = Output(Table([]), np.empty(0, np.int64))
+
+
+def _timed(stage: WindowStage, read: Read) -> Read:
+    return lambda request: spans.timed(
+        stage.label, None if request.lengths else list, read, request
+    )
 
 
 def _measured(
@@ -106,7 +113,7 @@ class _Batching(WindowStage):
             own = Cuts(cuts.sizes[chosen], cuts.heights[chosen], None, widths)
             return forming.Planned(self.former, self.inlet, own, locate, self.name).read(request)
 
-        return Deferred.of(read, len(cuts.sizes), window.items)
+        return Deferred.of(_timed(self, read), len(cuts.sizes), window.items)
 
     def _remainder(self, request: Request, window: Window) -> str:
         """Returns the fate of the rows past the last whole batch, counting those that are lost."""
@@ -164,7 +171,7 @@ class Bucket(_Batching):
     seed: int
     window: int
 
-    is_row_wise = False
+    is_row_wise, borrows = False, True
 
     @property
     def window_rows(self) -> int:
@@ -227,7 +234,7 @@ class Pack(WindowStage):
     overlong: str
     window: int
 
-    repeats_rows = True
+    repeats_rows = borrows = True
     is_row_wise = False
 
     @property
@@ -256,7 +263,9 @@ class Pack(WindowStage):
             layout, left_out = packer.plan(np.stack(sizes, axis=1))
             packed = (
                 Deferred.of(
-                    functools.partial(self._read, request, layout), layout.rows, window.items
+                    _timed(self, functools.partial(self._read, request, layout)),
+                    layout.rows,
+                    window.items,
                 )
                 if window.defers
                 else Table(packer.write(window.columns, layout, request.allocate))

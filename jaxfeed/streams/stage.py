@@ -12,6 +12,7 @@ import numpy as np
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
+from jaxfeed.metering import spans
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Context, Request
@@ -25,6 +26,10 @@ from jaxfeed.streams.tables import Items, Table
 from jaxfeed.streams.windows import WindowCursor
 
 DEFAULT_WINDOW = 4096  # it decides the output of shuffle and pack: never change it
+
+
+def _made(output: Output) -> list[Column]:
+    return output.items.columns if isinstance(output.items, Table) else []
 
 
 def open_cursor(stage: Stage, within: Pass, position: Any) -> Cursor:
@@ -45,12 +50,13 @@ class WindowStage(StreamNode):
         needs_whole_windows: Every window but the last must bring exactly `window_rows` rows.
         is_cheap: It only makes views, so it is not worth a thread.
         calls_function: It runs a user's code.
+        borrows: It copies its input at once, which may therefore be a `Request`'s borrowed rows.
     """
 
     parent: Stage
 
     one_to_one = repeats_rows = needs_whole_windows = is_cheap = False
-    calls_function = False
+    calls_function = borrows = False
     is_row_wise = is_portable = True
 
     @property
@@ -73,6 +79,9 @@ class WindowStage(StreamNode):
     def apply(self, request: Request, window: Window) -> Output:
         """Computes the output. `request` asks `self.inlet` for all of the window's rows."""
         raise NotImplementedError
+
+    def run(self, request: Request, window: Window) -> Output:
+        return spans.timed(self.label, _made, self.apply, request, window)
 
     @lazy
     def inlet(self) -> Inlet:
@@ -122,6 +131,7 @@ class Inlet(Node):
         return self.source.forms(start, stop)
 
     def read(self, request: Request) -> list[Column]:
+        """Its time is that of the stage which asks."""
         window: Window = request.given
         if request.index is window.everything and isinstance(window.items, Table):
             return request.answer(window.columns)

@@ -64,6 +64,10 @@ class Map(WindowStage):
     def knows_lengths(self, column: int) -> bool:
         return self._node.knows_lengths(column)
 
+    def run(self, request: Request, window: Window) -> Output:
+        """The node times itself, whenever it is read."""
+        return (super().run if self.needs_values else self.apply)(request, window)
+
     def apply(self, request: Request, window: Window) -> Output:
         if window.defers:
             return Output(

@@ -1,0 +1,169 @@
+"""Adds up the spans of an iterator's jobs, and decides which jobs are worth timing in detail."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jaxfeed.metering import spans
+from jaxfeed.metering.spans import Meter, Span
+
+T = TypeVar("T")
+
+_SECONDS_A_SPAN = 1.5e-3  # of work between samples: some 200 times what a span costs
+_ALWAYS_METERED = 32  # of the first jobs, so that the figures of a short run are exact
+_WORTH_A_FILE = 4e-3  # seconds; a shorter job does not ask how long it waited for a core
+
+
+@dataclasses.dataclass
+class StageTotal:
+    """One stage's sums.
+
+    Attributes:
+        elapsed: Its seconds, divided among the jobs that ran at the same time.
+        is_pooled: It runs on the executor, not on the one thread that reads in order.
+    """
+
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    rows: int = 0
+    nbytes: int = 0
+    slots: int = 0
+    real_slots: int = 0
+    dropped: int = 0
+    elapsed: float = 0.0
+    is_pooled: bool = False
+
+    def add(self, span: Span, weight: int, together: int) -> None:
+        self.seconds += weight * span.seconds
+        self.cpu_seconds += weight * span.cpu_seconds
+        self.rows += weight * span.rows
+        self.nbytes += weight * span.nbytes
+        self.slots += weight * span.slots
+        self.real_slots += weight * span.real_slots
+        self.dropped += weight * span.dropped
+        self.elapsed += weight * span.seconds / max(together, 1)
+        self.is_pooled |= together > 0
+
+    def public(self) -> dict[str, Any]:
+        return {
+            "seconds": max(self.seconds, 0.0),
+            "cpu_seconds": max(self.cpu_seconds, 0.0),
+            "rows": self.rows,
+            "bytes": self.nbytes,
+            "padding": 1 - self.real_slots / self.slots if self.slots else 0.0,
+            "dropped": self.dropped,
+        }
+
+
+class Totals:
+    """All that an iterator has measured. It outlives the iterator's runs.
+
+    A thread is active while it runs or waits for a core, and not while it waits for the GIL or I/O.
+
+    Attributes:
+        busy: The seconds that the executor's jobs have taken.
+        active: The part of those for which their threads were active.
+        by_company: Those two sums for metered jobs, by how many jobs ran at the same time.
+        timeline: If set, every job is metered and its spans are kept here.
+        threads: How many threads or processes the executor now uses.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._stages: dict[str, StageTotal] = collections.defaultdict(StageTotal)
+        self.running: set[int] = set()
+        self.busy = self.active = 0.0
+        self.by_company: dict[int, tuple[float, float]] = {}
+        self.timeline: list[Span] | None = None
+        self.threads = 0
+
+    def stages(self) -> dict[str, StageTotal]:
+        """Returns a copy of each stage's sums, sources first."""
+        with self._lock:
+            return {label: dataclasses.replace(total) for label, total in self._stages.items()}
+
+    def forget(self) -> None:
+        """Starts the stages' sums afresh."""
+        with self._lock:
+            self._stages.clear()
+            self.by_company = {}
+
+    def add(self, meter: Meter, weight: int, together: int) -> None:
+        with self._lock:
+            for span in meter.spans:
+                self._stages[span.label].add(span, weight, together)
+            if self.timeline is not None:
+                self.timeline += meter.spans
+
+
+class Sampler:
+    """Meters as many of a series of like calls as it can for under 1% of their time.
+
+    A metered call stands for those that were passed over since the last.
+    """
+
+    def __init__(self, totals: Totals) -> None:
+        self._totals = totals
+        self._calls = self._passed = 0
+        self._seconds = self._due = 0.0  # that a call takes, and that pays for metering one
+
+    def job(self, job: Callable[[], T]) -> Callable[[], T]:
+        """Returns a job for the executor that measures itself."""
+        return functools.partial(self._pooled, job, self._weight(), self._calls == 1)
+
+    def call(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Does work that is not the executor's."""
+        if not (weight := self._weight()):
+            return work(*arguments)
+        meter, began = Meter(), time.perf_counter()
+        try:
+            return meter.run(work, *arguments)
+        finally:
+            self._seconds = time.perf_counter() - began
+            self._add(meter, weight, 0)
+
+    def _weight(self) -> int:
+        self._calls += 1
+        self._passed += 1
+        if (
+            self._passed * self._seconds < self._due
+            and self._calls > _ALWAYS_METERED
+            and self._totals.timeline is None
+            and not spans.profiler()
+        ):
+            return 0
+        weight, self._passed = self._passed, 0
+        return weight
+
+    def _add(self, meter: Meter, weight: int, together: int) -> None:
+        self._due = _SECONDS_A_SPAN * (len(meter.spans) + 1)
+        self._totals.add(meter, weight, together)
+
+    def _pooled(self, job: Callable[[], T], weight: int, is_first: bool) -> T:
+        totals, thread = self._totals, threading.get_ident()
+        meter, is_long = Meter() if weight else None, self._seconds >= _WORTH_A_FILE
+        totals.running.add(thread)
+        queued, together = spans.queued_seconds() if is_long else 0, len(totals.running)
+        began, active = time.perf_counter(), time.thread_time()
+        try:
+            return meter.run(job) if meter else job()
+        finally:
+            seconds, active = time.perf_counter() - began, time.thread_time() - active
+            active += spans.queued_seconds() - queued if is_long else 0
+            together = max(together, len(totals.running))
+            totals.running.discard(thread)
+            self._seconds = seconds
+            totals.busy += seconds  # a race may lose a job; these only steer
+            totals.active += active
+            if meter:
+                self._add(meter, weight, together)
+            if meter and not is_first:  # which pays for imports
+                busy, before = totals.by_company.get(together, (0, 0))
+                active += meter.active_elsewhere
+                totals.by_company[together] = busy + weight * seconds, before + weight * active
