@@ -4,7 +4,11 @@ import importlib
 import os
 import sys
 
-_COMMANDS = {"worker": "Serves a config's batches to trainers, over gRPC."}
+_COMMANDS = {
+    "inspect": "Shows a config's plan, its shapes, and the source rows of a step.",
+    "profile": "Runs a config's plan, and says which stage holds it back.",
+    "worker": "Serves a config's batches to trainers, over gRPC.",
+}
 
 
 def main() -> None:

@@ -13,9 +13,20 @@ from typing import Any
 from absl import app, flags
 from ml_collections import config_flags
 
+from jaxfeed.api.plan import Plan
 from jaxfeed.errors import Error
+from jaxfeed.execution.executors import Executor, Processes, Threads
 
 _CONFIG = config_flags.DEFINE_config_file("config", None, "The config file.")
+
+
+def executor_flags(module: str, about_threads: str) -> Callable[[], Executor]:
+    """Defines `--threads` and `--processes` for a command's module, and returns their reader."""
+    threads = flags.DEFINE_integer("threads", None, about_threads, 1, module_name=module)
+    about = "Compute in so many processes instead."
+    processes = flags.DEFINE_integer("processes", None, about, 1, module_name=module)
+    flags.mark_flags_as_mutual_exclusive(["threads", "processes"])
+    return lambda: Processes(processes.value) if processes.value else Threads(threads.value)
 
 
 @contextlib.contextmanager
@@ -23,7 +34,9 @@ def plan() -> Iterator[Any]:
     if not callable(getattr(config := _CONFIG.value, "make_batches", None)):
         raise app.UsageError("The config has no make_batches(config, scratch_folder). Add one.")
     with tempfile.TemporaryDirectory(prefix="jaxfeed-") as scratch:
-        yield config.make_batches(config, pathlib.Path(scratch))
+        if not isinstance(made := config.make_batches(config, pathlib.Path(scratch)), Plan):
+            raise app.UsageError(f"make_batches returned a {type(made).__name__}. Return a plan.")
+        yield made
 
 
 def run(command: Callable[[], None]) -> None:

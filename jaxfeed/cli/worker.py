@@ -13,16 +13,12 @@ from absl import flags
 
 from jaxfeed import extras
 from jaxfeed.cli import configs
-from jaxfeed.execution.executors import Processes, Threads
 from jaxfeed.remote import security
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.worker import Worker
 
 _ADDRESS = flags.DEFINE_string("address", "127.0.0.1:5050", "Where to listen, as HOST:PORT.")
-_THREADS = flags.DEFINE_integer(
-    "threads", None, "Requests computed at once; default: the cores.", 1
-)
-_PROCESSES = flags.DEFINE_integer("processes", None, "Compute in so many processes instead.", 1)
+_EXECUTOR = configs.executor_flags(__name__, "Requests computed at once; default: the cores.")
 _CACHE = flags.DEFINE_integer("cache_megabytes", 256, "Results kept for other clients.", 0)
 _TOKEN = flags.DEFINE_string("token_file", None, "Holds the token; default: $JAXFEED_TOKEN.")
 _CERTIFICATE = flags.DEFINE_string("tls_certificate", None, "A PEM file; turns on TLS.")
@@ -31,7 +27,6 @@ _AUTHORITY = flags.DEFINE_string("tls_authority", None, "Signs clients' certific
 _INSECURE = flags.DEFINE_bool("insecure", False, "Listen beyond loopback without credentials.")
 _METRICS = flags.DEFINE_string("metrics_address", None, "Serve Prometheus metrics at HOST:PORT.")
 _DRAIN = flags.DEFINE_float("drain_seconds", 20, "How long calls may go on after SIGTERM.", 0)
-flags.mark_flags_as_mutual_exclusive(["threads", "processes"])
 
 
 def _serve() -> None:
@@ -45,9 +40,8 @@ def _serve() -> None:
         authority=_AUTHORITY.value,
     )
     security.check_may_listen(_ADDRESS.value, credentials, _INSECURE.value)  # before the slow part
-    executor = Processes(_PROCESSES.value) if _PROCESSES.value else Threads(_THREADS.value)
     options: dict[str, Any] = {
-        "executor": executor,
+        "executor": _EXECUTOR(),
         "credentials": credentials,
         "insecure": _INSECURE.value,
     }

@@ -28,7 +28,7 @@ class Period(NamedTuple):
     waiting: float  # the consumer, for jobs
     busy: float  # in jobs
     active: float  # in jobs
-    computing: float  # the consumer, inline jobs aside
+    computing: float  # the rest of the process
 
 
 class Tuner:
@@ -70,6 +70,8 @@ class Tuner:
         threads, cores = self.threads, min(self._cores(), MOST_THREADS)
         if period.active > 0.3 and 0.8 < period.active + period.computing < 1.45:
             yield from range(min(threads, 2))  # all take turns at the GIL, which costs hand-offs
+        elif threads > 1 and 0.8 < period.active < min(1.3, period.busy / 1.5):
+            yield 1
         if period.waiting <= _STARVED:
             return
         are_blocked = period.active < 0.5 * min(period.busy, cores)
@@ -122,12 +124,11 @@ class Periods:
             end, threads = self._reading(now), tuner.threads
             seconds, *changes = (b - a for a, b in zip(self._start, end, strict=True))
             period = Period(*(change / seconds for change in changes))
-            if threads == 0:
-                period = period._replace(computing=max(period.computing - period.active, 0))
+            period = period._replace(computing=max(period.computing - period.active, 0))
             tuner.review(period, now)
             self._start, self._jobs = end, 0
             self._unsettled = (ahead + tuner.threads) * (tuner.threads != threads)
 
     def _reading(self, now: float) -> tuple[float, ...]:
         totals = self._totals
-        return now, self.items, self._waited, totals.busy, totals.active, time.thread_time()
+        return now, self.items, self._waited, totals.busy, totals.active, time.process_time()

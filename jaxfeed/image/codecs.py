@@ -72,7 +72,7 @@ class Source(NamedTuple):
 
         Args:
             bottom: The rows from this one on may be left out.
-            rough: A JPEG's colour, if it is stored at half size, need not be interpolated.
+            rough: They will be resized, so a JPEG may take the fast DCT, and repeat its colour.
         """
         if isinstance(self.content, np.ndarray):
             return self.content, 1
@@ -98,7 +98,9 @@ def _jpeg(
     out = np.empty((-(-height // shrink), -(-width // shrink), 3), np.uint8)
     least = {"min_height": len(out), "min_width": out.shape[1]} if shrink > 1 else {}
     try:
-        found = library("simplejpeg").decode_jpeg(data, fastupsample=rough, buffer=out, **least)
+        found = library("simplejpeg").decode_jpeg(
+            data, fastdct=rough, fastupsample=rough, buffer=out, **least
+        )
     except ValueError as error:
         return out, str(error)
     return out, None if found.shape == out.shape else "it was scaled otherwise"

@@ -18,9 +18,10 @@ from jax._src import distributed
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxfeed.errors import DataError, SpecError, StateError
+from jaxfeed.execution import cores
 from jaxfeed.iteration.reader import END, Delivery, Reader
 
-_REFUSED = "refused"
+_REFUSED, _PLACE = "refused", "place"
 _FAILED, _ENDED = -1, 0
 _WAKE_MILLISECONDS = 1000  # a wait inside the runtime does not see Ctrl-C
 _MOST_NAMED = 8
@@ -47,8 +48,11 @@ class Hosts:
     def check_alike(
         self, facts: Mapping[str, Any], excused: Callable[[str], bool] = lambda name: False
     ) -> None:
-        """Raises on every host if two give a name different values, other than `None`."""
-        number = self._next_round()
+        """Raises on every host if two give a name different values, other than `None`.
+
+        On the way, each host learns how many of the others draw on its cores.
+        """
+        number, facts = self._next_round(), {**facts, _PLACE: cores.place()}
         until = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
         leader, *others = self.processes
         if jax.process_index() == leader:
@@ -57,13 +61,15 @@ class Hosts:
                 if (theirs := self._await(key := self._key(number, process), until)) is not None:
                     said[process] = theirs
                     self._store.key_value_delete(key)
-            verdict = self._verdict(said, excused)
+            places = collections.Counter(str(each.pop(_PLACE, None)) for each in said.values())
+            verdict: dict[str, Any] = {**self._verdict(said, excused), _PLACE: places}
             self._store.key_value_set(self._key(number, leader), json.dumps(verdict))
             if len(said) == len(self.processes) and number:  # then all have read the last verdict
                 self._store.key_value_delete(self._key(number - 1, leader))
         else:
             self._store.key_value_set(self._key(number, jax.process_index()), json.dumps(facts))
             verdict = self._await(self._key(number, leader), until) or self._late([leader])
+        cores.share_among(verdict.get(_PLACE, {}).get(str(facts[_PLACE]), 1))
         if verdict.get("late"):
             raise TimeoutError(verdict["late"])
         if verdict.get("differs"):

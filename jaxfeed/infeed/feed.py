@@ -17,6 +17,7 @@ from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.errors import SpecError
 from jaxfeed.execution import executors, lifetime
 from jaxfeed.infeed.agreement import Hosts, InStep
+from jaxfeed.infeed.bundles import Bundler, Parter
 from jaxfeed.infeed.foreign import Foreign
 from jaxfeed.infeed.link import Link
 from jaxfeed.infeed.on_device import OnDevice
@@ -27,6 +28,8 @@ from jaxfeed.infeed.transfers import Transfers
 from jaxfeed.iteration import checkpoints
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.iteration.reader import Finish, Reader
+from jaxfeed.metering import advice
+from jaxfeed.metering.totals import Sampler
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.stage import DIGESTS, ENDLESS, NoRowsError
 from jaxfeed.shaping.share import WHOLE
@@ -43,7 +46,8 @@ class Infeed(Iterator):
         sharding: A `Sharding`, `Format`, `Device` or `jf.HOST`, or a tree prefix of them. By
             default, rows are split over all devices and scalars are replicated.
         executor: Computes `Batches`.
-        prefetch: How many batches to keep on the devices ahead of the consumer.
+        prefetch: How many batches to keep on the devices ahead of the consumer. Small ones
+            may be moved several at a time, and then count as one.
         on_device: A function of the batch, jitted and applied to each. Fields that stay on the
             host go around it.
         seed: If given, `on_device` is called as `fn(batch, key)`, with a key for each step.
@@ -83,6 +87,9 @@ class Infeed(Iterator):
         self._checked = False  # that the hosts stand at the same place
         self._moves_past_errors = self._hosts is None  # the others would not have met the error
         self._on_device = OnDevice(on_device, seed, self._given)
+        self._apply = self._on_device.apply
+        if on_device is not None:
+            self._apply = Sampler(self._totals).stage(advice.ON_DEVICE, self._apply)
         self._link = Link(self._given)
         self._foreign: Foreign | None = None
         with self._telling_hosts():
@@ -91,7 +98,9 @@ class Infeed(Iterator):
             self._place = functools.partial(Placement, self._given, self._supply, compares)
             if plan is None:
                 self._foreign_ring = Ring(self._link)
-                self._foreign = Foreign(batches, spec, self._given, self._place, self._foreign_ring)
+                self._foreign = Foreign(
+                    batches, spec, self._given, self._place, self._foreign_ring, self._totals
+                )
             elif plan.length != 0 and not plan.schema_must_wait:
                 with contextlib.suppress(NoRowsError):
                     _ = self._placement  # refuses now the forms that cannot be sharded
@@ -219,7 +228,11 @@ class Infeed(Iterator):
         else:
             ring = Ring(self._link)
             staged = self._open_plan(functools.partial(self._preparer, ring), ring)
-        transfers = Transfers(staged, self._link, ring, self._depth)
+        moving = self._link, ring, self._depth, self._totals
+        if self._hosts is None and not self._is_live and self._depth:
+            bundler = Bundler(staged, ring)
+            return Parter(Transfers(bundler, *moving), bundler, self._given)
+        transfers = Transfers(staged, *moving)
         if self._hosts is None or not self._is_live:
             return transfers
         # A reader must not keep its iterator alive.
@@ -232,10 +245,11 @@ class Infeed(Iterator):
         shares = tuple(leaf.share for leaf in placement.leaves)
         if self._supply is Supply.SHARE and set(shares) != {WHOLE}:
             self._shares = shares
-        return lambda leaves: (placement, placement.prepare(leaves, ring))
+        prepare = Sampler(self._totals).stage(advice.STAGING, placement.prepare)
+        return lambda leaves: (placement, prepare(leaves, ring))
 
     def _hand_over(self, item: Any) -> Any:
-        return self._on_device.apply(self._placement, item, self._step)
+        return self._apply(self._placement, item, self._step)
 
 
 def _check_input(batches: Any, spec: Any) -> None:

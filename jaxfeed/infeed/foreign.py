@@ -16,6 +16,8 @@ from jaxfeed.infeed import HOST, shardings
 from jaxfeed.infeed.placement import Placement
 from jaxfeed.infeed.shardings import Shardings
 from jaxfeed.iteration.reader import END, Delivery
+from jaxfeed.metering import advice
+from jaxfeed.metering.totals import Sampler, Totals
 from jaxfeed.plan.stage import Form, NoRowsError
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Schema, Spec
@@ -64,10 +66,12 @@ class Foreign:
     """
 
     def __init__(
-        self, iterable: Any, spec: Any, given: Shardings, place: Place, arena: Arena
+        self, iterable: Any, spec: Any, given: Shardings, place: Place, arena: Arena, totals: Totals
     ) -> None:
         self._given, self._make_placement, self._arena = given, place, arena
         self._placement: Placement | None = None
+        self._next = Sampler(totals).stage(advice.ITERABLE, next)
+        self._stage = Sampler(totals).stage(advice.STAGING, Placement.stage)
         self._declared = spec is not None
         if spec is not None:
             described, treedef = _flatten(Schema.of(spec).spec_tree(), given)
@@ -97,7 +101,7 @@ class Foreign:
             error = placement.mismatch(arrays, placement.forms)
             if error and placement.mismatch(arrays, [self._shorter_form(arrays, placement)]):
                 raise error
-            staged = placement.stage(arrays, self._arena)
+            staged = self._stage(placement, arrays, self._arena)
             if error and not self._is_last():
                 raise error
         return (placement, staged), None, None
@@ -126,7 +130,7 @@ class Foreign:
             if self._error is not None:
                 raise self._error
             try:
-                self._peeked.append(next(iterator, END))
+                self._peeked.append(self._next(iterator, END))
             except Exception as error:
                 self._error = error
                 raise

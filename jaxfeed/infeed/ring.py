@@ -5,6 +5,8 @@ from __future__ import annotations
 import mmap
 import threading
 
+import numpy as np
+
 from jaxfeed.execution.arena import Arena, Block
 from jaxfeed.infeed.link import Link
 
@@ -24,9 +26,13 @@ class Ring(Arena):
     def _create(self, size: int) -> Block:
         if self._link.refusal is not None:
             return super()._create(size)
-        # Shared pages are not copied on write, so a fork elsewhere in the program cannot part the
-        # pages that we write from those that the device reads.
-        block = self.create(size) if self.create else Block(-1, size, flags=mmap.MAP_SHARED)
+        block = super()._create(size)
+        if self.create is None and hasattr(mmap, "MADV_DONTFORK"):
+            # A fork elsewhere in the program must not part the pages that we write from those that
+            # the device reads.
+            block.madvise(mmap.MADV_DONTFORK)
+        # Registering would fault the pages in too, but one block at a time, and holding the GIL.
+        np.frombuffer(block, np.uint8)[:: mmap.PAGESIZE] = 0
         with self._registry_lock:
             if not self._closed and self._link.register(block):
                 self._registered[id(block)] = block

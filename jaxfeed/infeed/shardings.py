@@ -83,6 +83,12 @@ class Shardings:
         with jax.enable_x64(self.x64), mesh:
             yield
 
+    @contextlib.contextmanager
+    def outside_any_mesh(self) -> Iterator[None]:
+        """For our own programs, whose devices need not be those of the caller's mesh."""
+        with jax.enable_x64(self.x64), jax.set_mesh(None):
+            yield
+
     def entries_for(self, paths: Sequence[KeyPath]) -> list[Any]:
         """Returns the entry that covers each leaf. Lists and tuples stand in for one another."""
         found, used = [], set()

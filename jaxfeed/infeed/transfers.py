@@ -12,6 +12,8 @@ from jaxfeed.execution import lifetime
 from jaxfeed.infeed.link import Link
 from jaxfeed.infeed.ring import Ring
 from jaxfeed.iteration.reader import END, Delivery, Reader
+from jaxfeed.metering import advice
+from jaxfeed.metering.totals import Sampler, Totals
 
 
 class _InFlight(NamedTuple):
@@ -22,16 +24,19 @@ class _InFlight(NamedTuple):
 class Transfers:
     """Reads staged batches, `(placement, leaves)`, and yields their leaves on the devices.
 
-    At most `depth` batches are in flight or waiting. With a depth of 0 there is no thread.
+    At most `depth` batches are in flight or waiting, besides one that the consumer is waiting for.
+    With a depth of 0 there is no thread.
     """
 
-    def __init__(self, staged: Reader, link: Link, ring: Ring, depth: int) -> None:
+    def __init__(self, staged: Reader, link: Link, ring: Ring, depth: int, totals: Totals) -> None:
         self._staged, self._link, self._ring, self._depth = staged, link, ring, depth
+        self._start = Sampler(totals).stage(advice.TRANSFER, link.start)
+        self._finish = Sampler(totals).stage(advice.TRANSFER, link.finish)
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._starting = threading.Lock()
         self._queue: collections.deque[_InFlight] = collections.deque()
-        self._ended = self._stopped = False
+        self._ended = self._stopped = self._is_awaited = False
         self._end: Delivery = END, None, None
         self._error: BaseException | None = None
         self._thread = lifetime.Thread("infeed", self._run_ahead)
@@ -49,13 +54,14 @@ class Transfers:
                 if self._error is not None:
                     raise self._error
                 return self._end
-            oldest = self._queue[0]
+            oldest, self._is_awaited = self._queue[0], True
+            self._changed.notify_all()
         # Wait here, not when the memory is next needed: by then the array may have been donated.
-        leaves = self._link.finish(oldest.started)
+        leaves = self._finish(oldest.started)
         with self._lock:
             self._check_running()
             self._queue.popleft()
-            self._changed.notify_all()
+            self._is_awaited = False
         return leaves, *oldest.delivery[1:]
 
     def stop(self) -> None:
@@ -79,11 +85,14 @@ class Transfers:
         if self._stopped:
             raise ClosedError("The infeed was closed.")
 
+    def _may_advance(self) -> bool:
+        return len(self._queue) - self._is_awaited < self._depth or self._stopped
+
     def _run_ahead(self) -> None:
         try:
             while True:
                 with self._lock:
-                    self._changed.wait_for(lambda: len(self._queue) < self._depth or self._stopped)
+                    self._changed.wait_for(self._may_advance)
                 if self._stopped or not self._advance():
                     return
         except BaseException as error:
@@ -101,7 +110,7 @@ class Transfers:
             return False
         with self._starting:
             self._check_running()
-            flight = _InFlight(self._link.start(*delivery[0]), delivery)
+            flight = _InFlight(self._start(*delivery[0]), delivery)
             with self._lock:
                 self._queue.append(flight)
                 self._changed.notify_all()

@@ -52,7 +52,7 @@ def advise(totals: Totals, in_processes: bool, cores: int) -> Advice | None:
         return None
     pooled = {label: stage for label, stage in stages.items() if stage.is_pooled}
     serial = max(stages.keys() - pooled.keys(), key=lambda n: stages[n].elapsed, default=None)
-    if serial and stages[serial].elapsed >= sum(stage.elapsed for stage in pooled.values()):
+    if serial and stages[serial].elapsed >= 1.1 * sum(stage.elapsed for stage in pooled.values()):
         return Advice(serial, _SERIAL.get(serial, "runs on one thread. Move it into the plan."))
 
     def most(figure: Callable[[StageTotal], float]) -> str:

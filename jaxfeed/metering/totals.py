@@ -7,16 +7,18 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from jaxfeed.metering import spans
 from jaxfeed.metering.spans import Meter, Span
+from jaxfeed.rows.columns import Column
 
 T = TypeVar("T")
 
 _SECONDS_A_SPAN = 1.5e-3  # of work between samples: some 200 times what a span costs
 _ALWAYS_METERED = 32  # of the first jobs, so that the figures of a short run are exact
+_LONGEST_TIMELINE = 500_000  # spans
 _WORTH_A_FILE = 4e-3  # seconds; a shorter job does not ask how long it waited for a core
 
 
@@ -98,7 +100,7 @@ class Totals:
         with self._lock:
             for span in meter.spans:
                 self._stages[span.label].add(span, weight, together)
-            if self.timeline is not None:
+            if self.timeline is not None and len(self.timeline) < _LONGEST_TIMELINE:
                 self.timeline += meter.spans
 
 
@@ -117,13 +119,22 @@ class Sampler:
         """Returns a job for the executor that measures itself."""
         return functools.partial(self._pooled, job, self._weight(), self._calls == 1)
 
-    def call(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Does work that is not the executor's."""
+    def stage(
+        self,
+        label: str,
+        work: Callable[..., T],
+        output: Callable[[T], Sequence[Column]] | None = None,
+    ) -> Callable[..., T]:
+        """Returns `work` as a stage of its own, which runs in order and not on the executor."""
+        return functools.partial(self._call, label, work, output)
+
+    def _call(self, label: str, work: Callable[..., T], output: Any, *arguments: Any) -> T:
         if not (weight := self._weight()):
             return work(*arguments)
         meter, began = Meter(), time.perf_counter()
         try:
-            return meter.run(work, *arguments)
+            result: T = meter.run(spans.timed, label, output, work, *arguments)
+            return result
         finally:
             self._seconds = time.perf_counter() - began
             self._add(meter, weight, 0)

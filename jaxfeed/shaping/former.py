@@ -58,6 +58,9 @@ class Cuts:
     def ordered(self, per_row: Array) -> Array:
         return per_row if self.order is None else per_row[self.order]
 
+    def rows_of(self, batch: int) -> Array:
+        return self.ordered(np.arange(self.edges[-1]))[self.edges[batch] : self.edges[batch + 1]]
+
     def shared(self, share: Share) -> tuple[Cuts, Array]:
         """Returns the cuts of a share of each batch, and its rows, counted through the batches."""
         rows = {height: share.rows(height) for height in set(self.heights.tolist())}

@@ -58,6 +58,10 @@ class Layout:
         found: Array = self.pieces.example[self.pieces.segment == 1]
         return found
 
+    def examples_of(self, row: int) -> Array:
+        found: Array = self.pieces.example[self._by_row[row]]
+        return found
+
     def of_rows(self, rows: Array) -> tuple[Layout, Array, Array]:
         """Returns the layout of some rows, its examples, and the first row to need each."""
         chosen = columns.take(self._by_row, rows)

@@ -76,6 +76,12 @@ class Output(NamedTuple):
     items: Items
     sources: Array | None  # the input row behind each output row, unless they are one to one
     identities: Array | None = None  # of the output rows, if they do not follow from `sources`
+    members: Callable[[int], Array] | None = None  # an output row's input rows, if it has several
+
+    def inputs_of(self, row: int) -> list[int]:
+        if self.members is not None:
+            return list(map(int, self.members(row)))
+        return [row if self.sources is None else int(self.sources[row])]
 
 
 class Fusable(Protocol):
@@ -191,6 +197,7 @@ class Chain:
                 borrows = writer >= 0 and self.stages[0].borrows
                 found = Table(self.base.read(source.but(allocate=allocate, borrows=borrows)))
         describe, identities = functools.partial(describe_row, self.base, source), source.index
+        outputs: list[Output] = []
         for place, stage in enumerate(self.stages):
             if len(origins) == 0:
                 found = Table([])
@@ -204,9 +211,11 @@ class Chain:
                 window.items = Table(found.read(request.as_input()))
             if within.defers and stage.calls_function and stage.needs_values:
                 what = functools.partial(describe, int(origins[0]))
-                found, sources, named = context.call(what, stage.run, request, window)
+                output = context.call(what, stage.run, request, window)
             else:
-                found, sources, named = stage.run(request, window)
+                output = stage.run(request, window)
+            found, sources, named, _ = output
+            outputs += [output] * bool(within.trace)
             if named is not None:
                 identities, origins = named, origins[sources]
             elif sources is not None:
@@ -214,6 +223,8 @@ class Chain:
                 if stage.repeats_rows:
                     turn = np.arange(len(sources)) - np.searchsorted(sources, sources)
                     identities = randomness.fold(identities.view(np.uint64), turn).view(np.int64)
+        if within.trace:
+            found = within.trace(self.base, source, table, outputs, found)
         return Output(found, origins, identities)
 
 

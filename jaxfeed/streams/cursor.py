@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from jaxfeed.execution.run import Run
@@ -39,6 +40,7 @@ class Pass:
     Attributes:
         sampling: Only a few first items are wanted, to learn their spec. Live inputs keep them.
         defers: Items are handed on unread wherever a stage can do without their values.
+        trace: Is shown how each window was computed, and returns what to hand on in its place.
     """
 
     run: Run
@@ -47,6 +49,7 @@ class Pass:
     random_epoch: int = 0
     sampling: bool = False
     defers: bool = False
+    trace: Callable[..., Items] | None = None
 
     def but(self, **changes: Any) -> Pass:
         return dataclasses.replace(self, **changes)

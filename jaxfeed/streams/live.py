@@ -5,14 +5,12 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from jaxfeed.errors import DataError
-from jaxfeed.metering import spans
 from jaxfeed.metering.totals import Sampler
 from jaxfeed.plan import code
 from jaxfeed.plan.lazy import lazy
@@ -79,17 +77,13 @@ class _LiveCursor(Cursor):
         self._started = node.started(keep=within.sampling)
         self._context, self._sampling = within.run.context, within.sampling
         self._table, self._offset, self._seen = Table([]), 0, 0
-        self._pull = functools.partial(
-            Sampler(within.run.totals).call, spans.timed, node.label, values
-        )
+        self._pull = Sampler(within.run.totals).stage(node.label, self._started.tap.pull, values)
 
     def ready(self, wanted: int) -> int:
         tables = self._started.tables
         if self._offset == len(self._table):
             if self._seen == len(tables):
-                table = self._pull(
-                    self._started.tap.pull, min(wanted, DEFAULT_WINDOW), self._context
-                )
+                table = self._pull(min(wanted, DEFAULT_WINDOW), self._context)
                 if not len(table):
                     return 0
                 tables.append(table)

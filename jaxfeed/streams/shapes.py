@@ -153,10 +153,10 @@ class Batch(_Batching):
         starts = np.arange(0, count, size)
         cuts = self.grouping.cuts(np.minimum(count - starts, size))
         if window.defers and self.can_share:
-            return Output(self._deferred(request, window, cuts), starts)
+            return Output(self._deferred(request, window, cuts), starts, None, cuts.rows_of)
         found = [columns.cut(column, 0, count) for column in window.columns]
         batches = forming.formed(self.former, self.inlet, request, found, cuts, self.name)
-        return Output(Table(batches), starts)
+        return Output(Table(batches), starts, None, cuts.rows_of)
 
     def facts(self, reach: int) -> dict[str, Any]:
         return self.grouping.facts()
@@ -211,10 +211,10 @@ class Bucket(_Batching):
             firsts = cuts.ordered(window.everything)[cuts.edges[:-1]]
             if window.defers and self.can_share:
                 former.overlong(measured, refuse=former.padding.overlong != "truncate")
-                return Output(self._deferred(request, window, cuts), firsts)
+                return Output(self._deferred(request, window, cuts), firsts, None, cuts.rows_of)
             batches, truncated = former.form(window.columns, cuts, request.allocate, measured)
         request.report.count("truncated_rows", request.step[truncated])
-        return Output(Table(batches), firsts)
+        return Output(Table(batches), firsts, None, cuts.rows_of)
 
     def facts(self, reach: int) -> dict[str, Any]:
         by = options.canonical(self.grouping.padding and self.grouping.padding.by)
@@ -272,7 +272,7 @@ class Pack(WindowStage):
             )
         for name, examples in left_out.items():
             request.report.count(name, request.step[examples])
-        return Output(packed, layout.first_examples)
+        return Output(packed, layout.first_examples, None, layout.examples_of)
 
     def _read(self, examples: Request, layout: Layout, request: Request) -> list[Column]:
         """Reads just the examples that lie in the requested rows, and packs them."""
