@@ -18,7 +18,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.peers
-	$(BIN)/python scripts/benchmark.py $(ARGS)
+	$(BIN)/python scripts/benchmark.py --chart=.bench-data/chart.svg $(ARGS)
 
 clean:
 	rm -rf $(VENV) .bench-data .tools

@@ -21,7 +21,7 @@ import subprocess
 import sys
 
 from absl import app, flags
-from bench import device, fixed, hosts, images, records, variable, workers
+from bench import device, fixed, hosts, images, records, summary, variable, workers
 from bench.cells import Figures, Workload
 
 WORKLOADS = (
@@ -39,6 +39,7 @@ _LIBRARIES = flags.DEFINE_list("libraries", None, "Run only these, such as jaxfe
 _SECONDS = flags.DEFINE_float("seconds", 2.0, "The length of a measurement.", lower_bound=0.01)
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Measurements of each cell.", lower_bound=1)
 _DATA = flags.DEFINE_string("data", ".bench-data", "The folder for generated data (about 4 GB).")
+_CHART = flags.DEFINE_string("chart", None, "Write the summary as an SVG chart to this file.")
 _CHILD = flags.DEFINE_string("child", None, "Internal: a cell's number, or 'prepare'.")
 
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net"]
@@ -114,8 +115,17 @@ def report(name: str, workload: Workload, results: dict[str, Figures]) -> None:
         others = [f["rate"] for cell, f in results.items() if cell.startswith(goal.other)]
         if ours and others:
             ratio = ours["rate"] / max(others)
-            verdict = "met" if ratio >= goal.ratio else "NOT MET"
-            print(f"{ratio:.2f}x {goal.other} (goal {goal.ratio:.3g}x): {verdict}", flush=True)
+            _verdict(f"{ratio:.2f}x {goal.other} (goal {goal.ratio:.3g}x)", ratio >= goal.ratio)
+    if ours and (leanest := summary.leanest(results)):
+        ratio = ours["peak MB"] / leanest
+        _verdict(f"{ratio:.2f}x the leanest peer's memory (goal at most 1x)", ratio <= 1)
+        _verdict(
+            f"First batch in {ours['first batch s']:.2f} s (goal 1 s)", ours["first batch s"] <= 1
+        )
+
+
+def _verdict(text: str, is_met: bool) -> None:
+    print(f"{text}: {'met' if is_met else 'NOT MET'}", flush=True)
 
 
 def _number(value: float | None) -> str:
@@ -126,10 +136,16 @@ def main(argv: list[str]) -> None:
     if unknown := [*argv[1:], *(name for name in _WORKLOADS.value if name not in WORKLOADS)]:
         raise app.UsageError(f"Unknown: {unknown}. Use --workloads={','.join(WORKLOADS)}.")
     os.environ["JAXFEED_CACHE"] = os.path.join(_DATA.value, "indexes")
+    results: summary.Results = {}
     for name in _WORKLOADS.value:
         if _CHILD.value is not None:
             be_child(WORKLOADS[name], _CHILD.value, pathlib.Path(_DATA.value))
-        report(name, WORKLOADS[name], run(name, WORKLOADS[name]))
+        results[name] = run(name, WORKLOADS[name])
+        report(name, WORKLOADS[name], results[name])
+    if compared := summary.compared(results):
+        print(f"\n## Summary\n\n{summary.table(compared)}")
+        if _CHART.value:
+            pathlib.Path(_CHART.value).write_text(summary.chart(compared))
 
 
 if __name__ == "__main__":

@@ -44,6 +44,12 @@ def as_host(batches, host, hosts, threads=0):
     return Iterator(node, jf.Threads(threads), shares)
 
 
+def counts(iterator):
+    """Returns the statistics that depend on the data alone."""
+    measured = ("wait_seconds", "threads", "stages")
+    return {name: count for name, count in iterator.stats().items() if name not in measured}
+
+
 def through_json(state):
     return json.loads(json.dumps(state))
 

@@ -53,6 +53,8 @@ def run(command: Callable[[], None]) -> None:
             raise app.UsageError(f"Unexpected argument {argv[1]!r}.")
         try:
             command()
+        except BrokenPipeError:  # as under `head`; Python would complain of it again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (Error, OSError, ModuleNotFoundError) as error:
             sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
 

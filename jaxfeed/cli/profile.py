@@ -55,7 +55,8 @@ class _Profiled(Iterator):
             raise DataError("The plan has no items to profile. Check its sources and filters.")
         self.first_seconds = time.perf_counter() - began
         count = 1 + self._drain(_WARM_UP * seconds)
-        if self.step + 100 * count < (self._plan and self._plan.length or 0):  # far from the end
+        length = self._plan.length if self._plan else None
+        if not self._ended and (length is None or length > 3 * count):  # enough is left
             self.totals.forget()
             began, count = time.perf_counter(), 0
         count += self._drain((1 - _WARM_UP) * seconds)

@@ -160,7 +160,8 @@ class Iterator:
         self.close()
 
     def _advise(self) -> advice.Advice | None:
-        return advice.advise(self._totals, isinstance(self._executor, Processes), cores.usable())
+        in_processes = isinstance(self._executor, Processes)
+        return advice.advise(self._totals, in_processes, self._executor.n, cores.usable())
 
     def _restore(self, directory: Any) -> None:
         """Takes the state from Orbax, which all hosts do together."""

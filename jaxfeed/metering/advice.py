@@ -46,8 +46,8 @@ class Advice(NamedTuple):
         return f"`{self.stage}` {self.text}"
 
 
-def advise(totals: Totals, in_processes: bool, cores: int) -> Advice | None:
-    """Returns the bottleneck, unless nothing has been measured."""
+def advise(totals: Totals, in_processes: bool, given: int | None, cores: int) -> Advice | None:
+    """Returns the bottleneck, unless nothing has been measured. `given` is the executor's `n`."""
     if not (stages := totals.stages()):
         return None
     pooled = {label: stage for label, stage in stages.items() if stage.is_pooled}
@@ -83,7 +83,11 @@ def advise(totals: Totals, in_processes: bool, cores: int) -> Advice | None:
         if "(" in spender or spender in ("from_source", "read_jsonl", "read_csv", "read_text"):
             return Advice(spender, "holds the GIL: use jf.Processes() as the executor.")
         return Advice(spender, "spends its time in Python, on small items. Use larger batches.")
-    more = "Add cores" if totals.threads >= cores else f"Let the executor use all {cores} cores"
+    more = (
+        "Add cores"
+        if given is None or given >= cores
+        else f"Let the executor use all {cores} cores"
+    )
     return Advice(spender, f"keeps the cores busy. {more}, {_OFFLOAD}.")
 
 

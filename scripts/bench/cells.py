@@ -89,8 +89,12 @@ _kept: list[Any] = []  # some peers block when their iterator is collected
 
 
 def peak_megabytes() -> float:
+    """Returns this process's peak, and what its children hold now that it does not share."""
+    import psutil
+
+    children = sum(child.memory_full_info().uss for child in psutil.Process().children(True))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1e6 if sys.platform == "darwin" else 1e3)
+    return float(peak / (1e6 if sys.platform == "darwin" else 1e3) + children / 1e6)
 
 
 def private_megabytes() -> float:

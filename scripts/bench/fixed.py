@@ -1,5 +1,6 @@
 """Workloads whose rows all have one size."""
 
+import functools
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import jaxfeed as jf
-from bench import peers
+from bench import peers, summary
 from bench.cells import Cell, Goal, Workload, throughput, write_once
 
 IMAGES, TOKENS, ROW = 50_000, 100_000_000, 2048
@@ -115,7 +116,18 @@ def _shuffled_range(rows: int) -> Callable[[pathlib.Path], jf.Batches]:
     return lambda _: jf.zip((jf.arange(rows),)).shuffle(0).repeat().batch(1024)
 
 
-_GOALS = [Goal(0.8, "limit"), Goal(7, "Grain: own shuffle")]
+_CHEAP: dict[str, Callable[[jf.Dataset], Any]] = {
+    "shuffle": lambda rows: rows.shuffle(0),
+    "map": lambda rows: rows.map(lambda row: (row[0] + 1,)),
+    "filter": lambda rows: rows.filter(lambda row: row[0] % 3),
+}
+
+
+def _cheap(name: str, threads: int | None, _: pathlib.Path) -> Any:
+    return _CHEAP[name](jf.zip((jf.arange(10**6),))).repeat().batch(32).iterate(jf.Threads(threads))
+
+
+_GOALS = [Goal(1.3, "limit"), *(Goal(1, peer) for peer in summary.PEERS)]
 _TF_GATHER = "permutation per epoch, batched gather"
 
 WORKLOADS = {
@@ -145,6 +157,18 @@ WORKLOADS = {
         _GOALS,
         _write_tokens,
     ),
+    **{
+        f"cheap-{name}": Workload(
+            f"{name} on numbers, in batches of 32: too little work for threads to help",
+            "rows/s",
+            [
+                throughput("jaxfeed", setting, "jaxfeed", functools.partial(_cheap, name, threads))
+                for setting, threads in (("defaults", None), ("Threads(0)", 0))
+            ],
+            [Goal(0.97, "jaxfeed: Threads(0)")],
+        )
+        for name in _CHEAP
+    },
     "shuffle": Workload(
         "a shuffled range in batches of 1,024; first batch and memory must not grow with its size",
         "rows/s",

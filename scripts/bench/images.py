@@ -142,7 +142,7 @@ WORKLOADS = {
             _cell("PyTorch", f"{_FAST}, 2 workers", "torch", peers.torch_default, True, workers=2),
             _cell("SPDL", f"{_FAST}, 2 threads", "spdl", peers.spdl_numpy_order, True, threads=2),
         ],
-        [Goal(1, peer) for peer in ("tf.data", "Grain", "PyTorch", "SPDL")],
+        [Goal(1.25, peer) for peer in ("tf.data", "Grain", "PyTorch", "SPDL")],
         _write,
     ),
 }

@@ -132,7 +132,7 @@ WORKLOADS = {
             _TF("parse batches", batched=True),
             _TF("parse batches, one reader", batched=True, readers=None),
         ],
-        [Goal(1.5, "tf.data")],
+        [Goal(2.5, "tf.data")],
         _write_records,
     ),
     "parquet": Workload(

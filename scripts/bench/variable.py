@@ -191,7 +191,7 @@ WORKLOADS = {
                 "Grain", "a dataset per bucket, NumPy padding, no threads", "grain", _padded_grain
             ),
         ],
-        [Goal(8, "tf.data")],
+        [Goal(1.5, "limit")],
         write,
     ),
     "packed": Workload(
@@ -205,7 +205,7 @@ WORKLOADS = {
                 "Grain", "first fit, 2 processes", "grain", _packed_grain, tuned=True, processes=2
             ),
         ],
-        [Goal(25, "Grain")],
+        [Goal(50, "Grain")],
         write,
     ),
     "queue": Workload(

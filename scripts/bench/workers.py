@@ -142,7 +142,7 @@ WORKLOADS = {
                 "PyTorch", "2 workers", "torch", lambda _: peers.torch_default(Churned(), 2)
             ),
         ],
-        [Goal(1.8, "limit")],
+        [Goal(1.9, "limit")],
     ),
     "remote": _transport(8192, 1.3),
     "remote-small": _transport(32, 6),

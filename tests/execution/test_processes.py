@@ -17,7 +17,7 @@ from jaxfeed.api.plan import node_of
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.shaping.share import Share
 from tests.iteration.test_shares import PLANS
-from tests.support import ROOT, WAIT, described, listed, plain, run_python, until_error
+from tests.support import ROOT, WAIT, counts, described, listed, plain, run_python, until_error
 from tests.test_laws import CASES
 
 TWO = jf.Processes(2)
@@ -41,7 +41,7 @@ def test_every_operation_gives_the_same():
     )
     with plan.batch(7).iterate(TWO) as found, iter(plan.batch(7)) as expected:
         assert listed(found) == listed(expected) and found.get_state() == expected.get_state()
-        assert found.stats() | {"wait_seconds": 0} == expected.stats() | {"wait_seconds": 0}
+        assert counts(found) == counts(expected)
 
 
 @pytest.mark.parametrize(

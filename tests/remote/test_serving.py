@@ -11,7 +11,17 @@ import pytest
 import jaxfeed as jf
 from jaxfeed.remote import service
 from tests.iteration.test_shares import PLANS, documents, is_kept, noisy, tokens
-from tests.support import WAIT, Recorded, as_host, described, in_thread, listed, plain, until_error
+from tests.support import (
+    WAIT,
+    Recorded,
+    as_host,
+    counts,
+    described,
+    in_thread,
+    listed,
+    plain,
+    until_error,
+)
 from tests.test_laws import CASES
 
 
@@ -34,7 +44,7 @@ def check_alike(found, expected):
     with found, expected:
         for ours, theirs in zip(found, expected, strict=True):
             assert plain(ours) == plain(theirs) and found.get_state() == expected.get_state()
-        assert found.stats() | {"wait_seconds": 0} == expected.stats() | {"wait_seconds": 0}
+        assert counts(found) == counts(expected)
 
 
 AFTER_THE_CURSOR = {"stream batches", "a chain of windows"}
