@@ -1,0 +1,65 @@
+import importlib.util
+import re
+
+import pytest
+
+from tests.support import run_python
+
+
+def run_example(name, *args):
+    done = run_python(f"examples/{name}.py", *args)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def losses(done):
+    return [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
+
+
+def checksums(done):
+    found = re.findall(r"step +(\d+) .* batch (\w+)", done.stdout)
+    return {int(step): checksum for step, checksum in found}
+
+
+def test_pretraining_resumes_on_other_devices_and_skips_a_spike(tmp_path, monkeypatch):
+    whole = run_example("pretraining", f"--folder={tmp_path}", "--steps=25")
+    expected = checksums(whole)
+    assert len(set(expected.values())) == 25
+    assert losses(whole)[-1] < losses(whole)[0] / 2
+    assert "This is not text." in whole.stderr
+
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
+    resumed = run_example("pretraining", f"--folder={tmp_path}", "--steps=25")
+    assert checksums(resumed) == {step: expected[step] for step in range(21, 26)}
+    assert losses(resumed) == pytest.approx(losses(whole)[20:], abs=0.002)
+
+    flags = [f"--folder={tmp_path}", "--steps=18", "--restore=10", "--skip=5"]
+    skipped = run_example("pretraining", *flags)
+    assert checksums(skipped) == {step: expected[step] for step in range(16, 19)}
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["10"]
+
+
+def test_fine_tuning_learns_from_the_answers_only():
+    done = run_example("fine_tuning")
+    # Five answers hold six words and five end marks. Each comes 32 times in each of 4 epochs.
+    assert f"trained on {11 * 32 * 4} answer tokens" in done.stdout
+    assert losses(done)[-1] < 0.05 < losses(done)[0]
+
+
+def test_audio_evaluates_each_clip_once():
+    done = run_example("audio")
+    assert "75 of 75 clips right" in done.stdout
+    assert losses(done)[-1] < losses(done)[0] / 4
+
+
+def test_mixup_evaluates_each_image_once():
+    done = run_example("mixup")
+    assert "50 of 50 images right" in done.stdout
+    assert losses(done)[-1] < losses(done)[0]
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs PyTorch")
+def test_torch_loader_feeds_every_epoch():
+    done = run_example("torch_loader")
+    assert re.findall(r"steps (\d+)", done.stdout) == ["6"] * 3
+    assert "weights 1.00 -2.00 3.00" in done.stdout
