@@ -4,7 +4,7 @@ VENV ?= .venv
 CONFIG ?= configs/text.py
 BIN := $(VENV)/bin
 
-.PHONY: train test lint bench clean
+.PHONY: train test lint bench soak clean
 
 train: $(VENV)/.train
 	$(BIN)/python scripts/train.py $(if $(filter --config=%,$(ARGS)),,--config=$(CONFIG)) $(ARGS)
@@ -19,6 +19,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.peers
 	$(BIN)/python scripts/benchmark.py --chart=.bench-data/chart.svg $(ARGS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python scripts/soak.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) .bench-data .tools

@@ -36,7 +36,7 @@ def make_batches(folder: pathlib.Path) -> jf.Batches:
 
     def tokenise(line: str) -> dict[str, Any]:
         if "\0" in line:
-            raise jf.DataError("This is not text.")  # on_error="skip" catches only this type
+            raise jf.DataError("This is not text.")  # which on_error="skip" leaves out
         return {"tokens": np.array(compiled.encode(f"{line} <end>").ids, np.int32)}
 
     parts = [jf.read_text(path).shuffle(seed=0).repeat() for path in (sums, prose)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from jaxfeed import arguments
 from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
-from jaxfeed.errors import SpecError
+from jaxfeed.errors import DataError, SpecError
 from jaxfeed.execution.executors import Threads
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.plan import functions, maps, shuffle
@@ -23,6 +23,15 @@ from jaxfeed.shaping.options import Padding
 from jaxfeed.storage.paths import Path
 from jaxfeed.streams import caching, shapes, transforms
 from jaxfeed.streams.stage import DEFAULT_WINDOW
+
+OnError: TypeAlias = str | type[Exception] | tuple[type[Exception], ...]
+
+
+def _skipped(on_error: Any) -> tuple[type[Exception], ...]:
+    given = on_error if isinstance(on_error, tuple) else (on_error,)
+    if given and all(isinstance(kind, type) and issubclass(kind, Exception) for kind in given):
+        return given
+    return (DataError,) * arguments.skips_errors(on_error)
 
 
 class Rows(Plan):
@@ -39,7 +48,7 @@ class Rows(Plan):
         spec: Any = None,
         version: str | int | None = None,
         lengths_from: Any = None,
-        on_error: str = "raise",
+        on_error: OnError = "raise",
     ) -> Self:
         """Applies a pure function to each row. It may be called more than once, on any thread.
 
@@ -54,9 +63,10 @@ class Rows(Plan):
                 dict with one for each result field. Hosts then run `fn` only on their own rows
                 of padded, bucketed or packed batches. Every row is checked.
             on_error: With `"skip"`, a row for which `fn` raises `jf.DataError` is left out and
-                counted, and the result is a Stream.
+                counted, and the result is a Stream. Exception classes, in its place, say what
+                to skip.
         """
-        if batched and arguments.skips_errors(on_error):
+        if batched and _skipped(on_error):
             raise SpecError('on_error="skip" needs a function of one row. Omit batched=True.')
         kind = maps.MapColumns if batched else maps.Map
         mapped: Self = self._applied(
@@ -72,7 +82,7 @@ class Rows(Plan):
         spec: Any = None,
         version: str | int | None = None,
         lengths_from: Any = None,
-        on_error: str = "raise",
+        on_error: OnError = "raise",
     ) -> Self:
         """Applies `fn(row, generator)`, with a generator of its own for each row and epoch.
 
@@ -82,9 +92,9 @@ class Rows(Plan):
         mapped: Self = self._applied(maps.Map, function, on_error)
         return mapped
 
-    def _applied(self, kind: type[maps.Map], function: Function, on_error: str) -> Any:
-        if arguments.skips_errors(on_error):
-            return Stream(transforms.SkippingMap(self._node, function, kind))
+    def _applied(self, kind: type[maps.Map], function: Function, on_error: OnError) -> Any:
+        if errors := _skipped(on_error):
+            return Stream(transforms.SkippingMap(self._node, function, kind, errors))
         return self._mapped(kind, function)
 
     def filter(

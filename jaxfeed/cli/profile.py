@@ -14,6 +14,7 @@ from jaxfeed.api.plan import node_of
 from jaxfeed.cli import configs, tables
 from jaxfeed.errors import DataError
 from jaxfeed.iteration.iterator import Iterator
+from jaxfeed.metering import advice
 from jaxfeed.metering.spans import Span
 from jaxfeed.metering.totals import StageTotal
 
@@ -56,7 +57,9 @@ class _Profiled(Iterator):
         self.first_seconds = time.perf_counter() - began
         count = 1 + self._drain(_WARM_UP * seconds)
         length = self._plan.length if self._plan else None
-        if not self._ended and (length is None or length > 3 * count):  # enough is left
+        has_more = not self._ended and (length is None or length > 3 * count)
+        # A slow remote worker is soon passed over, so only the start shows it.
+        if has_more and not any(name.startswith(advice.WORKER) for name in self.totals.stages()):
             self.totals.forget()
             began, count = time.perf_counter(), 0
         count += self._drain((1 - _WARM_UP) * seconds)

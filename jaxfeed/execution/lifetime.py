@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import logging
+import math
 import threading
 import time
 import weakref
@@ -11,7 +12,9 @@ from collections.abc import Callable, Iterable
 
 # Python cannot stop a thread that is inside a user's function. One that takes longer than this is
 # left to end when the function returns, so that closing and Ctrl-C never hang.
-PATIENCE_SECONDS = 1.5
+PATIENCE_SECONDS = 1.0
+_IMPATIENT_SECONDS = 0.1  # just after such a wait, so that closing many iterators does not add up
+_gave_up_at = -math.inf
 
 
 class Thread(threading.Thread):
@@ -22,14 +25,19 @@ class Thread(threading.Thread):
 
 
 def deadline() -> float:
-    return time.monotonic() + PATIENCE_SECONDS
+    now = time.monotonic()
+    return now + (
+        _IMPATIENT_SECONDS if now - _gave_up_at < _IMPATIENT_SECONDS else PATIENCE_SECONDS
+    )
 
 
 def join(threads: Iterable[Thread], until: float) -> None:
+    global _gave_up_at
     for thread in threads:
         if thread is not threading.current_thread() and thread.is_alive():
             thread.join(max(until - time.monotonic(), 0))
             if thread.is_alive():
+                _gave_up_at = time.monotonic()
                 logging.getLogger("jaxfeed").info("%s is still busy; not waiting.", thread.name)
 
 

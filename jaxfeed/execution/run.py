@@ -46,7 +46,7 @@ class Run:
         self._owns_destination = destination is None
         self.totals = totals or Totals()
         count = executor.n or cores.usable() if self.is_parallel else executor.n
-        self.pool = Pool(count, executor.memory, self.totals)
+        self.pool = Pool(count, executor.memory, self.totals, not plan.runs_users_code)
         self.context = Context(self._scratch.empty, self.pool.spare_bytes)
         self.context.allow_calls = self.pool.allow_calls
         self.generations = itertools.count()

@@ -15,6 +15,7 @@ from jaxfeed.execution.tuning import Periods, Tuner
 from jaxfeed.metering.totals import Totals
 
 _MOST_WAITING_THREADS = 256
+_TURN_SECONDS, _LONGEST_TURN = 0.02, 64  # in jobs
 
 
 class Pool:
@@ -24,15 +25,18 @@ class Pool:
 
     Args:
         threads: How many to use, or `None` to tune that.
+        may_inline: Tuning may give jobs to the consumer's thread, since they run no user's code.
     """
 
-    def __init__(self, threads: int | None, memory: int, totals: Totals) -> None:
+    def __init__(self, threads: int | None, memory: int, totals: Totals, may_inline: bool) -> None:
         self._tuner, self._tunes = Tuner(threads, cores.usable), threads is None
         self.periods = Periods(self._tuner, totals)
-        self._memory, self._totals = memory, totals
+        self._memory, self._totals, self._may_inline = memory, totals, may_inline
         self._remote: dict[Hashable, int] = {}
         self._reserved: dict[Hashable, int] = {}
-        self._deferred: dict[Hashable, tuple[Callable[[], Any], bool]] = {}
+        self._inline: dict[Hashable, Callable[[], Any]] = {}
+        self._held: dict[Hashable, Callable[[], Any]] = {}  # until the consumer gives way
+        self._turn = 1  # how many to hold
         self._jobs: queue.SimpleQueue[tuple[Hashable, Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._results = Rendezvous()
@@ -64,53 +68,77 @@ class Pool:
         """Whether a job may be submitted ahead of need. A lane's `first` needs only the memory."""
         # Spare jobs keep every thread busy while the consumer works through a result. Remote
         # answers come out of order, so more are needed.
-        spare = self.size if self._remote else self._tuner.spare
-        return (
-            self.size > 0
-            and (first or len(self._reserved) < self.size + spare)
-            and sum(self._reserved.values()) + nbytes <= self._memory
+        most = self.size + (self.size if self._remote else self._tuner.spare)
+        if self.size == 0:
+            first, most = False, self._turn * (self._tunes and not self._may_inline)
+        return (first or len(self._reserved) < most) and (
+            sum(self._reserved.values()) + nbytes <= self._memory
         )
 
     def submit(self, key: Hashable, job: Callable[[], Any], nbytes: int, inline: bool) -> None:
         """Starts a job or, if it is `inline`, keeps it for `collect` to run."""
         self._reserved[key] = nbytes
-        size = self._totals.threads = self.size
-        if inline or size == 0:
-            self._deferred[key] = job, inline
+        self._totals.threads = max(self.size, int(self._tunes))
+        if inline or (self.size == 0 and not self._tunes):
+            self._inline[key] = job
             return
+        self._held[key] = job
+        if self.size:
+            self._start_held()
+
+    def collect(self, key: Hashable) -> Any:
+        """Returns a job's result. If interrupted, it can be called again."""
+        if key in self._inline:
+            result = self._inline[key]()
+            del self._inline[key], self._reserved[key]
+            return result
+        began = time.perf_counter()
+        if key in self._held and self._may_inline:
+            result = self._held[key]()
+            del self._held[key]
+        else:
+            if key in self._held:
+                self._take_turn()
+            result, error = self._results.recv(key)
+            if error is not None:
+                raise error
+        del self._reserved[key]
+        self.periods.collected(time.perf_counter() - began, len(self._reserved))
+        return result
+
+    def _take_turn(self) -> None:
+        """Waits while one thread runs all the held jobs, so that nobody contends for the GIL.
+
+        Running them here would be quicker still, but a user's function could then see the caller's
+        thread-local settings, such as JAX's 64-bit mode, at some steps and not at others.
+        """
+        began, count, last = time.perf_counter(), len(self._held), object()
+        self._held[last] = lambda: None
+        self._start_held()
+        self._results.recv(last)
+        pace = (time.perf_counter() - began) / count
+        self._turn = min(max(int(_TURN_SECONDS / pace), 1), _LONGEST_TURN)
+
+    def _start_held(self) -> None:
+        size = max(self.size, 1)
         with self._lock:
             if self._closed:
                 raise _closed()
-            self._jobs.put((key, job))
             while self._working > size:
                 self._working -= 1
                 self._jobs.put(None)
+            for key in list(self._held):
+                self._jobs.put((key, self._held.pop(key)))
             while self._working < min(size, len(self._reserved)):
                 self._threads = [thread for thread in self._threads if thread.is_alive()]
                 self._threads.append(lifetime.Thread("worker", self._work))
                 self._threads[-1].start()
                 self._working += 1
 
-    def collect(self, key: Hashable) -> Any:
-        """Returns a job's result. If interrupted, it can be called again."""
-        began, inline = time.perf_counter(), False
-        if key in self._deferred:
-            job, inline = self._deferred[key]
-            result = job()
-            del self._deferred[key]
-        else:
-            result, error = self._results.recv(key)
-            if error is not None:
-                raise error
-        del self._reserved[key]
-        if not inline:
-            self.periods.collected(time.perf_counter() - began, len(self._reserved))
-        return result
-
     def forget(self, key: Hashable) -> None:
         """Gives up a job that will not be collected."""
         del self._reserved[key]
-        if self._deferred.pop(key, None) is None:
+        if self._inline.pop(key, None) is None and self._held.pop(key, None) is None:
             self._results.recv_async(key)
 
     def stop(self) -> None:

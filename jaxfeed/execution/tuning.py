@@ -35,7 +35,7 @@ class Tuner:
     """The decisions, as a function of the periods seen.
 
     Attributes:
-        threads: With 0, the consumer computes each job when it needs it.
+        threads: 0 means that jobs run only while the consumer waits for them.
         spare: How many jobs to submit beyond one for each thread.
     """
 

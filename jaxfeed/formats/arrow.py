@@ -60,10 +60,11 @@ def _scan(scan: Scan) -> None:
         buffers = itertools.chain.from_iterable(column.buffers() for column in batch.columns)
         is_packed |= any(b is not None and b.size and b.address not in within for b in buffers)
         scan.add([0, batch.num_rows])
-        scan.advance(batch.nbytes * (scan.data is scan.file and not is_packed))
-        if unpacked + batch.nbytes > unpacking.most_bytes(scan.file):
+        size = batch.get_total_buffer_size()
+        scan.advance(size * (scan.data is scan.file and not is_packed))
+        if unpacked + size > unpacking.most_bytes(scan.file):
             raise unpacking.too_large(scan.file)
-        unpacked += batch.nbytes * is_packed
+        unpacked += size * is_packed
     if is_packed:
         with pa.ipc.new_stream(str(scan.folder / "plain"), schema) as writer:
             for batch in itertools.islice(_open(mapped.bytes)[1], scan.count):

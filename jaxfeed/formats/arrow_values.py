@@ -71,8 +71,10 @@ def _dtype(kind: Any, keys: tuple[str, ...]) -> Any:
         return f"timedelta64[{kind.unit}]"
     if types.is_decimal(kind) or types.is_null(kind):
         return np.float64
-    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
-        return kind.to_pandas_dtype()
+    if types.is_floating(kind):
+        return f"float{kind.bit_width}"
+    if types.is_integer(kind) or types.is_boolean(kind):
+        return str(kind)
     raise SpecError(f"{'.'.join(keys)!r} has the Arrow type {kind}. Leave it out of columns=.")
 
 

@@ -138,7 +138,7 @@ class FileNode(Node):
                     waiting.append(range(part.start, lost.start))
                 advance(size * len(lost) // len(rows))
             found = np.concatenate([np.arange(r.start, r.stop) for r in [range(0), *bad]])
-            (np.sort(found) - rows.start).astype("<i8").tofile(folder / "rows")
+            (folder / "rows").write_bytes((np.sort(found) - rows.start).astype("<i8").tobytes())
             return {"first": next(iter(complaints.values()), None)}
 
         return build

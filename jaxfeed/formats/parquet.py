@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
+import os
 from typing import Any
 
 import numpy as np
@@ -88,9 +90,10 @@ class Parquet(RowGroups):
                 f"read_parquet: row group {group.number} of {file.path!r} unpacks to {size} bytes, "
                 f"over the limit of {limits.ROW_GROUP_BYTES}. Write it with smaller row groups."
             )
-        source: Any = file.path
+        source: Any
         if file.store is None:
             file.check_unchanged()
+            source = importlib.import_module("pyarrow").OSFile(os.fsencode(file.path))  # any name
         else:
             file.check_once(context)
             spans = np.array([(_start(c), _start(c) + c.total_compressed_size) for c in chunks])

@@ -144,7 +144,7 @@ class Parter:
             stacks, bundle, _ = delivery = self._moved.read()
             if not isinstance(bundle, _Bundle):
                 return delivery
-            with self._given.outside_any_mesh():
+            with self._given.set_aside():
                 parts = bundle.form.part(stacks)
             for ((_, leaves), *notes), arrays in zip(bundle.members, parts, strict=True):
                 for number, array in zip(bundle.form.numbers, arrays, strict=True):

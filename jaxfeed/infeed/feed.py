@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import reprlib
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -82,6 +83,8 @@ class Infeed(Iterator):
                 raise SpecError(f"seed={seed} does not fit a JAX key. Use 0 to 2**32 - 1.")
             if on_device is None:
                 raise SpecError(f"seed={seed} is only for on_device. Seed the plan's own stages.")
+        elif on_device is not None and _needs_key(on_device):
+            raise SpecError("on_device takes a second argument, which is a key. Pass seed=.")
         self._given, self._seed, self._local = Shardings(sharding), seed, local
         self._hosts = self._find_hosts(arguments.timeout(timeout))
         self._checked = False  # that the hosts stand at the same place
@@ -124,11 +127,11 @@ class Infeed(Iterator):
         route = {"route": "dma"} if reason is None else {"route": "plain", "route_reason": reason}
         return super().stats() | route
 
-    def set_state(self, saved: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         self._check_open()
         self._stateful()
         with self._telling_hosts():
-            super().set_state(saved)
+            super().set_state(state)
 
     def close(self) -> None:
         super().close()
@@ -250,6 +253,14 @@ class Infeed(Iterator):
 
     def _hand_over(self, item: Any) -> Any:
         return self._apply(self._placement, item, self._step)
+
+
+def _needs_key(function: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    return sum(p.kind <= p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters) == 2
 
 
 def _check_input(batches: Any, spec: Any) -> None:

@@ -84,9 +84,15 @@ class Shardings:
             yield
 
     @contextlib.contextmanager
-    def outside_any_mesh(self) -> Iterator[None]:
-        """For our own programs, whose devices need not be those of the caller's mesh."""
-        with jax.enable_x64(self.x64), jax.set_mesh(None):
+    def set_aside(self) -> Iterator[None]:
+        """For our own programs, to which the caller's mesh and debugging checks do not apply."""
+        with (
+            jax.enable_x64(self.x64),
+            jax.set_mesh(None),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.no_tracing(False),
+        ):
             yield
 
     def entries_for(self, paths: Sequence[KeyPath]) -> list[Any]:
@@ -170,7 +176,9 @@ def check_fits(name: str, shape: Shape, sharding: Sharding, row_axis: int) -> No
         if axis == row_axis:
             raise SpecError(
                 f"{name}: {size} rows do not divide over {over}. Use a batch size that is a "
-                f'multiple of {parts}, and remainder="drop" or "pad" for a short last batch.'
+                f'multiple of {parts}, and remainder="drop" or "pad" for a short last batch. '
+                f"For bucket(max_tokens=), pass multiple_of={parts}; for a DataLoader, "
+                "drop_last=True."
             )
         raise SpecError(
             f"{name}: the {size} entries of axis {axis} do not divide over {over}. Pad or crop "

@@ -16,7 +16,7 @@ from jaxfeed.execution import cores, lifetime
 from jaxfeed.execution.arena import Arena
 from jaxfeed.execution.executors import Executor, Processes
 from jaxfeed.execution.run import Run
-from jaxfeed.iteration import checkpoints, state, stream_reader
+from jaxfeed.iteration import checkpoints, states, stream_reader
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.iteration.stream_reader import PlannedDraws, StreamReader
 from jaxfeed.iteration.units import NodeDraws, UnitReader
@@ -38,6 +38,10 @@ _COUNTERS = (
     "empty_rows",
     "unmixed_rows",
     "unused_tokens",
+)
+_PAST_A_BAD_ROW = (
+    "jaxfeed: a Stream tries again. To go on from saved state, skip(1); if that fails too, have "
+    "the function return a stand-in for the row (before pack, an empty one). State holds no code."
 )
 
 
@@ -99,9 +103,9 @@ class Iterator:
 
     def get_state(self) -> dict[str, Any]:
         """Returns the position after what has been consumed, as a small dict that JSON can hold."""
-        return state.save(self._stateful(), self._step, self._position)
+        return states.save(self._stateful(), self._step, self._position)
 
-    def set_state(self, saved: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         """Moves to a saved position without reading what lies before it.
 
         Raises:
@@ -110,7 +114,7 @@ class Iterator:
         self._check_open()
         plan = self._stateful()
         self._release()  # checking may read the sources, which workers must not be doing too
-        self._seek(*state.load(plan, saved))
+        self._seek(*states.load(plan, state))
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 API: takes the state now, and returns the work of writing it."""
@@ -282,6 +286,8 @@ class Iterator:
         if isinstance(error, Exception) and not self._closed:
             self._failed = not isinstance(error, WorkerError) or self._is_live  # the item is sound
             error.add_note(f"jaxfeed: at step {self._step}; all earlier steps were delivered.")
+            if isinstance(self._plan, StreamNode) and self._failed and not self._is_live:
+                error.add_note(_PAST_A_BAD_ROW)
 
     def _seek(self, step: int, position: Any) -> None:
         self._release()

@@ -19,7 +19,9 @@ WORKER, STAGING, TRANSFER, ON_DEVICE, ITERABLE = (
 )
 
 _FEWEST_SECONDS = 0.005  # of jobs, to judge by
-_WAITING, _ONE_THREAD = 0.5, 1.4  # active threads, below which jobs mostly wait, or take turns
+_WAITING = 0.5  # active threads, below which jobs mostly wait
+# Threads take turns if they use about one core, and not merely because the machine is busy.
+_ONE_CORE, _AWAKE = 1.3, 0.88
 _SLOW_WORKER = 2  # times the median's seconds a row
 
 _SPELL_SECONDS, _SPELL_STEPS, _STARVED_SHARE = 10.0, 8, 0.25
@@ -63,8 +65,8 @@ def advise(totals: Totals, in_processes: bool, given: int | None, cores: int) ->
         return _for_workers(workers)
     # Threads that take turns at the GIL wait in every stage, so then only CPU time tells.
     waiter, spender = most(lambda s: s.seconds - s.cpu_seconds), most(lambda s: s.cpu_seconds)
-    seen = {n: pair for n, pair in dict(totals.by_company).items() if pair[0] > _FEWEST_SECONDS}
-    active = {n: n * pair[1] / pair[0] for n, pair in seen.items()}
+    seen = {n: sums for n, sums in dict(totals.by_company).items() if sums[0] > _FEWEST_SECONDS}
+    active = {n: n * sums[1] / sums[0] for n, sums in seen.items()}
     if active and active[min(active)] < _WAITING * (min(active) if in_processes else 1):
         return Advice(
             waiter,
@@ -79,7 +81,8 @@ def advise(totals: Totals, in_processes: bool, given: int | None, cores: int) ->
             "computes on one core. Leave the executor on its default, or use jf.Processes() if it "
             "holds the GIL or follows a generator.",
         )
-    if cores > 1 and not in_processes and active[company] < _ONE_THREAD:
+    busy, awake, cpu = seen.get(company, (0, 0, 0))
+    if cores > 1 and not in_processes and cpu < _ONE_CORE * busy and awake < _AWAKE * busy:
         if "(" in spender or spender in ("from_source", "read_jsonl", "read_csv", "read_text"):
             return Advice(spender, "holds the GIL: use jf.Processes() as the executor.")
         return Advice(spender, "spends its time in Python, on small items. Use larger batches.")

@@ -71,7 +71,8 @@ class Totals:
     Attributes:
         busy: The seconds that the executor's jobs have taken.
         active: The part of those for which their threads were active.
-        by_company: Those two sums for metered jobs, by how many jobs ran at the same time.
+        by_company: By how many jobs ran at the same time: those two sums, and the CPU time that
+            all jobs took meanwhile.
         timeline: If set, every job is metered and its spans are kept here.
         threads: How many threads or processes the executor now uses.
     """
@@ -80,8 +81,8 @@ class Totals:
         self._lock = threading.Lock()
         self._stages: dict[str, StageTotal] = collections.defaultdict(StageTotal)
         self.running: set[int] = set()
-        self.busy = self.active = 0.0
-        self.by_company: dict[int, tuple[float, float]] = {}
+        self.busy = self.active = self.cpu = 0.0
+        self.by_company: dict[int, tuple[float, float, float]] = {}
         self.timeline: list[Span] | None = None
         self.threads = 0
 
@@ -94,7 +95,6 @@ class Totals:
         """Starts the stages' sums afresh."""
         with self._lock:
             self._stages.clear()
-            self.by_company = {}
 
     def add(self, meter: Meter, weight: int, together: int) -> None:
         with self._lock:
@@ -161,20 +161,24 @@ class Sampler:
         meter, is_long = Meter() if weight else None, self._seconds >= _WORTH_A_FILE
         totals.running.add(thread)
         queued, together = spans.queued_seconds() if is_long else 0, len(totals.running)
-        began, active = time.perf_counter(), time.thread_time()
+        began, cpu, cpu_of_all = time.perf_counter(), time.thread_time(), totals.cpu
         try:
             return meter.run(job) if meter else job()
         finally:
-            seconds, active = time.perf_counter() - began, time.thread_time() - active
-            active += spans.queued_seconds() - queued if is_long else 0
-            together = max(together, len(totals.running))
+            seconds, cpu = time.perf_counter() - began, time.thread_time() - cpu
+            active = cpu + (spans.queued_seconds() - queued if is_long else 0)
+            fewest, together = sorted((together, len(totals.running)))
             totals.running.discard(thread)
             self._seconds = seconds
             totals.busy += seconds  # a race may lose a job; these only steer
             totals.active += active
+            totals.cpu += cpu
             if meter:
                 self._add(meter, weight, together)
-            if meter and not is_first:  # which pays for imports
-                busy, before = totals.by_company.get(together, (0, 0))
-                active += meter.active_elsewhere
-                totals.by_company[together] = busy + weight * seconds, before + weight * active
+            if meter and not is_first and together < 2 * fewest:  # the first pays for imports
+                sums = totals.by_company.get(together, (0, 0, 0))
+                totals.by_company[together] = (
+                    sums[0] + weight * seconds,
+                    sums[1] + weight * (active + meter.active_elsewhere),
+                    sums[2] + weight * (totals.cpu - cpu_of_all),
+                )

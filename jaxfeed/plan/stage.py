@@ -125,6 +125,10 @@ class Stage:
         return any(parent.is_live for parent in self.parents)
 
     @lazy
+    def runs_users_code(self) -> bool:
+        return hasattr(self, "function") or any(parent.runs_users_code for parent in self.parents)
+
+    @lazy
     def may_block(self) -> bool:
         """Whether the rows come from other threads, which may not have started yet."""
         return any(parent.may_block for parent in self.parents)

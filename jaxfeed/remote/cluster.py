@@ -15,6 +15,7 @@ from grpc import StatusCode
 
 from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.execution import lifetime
+from jaxfeed.metering import advice, spans
 from jaxfeed.plan.request import Context
 from jaxfeed.remote import wire
 from jaxfeed.remote.finding import Replicas, Target
@@ -121,6 +122,8 @@ class Cluster:
                     if is_due and (
                         chosen := self._choose({a.worker for a in attempts.values()}, home)
                     ):
+                        if not attempts:  # a wait is put down to the worker that was asked first
+                            spans.note(label=advice.WORKER + chosen.target.address)
                         attempt = _Attempt(chosen, now, chosen.turns)
                         attempts[self._ask(chosen, request, read)] = attempt
                         next_attempt = now + self._patience(size) * attempt.turns * len(attempts)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -20,7 +19,6 @@ from jaxfeed.remote.worker import Worker
 
 class _Actor:
     def __init__(self, make_plan: Callable[[], Plan], options: dict[str, Any]) -> None:
-        os.environ["JAX_PLATFORMS"] = "cpu"
         host = extras.load("ray", "ray", "ray_workers").util.get_node_ip_address()
         self._worker = Worker(make_plan(), f"[{host}]:0" if ":" in host else f"{host}:0", **options)
 
@@ -64,11 +62,21 @@ def ray_workers(
     """
     arguments.function("ray_workers", make_plan)
     n, ray = arguments.integer("n", n, 1), extras.load("ray", "ray", "ray_workers")
-    placing = {"num_cpus": 1, "max_restarts": -1, **(actor_options or {})}
+    placing: dict[str, Any] = {"num_cpus": 1, "max_restarts": -1, **(actor_options or {})}
+    # Unpickling `make_plan` may import JAX, so the actor cannot set this itself.
+    environment = dict(placing.get("runtime_env") or {})
+    environment["env_vars"] = {"JAX_PLATFORMS": "cpu", **environment.get("env_vars", {})}
+    if not placing.get("num_gpus"):
+        environment["env_vars"].setdefault("CUDA_VISIBLE_DEVICES", "")
     credentials = Credentials(token=secrets.token_hex(16))
     executor = executor or executors.Threads(max(int(placing["num_cpus"]), 1))
     options = {"executor": executors.checked(executor), "credentials": credentials}
-    actors = [ray.remote(_Actor).options(**placing).remote(make_plan, options) for _ in range(n)]
+    actors = [
+        ray.remote(_Actor)
+        .options(**placing | {"runtime_env": environment})
+        .remote(make_plan, options)
+        for _ in range(n)
+    ]
     try:
         started, _ = ray.wait([actor.address.remote() for actor in actors], timeout=timeout)
         if not started:

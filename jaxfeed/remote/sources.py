@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from jaxfeed.errors import WorkerError
-from jaxfeed.metering import advice, spans
+from jaxfeed.metering import spans
 from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Context, Request
@@ -71,15 +71,8 @@ class _Remote(Described):
         read = functools.partial(_read, specs, rows, len(request), request.allocate)
         size = (self.number, tuple(asked), request.lengths), len(request)
         place = None if home is None else repr((self.number, home)).encode()
-
-        def fetch() -> Answer:
-            answer = self.fetch(
-                request.context, message.SerializeToString(), read, what, size, place
-            )
-            spans.note(label=advice.WORKER + answer.address)
-            return answer
-
-        header, found, address = spans.timed(self.label, lambda answer: answer.found, fetch)
+        given = request.context, message.SerializeToString(), read, what, size, place
+        header, found, address = spans.timed(self.label, lambda a: a.found, self.fetch, *given)
         if header.HasField("failure"):
             if header.failure.HasField("place"):
                 request.report.failed_step = int(request.step[header.failure.place])

@@ -99,7 +99,7 @@ class Connection:
         self._near = None if is_tls else service.BY_ADDRESS.get(address)
         if self._near is not None:
             return
-        pause = max(int(settings.timeout * 250), 250)
+        pause = min(max(int(settings.timeout * 250), 250), 2**29)  # options have 32 bits
         options: list[tuple[str, Any]] = [
             ("grpc.max_receive_message_length", wire.MOST_MESSAGE_BYTES),
             ("grpc.http2.max_frame_size", 2 * wire.CHUNK),

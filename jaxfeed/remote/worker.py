@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -153,10 +154,13 @@ class _Server:
         if service.BY_ADDRESS.get(self.address) is self.service:
             del service.BY_ADDRESS[self.address]
         self._health.enter_graceful_shutdown()
-        drained = self._grpc.stop(grace)
-        lifetime.join(list(self._threads.running), time.monotonic() + grace)
-        drained.wait(_FLUSH_SECONDS)  # a watcher of our health would stay for all of `grace`
-        self._grpc.stop(0)
+        with contextlib.suppress(
+            RuntimeError
+        ):  # it starts a thread, which Python may refuse at exit
+            drained = self._grpc.stop(grace)
+            lifetime.join(list(self._threads.running), time.monotonic() + grace)
+            drained.wait(_FLUSH_SECONDS)  # a watcher of our health would stay for all of `grace`
+            self._grpc.stop(0)
         self.service.close()
         lifetime.join(list(self._threads.running), lifetime.deadline())
         self.stopped.set()

@@ -12,6 +12,7 @@ import numpy as np
 from numba.core import caching
 from numba.core.runtime.nrt import rtsys
 
+from jaxfeed.errors import Error
 from jaxfeed.rows import intrinsics
 from jaxfeed.rows.spec import Array
 
@@ -45,6 +46,8 @@ class _Refreshed:
 
 
 def compiled(function: F) -> F:
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        raise Error("jaxfeed's loops must be compiled. Unset NUMBA_DISABLE_JIT.")
     kernel: Any = numba.njit(nogil=True)(function)
     with contextlib.suppress(RuntimeError):  # there is nowhere to write a cache
         kernel.enable_caching()

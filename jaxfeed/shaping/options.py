@@ -49,6 +49,8 @@ class Padding:
         overlong = arguments.choice("overlong", overlong, OVERLONG)
         multiple = arguments.integer("pad_multiple", multiple, 1)
         widths = None if widths is None else _checked_widths(widths)
+        if not isinstance(lengths, int | np.bool_):
+            raise SpecError(f"lengths is {lengths!r}. Give True or False; it covers every field.")
         return cls(pad_to, fill, bool(lengths), overlong, multiple, widths, by)
 
 

@@ -106,7 +106,7 @@ class Arrays(_InMemory):
 class Indexable(_InMemory):
     """Anything with `__getitem__`, whose rows are gathered one at a time."""
 
-    name = "from_source"
+    name, runs_users_code = "from_source", True
     source: Any = dataclasses.field(repr=False)
     size: int
     declared: Schema | None

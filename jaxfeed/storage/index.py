@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from jaxfeed.errors import ClosedError
-from jaxfeed.storage import parallel
+from jaxfeed.storage import parallel, writing
 from jaxfeed.storage.files import File
 
 FORMAT_VERSION = 1
@@ -108,8 +108,8 @@ def _open(folder: pathlib.Path) -> Entry | None:
 
 
 def _built(job: Job, advance: Advance, wait: bool) -> Entry | None:
-    folder = job.folder
-    try:
+    folder, what = job.folder, f"indexing {job.subject[0]!r} into {str(root())!r}"
+    with writing.explaining(what, "set JAXFEED_CACHE"):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with (folder.parent / "lock").open("w") as lock:
             try:
@@ -127,12 +127,6 @@ def _built(job: Job, advance: Advance, wait: bool) -> Entry | None:
                 shutil.rmtree(old, ignore_errors=True)
             _write(job, folder, advance)
             return _open(folder) or _unreadable(folder)
-    except OSError as error:
-        error.add_note(
-            f"jaxfeed: while indexing {job.subject[0]!r} into {str(root())!r}; none of it was "
-            "kept. To use another folder, set JAXFEED_CACHE."
-        )
-        raise
 
 
 def _unreadable(folder: pathlib.Path) -> Entry:
@@ -141,27 +135,11 @@ def _unreadable(folder: pathlib.Path) -> Entry:
 
 def _write(job: Job, folder: pathlib.Path, advance: Advance) -> None:
     partial = folder.with_name(f"partial-{uuid.uuid4().hex}")
-    partial.mkdir()
-    try:
+    with writing.atomically(partial, folder):
         notes = job.build(partial, advance)
         sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
         manifest = {"of": job.subject, "notes": notes, "files": sizes}
         (partial / _MANIFEST).write_text(json.dumps(manifest))
-        publish(partial, folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def publish(partial: pathlib.Path, folder: pathlib.Path) -> None:
-    """Gives a finished folder its name, unless another process has been quicker."""
-    for path in partial.iterdir():
-        with path.open("rb") as written:
-            os.fsync(written.fileno())
-    try:
-        partial.rename(folder)
-    except OSError:
-        if not folder.exists():
-            raise
 
 
 @contextlib.contextmanager

@@ -140,7 +140,9 @@ class Finder:
         if not is_pattern or ("*" not in url and store.fs.isfile(store.root)):
             try:
                 info = store.retrying(what, lambda: store.fs.info(store.root))
-            except FileNotFoundError:
+            except FileNotFoundError as error:
+                if hasattr(error, "__notes__"):  # it was retried in vain
+                    raise
                 raise MissingFileError(
                     f"{self.reader}: {url!r} does not exist. Check it."
                 ) from None

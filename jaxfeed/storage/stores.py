@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import random
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -17,7 +19,10 @@ _ATTEMPTS = 6
 _FIRST_PAUSE_SECONDS = 0.1
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, TypeError, ValueError)
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+# The first three change only with the contents.
 _STAMPS = ("ETag", "etag", "generation", "md5Hash", "LastModified", "updated", "mtime", "created")
+_ONE_HANDLE = {"tar", "zip", "libarchive", "ftp", "sftp", "ssh"}
+_ONE_AT_A_TIME = threading.RLock()
 _jitter = random.Random()
 
 
@@ -43,16 +48,19 @@ class Store:
 
     def retrying(self, what: str, call: Callable[[], T]) -> T:
         """Each library has errors of its own, so all but those that cannot pass are retried."""
+        turn = _ONE_AT_A_TIME if _has_one_handle(self.fs) else contextlib.nullcontext()
         for attempt in range(_ATTEMPTS - 1):
             try:
-                return call()
-            except _LASTING:
-                raise
+                with turn:
+                    return call()
             except Exception as error:
+                if isinstance(error, _LASTING) and not _may_pass(error.__cause__):
+                    raise
                 logging.getLogger("jaxfeed").warning("Retrying %s after: %r", what, error)
                 time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt * _jitter.uniform(0.5, 1.5))
         try:
-            return call()
+            with turn:
+                return call()
         except Exception as error:
             error.add_note(f"jaxfeed: {what} failed {_ATTEMPTS} times.")
             raise
@@ -60,7 +68,7 @@ class Store:
     def check_unchanged(self, name: str, size: int, stamped: str) -> None:
         self.fs.invalidate_cache()
         info = self.retrying(f"looking up {self.url(name)!r}", lambda: self.fs.info(name))
-        if info["size"] != size or ("ETag" in info and stamp(info) != stamped):
+        if info["size"] != size or (info.keys() & _STAMPS[:3] and stamp(info) != stamped):
             raise DataError(
                 f"{self.url(name)!r} has changed since the plan was built. Build it again."
             )
@@ -77,6 +85,21 @@ class Store:
 
         what = f"the read of bytes {start} to {stop} of {self.url(name)!r}"
         return self.retrying(what, once) if stop > start else b""
+
+
+def _has_one_handle(fs: Any) -> bool:
+    """Whether a file system, or one that it wraps, reads everything through one file or socket."""
+    names = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
+    inner = vars(fs).get("fs")
+    return bool(names & _ONE_HANDLE) or (hasattr(inner, "protocol") and _has_one_handle(inner))
+
+
+def _may_pass(cause: BaseException | None) -> bool:
+    """fsspec's HTTP back end calls every failed lookup a missing file; this is the real reason."""
+    status = getattr(cause, "status", None)
+    if isinstance(status, int):
+        return status == 429 or status >= 500
+    return isinstance(cause, TimeoutError) or "Connect" in type(cause).__name__
 
 
 def stamp(info: Mapping[str, Any]) -> str:

@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import pathlib
-import shutil
 import uuid
 from typing import Any, BinaryIO
 
@@ -22,7 +21,7 @@ from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Field, dtype_name
 from jaxfeed.sources import cache
-from jaxfeed.storage import index
+from jaxfeed.storage import writing
 from jaxfeed.storage.paths import Path
 from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Pass, Tally
@@ -40,29 +39,18 @@ def cached(plan: Stage, path: Path) -> cache.Cached:
     root = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
     folder = root / hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
     if not folder.exists():
-        try:
-            _build(plan, folder)
-        except OSError as error:
-            error.add_note(
-                f"jaxfeed: while building the cache {str(folder)!r}; none of it was kept."
-            )
-            raise
+        partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
+        with (
+            writing.explaining(f"building the cache {str(folder)!r}", "give cache another path"),
+            writing.atomically(partial, folder),
+        ):
+            _write(plan, partial)
     return cache.Cached.open(folder)
 
 
 def _cache_facts(stage: Stage) -> list[Any]:
     """What changes rows without changing their order, as far as it can be seen."""
     return [stage.cache_facts(), *map(_cache_facts, stage.parents)]
-
-
-def _build(plan: Stage, folder: pathlib.Path) -> None:
-    partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
-    partial.mkdir(parents=True)
-    try:
-        _write(plan, partial)
-        index.publish(partial, folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write(plan: Stage, folder: pathlib.Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.errors import DataError, SpecError
+from jaxfeed.errors import SpecError
 from jaxfeed.plan import functions, maps, randomness
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.lazy import lazy
@@ -141,9 +141,10 @@ class Filter(_Calling):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SkippingMap(Map):
-    """Leaves out the rows for which the function raises `DataError`."""
+    """Leaves out the rows for which the function raises one of `errors`."""
 
     name = "map or skip"
+    errors: tuple[type[Exception], ...]
 
     one_to_one = False
     needs_values = True
@@ -159,12 +160,15 @@ class SkippingMap(Map):
         def visit(row: int) -> None:
             try:
                 result = result_of(row)
-            except DataError as error:
+            except self.errors as error:
                 keep[row] = False
                 if request.context.is_first_time(self):
                     origin = self.inlet.origin(request.select(np.array([row])))
                     message = "%s leaves out %s, and will count any others in stats(): %s"
                     logging.getLogger("jaxfeed").warning(message, self.function, origin, error)
+            except Exception as error:
+                error.add_note(f"jaxfeed: to skip this too, pass on_error={type(error).__name__}.")
+                raise
             else:
                 collator.add(result)
 

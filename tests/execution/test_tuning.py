@@ -1,6 +1,7 @@
 import os
 import threading
 
+import numpy as np
 import pytest
 
 import jaxfeed as jf
@@ -81,6 +82,7 @@ def test_no_change_of_threads_shows_in_the_data(plan, monkeypatch):
         tuner.threads = (3, 0, 1, 0, 2)[len(seen) % 5]
 
     monkeypatch.setattr(Tuner, "review", review)
+    monkeypatch.setattr(Tuner, "had_to_wait", lambda tuner: None)
     monkeypatch.setattr(tuning, "_PERIOD_SECONDS", 0)
     monkeypatch.setattr("jaxfeed.iteration.units._MOST_ITEMS", 16)
     assert listed(plan) == listed(plan.iterate(jf.Threads(0)))
@@ -131,3 +133,12 @@ def test_usable_cores_are_the_tightest_limit_shared_among_neighbours(monkeypatch
     assert cores.usable() == 3
     cores.share_among(64)
     assert cores.usable() == 1
+
+
+def test_a_tuned_executor_never_computes_on_the_callers_thread(monkeypatch):
+    monkeypatch.setattr(Tuner, "review", lambda tuner, *_: setattr(tuner, "threads", 0))
+    monkeypatch.setattr(Tuner, "had_to_wait", lambda tuner: None)
+    monkeypatch.setattr(tuning, "_PERIOD_SECONDS", 0)
+    rows = jf.arange(30_000).map(lambda _: threading.get_ident(), spec=jf.Spec((), "u8"))
+    for plan in (rows.batch(2), rows.filter(bool).batch(2)):
+        assert threading.get_ident() not in np.concatenate(list(plan))

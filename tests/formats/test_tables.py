@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import sys
 
 import hypothesis
 import numpy as np
@@ -208,3 +209,12 @@ def test_a_hugging_face_dataset_is_read_in_batches(monkeypatch):
         calls.clear()
         texts = [t for batch in jf.from_source(given).padded_batch(128) for t in batch["text"]]
         assert texts == [row["text"] + mark for row in rows[::-1]] and len(calls) < 12
+
+
+def test_parquet_needs_neither_pandas_nor_a_unicode_name(tmp_path, monkeypatch):
+    columns = {kind: np.ones(2, kind) for kind in ("float16", "float32", "uint8", "bool")}
+    pq.write_table(pa.table(columns), tmp_path / "a")
+    path = (tmp_path / "a").rename(tmp_path / "caf\udce9.parquet")
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    batch = jf.read_parquet(path).batch(2)[0]
+    assert {name: leaf.dtype.name for name, leaf in batch.items()} == {n: n for n in columns}

@@ -62,7 +62,7 @@ def test_bundled_batches_are_the_same_batches(plan, where, sent):
 
 
 def test_an_error_comes_after_the_batches_gathered_before_it(sent):
-    plan = jf.arange(999).map(lambda x: 1 // int(x != 800)).batch(8)
+    plan = jf.arange(1000).map(lambda x: 1 // int(x != 800)).batch(8)
     found, error = until_error(jf.Infeed(plan))
     assert len(found) == 100 and isinstance(error, ZeroDivisionError) and 2 in sent
 
@@ -79,3 +79,9 @@ def test_live_inputs_and_varied_forms_go_alone(sent):
     plan = jf.arange(800).map(lambda n: np.full(n // 8 % 2 + 1, n)).padded_batch(8)
     with jf.Infeed(plan) as feed:
         assert listed(itertools.islice(feed, 100)) == listed(plan) and 3 not in sent
+
+
+def test_the_callers_debugging_checks_do_not_apply_to_parting(sent):
+    with jf.Infeed(jf.from_arrays(np.full(800, np.nan, "f4")).batch(8)) as feed:
+        with jax.debug_nans(True), jax.no_tracing(True):
+            assert len(list(feed)) == 100 and 2 in sent

@@ -306,3 +306,8 @@ def test_exit_with_open_feeds_is_silent():
         assert not {"tensorflow", "torch"} & set(sys.modules)
     """)  # fmt: skip
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_function_that_takes_a_key_needs_a_seed():
+    with pytest.raises(jf.SpecError, match="Pass seed="):
+        jf.Infeed(jf.arange(8).batch(8), on_device=lambda batch, key: batch)

@@ -1,9 +1,12 @@
 import contextlib
+import functools
 import gzip
+import http.server
 import json
 import shutil
 import socket
 import subprocess
+import tarfile
 import threading
 import time
 
@@ -243,3 +246,40 @@ def test_patterns_changes_and_wrong_keys_on_s3(s3):
         )
     with pytest.raises(PermissionError):
         jf.read_text("s3://data/t.txt", storage_options=s3 | {"secret": "wrong"})
+
+
+def test_an_archive_is_never_read_by_two_threads_at_once(tmp_path):
+    rows = np.arange(200 * 4096).reshape(200, -1)
+    np.save(tmp_path / "a.npy", rows)
+    with tarfile.open(tmp_path / "t.tar", "w") as archive:
+        archive.add(tmp_path / "a.npy", "a.npy")
+    plan = jf.read_npy(f"tar://a.npy::file://{tmp_path}/t.tar").shuffle(0).repeat(8).batch(8)
+    for batch in plan.iterate(jf.Threads(4)):
+        assert np.array_equal(batch, rows[batch[:, 0] // 4096])
+
+
+def test_a_busy_web_server_is_not_taken_for_a_missing_file(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(3))
+    refusals = iter(range(4))
+
+    class Busy(http.server.SimpleHTTPRequestHandler):
+        def send_head(self):
+            return super().send_head() if next(refusals, None) is None else self.send_error(503)
+
+    handler = functools.partial(Busy, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        store = stores.Store(url := f"http://127.0.0.1:{server.server_port}/a.npy", None)
+        store.check_unchanged(url, (tmp_path / "a.npy").stat().st_size, "")
+        with pytest.raises(FileNotFoundError, match="does not exist"):
+            jf.read_npy(url.replace("a.npy", "b.npy"))
+        server.shutdown()
+    assert next(refusals, None) is None
+
+
+@pytest.mark.parametrize("key", ["ETag", "etag", "generation"])
+def test_an_overwrite_of_the_same_size_is_noticed(key, monkeypatch):
+    store = stores.Store("memory://a", None)
+    monkeypatch.setattr(store.fs, "info", lambda name: {"size": 3, key: "new"})
+    with pytest.raises(jf.DataError, match="has changed"):
+        store.check_unchanged("a", 3, "old")

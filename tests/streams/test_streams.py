@@ -199,3 +199,28 @@ def test_threads_do_not_grow_with_the_number_of_streams():
     with jf.mix(parts, [1] * 60).batch(500).iterate(jf.Threads(2)) as batches:
         batches.skip(5)
         assert len(library_threads()) <= 2
+
+
+def test_on_error_may_name_what_to_skip():
+    texts = jf.from_arrays(["1", "x", "3"])
+    assert listed(texts.map(int, on_error=ValueError)) == [1, 3]
+    assert listed(texts.random_map(lambda s, _: int(s), 0, on_error=(OSError, ValueError))) == [
+        1,
+        3,
+    ]
+    found, error = until_error(iter(texts.map(int, on_error="skip")))
+    assert found == [1] and "pass on_error=ValueError" in described(error)
+
+
+def test_a_stand_in_for_a_bad_row_gets_a_packed_run_going_again():
+    def plan(stand_in):
+        def tokenise(n):
+            return {"x": np.arange(stand_in() if n == 700 else 3)}
+
+        return jf.arange(2000).map(tokenise).pack(16, window=256).batch(8)
+
+    with iter(plan(lambda: 1 // 0)) as broken, iter(plan(lambda: 0)) as mended:
+        found, error = until_error(broken)
+        assert "return a stand-in" in described(error)
+        mended.set_state(broken.get_state())
+        assert found + listed(mended) == listed(plan(lambda: 0))

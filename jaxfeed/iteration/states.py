@@ -60,7 +60,11 @@ def load(plan: Stage, state: Any) -> tuple[int, Any]:
         position = json.loads(state["position"])
     _compare(plan, _entry(state, "digests"), position[1] if position else step)
     if isinstance(plan, StreamNode):
-        _entry(state, "position")
+        if "position" not in state:
+            raise StateError(
+                'The state has no "position", which a Stream needs. It was cut short, or was saved '
+                'before the plan gained a Stream stage, such as filter or on_error="skip".'
+            )
     elif step > plan.length:
         raise StateError(
             f"The state's step is {step}, but the plan ends at {plan.length}. Use another "

@@ -24,6 +24,14 @@ def bits(_, rng):
     return rng.bit_generator.random_raw(2)
 
 
+def streams():
+    return [part.filter(lambda x: x % 4) for part in parts()]
+
+
+def short_parts():
+    return [part[:size] for part, size in zip(parts(), (30, 200, 99))]
+
+
 def parts():
     return [jf.arange(10**6)[start::3] for start in range(3)]
 
@@ -48,6 +56,24 @@ PLANS = {
     "pack, split": lambda: sequences().pack(64, split=True).skip(1700),
     "bucket": lambda: sequences().bucket([8, 32, 64], 4, seed=10),
     "bucket, budget": lambda: sequences().bucket([8, 27, 60], max_tokens=200, seed=11),
+    "slices": lambda: jf.arange(999).shuffle(0)[900:5:-3].skip(7).take(150).shuffle(1).repeat(),
+    "nested repeats": lambda: jf.arange(7).shuffle(0).repeat(3).shuffle(1).repeat(),
+    "with_index": lambda: jf.zip({"x": jf.arange(90).shuffle(0)}).with_index().repeat(),
+    "concatenate": lambda: jf.concatenate(short_parts()).shuffle(2).repeat(),
+    "zip": lambda: jf.zip((jf.arange(500).shuffle(0), jf.arange(7).shuffle(0).repeat())),
+    "mix, continued": lambda: jf.mix(short_parts(), [3, 1, 2], 1, on_exhausted="continue"),
+    "map": lambda: jf.arange(999).map(lambda x: 2 * x).map(np.negative, batched=True),
+    "batch": lambda: jf.arange(50).shuffle(0).batch(8).repeat(),
+    "batch, dropped": lambda: jf.arange(50).shuffle(0).batch(8, "drop").repeat(),
+    "stack": lambda: jf.zip({"x": jf.arange(99)}).batch(4, "pad").stack(3, "pad"),
+    "padded_batch": lambda: sequences().padded_batch(3, lengths=True, pad_multiple=4),
+    "overlong, dropped": lambda: sequences().padded_batch(3, pad_to=20, overlong="drop"),
+    "overlong, truncated": lambda: sequences().pack(20, overlong="truncate", window=99),
+    "stream repeat": lambda: evens().take(70).shuffle(0, window=16).repeat(),
+    "stream mix": lambda: jf.mix(streams(), {0: [1, 2, 3], 200: [1, 0, 1]}, 3),
+    "stream interleave": lambda: jf.interleave([s.take(170) for s in streams()], 2, 3),
+    "stream concatenate": lambda: jf.concatenate([s.take(170) for s in streams()]),
+    "stream zip": lambda: jf.zip((evens(), jf.arange(9).shuffle(0).repeat())).batch(3).stack(2),
 }
 
 
@@ -77,6 +103,24 @@ GOLDEN = {
     "pack, split": ("051aa17f2f0140a5", "ea29692c96a65dd5"),
     "bucket": ("eb3993f9bc8c8a19", "0b5f0577cf0fa646"),
     "bucket, budget": ("392f5f6219604b88", "baa3c88f89c3a5d3"),
+    "slices": ("9f259d5c7493b9b8", "c8d0bc61aa2f1934"),
+    "nested repeats": ("d3863d22c6a8a0c4", "105d4f399948aa91"),
+    "with_index": ("829bcf0abc7ac88c", "10495e16558177d6"),
+    "concatenate": ("cda9f9fbe6ce9334", "f0a876adfd52bd62"),
+    "zip": ("03e59291799db353", "f887ace78d40cc22"),
+    "mix, continued": ("ed9252d0bc12bd24", "5a94aabe2c372cb8"),
+    "map": ("d63a9dd7b23c0154", "084a0ffda12afdbc"),
+    "batch": ("9312c935a03dd179", "c2538e84f6977efc"),
+    "batch, dropped": ("0d6446924bb0cdd9", "acda451650761dc9"),
+    "stack": ("f038ddcc55e9edac", "c07794b14dd2d3f5"),
+    "padded_batch": ("e3689d14bde34506", "cd69de5010773e14"),
+    "overlong, dropped": ("12d8ce7fc3a8f47c", "ff75ac4b498f719b"),
+    "overlong, truncated": ("7f722b02cc67ab2a", "542df830558554ef"),
+    "stream repeat": ("dfb99ca7505e98ef", "aa9bb36e76884b1d"),
+    "stream mix": ("040b620730a41e5a", "44806ad2a415ec40"),
+    "stream interleave": ("7574a4762f59f793", "1d920aaf36be70fe"),
+    "stream concatenate": ("7311fb67eaf0191b", "feee90fbb65697f4"),
+    "stream zip": ("4b25c864f5f5c5f7", "fd45224d4d8692ea"),
 }
 
 

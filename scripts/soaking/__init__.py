@@ -1,0 +1,1 @@
+"""The parts of `soak.py` that also run as processes of their own."""

@@ -1,0 +1,85 @@
+"""What earlier releases stored or sent must still be understood. If one fails, mend the code."""
+
+import base64
+import json
+import pathlib
+import shutil
+
+import grpc
+import pytest
+
+import jaxfeed as jf
+from jaxfeed.storage import index
+from tests.compatibility import samples
+from tests.support import listed
+
+pytestmark = pytest.mark.parametrize(
+    "stored", sorted(pathlib.Path(__file__).parent.glob("v[0-9]*")), ids=lambda path: path.name
+)
+
+
+def loaded(path):
+    return json.loads(path.read_text())
+
+
+@pytest.mark.parametrize("name", samples.PLANS)
+def test_state_resumes(stored, name):
+    saved = loaded(stored / "states.json")[name]
+    with iter(samples.PLANS[name]()) as batches:
+        batches.set_state(saved["state"])
+        assert samples.following(batches) == saved["following"]
+
+
+def test_an_orbax_checkpoint_resumes(stored, tmp_path):
+    import orbax.checkpoint as ocp
+
+    from jaxfeed.orbax import Restore
+
+    folder = shutil.copytree(stored / "orbax", tmp_path / "run")
+    with iter(samples.PLANS["packed"]()) as batches, ocp.CheckpointManager(folder) as manager:
+        manager.restore(11, args=ocp.args.Composite(data=Restore(batches)))
+        assert samples.following(batches) == loaded(stored / "states.json")["packed"]["following"]
+
+
+def test_a_cache_is_found_and_read(stored, tmp_path):
+    folder = shutil.copytree(stored / "cache", tmp_path / "cache")
+    assert listed(samples.cached(folder, lambda: 1 / 0)) == listed(samples.cached_rows())
+
+
+def test_indexes_are_read(stored, tmp_path, monkeypatch):
+    """An entry's place depends on its file's path and time, so new ones show where they belong."""
+    monkeypatch.setenv("JAXFEED_CACHE", str(tmp_path))
+    samples.read_files(stored / "files")
+    old = {
+        json.dumps(loaded(path)["of"]): path.parent for path in stored.glob("index/*/entry.json")
+    }
+    for folder, manifest in samples.index_entries(tmp_path):
+        shutil.rmtree(folder)
+        shutil.copytree(old.pop(json.dumps(manifest["of"])), folder)
+    monkeypatch.delattr(index, "_write")
+    assert samples.read_files(stored / "files") == loaded(stored / "rows.json") and not old
+
+
+@pytest.mark.parametrize("name", samples.PLANS)
+def test_a_client_reads_from_an_old_worker(stored, name):
+    recorded = loaded(stored / "wire.json")[name]
+
+    def replay(method, request):
+        return list(map(base64.b64decode, recorded["calls"][f"{method} {samples.text(request)}"]))
+
+    with samples.answering(replay) as address:
+        assert samples.remote_batches(address, name) == recorded["batches"]
+    assert recorded["batches"] == samples.following(samples.PLANS[name]())
+
+
+@pytest.mark.parametrize("name", samples.PLANS)
+def test_a_worker_answers_an_old_client(stored, name):
+    with (
+        jf.Worker(samples.PLANS[name](), executor=jf.Threads(1)) as worker,
+        grpc.insecure_channel(worker.address) as channel,
+    ):
+        for key, replies in loaded(stored / "wire.json")[name]["calls"].items():
+            method, request = key.split(" ")
+            found = samples.call(channel, method, base64.b64decode(request))
+            expected = list(map(base64.b64decode, replies))
+            assert list(map(samples.unpacked, found)) == list(map(samples.unpacked, expected))
