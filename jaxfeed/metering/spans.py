@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import os
 import sys
@@ -14,6 +15,8 @@ from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 
 T = TypeVar("T")
+
+_libc = ctypes.PyDLL(None)  # its calls keep the GIL, which could take milliseconds to get back
 
 
 @dataclasses.dataclass(slots=True)
@@ -121,11 +124,11 @@ def absorb(other: Meter) -> None:
 
 def queued_seconds() -> float:
     """Returns how long this thread has waited for a core in all. Only Linux tells."""
-    try:
-        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-        try:
-            return int(os.read(descriptor, 128).split()[1]) / 1e9
-        finally:
-            os.close(descriptor)
-    except (OSError, ValueError, IndexError):
+    if (descriptor := _libc.open(b"/proc/thread-self/schedstat", os.O_RDONLY | os.O_CLOEXEC)) < 0:
         return 0.0
+    text = ctypes.create_string_buffer(128)
+    try:
+        _libc.read(descriptor, text, ctypes.c_size_t(127))
+    finally:
+        _libc.close(descriptor)
+    return sum(map(int, text.value.split()[1:2])) / 1e9
