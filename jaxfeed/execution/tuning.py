@@ -18,6 +18,7 @@ _PERIOD_SECONDS = 0.06
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0  # seconds
 _WAIT_SECONDS = 1e-4
 _STARVED = 0.03  # of the consumer's time
+_IDLE_PERIODS = 3
 _GAIN = 1.03
 
 
@@ -42,7 +43,7 @@ class Tuner:
     def __init__(self, threads: int | None, cores: Callable[[], int]) -> None:
         self._is_fixed, self._cores = threads is not None, cores
         self.threads, self.spare = 1 if threads is None else threads, _FEWEST_SPARE
-        self._is_starting = True
+        self._is_starting, self._idle_periods = True, 0
         self._before: tuple[int, Period] | None = None  # a trial
         self._pauses: dict[tuple[int, int], tuple[float, float]] = {}  # their length and end
 
@@ -55,12 +56,14 @@ class Tuner:
             self.threads = min(2 * self.threads, self._cores(), MOST_THREADS)
 
     def review(self, period: Period, now: float) -> None:
-        was_starting, self._is_starting = self._is_starting, False
+        self._is_starting = False
         if self._before is not None:
             self._conclude(*self._before, period, now)
             return
-        if period.waiting > _STARVED and period.busy < 0.5 * self.threads and not was_starting:
-            self.spare = min(2 * self.spare, _MOST_SPARE)  # threads idle behind a slow job
+        are_idle = period.waiting > _STARVED and period.busy < 0.8 * self.threads
+        self._idle_periods = (self._idle_periods + 1) * are_idle
+        if self._idle_periods == _IDLE_PERIODS:  # they wait behind slow jobs, and not just once
+            self.spare, self._idle_periods = min(2 * self.spare, _MOST_SPARE), 0
         for threads in () if self._is_fixed else self._suggested(period):
             if now >= self._pauses.get((self.threads, threads), (0, 0))[1]:
                 self._before, self.threads = (self.threads, period), threads

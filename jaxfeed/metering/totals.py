@@ -19,6 +19,7 @@ T = TypeVar("T")
 _SECONDS_A_SPAN = 1.5e-3  # of work between samples: some 200 times what a span costs
 _ALWAYS_METERED = 32  # of the first jobs, so that the figures of a short run are exact
 _LONGEST_TIMELINE = 500_000  # spans
+_WORTH_A_CLOCK = 1e-3  # seconds; a shorter job reads its CPU time only when it is metered
 _WORTH_A_FILE = 4e-3  # seconds; a shorter job does not ask how long it waited for a core
 
 
@@ -113,11 +114,14 @@ class Sampler:
     def __init__(self, totals: Totals) -> None:
         self._totals = totals
         self._calls = self._passed = 0
+        self._activity = 1.0
         self._seconds = self._due = 0.0  # that a call takes, and that pays for metering one
 
     def job(self, job: Callable[[], T]) -> Callable[[], T]:
         """Returns a job for the executor that measures itself."""
-        return functools.partial(self._pooled, job, self._weight(), self._calls == 1)
+        if not (weight := self._weight()) and self._seconds < _WORTH_A_CLOCK:
+            return functools.partial(self._brief, job)
+        return functools.partial(self._pooled, job, weight, self._calls == 1)
 
     def stage(
         self,
@@ -156,6 +160,19 @@ class Sampler:
         self._due = _SECONDS_A_SPAN * (len(meter.spans) + 1)
         self._totals.add(meter, weight, together)
 
+    def _brief(self, job: Callable[[], T]) -> T:
+        """Takes the job to be as active as the last that was measured."""
+        totals, began = self._totals, time.perf_counter()
+        totals.running.add(thread := threading.get_ident())
+        try:
+            return job()
+        finally:
+            totals.running.discard(thread)
+            self._seconds = seconds = time.perf_counter() - began
+            totals.busy += seconds
+            totals.active += seconds * self._activity
+            totals.cpu += seconds * self._activity
+
     def _pooled(self, job: Callable[[], T], weight: int, is_first: bool) -> T:
         totals, thread = self._totals, threading.get_ident()
         meter, is_long = Meter() if weight else None, self._seconds >= _WORTH_A_FILE
@@ -170,6 +187,7 @@ class Sampler:
             fewest, together = sorted((together, len(totals.running)))
             totals.running.discard(thread)
             self._seconds = seconds
+            self._activity += (cpu / max(seconds, cpu, 1e-9) - self._activity) / 4
             totals.busy += seconds  # a race may lose a job; these only steer
             totals.active += active
             totals.cpu += cpu

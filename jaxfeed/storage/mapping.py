@@ -23,7 +23,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_FEW_FILES = 16
+_FEW_FILES, _LARGE = 16, 1 << 26
 _MOST_MAPPED = 8192  # an eighth of Linux's default limit on a process's mappings
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -63,17 +63,21 @@ class Mapped:
         file.check_unchanged()
         self.bytes: Array = np.asarray(_Mapping(file)) if file.size else np.empty(0, np.uint8)
         self.address: int = self.bytes.ctypes.data
+        self.checked_at = 0.0
 
 
 def shared(file: File, context: Context) -> Mapped:
     """Returns the run's mapping of a file.
 
     Touching a page past the end of a file that has shrunk kills the process, so this looks first.
-    The library's own files never change.
+    The library's own files never change. Each look gives up the GIL, which costs a tenth of the
+    speed of copying, so a large file is looked at only once in 10 ms.
     """
     mapped = context.resource((Mapped, file.path, file.stamp), lambda: Mapped(file))
-    if file.stamp:
+    now = time.monotonic()
+    if file.stamp and (file.size < _LARGE or now > mapped.checked_at + 0.01):
         file.check_unchanged()
+        mapped.checked_at = now
     return mapped
 
 
