@@ -4,12 +4,14 @@ import concurrent.futures
 import json
 import os
 import pathlib
+import shutil
 import subprocess
 import sys
 import textwrap
 import threading
 
 import numpy as np
+import pytest
 
 import jaxfeed as jf
 from jaxfeed.api.plan import node_of
@@ -92,6 +94,27 @@ def run_python(*args, code=None):
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     return subprocess.run(
         command, capture_output=True, text=True, timeout=100, cwd=ROOT, env=environment
+    )
+
+
+_RAY_START = """
+import fcntl, socket, struct, ray
+
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # brings loopback up
+ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)
+"""
+
+
+def run_with_ray(code, home):
+    """Ray asks cloud metadata servers where it runs, so it gets a network with loopback alone."""
+    alone = ["unshare", "-rn"]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"]).returncode:
+        pytest.skip("no network namespaces here")
+    quiet = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    command = [*alone, sys.executable, "-c", _RAY_START + code]
+    environment = os.environ | quiet | {"HOME": str(home)}
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=ROOT, timeout=100, env=environment
     )
 
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, run_python, run_with_ray
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
@@ -14,5 +14,27 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_runs(name, tmp_path, monkeypatch):
+    if "ray_workers" in EXAMPLES[name]:
+        done = run_with_ray(EXAMPLES[name], tmp_path)
+        assert done.returncode == 0, done.stderr
+        return
     monkeypatch.chdir(tmp_path)
     exec(compile(EXAMPLES[name], name, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize(
+    "line", re.findall(r"^jaxfeed (.*)", (ROOT / "docs/profiling.md").read_text(), re.MULTILINE)
+)
+def test_command_runs(line, tmp_path):
+    done = run_python("-m", "jaxfeed", *line.replace("=timeline", f"={tmp_path}/t").split())
+    assert done.returncode == 0 and "pack" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]

@@ -22,9 +22,10 @@ from jaxfeed.infeed.bundles import Bundler, Parter
 from jaxfeed.infeed.foreign import Foreign
 from jaxfeed.infeed.link import Link
 from jaxfeed.infeed.on_device import OnDevice
-from jaxfeed.infeed.placement import Placement, Supply
+from jaxfeed.infeed.placement import Placement
 from jaxfeed.infeed.ring import Ring
 from jaxfeed.infeed.shardings import Shardings
+from jaxfeed.infeed.supply import Supply
 from jaxfeed.infeed.transfers import Transfers
 from jaxfeed.iteration import checkpoints
 from jaxfeed.iteration.iterator import Iterator
@@ -86,7 +87,10 @@ class Infeed(Iterator):
         elif on_device is not None and _needs_key(on_device):
             raise SpecError("on_device takes a second argument, which is a key. Pass seed=.")
         self._given, self._seed, self._local = Shardings(sharding), seed, local
-        self._hosts = self._find_hosts(arguments.timeout(timeout))
+        devices, timeout = self._given.devices(), arguments.timeout(timeout)
+        processes = {device.process_index for device in devices}
+        together = len(processes) > 1 and jax.process_index() in processes
+        self._hosts = Hosts(devices, timeout) if together else None
         self._checked = False  # that the hosts stand at the same place
         self._moves_past_errors = self._hosts is None  # the others would not have met the error
         self._on_device = OnDevice(on_device, seed, self._given)
@@ -96,7 +100,7 @@ class Infeed(Iterator):
         self._link = Link(self._given)
         self._foreign: Foreign | None = None
         with self._telling_hosts():
-            self._supply = self._find_supply()
+            self._supply = Supply.of(plan, processes, local)
             compares = self._is_live and self._hosts is not None
             self._place = functools.partial(Placement, self._given, self._supply, compares)
             if plan is None:
@@ -163,35 +167,6 @@ class Infeed(Iterator):
             state = checkpoints.read(directory)
         self.set_state(state)
         self._check_hosts_once()
-
-    def _processes(self) -> set[int]:
-        return {device.process_index for device in self._given.devices()}
-
-    def _find_hosts(self, timeout: float | None) -> Hosts | None:
-        together = len(processes := self._processes()) > 1 and jax.process_index() in processes
-        return Hosts(self._given.devices(), timeout) if together else None
-
-    def _find_supply(self) -> Supply:
-        plan, processes = self._plan, self._processes()
-        if processes <= {jax.process_index()}:
-            return Supply.WHOLE
-        if self._is_live and self._local is None:
-            raise SpecError(
-                f"A live input cannot be split among {len(processes)} hosts. Pass local=True if "
-                "each supplies its own rows (see jf.host_shard), or local=False if each supplies "
-                "every whole batch."
-            )
-        if self._local and not self._is_live:
-            raise SpecError(
-                "local=True is for live inputs. A plan gives each host its own rows by itself: "
-                "build the same one on every host, with the global batch size, and omit local."
-            )
-        if plan is None or self._is_live:
-            return Supply.LOCAL if self._local else Supply.WHOLE
-        with contextlib.suppress(NoRowsError):
-            if plan.length != 0 and plan.can_share:
-                return Supply.SHARE
-        return Supply.COMPUTED_WHOLE
 
     def _seek(self, step: int, position: Any) -> None:
         super()._seek(step, position)

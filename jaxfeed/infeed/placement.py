@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import enum
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,21 +17,13 @@ from jaxfeed.errors import SpecError
 from jaxfeed.execution.arena import Arena
 from jaxfeed.infeed import HOST, hosts, shardings
 from jaxfeed.infeed.shardings import Shardings
+from jaxfeed.infeed.supply import Supply
 from jaxfeed.plan.stage import Form
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Array, Shape, Spec, dtype_name
 from jaxfeed.shaping.share import WHOLE, Share
 
 _WIDER = "Cast it in a map, leave it on the host with jf.HOST, or turn on jax_enable_x64."
-
-
-class Supply(enum.Enum):
-    """What a host's batches hold, when there are several hosts."""
-
-    WHOLE = enum.auto()  # every row, of a live input
-    COMPUTED_WHOLE = enum.auto()  # every row, of a plan; host fields are cut to the share
-    SHARE = enum.auto()  # this host's rows of a plan, whose forms are those of whole batches
-    LOCAL = enum.auto()  # this host's rows of a live input, whose forms are those of its rows
 
 
 class Pieces(NamedTuple):

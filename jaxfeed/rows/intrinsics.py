@@ -11,6 +11,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 _BYTE, _HALF, _WORD = ir.IntType(8), ir.IntType(16), ir.IntType(32)
+_LINE = ir.VectorType(_WORD, 16)
 
 
 def _typed(emit: Callable[..., None], *kinds: Any) -> Any:
@@ -44,25 +45,32 @@ def _prefetch(typing: Any, address: Any) -> Any:
     return _typed(emit, types.int64)
 
 
+def _stream(builder: Any, target: Any, value: Any) -> None:
+    stored = builder.store(value, _at(builder, target, _LINE), align=64)
+    stored.set_metadata("nontemporal", builder.module.add_metadata([_WORD(1)]))
+
+
+def _stream_zeros(typing: Any, target: Any) -> Any:
+    return _typed(lambda builder, target: _stream(builder, target, _LINE(None)), types.int64)
+
+
 def _copy_line(typing: Any, target: Any, source: Any, widens: Any, streams: Any) -> Any:
     """Writes 64 bytes: a copy, or 16 uint16s widened. To stream, the target must be aligned."""
-    line = ir.VectorType(_WORD, 16)
 
     def store(builder: Any, value: Any, target: Any, streams: Any) -> None:
         with builder.if_else(streams) as (streaming, plain):
             with streaming:
-                stored = builder.store(value, _at(builder, target, line), align=64)
-                stored.set_metadata("nontemporal", builder.module.add_metadata([_WORD(1)]))
+                _stream(builder, target, value)
             with plain:
-                builder.store(value, _at(builder, target, line), align=1)
+                builder.store(value, _at(builder, target, _LINE), align=1)
 
     def emit(builder: Any, target: Any, source: Any, widens: Any, streams: Any) -> None:
         with builder.if_else(widens) as (widening, copying):
             with widening:
                 narrow = builder.load(_at(builder, source, ir.VectorType(_HALF, 16)), align=1)
-                store(builder, builder.zext(narrow, line), target, streams)
+                store(builder, builder.zext(narrow, _LINE), target, streams)
             with copying:
-                store(builder, builder.load(_at(builder, source, line), align=1), target, streams)
+                store(builder, builder.load(_at(builder, source, _LINE), align=1), target, streams)
 
     return _typed(emit, types.int64, types.int64, types.boolean, types.boolean)
 
@@ -76,4 +84,5 @@ memcpy: Any = intrinsic(_memcpy)
 zero: Any = intrinsic(_zero)
 prefetch: Any = intrinsic(_prefetch)
 copy_line: Any = intrinsic(_copy_line)
+stream_zeros: Any = intrinsic(_stream_zeros)
 fence: Any = intrinsic(_fence)

@@ -20,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Bounds the search of first-fit packing. It decides which examples share a row: never change it.
 _MOST_OPEN_ROWS = 256
+_CACHE_BYTES = 4 << 20  # an output larger than this would not stay in cache
 _GROUP = 16  # rows that the search passes over at once if none has room
 
 
@@ -68,18 +69,31 @@ def copy_runs(
 
 
 @compiled
+def _clear(target: int, size: int, streams: bool) -> None:
+    if not streams or size < 512:
+        intrinsics.zero(target, size)
+        return
+    first, last = (target + 63) & -64, (target + size) & -64
+    intrinsics.zero(target, first - target)
+    for line in range(first, last, 64):
+        intrinsics.stream_zeros(line)
+    intrinsics.zero(last, target + size - last)
+
+
+@compiled
 def pad_runs(
     source: int, starts: Array, target: int, places: Array, sizes: Array, width: int, entries: int
 ) -> None:
     """As `copy_runs`, for rising places. What lies between them, up to `entries`, is zeroed."""
-    done = 0
+    done, streams = 0, entries * width > _CACHE_BYTES
     for run in range(len(sizes)):
-        intrinsics.zero(target + done * width, (places[run] - done) * width)
+        _clear(target + done * width, (places[run] - done) * width, streams)
         intrinsics.memcpy(
             target + places[run] * width, source + starts[run] * width, sizes[run] * width
         )
         done = places[run] + sizes[run]
-    intrinsics.zero(target + done * width, (entries - done) * width)
+    _clear(target + done * width, (entries - done) * width, streams)
+    intrinsics.fence()
 
 
 @compiled

@@ -4,9 +4,11 @@ import json
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 import jaxfeed as jf
+from jaxfeed.execution import lifetime
 from jaxfeed.execution.arena import Arena
 from tests.support import (
     WAIT,
@@ -207,6 +209,7 @@ def test_restoring_reads_the_same_at_any_step():
 RESUME = """
     import json, sys
     import jaxfeed as jf
+from jaxfeed.execution import lifetime
 
     class Source:  # its repr holds an address
         def __len__(self): return int(sys.argv[1])
@@ -313,3 +316,31 @@ def test_saving_never_reads_a_source_beside_the_workers():
 def test_state_stays_small():
     plan = jf.mix([jf.arange(9).shuffle(i).repeat() for i in range(200)], [1] * 200).batch(8)
     assert len(json.dumps(iter(plan).get_state())) < 400
+
+
+def test_a_thousand_iterators_leave_no_thread_file_or_mapping(tmp_path):
+    np.arange(1 << 16, dtype="u2").tofile(tmp_path / "a.bin")
+    rows = jf.read_tokens(tmp_path / "a.bin", dtype="uint16", length=2048).shuffle(0).repeat()
+    plans = [rows.batch(32), rows.filter(np.any, window=32).batch(256)]
+    next(iter(plans[0]))
+    process = psutil.Process()
+    before = process.num_fds()
+    for number in range(1000):
+        batches = plans[number % 20 == 0].iterate(jf.Threads(2))
+        next(batches)
+        if number % 3:
+            batches.close()
+        del batches
+    assert not library_threads() and process.num_fds() <= before
+    assert not [each for each in process.memory_maps() if "a.bin" in each.path]
+
+
+def test_closing_many_stuck_iterators_waits_in_full_only_once(monkeypatch):
+    monkeypatch.setattr(lifetime, "_gave_up_at", -1e9)
+    monkeypatch.setattr(lifetime.time, "monotonic", lambda: 50.0)
+    release = threading.Event()
+    (stuck := lifetime.Thread("test", release.wait)).start()
+    first = lifetime.deadline()
+    lifetime.join([stuck], 0)
+    assert (first, lifetime.deadline()) == (51, 50.1)
+    release.set()

@@ -3,11 +3,8 @@
 import contextlib
 import itertools
 import logging
-import shutil
 import signal
 import socket
-import subprocess
-import sys
 import urllib.request
 
 import grpc
@@ -22,7 +19,7 @@ from tests.remote import fleet
 from tests.remote.fleet import Proxy, local, processes, same
 from tests.remote.test_serving import serving
 from tests.scripts.test_resuming import TRAIN, checksums
-from tests.support import ROOT, WAIT, in_thread, listed, run_python, until_error
+from tests.support import ROOT, WAIT, in_thread, listed, run_python, run_with_ray, until_error
 
 SLOW = ["--config.pause=0.0005", "--threads=1"]
 
@@ -174,14 +171,13 @@ def test_the_manifests_match_kubernetes_schemas():
 
 
 RAY = """
-import fcntl, os, pathlib, signal, socket, struct, threading, ray, jaxfeed as jf
+import os, pathlib, signal, threading, jaxfeed as jf
 
-fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # brings loopback up
-ray.init(num_cpus=2, include_dashboard=False, object_store_memory=100 << 20)
 rows, seen = jf.arange(10**6).shuffle(0), pathlib.Path.home() / "seen"
 seen.mkdir()
 
 def noting(i):
+    assert os.environ["JAX_PLATFORMS"] == "cpu" and os.environ.get("CUDA_VISIBLE_DEVICES", "") == ""
     if threading.current_thread().name.startswith("jaxfeed"):  # it is serving, not starting
         (seen / str(os.getpid())).touch()
     return i
@@ -199,15 +195,6 @@ print("a restarted actor has served")
 """
 
 
-def test_ray_restarts_a_killed_actor(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    # Ray asks cloud metadata servers where it runs, so it gets a network with loopback alone.
-    alone = ["unshare", "-rn"]
-    if not shutil.which("unshare") or subprocess.run([*alone, "true"]).returncode:
-        pytest.skip("no network namespaces here")
-    done = subprocess.run(
-        [*alone, sys.executable, "-c", RAY], capture_output=True, text=True, cwd=ROOT, timeout=100
-    )
+def test_ray_restarts_a_killed_actor(tmp_path):
+    done = run_with_ray(RAY, tmp_path)
     assert "a restarted actor has served" in done.stdout, done.stderr

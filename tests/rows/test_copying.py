@@ -59,13 +59,16 @@ def test_fused_index_maps_give_what_each_would(size, span, remainder, threads, s
 
 
 @pytest.mark.parametrize("fill", [0, -0.0, 5])
-def test_padding_from_borrowed_rows_leaves_no_stale_bytes(fill):
+@pytest.mark.parametrize("width", [40, 1501])
+def test_padding_from_borrowed_rows_leaves_no_stale_bytes(fill, width):
     lengths = np.arange(1003) % 40
     column = jf.Ragged(
         np.arange(1.0, 2 * lengths.sum() + 1).reshape(-1, 2), np.cumsum([0, *lengths])
     )
-    batches = jf.from_arrays({"x": column}).padded_batch(200, pad_to=40, fill=fill, remainder="pad")
-    expected = np.full((1200, 40, 2), fill, float)
+    batches = jf.from_arrays({"x": column}).padded_batch(
+        200, pad_to=width, fill=fill, remainder="pad"
+    )
+    expected = np.full((1200, width, 2), fill, float)
     for number, row in enumerate(column):
         expected[number, : len(row)] = row
     found = np.concatenate([batch["x"].copy() for batch in batches.repeat(3)])

@@ -83,3 +83,8 @@ def test_the_benchmark_reports_its_ratios(tmp_path):
     done = run_python("scripts/benchmark.py", f"--data={tmp_path}", *flags)
     assert done.returncode == 0, done.stderr
     assert re.search(r"\d\.\d\dx limit \(goal", done.stdout)
+
+
+def test_a_short_soak_finds_every_batch_alike():
+    done = run_python("scripts/soak.py", "--minutes=0", "--cycles=8", "--interrupts=0")
+    assert "15 restores" in done.stdout and "Over 8 cycles" in done.stdout, done.stderr
