@@ -88,7 +88,7 @@ class Trial:
             found, expected = self._next(tally), next(self._reference)
             if any(not np.array_equal(found[name], expected[name]) for name in expected):
                 sys.exit(f"Step {self.feed.step} differs from the reference.")
-        if self.feed.get_state() != self._reference.get_state():
+        if _place(self.feed) != _place(self._reference):
             sys.exit(f"The state at step {self.feed.step} differs from the reference's.")
         tally["batches"] += count
 
@@ -108,6 +108,12 @@ class Trial:
         if self.feed is not None:
             self.feed.close()
         self.feed = None
+
+
+def _place(iterator: Any) -> Any:
+    """Returns the state, but for how far ahead a mix has been read, which an error cuts short."""
+    state = iterator.get_state()
+    return state["step"], state["digests"], json.loads(state.get("position", "[0]"))[0]
 
 
 def _kill_a_worker_process(rng: random.Random) -> bool:
