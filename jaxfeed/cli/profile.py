@@ -13,10 +13,12 @@ from absl import flags
 from jaxfeed.api.plan import node_of
 from jaxfeed.cli import configs, tables
 from jaxfeed.errors import DataError
+from jaxfeed.execution.executors import Executor
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.metering import advice
 from jaxfeed.metering.spans import Span
 from jaxfeed.metering.totals import StageTotal
+from jaxfeed.plan.stage import Stage
 
 _SECONDS = flags.DEFINE_float("seconds", 5, "How long to run, after the first batch.", 0)
 _TIMELINE = flags.DEFINE_string("timeline", None, "Write a JSON timeline for Perfetto here.")
@@ -29,8 +31,8 @@ def _profile() -> None:
     with contextlib.ExitStack() as stack:
         file = _TIMELINE.value and stack.enter_context(open(_TIMELINE.value, "w"))
         plan = stack.enter_context(configs.plan())
-        items = stack.enter_context(_Profiled(node_of(plan), _EXECUTOR()))
-        seconds, count = items.measure(_SECONDS.value, bool(file))
+        items = stack.enter_context(_Profiled(node_of(plan), _EXECUTOR(), bool(file)))
+        seconds, count = items.measure(_SECONDS.value)
         noun = "batches" if node_of(plan).batch_axes else "rows"
         print(
             f"{count / seconds:,.1f} {noun} a second; the first took {items.first_seconds:.2f} s. "
@@ -45,13 +47,17 @@ def _profile() -> None:
 
 
 class _Profiled(Iterator):
-    """Its loop does no work, so it is always starved."""
+    """Its loop does no work, so it is not warned of being starved."""
 
-    def measure(self, seconds: float, keeps_spans: bool) -> tuple[float, int]:
-        """Returns how long the measured part of the run took, and its items."""
-        self.totals, self._watch.due = self._totals, math.inf
+    def __init__(self, plan: Stage, executor: Executor, keeps_spans: bool) -> None:
+        super().__init__(plan, executor)
+        self.totals, self.advise, self.first_seconds = self._totals, self._advise, 0.0
         self.totals.timeline = [] if keeps_spans else None
-        self.advise, began = self._advise, time.perf_counter()
+        self._watch.due = math.inf
+
+    def measure(self, seconds: float) -> tuple[float, int]:
+        """Returns how long the measured part of the run took, and its items."""
+        began = time.perf_counter()
         if not self._drain(0):
             raise DataError("The plan has no items to profile. Check its sources and filters.")
         self.first_seconds = time.perf_counter() - began

@@ -104,6 +104,7 @@ class _Child:
             persistent_id = staticmethod(child._refer)
 
         result = error = None
+        began = time.perf_counter()
         meter, active = spans.Meter(), time.thread_time() + spans.queued_seconds()
         try:
             if failure is not None:
@@ -111,6 +112,7 @@ class _Child:
             result = meter.run(self._called, lambda: Unpickler(io.BytesIO(call)).load())
         except (Exception, SystemExit) as raised:
             error = _portable(raised)
+        meter.busy_elsewhere = time.perf_counter() - began
         meter.active_elsewhere = time.thread_time() + spans.queued_seconds() - active
         reply.write(b"R")
         Pickler(reply, pickle.HIGHEST_PROTOCOL).dump((result, error, self._reports, meter))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxfeed.execution.arena import Arena
 from jaxfeed.infeed.placement import Placement
@@ -164,7 +164,7 @@ def _stacked(sharding: Any) -> Sharding | None:
         return None
     if isinstance(sharding, NamedSharding):
         return sharding.update(spec=PartitionSpec(None, *sharding.spec))
-    return sharding if isinstance(sharding, SingleDeviceSharding) else None
+    return sharding if sharding.num_devices == 1 else None
 
 
 def _parted(count: int, stacks: list[Any]) -> list[list[Any]]:

@@ -19,14 +19,10 @@ T = TypeVar("T")
 _libc = ctypes.PyDLL(None)  # its calls keep the GIL, which could take milliseconds to get back
 
 
-@dataclasses.dataclass(slots=True)
-class Span:
-    """One call of a stage. `seconds` and `cpu_seconds` leave out the stages that it called."""
+@dataclasses.dataclass(slots=True, kw_only=True)
+class Figures:
+    """What a stage did. `seconds` and `cpu_seconds` leave out the stages that it called."""
 
-    label: str
-    thread: int
-    began: float
-    ended: float = 0.0
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     rows: int = 0
@@ -36,16 +32,28 @@ class Span:
     dropped: int = 0
 
 
+@dataclasses.dataclass(slots=True)
+class Span(Figures):
+    """One call of a stage."""
+
+    label: str
+    thread: int
+    began: float
+    ended: float = 0.0
+
+
 @dataclasses.dataclass
 class Meter:
     """The spans of one job.
 
     Attributes:
-        active_elsewhere: The seconds for which a worker process ran, or was ready to, for the job.
+        busy_elsewhere: The seconds that worker processes spent on the job.
+        active_elsewhere: The part of those for which they ran, or were ready to.
     """
 
     spans: list[Span] = dataclasses.field(default_factory=list)
     open: list[Span] = dataclasses.field(default_factory=list)
+    busy_elsewhere: float = 0.0
     active_elsewhere: float = 0.0
 
     def run(self, job: Callable[..., T], *arguments: Any) -> T:
@@ -117,6 +125,7 @@ def absorb(other: Meter) -> None:
     """Takes over what a worker process measured while this thread waited for it."""
     if meter := _thread.meter:
         meter.spans += other.spans
+        meter.busy_elsewhere += other.busy_elsewhere
         meter.active_elsewhere += other.active_elsewhere
         if meter.open:
             meter.open[-1].seconds -= sum(span.seconds for span in other.spans)

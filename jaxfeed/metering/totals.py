@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from jaxfeed.metering import spans
-from jaxfeed.metering.spans import Meter, Span
+from jaxfeed.metering.spans import Figures, Meter, Span
 from jaxfeed.rows.columns import Column
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ _WORTH_A_FILE = 4e-3  # seconds; a shorter job does not ask how long it waited f
 
 
 @dataclasses.dataclass
-class StageTotal:
+class StageTotal(Figures):
     """One stage's sums.
 
     Attributes:
@@ -32,13 +32,6 @@ class StageTotal:
         is_pooled: It runs on the executor, not on the one thread that reads in order.
     """
 
-    seconds: float = 0.0
-    cpu_seconds: float = 0.0
-    rows: int = 0
-    nbytes: int = 0
-    slots: int = 0
-    real_slots: int = 0
-    dropped: int = 0
     elapsed: float = 0.0
     is_pooled: bool = False
 
@@ -194,9 +187,11 @@ class Sampler:
             if meter:
                 self._add(meter, weight, together)
             if meter and not is_first and together < 2 * fewest:  # the first pays for imports
+                if meter.busy_elsewhere:  # this thread has also waited for that process to start
+                    seconds, active = meter.busy_elsewhere, meter.active_elsewhere
                 sums = totals.by_company.get(together, (0, 0, 0))
                 totals.by_company[together] = (
                     sums[0] + weight * seconds,
-                    sums[1] + weight * (active + meter.active_elsewhere),
+                    sums[1] + weight * active,
                     sums[2] + weight * (totals.cpu - cpu_of_all),
                 )

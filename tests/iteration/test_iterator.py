@@ -209,7 +209,6 @@ def test_restoring_reads_the_same_at_any_step():
 RESUME = """
     import json, sys
     import jaxfeed as jf
-from jaxfeed.execution import lifetime
 
     class Source:  # its repr holds an address
         def __len__(self): return int(sys.argv[1])

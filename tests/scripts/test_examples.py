@@ -22,6 +22,8 @@ def checksums(done):
 
 
 def test_pretraining_resumes_on_other_devices_and_skips_a_spike(tmp_path, monkeypatch):
+    if "cannot import name" in run_python(code="from flax import nnx").stderr:
+        pytest.skip("This release of Flax does not work with this release of JAX.")
     whole = run_example("pretraining", f"--folder={tmp_path}", "--steps=25")
     expected = checksums(whole)
     assert len(set(expected.values())) == 25
