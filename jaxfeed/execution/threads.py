@@ -93,11 +93,11 @@ class Pool:
             del self._inline[key], self._reserved[key]
             return result
         began = time.perf_counter()
-        if key in self._held and self._may_inline:
-            result = self._held[key]()
-            del self._held[key]
+        if (job := self._held.get(key)) and self._may_inline:
+            result = job()
+            self._held.pop(key, None)
         else:
-            if key in self._held:
+            if job:
                 self._take_turn()
             result, error = self._results.recv(key)
             if error is not None:
@@ -145,6 +145,7 @@ class Pool:
         """Wakes the collector and tells the threads to end."""
         with self._lock:
             self._closed = True
+            self._held.clear()  # their owners hold this pool
             for _ in self._threads:
                 self._jobs.put(None)
         self._results.abort(_closed())
