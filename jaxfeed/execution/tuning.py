@@ -75,9 +75,11 @@ class Tuner:
             yield from range(min(threads, 2))  # all take turns at the GIL, which costs hand-offs
         elif threads > 1 and 0.8 < period.active < min(1.3, period.busy / 1.5):
             yield 1
+        are_blocked = period.active < 0.5 * min(period.busy, cores)
+        if threads > cores and not are_blocked:
+            yield cores
         if period.waiting <= _STARVED:
             return
-        are_blocked = period.active < 0.5 * min(period.busy, cores)
         if threads < (most := MOST_THREADS if are_blocked else cores):
             yield min(max(2 * threads, 2), most)
         if threads == 0 and cores > 1:
@@ -89,7 +91,8 @@ class Tuner:
         self._before, move = None, (threads, self.threads)
         # A second core's worth of work is surer evidence than a rate, which noise can hide.
         spreads = period.active + period.computing > before.active + before.computing + 0.6
-        if period.rate > before.rate * (1 / _GAIN if spreads else _GAIN):
+        wins_ties = spreads or threads > self._cores() >= self.threads
+        if period.rate > before.rate * (1 / _GAIN if wins_ties else _GAIN):
             self._pauses.pop(move, None)
             move = (self.threads, threads)
         else:

@@ -55,6 +55,10 @@ def test_it_keeps_within_the_cores_while_threads_compute():
     assert max(history(parallel, 6)) == 6
 
 
+def test_it_comes_back_within_the_cores_once_threads_stop_waiting():
+    assert history(parallel, 8, start=32)[5:].count(8) > 0.97 * 1995
+
+
 def test_a_consumer_that_never_waits_changes_nothing():
     assert set(history(fed, 8)) == {1}
 
