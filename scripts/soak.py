@@ -85,23 +85,23 @@ class Trial:
 
     def compare(self, count: int, tally: collections.Counter[str]) -> None:
         for _ in range(count):
-            found, expected = self._next(tally), next(self._reference)
+            found, expected = self._retried(self.feed.__next__, tally), next(self._reference)
             if any(not np.array_equal(found[name], expected[name]) for name in expected):
                 sys.exit(f"Step {self.feed.step} differs from the reference.")
         if _place(self.feed) != _place(self._reference):
             sys.exit(f"The state at step {self.feed.step} differs from the reference's.")
         tally["batches"] += count
 
-    def _next(self, tally: collections.Counter[str]) -> Any:
+    def _retried(self, call: Callable[[], Any], tally: collections.Counter[str]) -> Any:
         while True:
             try:
-                return next(self.feed)
+                return call()
             except plans.PassingError:
                 tally["read errors"] += 1
                 self.feed.set_state(self.feed.get_state())
 
-    def skip(self, count: int) -> None:
-        self.feed.skip(count)
+    def skip(self, count: int, tally: collections.Counter[str]) -> None:
+        self._retried(lambda: self.feed.skip(count), tally)
         self._reference.skip(count)
 
     def close_feed(self) -> None:
@@ -161,7 +161,7 @@ def _mixed_work(
                     tally["killed remote workers"] += 1
                 trial.compare(rng.randrange(1, 150), tally)
                 if rng.random() < 0.3:
-                    trial.skip(rng.randrange(50))
+                    trial.skip(rng.randrange(50), tally)
                     tally["skips"] += 1
             trial.close_feed()
         lasting.compare(1000, tally)
