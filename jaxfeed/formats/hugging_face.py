@@ -13,7 +13,6 @@ from jaxfeed.formats import nested
 from jaxfeed.formats.base import BadRecordError
 from jaxfeed.formats.nested import Leaf, Lists
 from jaxfeed.plan.request import Request
-from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.sources.memory import Indexable
 
@@ -60,5 +59,7 @@ class HuggingFace(Indexable):
             )
             self.blame(error, request, bad.row, self.name)
             raise error from None
-        rows = np.arange(len(request))  # a copy, as Arrow's memory is read-only
-        return columns.read(found, rows, None, request.lengths, request.allocate)
+        rows = request.but(
+            index=np.arange(len(request)), borrows=False
+        )  # copies, which are writable
+        return list(map(rows.taken, found))

@@ -144,7 +144,7 @@ def _cut(source: Source, box: Box, size: Size | None, flip: bool = False) -> Arr
     down = slice(top // shrink, -(-(top + height) // shrink))
     pixels = pixels[down, left // shrink : -(-(left + width) // shrink)]
     while len(pixels) >= 2 * rows or pixels.shape[1] >= 2 * columns:
-        # Interpolating halfway averages two pixels, in a tenth of the time that INTER_AREA takes.
+        # Interpolating halfway averages two pixels, far faster than INTER_AREA does.
         sizes = zip(pixels.shape[1::-1], (columns, rows), strict=True)
         pixels = cv2.resize(pixels, [-(-n // 2) if n >= 2 * aim else n for n, aim in sizes])
     if pixels.shape[:2] != (rows, columns):

@@ -24,9 +24,9 @@ class Ring(Arena):
         self._registered: dict[int, Block] = {}  # keeps a block mapped while it is registered
 
     def _create(self, size: int) -> Block:
-        if self._link.refusal is not None:
-            return super()._create(size)
         block = super()._create(size)
+        if self._link.refusal is not None:
+            return block
         if self.create is None and hasattr(mmap, "MADV_DONTFORK"):
             # A fork elsewhere in the program must not part the pages that we write from those that
             # the device reads.

@@ -116,18 +116,6 @@ def take_from(parts: Sequence[Column], which: Array, rows: Array, allocate: Allo
     return ragged.unchecked(out, ragged.offsets_of(sizes)) if kind is Ragged else out
 
 
-def read(
-    stored: Sequence[Column],
-    index: Array,
-    wanted: Sequence[int] | None,
-    only_lengths: bool,
-    allocate: Allocate,
-) -> list[Column]:
-    """Returns a copy, or the lengths, of some rows of the numbered columns, or of all."""
-    chosen = stored if wanted is None else [stored[number] for number in wanted]
-    return [lengths(c, index) if only_lengths else take(c, index, allocate) for c in chosen]
-
-
 def copy_runs(source: Array, starts: Array, out: Array, places: Array, sizes: Array) -> None:
     """Copies `sizes[i]` entries of axis 0 from `starts[i]` to `places[i]`. All must be in range."""
     if _is_for_kernel(source, out, sizes):

@@ -38,9 +38,7 @@ class Table:
         return Table([columns.take(column, rows, allocate) for column in self.columns])
 
     def read(self, request: Request) -> list[Column]:
-        return columns.read(
-            self.columns, request.index, request.columns, request.lengths, request.allocate
-        )
+        return [request.taken(self.columns[number]) for number in request.wanted(len(self.columns))]
 
     def nbytes(self) -> int:
         return columns.nbytes(self.columns)
