@@ -45,7 +45,7 @@ class HuggingFace(Indexable):
         )
         return cls(source.with_format("arrow"), len(source), schema, version, leaves)
 
-    def read(self, request: Request) -> list[Column]:
+    def produce(self, request: Request) -> list[Column]:
         from jaxfeed.formats import arrow_values
 
         table = self.source[request.index.tolist()]
