@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxfeed import arguments
+from jaxfeed.algorithms.share import Share
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.api.sources import from_source
 from jaxfeed.errors import StateError
@@ -18,7 +19,6 @@ from jaxfeed.execution.executors import Executor, Processes, Threads
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.spec import Array
-from jaxfeed.shaping.share import Share
 
 __all__ = ["check_plan", "check_source"]
 

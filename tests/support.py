@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import jaxfeed as jf
+from jaxfeed.algorithms.share import Share
 from jaxfeed.api.plan import node_of
 from jaxfeed.iteration.iterator import Iterator
-from jaxfeed.shaping.share import Share
 
 ROOT = pathlib.Path(__file__).parent.parent
 PUBLIC = ROOT.parent / "shared" / "data"  # files by other projects' tools, where they are at hand

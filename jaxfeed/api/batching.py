@@ -6,12 +6,13 @@ import contextlib
 from typing import Any
 
 from jaxfeed import arguments
+from jaxfeed.algorithms import options
+from jaxfeed.algorithms.options import Padding
 from jaxfeed.errors import SpecError
 from jaxfeed.plan import batch
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.stage import ENDLESS, NoRowsError, Stage, fixed_forms
-from jaxfeed.shaping import options
-from jaxfeed.shaping.options import Padding
+from jaxfeed.plan.stage import NoRowsError, Stage, static_shapes
+from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams import shapes
 
 
@@ -31,7 +32,7 @@ def check_one_width(batches: Stage) -> None:
     """Refuses to stack batches that differ by more than a short last one."""
     if not batches.schema_must_wait:
         with contextlib.suppress(NoRowsError):
-            fixed = fixed_forms(batches.forms(0, ENDLESS))
+            fixed = static_shapes(batches.item_shapes(0, ENDLESS))
             if len({tuple(shape and shape[1:] for shape in form) for form in fixed}) > 1:
                 raise SpecError(
                     f"stack needs batches of one shape, but these have {len(fixed)}. Use "

@@ -8,6 +8,9 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from jaxfeed import arguments
+from jaxfeed.algorithms import options
+from jaxfeed.algorithms.buckets import Buckets
+from jaxfeed.algorithms.options import Padding
 from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
@@ -17,9 +20,6 @@ from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.plan import functions, maps, shuffle
 from jaxfeed.plan.functions import Function
 from jaxfeed.rows import columns
-from jaxfeed.shaping import options
-from jaxfeed.shaping.buckets import Buckets
-from jaxfeed.shaping.options import Padding
 from jaxfeed.storage.paths import Path
 from jaxfeed.streams import caching, shapes, transforms
 from jaxfeed.streams.stage import DEFAULT_WINDOW
@@ -234,7 +234,7 @@ class Rows(Plan):
         buckets = Buckets.of(padding.widths, batch_size, max_tokens, multiple_of)
         node = shapes.Bucket(
             batching.fitting(self._node, padding),
-            batching.grouping(buckets.heights[-1], remainder, padding),
+            batching.grouping(buckets.batch_sizes[-1], remainder, padding),
             buckets,
             arguments.integer("seed", seed),
             buckets.window(window),

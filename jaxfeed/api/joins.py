@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from jaxfeed import arguments
+from jaxfeed.algorithms import mixing
 from jaxfeed.api.dataset import Dataset, Rows, Stream
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.errors import SpecError
-from jaxfeed.plan import joins, mixing
+from jaxfeed.plan import joins
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.stage import ENDLESS
 from jaxfeed.rows import tree
+from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams import joins as stream_joins
 from jaxfeed.streams import sequence
 

@@ -8,14 +8,16 @@ from typing import Any, Self
 import numpy as np
 
 from jaxfeed import arguments
+from jaxfeed.context import Context
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.plan import maps, ranges
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import INDEX_LIMIT, Context, Request
-from jaxfeed.plan.stage import ENDLESS, NoRowsError, Stage
+from jaxfeed.plan.request import Request
+from jaxfeed.plan.stage import NoRowsError, Stage
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array
 from jaxfeed.streams import sequence, transforms
 from jaxfeed.streams.cursor import StreamNode

@@ -11,7 +11,8 @@ from absl import flags
 from jaxfeed.api.plan import node_of
 from jaxfeed.cli import configs, tables
 from jaxfeed.iteration import lineage
-from jaxfeed.plan.stage import ENDLESS, NoRowsError, Stage
+from jaxfeed.plan.stage import NoRowsError, Stage
+from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Spec
 
 _STEP = flags.DEFINE_integer("step", None, "List the source rows of this step, from 0.", 0)
@@ -41,7 +42,7 @@ def _stages(stage: Stage, numbers: dict[Stage, int], indent: str) -> Iterator[li
 
 def _show_forms(root: Stage) -> None:
     fields = root.schema.fields
-    for number, form in enumerate(forms := root.forms(0, ENDLESS), 1):
+    for number, form in enumerate(forms := root.item_shapes(0, ENDLESS), 1):
         rows, sizes = [], []
         for field, shape in zip(fields, form, strict=True):
             spec = Spec(shape, field.spec.dtype)

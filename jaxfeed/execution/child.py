@@ -25,11 +25,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.errors import WorkerError
 from jaxfeed.execution import arena, shared_memory, shipping
 from jaxfeed.execution.arena import Arena, Block
 from jaxfeed.metering import spans
-from jaxfeed.plan.request import Context, Report
+from jaxfeed.plan.request import Report
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.spec import Array
 

@@ -9,16 +9,16 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
+from jaxfeed.context import Context
 from jaxfeed.execution import cores
 from jaxfeed.execution.arena import Arena, warm_malloc
 from jaxfeed.execution.executors import Executor, Processes
 from jaxfeed.execution.threads import Pool
 from jaxfeed.metering.totals import Sampler, Totals
-from jaxfeed.plan.request import Context
 from jaxfeed.plan.stage import Stage
 
 if TYPE_CHECKING:
-    from jaxfeed.execution.crew import Crew
+    from jaxfeed.execution.process_pool import ProcessPool
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -50,19 +50,21 @@ class Run:
         self.context = Context(self._scratch.empty, self.pool.spare_bytes)
         self.context.allow_calls = self.pool.allow_calls
         self.generations = itertools.count()
-        self._crew: Crew | None = None
+        self._processes: ProcessPool | None = None
         if self.is_parallel and count:
-            from jaxfeed.execution import crew
+            from jaxfeed.execution import process_pool
 
             sizes = count, executor.memory // 2
-            self._crew = crew.Crew(*sizes, plan, self, self.context, self.destination)
-            self.context.elsewhere = self._crew.call
+            self._processes = process_pool.ProcessPool(
+                *sizes, plan, self, self.context, self.destination
+            )
+            self.context.call_in_process = self._processes.call
 
     def stop(self) -> None:
         self.context.close()
         self.pool.stop()
-        if self._crew is not None:
-            self._crew.stop()
+        if self._processes is not None:
+            self._processes.stop()
 
     def close(self, until: float) -> None:
         self.stop()
@@ -71,9 +73,9 @@ class Run:
         self._scratch.close()
         if self._owns_destination:
             self.destination.close()
-        if self._crew is not None:
-            self._crew.close()
-            self._crew = self.context.elsewhere = None
+        if self._processes is not None:
+            self._processes.close()
+            self._processes = self.context.call_in_process = None
 
 
 class Jobs(Protocol[T_co]):
@@ -86,7 +88,7 @@ class Jobs(Protocol[T_co]):
         """Returns the next job, or `None` after the last."""
 
 
-class Lane(Generic[T]):
+class Prefetcher(Generic[T]):
     """Runs jobs ahead on the pool, and returns their results in order.
 
     Room is granted in job order, and the oldest job needs none, so a lane always advances. An

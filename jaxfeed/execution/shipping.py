@@ -58,7 +58,7 @@ def write(stages: Sequence[Stage], file: IO[bytes]) -> None:
         pickler = _Pickler(pickled, file, stack)
         for stage in stages:
             with contextlib.suppress(NoRowsError):
-                stage.settle()
+                stage.prepare_for_workers()
             try:
                 pickler.dump(stage)
             except OSError:

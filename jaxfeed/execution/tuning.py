@@ -102,7 +102,7 @@ class Tuner:
 
 
 class Periods:
-    """Cuts the consumer's time into periods, and shows each to a tuner.
+    """BatchLayout the consumer's time into periods, and shows each to a tuner.
 
     Attributes:
         items: Counts what the consumer has been given.

@@ -16,12 +16,12 @@ from jaxfeed.errors import DataError
 from jaxfeed.formats import indexed, nested
 from jaxfeed.formats.base import BadRecordError, FileNode
 from jaxfeed.formats.examples import Parser
-from jaxfeed.plan.node import groups
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import ragged
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Schema, Spec
-from jaxfeed.storage import parallel, records
+from jaxfeed.storage import parallel
 from jaxfeed.storage.files import File
 
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
@@ -91,7 +91,7 @@ class ArrayRecords(FileNode):
         return self.parser and self.parser.options()
 
     def parse(self, request: Request) -> list[Column]:
-        file_of, rows = records.locate(self.starts, request.index)
+        file_of, rows = locate(self.starts, request.index)
         found = np.empty(len(rows), object)
         for number, where in groups(file_of):
             wanted = rows[where].tolist()

@@ -14,13 +14,15 @@ from typing import Any
 import numpy as np
 
 from jaxfeed import extras
+from jaxfeed.context import Context
 from jaxfeed.errors import DataError
 from jaxfeed.formats import indexed, row_groups
 from jaxfeed.formats.indexed import Part, Scan
 from jaxfeed.formats.row_groups import Group, RowGroups, UnreadableError
-from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
-from jaxfeed.storage import mapping, records, unpacking
+from jaxfeed.rows.indices import locate
+from jaxfeed.storage import compression, mapping
 from jaxfeed.storage.files import File
 
 
@@ -37,8 +39,8 @@ def _open(data: Any) -> tuple[Any, Iterator[Any]]:
 
 def _scan(scan: Scan) -> None:
     pa = extras.load("pyarrow", "arrow", "read_arrow")
-    if scan.file.store is not None or unpacking.is_packed(scan.file.read(0, 16)):
-        scan.unpack(unpacking.chunks(scan.file, scan.advance))
+    if scan.file.store is not None or compression.is_compressed(scan.file.read(0, 16)):
+        scan.unpack(compression.chunks(scan.file, scan.advance))
     mapped = mapping.Mapped(scan.data)
     try:
         schema, batches = _open(mapped.bytes)
@@ -47,7 +49,7 @@ def _scan(scan: Scan) -> None:
             f"read_arrow: {scan.file.path!r} is cut short or is not an Arrow file ({error}). Write "
             "or copy it again."
         ) from None
-    within, is_packed = range(mapped.address, mapped.address + scan.data.size + 1), False
+    within, is_compressed = range(mapped.address, mapped.address + scan.data.size + 1), False
     unpacked = 0
     while True:
         try:
@@ -58,14 +60,14 @@ def _scan(scan: Scan) -> None:
             scan.cut = scan.cut or f"the file is cut short or damaged here ({error})"
             break
         buffers = itertools.chain.from_iterable(column.buffers() for column in batch.columns)
-        is_packed |= any(b is not None and b.size and b.address not in within for b in buffers)
+        is_compressed |= any(b is not None and b.size and b.address not in within for b in buffers)
         scan.add([0, batch.num_rows])
         size = batch.get_total_buffer_size()
-        scan.advance(size * (scan.data is scan.file and not is_packed))
-        if unpacked + size > unpacking.most_bytes(scan.file):
-            raise unpacking.too_large(scan.file)
-        unpacked += size * is_packed
-    if is_packed:
+        scan.advance(size * (scan.data is scan.file and not is_compressed))
+        if unpacked + size > compression.most_bytes(scan.file):
+            raise compression.too_large(scan.file)
+        unpacked += size * is_compressed
+    if is_compressed:
         with pa.ipc.new_stream(str(scan.folder / "plain"), schema) as writer:
             for batch in itertools.islice(_open(mapped.bytes)[1], scan.count):
                 writer.write_batch(batch)
@@ -106,7 +108,7 @@ class Arrow(RowGroups):
         return context.resource(part, lambda: _batches(part, context))[group.number], 0
 
     def parse(self, request: Request) -> list[Column]:
-        touched = np.unique(records.locate(self.starts, request.index)[0])
+        touched = np.unique(locate(self.starts, request.index)[0])
         for file in touched.tolist():  # the groups that are kept point into these mappings
             mapping.shared(self.parts[file].data, request.context)
         return super().parse(request)

@@ -11,14 +11,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.errors import DataError
-from jaxfeed.plan.lazy import lazy
+from jaxfeed.lazy import lazy
 from jaxfeed.plan.node import Node, Unary
-from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.request import Request
 from jaxfeed.rows import ragged
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import locate
 from jaxfeed.rows.spec import Array
-from jaxfeed.storage import index, records
+from jaxfeed.storage import index
 from jaxfeed.storage.files import File, identity, sample
 
 _SCAN_BYTES, _SCAN_ROWS, _SCAN_ROOM = 1 << 24, 1 << 14, 1 << 28
@@ -34,10 +36,6 @@ class BadRecordError(Exception):
 
     def __init__(self, row: int, why: str, lost: range | None = None) -> None:
         self.row, self.why, self.lost = int(row), why, lost
-
-
-def first(mask: Array) -> int | None:
-    return int(mask.astype(bool, copy=False).argmax()) if mask.any() else None
 
 
 class FileNode(Node):
@@ -89,7 +87,7 @@ class FileNode(Node):
         return f"{self.name}: {self.origin(request.select(np.array([bad.row])))}: {bad.why}."
 
     def origin(self, request: Request) -> str:
-        (file,), (row,) = records.locate(self.starts, request.index)
+        (file,), (row,) = locate(self.starts, request.index)
         where = self.position(file, row, request.context)
         return f"{self.noun} {row} of {self.files[file].path!r}" + f" ({where})" * bool(where)
 
@@ -100,7 +98,7 @@ class FileNode(Node):
     def _identity(self) -> dict[str, Any]:
         return {"files": identity(self.files), "data": sample(self.files)}
 
-    def cache_facts(self) -> Any:
+    def cache_key(self) -> Any:
         return [self.how(), [file.stamp for file in self.files]]
 
     def how(self) -> Any:
@@ -160,7 +158,7 @@ class Sound(Unary):
 
     def upstream(self, request: Request) -> Request:
         passed = np.searchsorted(self._good_before, request.index, side="right")
-        return request.but(index=request.index + passed)
+        return request.replace(index=request.index + passed)
 
     def left_out(self) -> collections.Counter[str]:
         return super().left_out() + collections.Counter(bad_records=len(self.bad))

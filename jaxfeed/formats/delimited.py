@@ -17,11 +17,10 @@ from jaxfeed.formats.base import BadRecordError
 from jaxfeed.formats.csv_layout import Layout
 from jaxfeed.formats.indexed import Part
 from jaxfeed.formats.nested import Leaf, Lists
-from jaxfeed.plan.node import groups
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema, Spec
-from jaxfeed.storage import records
 from jaxfeed.storage.files import File
 
 
@@ -126,7 +125,7 @@ class Delimited(lines.Lines):
     def parse(self, request: Request) -> list[Column]:
         raw = self.fetch(request).strings()
         table = np.empty((len(self.leaves), len(raw)), object)
-        for number, where in groups(records.locate(self.starts, request.index)[0]):
+        for number, where in groups(locate(self.starts, request.index)[0]):
             part = self.parts[number]
             try:
                 rows = _rows(part, [raw[place] for place in where.tolist()])

@@ -10,11 +10,12 @@ import numpy as np
 
 from jaxfeed.errors import SpecError
 from jaxfeed.formats import nested
-from jaxfeed.formats.base import BadRecordError, first
+from jaxfeed.formats.base import BadRecordError
 from jaxfeed.formats.nested import Leaf, Lists
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, leaves, ragged
 from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.indices import first
 from jaxfeed.rows.spec import Array, Spec, dtype_name
 
 _LISTS = ("nothing", "bytes", "floats", "integers")  # by their field's number in a Feature

@@ -59,7 +59,7 @@ class HuggingFace(Indexable):
             )
             self.blame(error, request, bad.row, self.name)
             raise error from None
-        rows = request.but(
+        rows = request.replace(
             index=np.arange(len(request)), borrows=False
         )  # copies, which are writable
         return list(map(rows.taken, found))

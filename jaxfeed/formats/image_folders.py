@@ -15,7 +15,7 @@ from jaxfeed import image
 from jaxfeed.errors import DataError, MissingFileError, SpecError
 from jaxfeed.formats import nested
 from jaxfeed.formats.base import BadRecordError, FileNode
-from jaxfeed.plan.lazy import lazy
+from jaxfeed.lazy import lazy
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema, Spec
@@ -137,7 +137,7 @@ class ImageFolders(FileNode):
             "data": files.sample(self.images),
         }
 
-    def cache_facts(self) -> Any:
+    def cache_key(self) -> Any:
         return [
             self.columns,
             hashlib.blake2b(json.dumps([f.stamp for f in self.images]).encode()).hexdigest(),

@@ -14,11 +14,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxfeed.formats.base import BadRecordError, FileNode, first
-from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.request import Context, Request
+from jaxfeed.context import Context
+from jaxfeed.formats.base import BadRecordError, FileNode
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.request import Request
+from jaxfeed.rows.indices import first
 from jaxfeed.rows.spec import Array
-from jaxfeed.storage import index, mapping, unpacking
+from jaxfeed.storage import compression, index, mapping
 from jaxfeed.storage.files import File
 from jaxfeed.storage.records import Fetched, Records
 
@@ -41,7 +43,7 @@ class Scan:
         (folder / "table").touch()
 
     def unpack(self, chunks: Iterable[bytes]) -> None:
-        self.data, self.cut = unpacking.write(self.file, chunks, self.folder / "data")
+        self.data, self.cut = compression.write(self.file, chunks, self.folder / "data")
 
     def read(self, start: int) -> Array:
         chunk = np.frombuffer(self.data.read(start, start + SCAN_BYTES), np.uint8)
@@ -51,8 +53,8 @@ class Scan:
     def add(self, rows: Any) -> None:
         table = np.asarray(rows, "<i8").reshape(-1, self.notes["width"])
         self.count, self._bytes = self.count + len(table), self._bytes + table.nbytes
-        if self._bytes > unpacking.most_bytes(self.file):
-            raise unpacking.too_large(self.file)
+        if self._bytes > compression.most_bytes(self.file):
+            raise compression.too_large(self.file)
         with (self.folder / "table").open("ab") as out:
             out.write(table.tobytes())
 

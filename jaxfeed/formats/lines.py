@@ -13,14 +13,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.formats import indexed, nested
-from jaxfeed.formats.base import BadRecordError, first
+from jaxfeed.formats.base import BadRecordError
 from jaxfeed.formats.indexed import IndexedNode, Part, Scan
-from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import first
 from jaxfeed.rows.spec import Array, Schema, Spec
-from jaxfeed.storage import limits, unpacking
+from jaxfeed.storage import compression, limits
 from jaxfeed.storage.files import File
 from jaxfeed.storage.records import Records
 
@@ -49,8 +51,8 @@ def checked_encoding(encoding: Any) -> str:
 def prepare(scan: Scan, encoding: str) -> int:
     """Makes the data plain UTF-8, and returns where its text starts. A byte-order mark wins."""
     head = scan.file.read(0, 4096)
-    if packed := unpacking.is_packed(head):
-        head = unpacking.head(scan.file)
+    if packed := compression.is_compressed(head):
+        head = compression.head(scan.file)
     encoding = next((name for mark, name in _MARKS if head.startswith(mark)), encoding)
     if head.startswith(b"PK\3\4") or (
         head.count(0) * 8 > len(head) and not encoding.startswith(("utf-16", "utf-32"))
@@ -60,8 +62,8 @@ def prepare(scan: Scan, encoding: str) -> int:
             'no byte-order mark, pass encoding="utf-16-le"; if it is a workbook, export it.'
         )
     if packed or encoding != "utf-8":
-        chunks = unpacking.chunks(scan.file, scan.advance)
-        scan.unpack(chunks if encoding == "utf-8" else unpacking.as_utf8(chunks, encoding))
+        chunks = compression.chunks(scan.file, scan.advance)
+        scan.unpack(chunks if encoding == "utf-8" else compression.as_utf8(chunks, encoding))
     scan.notes["width"] = 3
     return len(codecs.BOM_UTF8) * (scan.data.read(0, 3) == codecs.BOM_UTF8)
 

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.formats.base import BadRecordError, first
+from jaxfeed.formats.base import BadRecordError
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import leaves, ragged
 from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.indices import first
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
 from jaxfeed.storage import limits
 

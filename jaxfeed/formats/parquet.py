@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxfeed import extras
+from jaxfeed.context import Context
 from jaxfeed.errors import DataError
 from jaxfeed.formats import row_groups
 from jaxfeed.formats.row_groups import Group, RowGroups, UnreadableError
-from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.request import Context
+from jaxfeed.lazy import lazy
+from jaxfeed.rows.indices import locate
 from jaxfeed.storage import limits, parallel, records, stores
 from jaxfeed.storage.files import File, Ranges
 
@@ -116,7 +117,7 @@ class Parquet(RowGroups):
         return table, table.get_total_buffer_size()
 
     def position(self, file: int, row: int, context: Context) -> str:
-        (number,), _ = records.locate(self._group_starts, self.starts[file : file + 1] + row)
+        (number,), _ = locate(self._group_starts, self.starts[file : file + 1] + row)
         group = self.groups[number]
         return f"row group {group.number}, offset {min(map(_start, self._column_chunks(group)))}"
 

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.errors import SpecError
 from jaxfeed.formats import nested
 from jaxfeed.formats.base import BadRecordError, FileNode
 from jaxfeed.formats.nested import Leaf, Lists
-from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.node import groups
-from jaxfeed.plan.request import Context, Request
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.storage import records
 from jaxfeed.storage.chunks import Chunk, Chunks
 from jaxfeed.storage.files import File
 
@@ -134,7 +134,7 @@ class RowGroups(FileNode):
         return Chunk(_Kept(found, nbytes), nbytes, group.rows)
 
     def parse(self, request: Request) -> list[Column]:
-        group_of, rows = records.locate(self._group_starts, request.index)
+        group_of, rows = locate(self._group_starts, request.index)
         numbers, counts = np.unique(group_of, return_counts=True)
         keys = [(self, number) for number in numbers.tolist()]
         served = dict(zip(keys, (counts * (not request.lengths)).tolist(), strict=True))
@@ -153,7 +153,7 @@ class RowGroups(FileNode):
                 raise BadRecordError(where[bad.row], bad.why) from None
             places.append(where)
 
-        pinned, scratch = 0, request.but(allocate=request.context.scratch)
+        pinned, scratch = 0, request.replace(allocate=request.context.scratch)
         for (_, number), kept in Chunks.of(request.context).each(served, load, threads):
             if kept.damage:
                 lost = range(*self._group_starts[number : number + 2])

@@ -15,7 +15,7 @@ from jaxfeed.formats.indexed import IndexedNode, Scan
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema, Spec
-from jaxfeed.storage import limits, unpacking
+from jaxfeed.storage import compression, limits
 from jaxfeed.storage.files import File
 
 _HEADER, _FOOTER = 12, 4
@@ -55,8 +55,8 @@ def _scan(scan: Scan) -> None:
 
     head = scan.file.read(0, 16)
     is_plain = len(head) >= _HEADER and kernels.record_length(np.frombuffer(head, np.uint8), 0) >= 0
-    if not is_plain and (unpacking.is_packed(head) or unpacking.is_zlib(head)):
-        scan.unpack(unpacking.chunks(scan.file, scan.advance, may_be_zlib=True))
+    if not is_plain and (compression.is_compressed(head) or compression.is_zlib(head)):
+        scan.unpack(compression.chunks(scan.file, scan.advance, may_be_zlib=True))
     size, at = scan.data.size, 0
     spans = np.empty((min(size, indexed.SCAN_BYTES) // (_HEADER + _FOOTER) + 1, 2), np.int64)
     while at < size:

@@ -15,16 +15,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.errors import DataError
 from jaxfeed.formats import indexed, nested
 from jaxfeed.formats.indexed import IndexedNode, Part, Scan
 from jaxfeed.formats.nested import Leaf, Lists
-from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.node import groups
-from jaxfeed.plan.request import Context, Request
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema, Spec
-from jaxfeed.storage import limits, mapping, paths, records, unpacking
+from jaxfeed.storage import compression, limits, mapping, paths, records
 from jaxfeed.storage.files import File
 
 KEY = "__key__"
@@ -119,8 +120,8 @@ def _samples(scan: Scan) -> list[_Sample]:
 
 
 def _scan(scan: Scan) -> None:
-    if unpacking.is_packed(scan.file.read(0, 16)):
-        scan.unpack(unpacking.chunks(scan.file, scan.advance))
+    if compression.is_compressed(scan.file.read(0, 16)):
+        scan.unpack(compression.chunks(scan.file, scan.advance))
     samples = _samples(scan)
     fields = sorted({field for sample in samples for field in sample.spans})
     if len(fields) > _MOST_FIELDS:
@@ -222,7 +223,7 @@ class WebDataset(IndexedNode):
         return found
 
     def _keys(self, request: Request) -> Array:
-        file_of, rows = records.locate(self.starts, request.index)
+        file_of, rows = locate(self.starts, request.index)
         found = np.empty(len(rows), object)
         for number, where in groups(file_of):
             part = self.parts[number]

@@ -126,7 +126,7 @@ class Bundler:
         return None
 
 
-class Parter:
+class Unbundler:
     """Reads what a `Bundler`'s transfers have moved, and yields one batch at a time."""
 
     def __init__(self, moved: Reader, bundler: Bundler, given: Shardings) -> None:

@@ -13,28 +13,29 @@ from typing import Any
 import jax
 
 from jaxfeed import arguments
+from jaxfeed.algorithms.share import WHOLE
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.errors import SpecError
 from jaxfeed.execution import executors, lifetime
 from jaxfeed.infeed.agreement import Hosts, InStep
-from jaxfeed.infeed.bundles import Bundler, Parter
-from jaxfeed.infeed.foreign import Foreign
+from jaxfeed.infeed.bundles import Bundler, Unbundler
+from jaxfeed.infeed.host_rows import HostRows
+from jaxfeed.infeed.iterables import IterableReader
 from jaxfeed.infeed.link import Link
 from jaxfeed.infeed.on_device import OnDevice
 from jaxfeed.infeed.placement import Placement
 from jaxfeed.infeed.ring import Ring
 from jaxfeed.infeed.shardings import Shardings
-from jaxfeed.infeed.supply import Supply
 from jaxfeed.infeed.transfers import Transfers
 from jaxfeed.iteration import checkpoints
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.iteration.reader import Finish, Reader
+from jaxfeed.lazy import lazy
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Sampler
-from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.stage import DIGESTS, ENDLESS, NoRowsError
-from jaxfeed.shaping.share import WHOLE
+from jaxfeed.plan.stage import DIGESTS, NoRowsError
+from jaxfeed.rows.indices import ENDLESS
 
 
 class Infeed(Iterator):
@@ -98,15 +99,15 @@ class Infeed(Iterator):
         if on_device is not None:
             self._apply = Sampler(self._totals).stage(advice.ON_DEVICE, self._apply)
         self._link = Link(self._given)
-        self._foreign: Foreign | None = None
+        self._iterable: IterableReader | None = None
         with self._telling_hosts():
-            self._supply = Supply.of(plan, processes, local)
+            self._host_rows = HostRows.of(plan, processes, local)
             compares = self._is_live and self._hosts is not None
-            self._place = functools.partial(Placement, self._given, self._supply, compares)
+            self._place = functools.partial(Placement, self._given, self._host_rows, compares)
             if plan is None:
-                self._foreign_ring = Ring(self._link)
-                self._foreign = Foreign(
-                    batches, spec, self._given, self._place, self._foreign_ring, self._totals
+                self._iterable_ring = Ring(self._link)
+                self._iterable = IterableReader(
+                    batches, spec, self._given, self._place, self._iterable_ring, self._totals
                 )
             elif plan.length != 0 and not plan.schema_must_wait:
                 with contextlib.suppress(NoRowsError):
@@ -139,16 +140,16 @@ class Infeed(Iterator):
 
     def close(self) -> None:
         super().close()
-        if self._foreign is not None:
-            self._foreign.close(lifetime.deadline())
+        if self._iterable is not None:
+            self._iterable.close(lifetime.deadline())
 
     @lazy
     def _placement(self) -> Placement:
-        if self._foreign is not None:
-            return self._foreign.placement()
+        if self._iterable is not None:
+            return self._iterable.placement()
         plan = self._plan
         assert plan is not None
-        forms, row_axis = plan.forms(0, ENDLESS), plan.batch_axes - 1
+        forms, row_axis = plan.item_shapes(0, ENDLESS), plan.batch_axes - 1
         return self._place(plan.schema.spec_tree(), forms, row_axis)
 
     @contextlib.contextmanager
@@ -200,16 +201,16 @@ class Infeed(Iterator):
         )
 
     def _open(self) -> Reader:
-        if self._foreign is not None:
-            staged: Reader = self._foreign
-            ring = self._foreign_ring
+        if self._iterable is not None:
+            staged: Reader = self._iterable
+            ring = self._iterable_ring
         else:
             ring = Ring(self._link)
             staged = self._open_plan(functools.partial(self._preparer, ring), ring)
         moving = self._link, ring, self._depth, self._totals
         if self._hosts is None and not self._is_live and self._depth:
             bundler = Bundler(staged, ring)
-            return Parter(Transfers(bundler, *moving), bundler, self._given)
+            return Unbundler(Transfers(bundler, *moving), bundler, self._given)
         transfers = Transfers(staged, *moving)
         if self._hosts is None or not self._is_live:
             return transfers
@@ -221,7 +222,7 @@ class Infeed(Iterator):
     def _preparer(self, ring: Ring) -> Finish:
         placement = self._placement
         shares = tuple(leaf.share for leaf in placement.leaves)
-        if self._supply is Supply.SHARE and set(shares) != {WHOLE}:
+        if self._host_rows is HostRows.SHARE and set(shares) != {WHOLE}:
             self._shares = shares
         prepare = Sampler(self._totals).stage(advice.STAGING, placement.prepare)
         return lambda leaves: (placement, prepare(leaves, ring))

@@ -9,9 +9,9 @@ import jax
 from jax.sharding import Sharding
 
 from jaxfeed import arguments
+from jaxfeed.algorithms.share import WHOLE, Share
 from jaxfeed.errors import SpecError
 from jaxfeed.infeed.shardings import Shardings
-from jaxfeed.shaping.share import WHOLE, Share
 
 
 def shares(sharding: Any, rank: int, axis: int) -> dict[int, Share]:

@@ -13,15 +13,15 @@ import numpy as np
 from jax.experimental.layout import Format
 from jax.sharding import Sharding
 
+from jaxfeed.algorithms.share import WHOLE, Share
 from jaxfeed.errors import SpecError
 from jaxfeed.execution.arena import Arena
 from jaxfeed.infeed import HOST, hosts, shardings
+from jaxfeed.infeed.host_rows import HostRows
 from jaxfeed.infeed.shardings import Shardings
-from jaxfeed.infeed.supply import Supply
-from jaxfeed.plan.stage import Form
+from jaxfeed.plan.stage import ItemShapes
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Array, Shape, Spec, dtype_name
-from jaxfeed.shaping.share import WHOLE, Share
 
 _WIDER = "Cast it in a map, leave it on the host with jf.HOST, or turn on jax_enable_x64."
 
@@ -67,15 +67,15 @@ class Placement:
     def __init__(
         self,
         given: Shardings,
-        supply: Supply,
+        supply: HostRows,
         sums: bool,
         specs: Any,
-        forms: list[Form],
+        forms: list[ItemShapes],
         row_axis: int,
     ) -> None:
         self.treedef: Any
         pairs, self.treedef = jax.tree.flatten_with_path(specs)
-        self.row_axis, self._supply = row_axis, supply
+        self.row_axis, self._host_rows = row_axis, supply
         self.first_sums: dict[str, int] | None = {} if sums else None
         self.leaves = [
             Leaf("batch" + shardings.path_text(path), path, spec.dtype) for path, spec in pairs
@@ -87,12 +87,12 @@ class Placement:
                 self._place(leaf, entry, shapes, given, check=bool(forms))
         self._placed = [n for n, leaf in enumerate(self.leaves) if leaf.sharding is not None]
         self._guide = next((n for n in self._placed if self.leaves[n].share != WHOLE), None)
-        if self._guide is not None and supply in (Supply.SHARE, Supply.COMPUTED_WHOLE):
+        if self._guide is not None and supply in (HostRows.SHARE, HostRows.COMPUTED_WHOLE):
             for number, leaf in enumerate(self.leaves):
                 if leaf.sharding is None and all(self._has_rows(f, number) for f in forms):
                     leaf.share = self.leaves[self._guide].share
         self._given_forms = forms
-        self.forms = list(map(self._narrowed, forms)) if supply is Supply.SHARE else forms
+        self.forms = list(map(self._narrowed, forms)) if supply is HostRows.SHARE else forms
 
     def _place(
         self, leaf: Leaf, entry: Any, shapes: list[Shape | None], given: Shardings, check: bool
@@ -122,10 +122,10 @@ class Placement:
 
     def _global(self, leaf: Leaf, shape: Shape) -> Shape:
         """Returns the whole shape of a leaf that one of the given forms describes."""
-        local = self._supply is Supply.LOCAL
+        local = self._host_rows is HostRows.LOCAL
         return leaf.share.widened(shape, self.row_axis, leaf.name) if local else shape
 
-    def _narrowed(self, form: Form) -> Form:
+    def _narrowed(self, form: ItemShapes) -> ItemShapes:
         pairs = zip(self.leaves, form, strict=True)
         return tuple(shape and leaf.share.narrowed(shape, self.row_axis) for leaf, shape in pairs)
 
@@ -163,7 +163,7 @@ class Placement:
                 found[number] = _with_dtype(value, leaf)
         return found
 
-    def mismatch(self, arrays: Sequence[Any], forms: list[Form]) -> SpecError | None:
+    def mismatch(self, arrays: Sequence[Any], forms: list[ItemShapes]) -> SpecError | None:
         """Returns the error for a batch that has none of the given forms."""
         fewest: list[int] | None = None
         for form in forms:
@@ -199,13 +199,13 @@ class Placement:
     def _checksum(self, leaf: Leaf, array: Array) -> tuple[str, int]:
         """Hosts that supply the same rows give the same name."""
         name = f"the first batch's values of {leaf.name}, which each must supply whole"
-        if self._supply is Supply.LOCAL and leaf.share != WHOLE:
+        if self._host_rows is HostRows.LOCAL and leaf.share != WHOLE:
             name = f"the first batch's values of {leaf.name}, of which they hold part {leaf.share}"
         return name, zlib.crc32(array.tobytes())
 
     def _kept(self, arrays: Sequence[Any], number: int) -> Any:
         value, share = arrays[number], self.leaves[number].share
-        whole = share != WHOLE and self._supply is Supply.COMPUTED_WHOLE
+        whole = share != WHOLE and self._host_rows is HostRows.COMPUTED_WHOLE
         if whole and self._has_rows(list(map(np.shape, arrays)), number):
             return value.take(share.rows(value.shape[self.row_axis]), self.row_axis)
         return value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
@@ -225,7 +225,7 @@ class Placement:
         """
         sharding, axis = leaf.sharding, self.row_axis
         assert sharding is not None
-        held = leaf.share if self._supply in (Supply.SHARE, Supply.LOCAL) else WHOLE
+        held = leaf.share if self._host_rows in (HostRows.SHARE, HostRows.LOCAL) else WHOLE
         shape: Any = held.widened(supplied, axis, leaf.name)
         shardings.check_fits(leaf.name, shape, sharding, axis)
         shard = sharding.shard_shape(shape)

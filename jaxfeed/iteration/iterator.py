@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 from jaxfeed import arguments
+from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import ClosedError, StateError, WorkerError
 from jaxfeed.execution import cores, lifetime
 from jaxfeed.execution.arena import Arena
@@ -18,13 +19,12 @@ from jaxfeed.execution.executors import Executor, Processes
 from jaxfeed.execution.run import Run
 from jaxfeed.iteration import checkpoints, states, stream_reader
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
-from jaxfeed.iteration.stream_reader import PlannedDraws, StreamReader
-from jaxfeed.iteration.units import NodeDraws, UnitReader
+from jaxfeed.iteration.stream_reader import DeferredUnits, StreamReader
+from jaxfeed.iteration.units import IndexedUnits, UnitReader
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Totals
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.stage import NoRowsError, Stage
-from jaxfeed.shaping.share import Share
 from jaxfeed.streams.cursor import StreamNode
 
 _COUNTERS = (
@@ -202,12 +202,12 @@ class Iterator:
                 plan.digests(0)  # samples the sources now, while no worker is reading them
         run = Run(self._executor, plan, destination, self._totals)
         if isinstance(plan, Node):
-            return UnitReader(NodeDraws(plan, self._step), run, finish, self._shares)
+            return UnitReader(IndexedUnits(plan, self._step), run, finish, self._shares)
         assert isinstance(plan, StreamNode)
         position, shares = self._position, self._shares
 
         def planned() -> Reader:
-            return UnitReader(PlannedDraws(plan, position, run), run, finish, shares)
+            return UnitReader(DeferredUnits(plan, position, run), run, finish, shares)
 
         if shares is not None:
             return planned()

@@ -17,7 +17,7 @@ from jaxfeed.plan.request import Request
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.columns import Column
 from jaxfeed.streams.chain import Output
-from jaxfeed.streams.cursor import Pass, StreamNode, Tally
+from jaxfeed.streams.cursor import StreamNode, Tally, Traversal
 from jaxfeed.streams.tables import Deferred, Items
 
 
@@ -35,7 +35,7 @@ def source_rows(plan: Stage, step: int) -> list[tuple[Node, str]]:
         passed, position, _ = stream_reader.skip(plan, None, run, step)
         tracer = _Tracer()
         cursor = plan.open(
-            Pass(run, Tally(), defers=True, trace=tracer.traced), position and position[0]
+            Traversal(run, Tally(), defers=True, trace=tracer.traced), position and position[0]
         )
         if passed < step or not cursor.ready(1):
             raise _past_the_end(step, passed)
@@ -75,7 +75,7 @@ class _Tracer:
                 else:
                     assert isinstance(base, Node)
                     self.found += _origins(base, source.select(np.array(rows)))
-                request = request.but(given=None)
+                request = request.replace(given=None)
             return made.read(request)
 
         return Deferred.of(read, len(made), made) if len(made) else made

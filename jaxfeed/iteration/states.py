@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxfeed.errors import StateError
-from jaxfeed.plan.request import INDEX_LIMIT
 from jaxfeed.plan.stage import DIGESTS, Stage
+from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.streams.cursor import StreamNode
 
 FORMAT_VERSION = 1

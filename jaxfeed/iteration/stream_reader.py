@@ -11,10 +11,10 @@ import numpy as np
 from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.execution.run import Run
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
-from jaxfeed.iteration.units import Draw
+from jaxfeed.iteration.units import WorkUnit
 from jaxfeed.rows import columns
 from jaxfeed.streams import tables
-from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Tally
+from jaxfeed.streams.cursor import Cursor, StreamNode, Tally, Traversal
 
 
 class _Items:
@@ -23,7 +23,7 @@ class _Items:
     def __init__(self, node: StreamNode, position: Any, run: Run, defers: bool) -> None:
         inner, reach = position or (None, 0)
         self.tally = Tally(reach=reach)
-        self._cursor: Cursor = node.open(Pass(run, self.tally, defers=defers), inner)
+        self._cursor: Cursor = node.open(Traversal(run, self.tally, defers=defers), inner)
 
     def next(self) -> Delivery:
         """Returns the next item as a table of one."""
@@ -102,14 +102,14 @@ class StreamReader:
         self._successor = self._planned = None
 
 
-class PlannedDraws:
+class DeferredUnits:
     """Plans a stream's items without reading them, for a `UnitReader` to read."""
 
     def __init__(self, node: StreamNode, position: Any, run: Run) -> None:
         self._items = _Items(node, position, run, defers=True)
         self._ended = False
 
-    def __call__(self, count: int) -> Draw | None:
+    def __call__(self, count: int) -> WorkUnit | None:
         if self._ended:
             return None
         found: list[Delivery] = []
@@ -124,4 +124,4 @@ class PlannedDraws:
             end = error
         self._ended = end is not None
         table = tables.joined([item for item, _, _ in found], np.empty)
-        return Draw(table.read, range(len(found)), [notes[1:] for notes in found], end)
+        return WorkUnit(table.read, range(len(found)), [notes[1:] for notes in found], end)

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import WorkerError
-from jaxfeed.execution.run import Lane, Run
+from jaxfeed.execution.run import Prefetcher, Run
 from jaxfeed.iteration.reader import END, Delivery, Finish
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
-from jaxfeed.shaping.share import Share
 
 # A hand-off between Python threads costs more than a small batch does, so units are coarse.
 _TARGET_SECONDS = 0.025
@@ -39,7 +39,7 @@ class _Unit:
     seconds: float = 0.0
 
 
-class Draw(NamedTuple):
+class WorkUnit(NamedTuple):
     """Items to compute as one unit.
 
     Attributes:
@@ -54,16 +54,16 @@ class Draw(NamedTuple):
     end: Delivery | Exception | None = None
 
 
-class NodeDraws:
+class IndexedUnits:
     """Draws a node's items from `start` on."""
 
     def __init__(self, node: Node, start: int) -> None:
         self._node, self._next = node, start
 
-    def __call__(self, count: int) -> Draw | None:
+    def __call__(self, count: int) -> WorkUnit | None:
         items = range(self._next, min(self._next + count, self._node.length))
         self._next = items.stop
-        return Draw(self._node.compute, items) if items else None
+        return WorkUnit(self._node.compute, items) if items else None
 
 
 class UnitReader:
@@ -71,7 +71,7 @@ class UnitReader:
 
     def __init__(
         self,
-        draw: Callable[[int], Draw | None],
+        draw: Callable[[int], WorkUnit | None],
         run: Run,
         finish: Finish,
         shares: tuple[Share, ...] | None,
@@ -80,7 +80,7 @@ class UnitReader:
         self._size = 1
         self._item_bytes = 0
         self._paces: collections.deque[float] = collections.deque(maxlen=_PACES)  # seconds an item
-        self._lane: Lane[_Unit] = Lane(run, self)
+        self._prefetcher: Prefetcher[_Unit] = Prefetcher(run, self)
         self._ready: collections.deque[Delivery] = collections.deque()
         self._error: Exception | None = None
 
@@ -88,14 +88,14 @@ class UnitReader:
         while not self._ready:
             if self._error is not None:
                 raise self._error
-            unit = self._lane.next()
+            unit = self._prefetcher.next()
             if unit is None:
                 return END, None, None
             self._ready.extend(unit.deliveries)
             self._error = unit.error
             if unit.error is None:
                 self._tune(unit)
-                self._lane.look_ahead()
+                self._prefetcher.look_ahead()
         return self._ready.popleft()
 
     def stop(self) -> None:
@@ -128,7 +128,7 @@ class UnitReader:
         draw = self._draw(self._size)
         return draw and functools.partial(self._timed, draw)
 
-    def _timed(self, draw: Draw) -> _Unit:
+    def _timed(self, draw: WorkUnit) -> _Unit:
         began = time.perf_counter()
         unit = self._compute(draw, draw.items.start, draw.items.stop) if draw.items else _Unit()
         unit.seconds = time.perf_counter() - began
@@ -138,7 +138,7 @@ class UnitReader:
             unit.deliveries.append(draw.end)
         return unit
 
-    def _compute(self, draw: Draw, start: int, stop: int) -> _Unit:
+    def _compute(self, draw: WorkUnit, start: int, stop: int) -> _Unit:
         allocated = 0
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -170,7 +170,7 @@ class UnitReader:
         return unit
 
     def _salvage(
-        self, draw: Draw, start: int, stop: int, error: Exception, failed: int | None
+        self, draw: WorkUnit, start: int, stop: int, error: Exception, failed: int | None
     ) -> _Unit:
         """Returns the items before the failure, so that unit sizes never show in the output."""
         self._run.context.check_open()

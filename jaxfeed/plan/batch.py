@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
+from jaxfeed.algorithms.options import Padding
+from jaxfeed.lazy import lazy
 from jaxfeed.plan import forming
 from jaxfeed.plan.gathering import Gatherer
-from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node, Unary
-from jaxfeed.plan.request import INDEX_LIMIT, Request
-from jaxfeed.plan.stage import ENDLESS, Form, Stage
+from jaxfeed.plan.request import Request
+from jaxfeed.plan.stage import ItemShapes, Stage
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.shaping.former import Cuts, Former
-from jaxfeed.shaping.options import Padding
 
 _STACK_CURE = 'stack needs batches of one shape: use remainder="drop" or "pad", and a fixed pad_to.'
 
@@ -34,12 +35,12 @@ class Grouping:
     remainder: str
     padding: Padding | None = None
 
-    def former(self, rows: Node) -> Former:
+    def builder(self, rows: Node) -> BatchBuilder:
         valid = self.remainder == "pad"
         if not rows.batch_axes:
-            return Former(rows.schema, self.padding, rows.first_shapes, valid)
+            return BatchBuilder(rows.schema, self.padding, rows.first_shapes, valid)
         valid = valid and "valid" not in rows.schema.structure.keys  # zero rows then say so already
-        return Former(rows.schema, None, rows.first_shapes, valid, _STACK_CURE)
+        return BatchBuilder(rows.schema, None, rows.first_shapes, valid, _STACK_CURE)
 
     def tail(self, rows: Any) -> Any:
         """Returns the rows past the last whole batch, or `None` if that is unknown."""
@@ -50,11 +51,11 @@ class Grouping:
             return rows
         return rows // self.size + (self.tail(rows) > 0 and self.remainder != "drop")
 
-    def schema(self, former: Former, rows: Any) -> Schema:
+    def schema(self, builder: BatchBuilder, rows: Any) -> Schema:
         whole = self.remainder != "keep" or rows == ENDLESS
-        return former.schema(self.size if whole else None)
+        return builder.schema(self.size if whole else None)
 
-    def heights(self, rows: Any, start: int, stop: int) -> list[int | None]:
+    def batch_sizes(self, rows: Any, start: int, stop: int) -> list[int | None]:
         """Returns the sizes that batches `start` to `stop` have."""
         if rows is None:
             return [self.size] + [None] * (self.remainder == "keep" and self.size > 1)
@@ -63,8 +64,10 @@ class Grouping:
         short = tail > 0 and self.remainder == "keep" and stop == count
         return [self.size] * (start < stop - short) + [tail] * (short and start < stop)
 
-    def cuts(self, sizes: Array) -> Cuts:
-        return Cuts(sizes, np.full_like(sizes, self.size) if self.remainder == "pad" else sizes)
+    def cuts(self, sizes: Array) -> BatchLayout:
+        return BatchLayout(
+            sizes, np.full_like(sizes, self.size) if self.remainder == "pad" else sizes
+        )
 
     def facts(self) -> dict[str, Any]:
         return {"structure": self.remainder, "lengths": self.size}
@@ -83,8 +86,8 @@ class Batch(Unary):
     grouping: Grouping
 
     @lazy
-    def _former(self) -> Former:
-        return self.grouping.former(self.parent)
+    def _builder(self) -> BatchBuilder:
+        return self.grouping.builder(self.parent)
 
     @lazy
     def _tail(self) -> int:
@@ -108,21 +111,21 @@ class Batch(Unary):
         return self.grouping.count(self.parent.length)
 
     def find_schema(self) -> Schema:
-        return self.grouping.schema(self._former, self.parent.length)
+        return self.grouping.schema(self._builder, self.parent.length)
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        return self._former.forms(self.grouping.heights(self.parent.length, start, stop))
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return self._builder.item_shapes(self.grouping.batch_sizes(self.parent.length, start, stop))
 
     @property
     def can_share(self) -> bool:
-        return forming.can_share(self._former, self.parent)
+        return forming.can_share(self._builder, self.parent)
 
     def _rows(self, request: Request, index: Array, spread: Callable[[Array], Array]) -> Request:
         """Returns the request for the rows at `index`. `spread` gives rows their batch's entry."""
         size = self.grouping.size
         if ((last := int(request.index.max())) + 1) * size > INDEX_LIMIT:
             raise IndexError(f"Batch {last} lies past row 2**63, the last that can be read.")
-        return request.but(
+        return request.replace(
             index=index,
             order_epoch=spread(request.order_epoch),
             random_epoch=spread(request.random_epoch),
@@ -157,17 +160,17 @@ class Batch(Unary):
                 request.report.count(dropped(self.parent), request.step[last], self._tail)
             else:
                 sizes[last] = self._tail
-        former, cuts = self._former, self.grouping.cuts(sizes)
+        builder, layout = self._builder, self.grouping.cuts(sizes)
         if request.shares is not None:
 
             def locate(batches: Array, rows: Array) -> Request:
                 index = request.index[batches] * self.grouping.size + rows
                 return self._rows(request, index, lambda per_batch: per_batch[batches])
 
-            return forming.Planned(former, self.parent, cuts, locate, self.name).read(request)
+            return forming.Planned(builder, self.parent, layout, locate, self.name).read(request)
         rows = self.upstream(request)
-        found = self.parent.read(rows.as_input().but(borrows=True) if former.pads else rows)
-        return request.answer(forming.formed(former, self.parent, rows, found, cuts, self.name))
+        found = self.parent.read(rows.as_input().replace(borrows=True) if builder.pads else rows)
+        return request.answer(forming.formed(builder, self.parent, rows, found, layout, self.name))
 
     def origin(self, request: Request) -> str:
         first = self.parent.origin(self.upstream(request).select(slice(1)))
@@ -180,5 +183,5 @@ class Batch(Unary):
     def facts(self, reach: int) -> dict[str, Any]:
         return self.grouping.facts()
 
-    def parent_reaches(self, reach: int) -> list[int]:
+    def parent_rows_read(self, reach: int) -> list[int]:
         return [reach * self.grouping.size]

@@ -9,15 +9,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout, RowError
+from jaxfeed.algorithms.share import WHOLE, Share
 from jaxfeed.plan import measuring
-from jaxfeed.plan.node import Node, groups
+from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import SCATTERED, Request
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import groups
 from jaxfeed.rows.spec import Array
-from jaxfeed.shaping.former import Cuts, Former, RowError
-from jaxfeed.shaping.share import WHOLE, Share
 
 
 @contextlib.contextmanager
@@ -31,21 +32,26 @@ def blaming(rows: Node, request: Request, what: str) -> Iterator[None]:
 
 
 def formed(
-    former: Former, rows: Node, request: Request, found: Sequence[Column], cuts: Cuts, what: str
+    builder: BatchBuilder,
+    rows: Node,
+    request: Request,
+    found: Sequence[Column],
+    layout: BatchLayout,
+    what: str,
 ) -> list[Column]:
     """Returns as batches the columns that `rows` gave for `request`."""
     with blaming(rows, request, what):
-        batches, truncated = former.form(found, cuts, request.allocate)
+        batches, truncated = builder.build(found, layout, request.allocate)
     if truncated.size:
         request.report.count("truncated_rows", request.step[truncated])
     return batches
 
 
-def can_share(former: Former, rows: Stage) -> bool:
+def can_share(builder: BatchBuilder, rows: Stage) -> bool:
     """Whether a share of a batch can be formed without reading the other rows."""
     if rows.batch_axes:
         return rows.can_share
-    return measuring.has_shapes(former, rows, former.sized_by_batch)
+    return measuring.has_shapes(builder, rows, builder.sized_by_batch)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,34 +59,34 @@ class Planned:
     """Batches whose rows have not been read.
 
     Attributes:
-        cuts: The global batches, with the rows in their own order.
+        layout: The global batches, with the rows in their own order.
         locate: Takes numbers of batches and of rows within them, and returns the request to `rows`.
     """
 
-    former: Former
+    builder: BatchBuilder
     rows: Node
-    cuts: Cuts
+    layout: BatchLayout
     locate: Callable[[Array, Array], Request]
     what: str
 
     def read(self, request: Request) -> list[Column]:
         """Returns the share of each field that `request` asks for, reading no row twice."""
-        former, shares = self.former, request.shares or (WHOLE,) * len(self.former.inputs)
+        builder, shares = self.builder, request.shares or (WHOLE,) * len(self.builder.inputs)
         if self.rows.batch_axes:
             return request.answer(self._stacks(shares))
-        cuts = self._fitted()
+        layout = self._fitted()
         outputs: dict[Share, list[int]] = {}
         for number, share in enumerate(shares):
             outputs.setdefault(share, []).append(number)
-        parts = [cuts.shared(share) for share in outputs]
-        inputs = [sorted({former.inputs[n] for n in each} - {-1}) for each in outputs.values()]
+        parts = [layout.shared(share) for share in outputs]
+        inputs = [sorted({builder.inputs[n] for n in each} - {-1}) for each in outputs.values()]
         fetched = self._fetch([places for _, places in parts], inputs)
 
         made: dict[int, Column] = {}
         truncated = []
         for numbers, (own, places), found in zip(outputs.values(), parts, fetched, strict=True):
             try:
-                batches, cut_short = former.form(found, own, request.allocate, wanted=numbers)
+                batches, cut_short = builder.build(found, own, request.allocate, wanted=numbers)
             except RowError:
                 with blaming(self.rows, self._request(places), self.what):
                     raise
@@ -92,26 +98,28 @@ class Planned:
 
     def _request(self, places: Array | None = None) -> Request:
         """Returns the request for some or all of the rows, counted through the batches."""
-        edges = self.cuts.edges
+        edges = self.layout.edges
         places = np.arange(edges[-1]) if places is None else places
         batches = np.searchsorted(edges, places, side="right") - 1
         request = self.locate(batches, places - edges[batches])
-        return request.but(columns=None, lengths=False, shares=None, locality=SCATTERED)
+        return request.replace(columns=None, lengths=False, shares=None, locality=SCATTERED)
 
-    def _fitted(self) -> Cuts:
+    def _fitted(self) -> BatchLayout:
         """Returns the cuts with the padded sizes that only the whole of each batch can tell."""
-        former = self.former
-        if not former.sized_by_batch or (self.cuts.widths is not None and not former.to_longest):
-            return self.cuts
+        builder = self.builder
+        if not builder.sized_by_batch or (
+            self.layout.widths is not None and not builder.to_longest
+        ):
+            return self.layout
         request = self._request()
         with blaming(self.rows, request, self.what):
-            measured = measuring.shapes(former, self.rows, request, former.sized_by_batch)
-            former.overlong(measured, refuse=former.padding.overlong != "truncate")
-        return former.fitted(self.cuts, measured)
+            measured = measuring.shapes(builder, self.rows, request, builder.sized_by_batch)
+            builder.overlong(measured, refuse=builder.padding.overlong != "truncate")
+        return builder.fitted(self.layout, measured)
 
     def _fetch(self, places: list[Array], inputs: list[list[int]]) -> list[list[Column | None]]:
         """Returns each group's input columns, for that group's rows."""
-        count = len(self.former.rules)
+        count = len(self.builder.rules)
         if len(places) == 1:
             found = self._read(places[0], inputs[0])
             return [[found.get(number) for number in range(count)]]
@@ -131,7 +139,7 @@ class Planned:
 
         def column(number: int, rows: Array) -> Column:
             if not len(rows):
-                return self.former.no_rows(number)
+                return self.builder.no_rows(number)
             held, parts = zip(
                 *((at, got[number]) for at, got in reads if number in got), strict=True
             )
@@ -145,15 +153,17 @@ class Planned:
 
     def _read(self, places: Array, numbers: list[int]) -> dict[int, Column]:
         if not len(places) or not numbers:  # the share lies in the zero rows of a last batch
-            return {number: self.former.no_rows(number) for number in numbers}
+            return {number: self.builder.no_rows(number) for number in numbers}
         request = self._request(places)
-        if self.former.pads:
+        if self.builder.pads:
             request = request.as_input()
-        return dict(zip(numbers, self.rows.read(request.but(columns=tuple(numbers))), strict=True))
+        return dict(
+            zip(numbers, self.rows.read(request.replace(columns=tuple(numbers))), strict=True)
+        )
 
     def _stacks(self, shares: Sequence[Share]) -> list[Column]:
-        inner = dict(zip(self.former.inputs, shares, strict=True))
-        own = tuple(inner[number] for number in range(len(self.former.rules)))
-        request = self._request().but(shares=own if set(own) != {WHOLE} else None)
-        former = self.former.for_shares(own, self.rows.batch_axes - 1)
-        return formed(former, self.rows, request, self.rows.read(request), self.cuts, self.what)
+        inner = dict(zip(self.builder.inputs, shares, strict=True))
+        own = tuple(inner[number] for number in range(len(self.builder.rules)))
+        request = self._request().replace(shares=own if set(own) != {WHOLE} else None)
+        builder = self.builder.for_shares(own, self.rows.batch_axes - 1)
+        return formed(builder, self.rows, request, self.rows.read(request), self.layout, self.what)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.plan import code, randomness
+from jaxfeed.algorithms import randomness
+from jaxfeed.plan import code
 from jaxfeed.rows import collate, columns, leaves, tree
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
@@ -62,7 +63,7 @@ class Function:
     def facts(self) -> dict[str, Any]:
         return {"structure": self.operation, "versions": self.version, "seeds": self.seed}
 
-    def cache_facts(self) -> Any:
+    def cache_key(self) -> Any:
         return code.identity(self.call) if self.version is None else None
 
     def on(self, rows: list[Any], stage: int, epochs: Array, index: Array) -> Callable[[int], Any]:

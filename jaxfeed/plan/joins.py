@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.algorithms import interleaving, mixing
 from jaxfeed.errors import SpecError
-from jaxfeed.plan import interleaving, mixing
-from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.node import Node, Route, groups, read_routes
-from jaxfeed.plan.request import INDEX_LIMIT, Request
-from jaxfeed.plan.stage import ENDLESS, NoRowsError, Stage
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.node import Node, Route, read_routes
+from jaxfeed.plan.request import Request
+from jaxfeed.plan.stage import NoRowsError, Stage
 from jaxfeed.rows import spec, tree
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT, groups
 from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Schema
 
@@ -54,7 +55,7 @@ class _Join(Node):
 
     def _within_pass(self, request: Request) -> Request:
         """Tells endless parts that a finite join reads only so far in each pass."""
-        return request if self.length == ENDLESS else request.but(reach=self.length)
+        return request if self.length == ENDLESS else request.replace(reach=self.length)
 
 
 class _Choice(_Join):
@@ -102,7 +103,7 @@ class Concatenate(_Choice):
         part_of = np.searchsorted(self._starts, index, side="right") - 1
         return part_of, index - self._starts[part_of]
 
-    def parent_reaches(self, reach: int) -> list[int]:
+    def parent_rows_read(self, reach: int) -> list[int]:
         return [reach - start if reach > start else 0 for start in self._bounds[:-1]]
 
 
@@ -139,7 +140,7 @@ class Mix(_Choice):
         unused = sum(part.length - n for part, n in used if ENDLESS not in (part.length, n))
         return super().left_out() + collections.Counter(unmixed_rows=unused)
 
-    def parent_reaches(self, reach: int) -> list[int]:
+    def parent_rows_read(self, reach: int) -> list[int]:
         return self._timeline.counts(reach)
 
 
@@ -217,7 +218,7 @@ def read_zipped(
     found: dict[tuple[int, int], Column] = {}
     for number, read in enumerate(reads):
         if own := tuple(column for part, column in wanted if part == number):
-            answer = read(request.but(columns=own))
+            answer = read(request.replace(columns=own))
             found.update(zip([(number, column) for column in own], answer, strict=True))
     return [found[owner] for owner in wanted]
 

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.plan import functions, measuring, promises
+from jaxfeed.lazy import lazy
+from jaxfeed.plan import declared_lengths, functions, measuring
 from jaxfeed.plan.functions import Function
-from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Unary, each_row
-from jaxfeed.plan.request import Context, Request
-from jaxfeed.plan.stage import Form, Stage, fixed_forms
+from jaxfeed.plan.request import Request
+from jaxfeed.plan.stage import ItemShapes, Stage, static_shapes
 from jaxfeed.rows import collate, columns, leaves
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema, Shape, Spec
@@ -39,11 +40,11 @@ class Map(Unary):
     def facts(self, reach: int) -> dict[str, Any]:
         return self.function.facts()
 
-    def cache_facts(self) -> Any:
-        return self.function.cache_facts()
+    def cache_key(self) -> Any:
+        return self.function.cache_key()
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        return Stage.forms(self, start, stop)
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return Stage.item_shapes(self, start, stop)
 
     def results(self, request: Request, inputs: list[Column]) -> Callable[[int], Any]:
         rows = functions.rows_of(self.parent.schema, inputs)
@@ -60,7 +61,7 @@ class Map(Unary):
         return self.function.declared or collate.infer(self.parent.probes(self._first_result, what))
 
     @lazy
-    def tellers(self) -> dict[int, int]:
+    def length_columns(self) -> dict[int, int]:
         """For each result column whose lengths are promised, the input column that tells them."""
         if (given := self.function.lengths_from) is None:
             return {}
@@ -77,27 +78,30 @@ class Map(Unary):
         def agrees(result: int, teller: int) -> bool:
             field = self.parent.schema.fields[teller]
             return all(
-                promises.told(field, inputs[teller])[0] == columns.lengths(results[result])[0]
+                declared_lengths.told(field, inputs[teller])[0]
+                == columns.lengths(results[result])[0]
                 for inputs, results in samples()
             )
 
-        return promises.resolve(given, self.parent.schema, self.schema, agrees)
+        return declared_lengths.resolve(given, self.parent.schema, self.schema, agrees)
 
-    def settle(self) -> None:
-        _ = self.schema, self.tellers
+    def prepare_for_workers(self) -> None:
+        _ = self.schema, self.length_columns
 
     def knows_lengths(self, column: int) -> bool:
-        if column in self.tellers:
-            return measuring.has_lengths(self.parent, [self.tellers[column]])
+        if column in self.length_columns:
+            return measuring.has_lengths(self.parent, [self.length_columns[column]])
         return measuring.declared_length(self, column) is not None
 
     def _lengths(self, request: Request, column: int) -> Array:
-        if column not in self.tellers:
+        if column not in self.length_columns:
             return np.full(len(request), measuring.declared_length(self, column))
-        field = self.parent.schema.fields[teller := self.tellers[column]]
+        field = self.parent.schema.fields[teller := self.length_columns[column]]
         if field.spec.shape:
             return measuring.lengths(self.parent, request, [teller])[0]
-        sizes = promises.told(field, self.parent.read(request.as_input().but(columns=(teller,)))[0])
+        sizes = declared_lengths.told(
+            field, self.parent.read(request.as_input().replace(columns=(teller,)))[0]
+        )
         for row in np.flatnonzero(sizes < 0)[:1].tolist():
             error = DataError(f"row{field.path} is {sizes[row]}, which is no length. Mend it.")
             self.blame(error, request, row, str(self.function))
@@ -116,9 +120,11 @@ class Map(Unary):
             if all(map(self.knows_lengths, wanted)):
                 return [self._lengths(request, column) for column in wanted]
         inputs, fields = self.parent.read(request.as_input()), self.parent.schema.fields
-        promised = {n: promises.told(fields[t], inputs[t]) for n, t in self.tellers.items()}
+        promised = {
+            n: declared_lengths.told(fields[t], inputs[t]) for n, t in self.length_columns.items()
+        }
         found = self._compute(request, inputs)
-        if promised and (broken := promises.first_broken(promised, found, self.schema)):
+        if promised and (broken := declared_lengths.first_broken(promised, found, self.schema)):
             self.blame(broken[1], request, broken[0], str(self.function))
             raise broken[1]
         return request.answer(found)
@@ -129,7 +135,7 @@ class MapBatches(Map):
 
     def produce(self, request: Request) -> list[Column]:
         # Fields that the function passes through are then already where they are wanted.
-        inputs = self.parent.read(request.as_input().but(allocate=request.allocate))
+        inputs = self.parent.read(request.as_input().replace(allocate=request.allocate))
         result_of, schema = self.results(request, inputs), self.schema
         given = functions.owners(inputs)
         found: list[Column] = [[] for _ in schema.fields]
@@ -145,23 +151,23 @@ class MapBatches(Map):
         each_row(self, request, str(self.function), visit)
         return request.answer(found)
 
-    def forms(self, start: int, stop: int) -> list[Form]:
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
         """Learns each form by calling the function on the first batch, cut or tiled to fit."""
-        inputs = self.parent.forms(start, stop)
-        declared = Stage.forms(self, start, stop)
+        inputs = self.parent.item_shapes(start, stop)
+        declared = Stage.item_shapes(self, start, stop)
         if not inputs:
             return []
-        fixed = fixed_forms(inputs)
+        fixed = static_shapes(inputs)
         if not fixed or (self.function.declared and any(_row_is_free(s) for s in declared[0])):
             return declared
 
-        def forms_from(request: Request) -> list[Form]:
+        def forms_from(request: Request) -> list[ItemShapes]:
             found = [self._form_from(request, form) for form in fixed]
             return found + declared * (len(fixed) < len(inputs))
 
         return list(dict.fromkeys(next(self.parent.probes(forms_from, str(self.function)))))
 
-    def _form_from(self, request: Request, form: Form) -> Form:
+    def _form_from(self, request: Request, form: ItemShapes) -> ItemShapes:
         sample = (columns.arrays(column)[0] for column in self.parent.read(request))
         fitted: list[Column] = [[np.resize(a, s)] for a, s in zip(sample, form, strict=True)]
         try:
@@ -196,8 +202,8 @@ class MapColumns(Map):
                 return Schema(schema.structure, tuple(fields))
         return schema
 
-    def settle(self) -> None:
-        super().settle()
+    def prepare_for_workers(self) -> None:
+        super().prepare_for_workers()
         _ = self._given
 
     def _first_rows(self, context: Context) -> Request:
@@ -268,8 +274,8 @@ class WithIndex(Unary):
         added = dict.fromkeys(("index", "epoch"), Spec((), np.int64))
         return self.parent.schema.extended(added, "with_index")
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        return Stage.forms(self, start, stop)
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return Stage.item_shapes(self, start, stop)
 
     def knows_lengths(self, column: int) -> bool:
         number = self.schema.columns_of(self.parent.schema)[column]
@@ -279,7 +285,7 @@ class WithIndex(Unary):
         numbers = self.schema.columns_of(self.parent.schema)
         wanted = request.wanted(len(numbers))
         inherited = tuple(n for column in wanted if (n := numbers[column]) is not None)
-        found = iter(self.parent.read(request.but(columns=inherited)) if inherited else ())
+        found = iter(self.parent.read(request.replace(columns=inherited)) if inherited else ())
         added = {'["index"]': request.index, '["epoch"]': request.random_epoch}
         return [
             added[self.schema.fields[column].path].copy()

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from jaxfeed.algorithms.batching import BatchBuilder
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.spec import Array
-from jaxfeed.shaping.former import Former
 
 
 def declared_length(rows: Stage, column: int) -> int | None:
@@ -27,25 +27,25 @@ def lengths(rows: Node, request: Request, numbers: Sequence[int]) -> list[Array]
     """Returns the length of each requested row in the numbered fields, which `has_lengths`."""
     declared = {number: declared_length(rows, number) for number in numbers}
     free = tuple(number for number, size in declared.items() if size is None)
-    asked = request.but(columns=free, lengths=True, allocate=np.empty)
+    asked = request.replace(columns=free, lengths=True, allocate=np.empty)
     found = dict(zip(free, rows.read(asked) if free else (), strict=True))
     return [
         np.asarray(found[n]) if n in found else np.full(len(request), declared[n]) for n in numbers
     ]
 
 
-def has_shapes(former: Former, rows: Stage, numbers: Sequence[int]) -> bool:
+def has_shapes(builder: BatchBuilder, rows: Stage, numbers: Sequence[int]) -> bool:
     """Whether the lengths of the numbered fields are known, and tell their whole shapes."""
-    return has_lengths(rows, numbers) and all(None not in former.trailing(n) for n in numbers)
+    return has_lengths(rows, numbers) and all(None not in builder.trailing(n) for n in numbers)
 
 
 def shapes(
-    former: Former, rows: Node, request: Request, numbers: Sequence[int]
+    builder: BatchBuilder, rows: Node, request: Request, numbers: Sequence[int]
 ) -> list[Array | None]:
-    """Returns what `former.measure` would for the numbered fields, which `has_shapes`."""
-    measured: list[Array | None] = [None] * len(former.rules)
+    """Returns what `builder.measure` would for the numbered fields, which `has_shapes`."""
+    measured: list[Array | None] = [None] * len(builder.rules)
     for number, sizes in zip(numbers, lengths(rows, request, numbers), strict=True):
-        rest = np.array(former.trailing(number), np.int64)
+        rest = np.array(builder.trailing(number), np.int64)
         measured[number] = found = np.empty((len(sizes), 1 + len(rest)), np.int64)
         found[:, 0], found[:, 1:] = sizes, rest
     return measured

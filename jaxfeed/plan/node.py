@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from jaxfeed.context import Context
+from jaxfeed.lazy import lazy
 from jaxfeed.metering import spans
-from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.request import Context, Request
-from jaxfeed.plan.stage import Form, NoRowsError, Stage
+from jaxfeed.plan.request import Request
+from jaxfeed.plan.stage import ItemShapes, NoRowsError, Stage
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.lookup import Lookup
@@ -157,21 +158,12 @@ class Unary(Node):
     def lookups(self, request: Request) -> list[Lookup]:
         return self.parent.lookups(spans.timed(self.label, None, self.upstream, request))
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        return self.parent.forms(start, stop)
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return self.parent.item_shapes(start, stop)
 
 
 def _common_shape(shapes: Sequence[Shape | None]) -> Shape | None:
     return functools.reduce(loosened, shapes)
-
-
-def groups(labels: Array) -> Iterator[tuple[int, Array]]:
-    """Yields each label, in rising order, with the positions that carry it."""
-    order = np.argsort(labels, kind="stable")
-    ordered = labels[order]
-    starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()]
-    for start, stop in zip(starts, [*starts[1:], len(order)], strict=True):
-        yield int(ordered[start]), order[start:stop]
 
 
 class _Readable(Protocol):
@@ -186,7 +178,7 @@ def read_routes(
         source, own, _ = routes[0]
         return source.read(own)
     scratch = request.context.scratch
-    answers = [source.read(own.but(allocate=scratch)) for source, own, _ in routes]
+    answers = [source.read(own.replace(allocate=scratch)) for source, own, _ in routes]
     places = [rows for _, _, rows in routes if rows is not None]
     return [
         columns.scatter(parts, places, request.allocate) for parts in zip(*answers, strict=True)

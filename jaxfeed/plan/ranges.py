@@ -10,8 +10,9 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.plan.node import Node, Unary
-from jaxfeed.plan.request import INDEX_LIMIT, SCATTERED, Request
-from jaxfeed.plan.stage import ENDLESS, Form
+from jaxfeed.plan.request import SCATTERED, Request
+from jaxfeed.plan.stage import ItemShapes
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 
 # The epochs set aside for an endless repeat within each epoch of an outer one, if nothing says how
 # far it is read.
@@ -75,20 +76,20 @@ class Slice(_Range):
         if first + self.stride * int(request.index.max()) >= INDEX_LIMIT or first >= INDEX_LIMIT:
             raise IndexError(f"A slice from {first} reaches past row 2**63, which cannot be read.")
         stop = self.length if request.reach is None else min(self.length, request.reach)
-        return request.but(
+        return request.replace(
             index=request.index * self.stride + first,
             order_epoch=np.zeros_like(request.order_epoch),
             reach=None if stop == ENDLESS else self._span(0, stop)[1],
             locality=request.locality if abs(self.stride) == 1 else SCATTERED,
         )
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        return self.parent.forms(*self._span(start, stop)) if start < self.length else []
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return self.parent.item_shapes(*self._span(start, stop)) if start < self.length else []
 
     def facts(self, reach: int) -> dict[str, Any]:
         return {"lengths": [self.start or 0, self.stop, self.stride]}
 
-    def parent_reaches(self, reach: int) -> list[int]:
+    def parent_rows_read(self, reach: int) -> list[int]:
         from_end = min(self.start or 0, self.stride) < 0
         return [ENDLESS if from_end else (self.start or 0) + reach * self.stride]
 
@@ -122,23 +123,27 @@ class Repeat(_Range):
             count = ENDLESS_PASSES if request.reach is None else -(-request.reach // size)
         # Numbering on from the outer epoch keeps every pass of nested repeats distinct.
         count %= INDEX_LIMIT
-        return request.but(
+        return request.replace(
             index=index,
             order_epoch=request.order_epoch * count + passes,
             random_epoch=request.random_epoch * count + passes,
             reach=None,
         )
 
-    def forms(self, start: int, stop: int) -> list[Form]:
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
         size, stop = self.parent.length, min(stop, self.length)
         if start >= stop:
             return []
         if stop - start >= size:
-            return self.parent.forms(0, size)
+            return self.parent.item_shapes(0, size)
         first, last = start % size, (stop - 1) % size
         if first <= last:
-            return self.parent.forms(first, last + 1)
-        return list(dict.fromkeys(self.parent.forms(0, last + 1) + self.parent.forms(first, size)))
+            return self.parent.item_shapes(first, last + 1)
+        return list(
+            dict.fromkeys(
+                self.parent.item_shapes(0, last + 1) + self.parent.item_shapes(first, size)
+            )
+        )
 
     def facts(self, reach: int) -> dict[str, Any]:
         return {"lengths": [None if self.count == ENDLESS else self.count]}

@@ -3,93 +3,24 @@
 from __future__ import annotations
 
 import collections
-import copy
 import dataclasses
-from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxfeed.errors import ClosedError
+from jaxfeed.algorithms.share import Share
+from jaxfeed.context import Context
 from jaxfeed.metering import spans
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column, Scattered
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
-from jaxfeed.shaping.share import Share
 
 T = TypeVar("T")
 
-INDEX_LIMIT = 2**63
+
 SCATTERED = (1, 1)  # a request's `locality`, if the rows beside these will not be wanted soon
 _KEPT = ("truncated_rows", "filled_rows")  # the counters of rows that are not left out
-_MOST_RESOURCES = 16384  # a quarter of Linux's default limit on a process's mappings
-
-
-class Context:
-    """What the reads of one run share. Plans hold no resources: they end with the context.
-
-    Attributes:
-        scratch: Allocates columns that a later node consumes.
-        room: Returns the bytes that may be spent on keeping what was costly to load.
-        elsewhere: Makes a call in a worker process, if the run has any.
-        allow_calls: Lets a remote source say how many calls it can have in flight.
-        on_close: Functions that wake reads which are blocked.
-    """
-
-    def __init__(self, scratch: Allocate = np.empty, room: Callable[[], int] = int) -> None:
-        self.scratch, self.room = scratch, room
-        self._closed = False
-        self._resources: dict[Hashable, Any] = {}
-        self._lasting: dict[Hashable, Any] = {}
-        self._is_wanted: Callable[[], bool] | None = None
-        self.on_close: set[Callable[[], None]] = set()
-        self.elsewhere: Callable[..., Any] | None = None
-        self.allow_calls: Callable[[Hashable, int], None] = lambda source, count: None
-
-    def call(self, what: Callable[[], str], function: Callable[..., T], *arguments: Any) -> T:
-        """Returns `function(*arguments)`, from wherever the run computes. `what` names the work."""
-        if self.elsewhere is None:
-            return function(*arguments)
-        result: T = self.elsewhere(what, function, *arguments)
-        return result
-
-    def resource(self, key: Hashable, acquire: Callable[[], T], lasting: bool = False) -> T:
-        """Returns the run's copy of something that is released when its last reference dies.
-
-        Unless it is `lasting`, it may be let go and acquired again.
-        """
-        held = self._lasting if lasting else self._resources
-        found: T | None = held.get(key)
-        if found is None:
-            self.check_open()
-            if len(self._resources) >= _MOST_RESOURCES:
-                self._resources.clear()
-            found = held.setdefault(key, acquire())
-        return found
-
-    def for_one_call(self, is_wanted: Callable[[], bool]) -> Context:
-        """Returns a view of this context that also counts as closed once `is_wanted` says no."""
-        view = copy.copy(self)
-        view._is_wanted = lambda: not self._closed and is_wanted()
-        return view
-
-    def is_first_time(self, key: Hashable) -> bool:
-        """Returns `True` once in a run, so that a warning is not repeated."""
-        mark = object()
-        return self.resource(("first", key), lambda: mark) is mark
-
-    def check_open(self) -> None:
-        """Ends a long read early once nobody is waiting for it."""
-        if self._closed or (self._is_wanted is not None and not self._is_wanted()):
-            raise ClosedError("The iterator was closed.")
-
-    def close(self) -> None:
-        self._closed = True
-        self._lasting.clear()
-        self._resources.clear()
-        for wake in tuple(self.on_close):
-            wake()
 
 
 @dataclasses.dataclass
@@ -168,7 +99,7 @@ class Request:
     def __len__(self) -> int:
         return len(self.index)
 
-    def but(self, **changes: Any) -> Request:
+    def replace(self, **changes: Any) -> Request:
         changed = object.__new__(Request)  # `dataclasses.replace` costs ten times as much
         changed.__dict__ = self.__dict__ | changes
         return changed
@@ -178,11 +109,11 @@ class Request:
         for name in ("index", "order_epoch", "random_epoch", "step"):
             if name not in changes:
                 changes[name] = getattr(self, name)[rows]
-        return self.but(**changes)
+        return self.replace(**changes)
 
-    def redirected(self, other: Request, rows: Array) -> Request:
+    def with_rows_of(self, other: Request, rows: Array) -> Request:
         """Returns these wishes and steps for as many `rows` of another request."""
-        return self.but(
+        return self.replace(
             index=other.index[rows],
             order_epoch=other.order_epoch[rows],
             random_epoch=other.random_epoch[rows],
@@ -192,7 +123,9 @@ class Request:
 
     def as_input(self) -> Request:
         """Returns the request for these rows whole, for a node that computes others from them."""
-        return self.but(columns=None, lengths=False, borrows=False, allocate=self.context.scratch)
+        return self.replace(
+            columns=None, lengths=False, borrows=False, allocate=self.context.scratch
+        )
 
     def taken(self, column: Column) -> Column:
         """Returns what is asked for of a column that holds all of a source's rows."""

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.algorithms import randomness
 from jaxfeed.errors import SpecError
-from jaxfeed.plan import randomness
-from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.node import Unary, groups
-from jaxfeed.plan.request import INDEX_LIMIT, SCATTERED, Request
-from jaxfeed.plan.stage import ENDLESS
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.node import Unary
+from jaxfeed.plan.request import SCATTERED, Request
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT, groups
 from jaxfeed.rows.spec import Array
 
 BLOCKS_PER_WINDOW = 32
@@ -46,7 +46,7 @@ class Shuffle(Unary):
         index = self._from_span(request) if _FEWEST_FOR_SPAN <= len(request) < _SPAN // 2 else None
         if index is None:
             index = self._permuted(request.index, request.order_epoch)
-        return request.but(index=index, reach=None, locality=self._locality())
+        return request.replace(index=index, reach=None, locality=self._locality())
 
     def _permuted(self, index: Array, epochs: Array) -> Array:
         """Rows that share a key are permuted far faster, so a run across an epoch's end is cut."""
@@ -87,7 +87,7 @@ class Shuffle(Unary):
     def facts(self, reach: int) -> dict[str, Any]:
         return {"seeds": self.seed}
 
-    def parent_reaches(self, reach: int) -> list[int]:
+    def parent_rows_read(self, reach: int) -> list[int]:
         return [ENDLESS]
 
 

@@ -6,18 +6,17 @@ import collections
 import contextlib
 import hashlib
 import json
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeAlias
 
 from jaxfeed.errors import SpecError
-from jaxfeed.plan.lazy import lazy
+from jaxfeed.lazy import lazy
+from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Schema, Shape
 
-Form: TypeAlias = tuple[Shape | None, ...]
+ItemShapes: TypeAlias = tuple[Shape | None, ...]
 Digests: TypeAlias = dict[str, str | None]
 
-ENDLESS: Any = math.inf
 
 # Stored in iterator state: neither the names nor the facts behind them may change.
 DIGESTS = {
@@ -72,11 +71,11 @@ class Stage:
             with contextlib.suppress(NoRowsError):
                 _ = self.schema
 
-    def settle(self) -> None:
+    def prepare_for_workers(self) -> None:
         """Works out now all that is learned from the first rows, for workers that cannot."""
         _ = self.schema
 
-    def forms(self, start: int, stop: int) -> list[Form]:
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
         """Returns each combination of leaf shapes that items `start` to `stop` may have."""
         return [tuple(field.spec.shape for field in self.schema.fields)]
 
@@ -84,11 +83,11 @@ class Stage:
         """Returns what decides this stage's first `reach` items, as JSON values by digest name."""
         return {}
 
-    def cache_facts(self) -> Any:
+    def cache_key(self) -> Any:
         """Returns what else tells this stage's rows apart in a cache, as a JSON value."""
         return None
 
-    def parent_reaches(self, reach: int) -> Sequence[int]:
+    def parent_rows_read(self, reach: int) -> Sequence[int]:
         """Bounds how many items of each parent the first `reach` items depend on."""
         return [reach] * len(self.parents)
 
@@ -165,12 +164,12 @@ class Stage:
     def _digests(self, reach: int) -> Digests:
         facts = self.facts(reach)
         facts["structure"] = [self.name, facts.get("structure")]
-        pairs = zip(self.parents, self.parent_reaches(reach), strict=True)
+        pairs = zip(self.parents, self.parent_rows_read(reach), strict=True)
         inherited = [parent.digests(parent_reach) for parent, parent_reach in pairs]
         return {name: _digest(facts.get(name), [d[name] for d in inherited]) for name in DIGESTS}
 
 
-def fixed_forms(forms: list[Form]) -> list[Form]:
+def static_shapes(forms: list[ItemShapes]) -> list[ItemShapes]:
     """Returns the forms that have no free axis."""
     return [form for form in forms if all(s is not None and None not in s for s in form)]
 

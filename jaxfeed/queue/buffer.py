@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from jaxfeed.context import Context
 from jaxfeed.errors import ClosedError, ExhaustedError
-from jaxfeed.plan.request import Context
 
 T = TypeVar("T")
 

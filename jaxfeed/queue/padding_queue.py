@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxfeed import arguments
+from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
+from jaxfeed.algorithms.options import Padding
 from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.errors import ExhaustedError, SpecError
@@ -17,8 +19,6 @@ from jaxfeed.queue import source
 from jaxfeed.queue.buffer import Buffer
 from jaxfeed.rows import collate, columns, leaves
 from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.shaping.former import Cuts, Former
-from jaxfeed.shaping.options import Padding
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class PaddingQueue:
                     "None for each free axis."
                 )
         self._named = [(field.spec, "row" + field.path) for field in self._schema.fields]
-        self._former = Former(self._schema, Padding(), lambda _: None)
+        self._builder = BatchBuilder(self._schema, Padding(), lambda _: None)
         self._buffer = Buffer(sys.maxsize if capacity < 0 else capacity)
 
     def __len__(self) -> int:
@@ -138,7 +138,7 @@ class PaddingQueue:
         """Returns live `Batches` that drain the queue, with the options of `padded_batch`."""
         padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths)
         rows = source.Rows(
-            self._buffer, Former(self._schema, padding, lambda _: None), self._schema
+            self._buffer, BatchBuilder(self._schema, padding, lambda _: None), self._schema
         )
         return Batches(
             source.ThenError(batching.grouped(rows, size, remainder, padding), self._buffer)
@@ -159,6 +159,8 @@ class PaddingQueue:
         batch: list[Array | Any] = [columns.empty(field.spec) for field in self._schema.fields]
         if rows:
             sizes = np.array([len(rows)])
-            formed = self._former.form(source.as_columns(rows), Cuts(sizes, sizes), np.empty)
+            formed = self._builder.build(
+                source.as_columns(rows), BatchLayout(sizes, sizes), np.empty
+            )
             batch = [column[0] for column in formed.columns]
         return self._schema.structure.build(batch)

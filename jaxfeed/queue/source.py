@@ -5,16 +5,16 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from jaxfeed.algorithms.batching import BatchBuilder, RowError
+from jaxfeed.context import Context
 from jaxfeed.errors import ExhaustedError
-from jaxfeed.plan.request import Context
-from jaxfeed.plan.stage import Form
+from jaxfeed.plan.stage import ItemShapes
 from jaxfeed.queue.buffer import Buffer
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
-from jaxfeed.shaping.former import Former, RowError
 from jaxfeed.streams import sequence
-from jaxfeed.streams.cursor import Cursor, Pass
+from jaxfeed.streams.cursor import Cursor, Traversal
 from jaxfeed.streams.live import Live
 from jaxfeed.streams.tables import Items, Table
 
@@ -25,11 +25,11 @@ def as_columns(rows: list[Any]) -> list[Column]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows(Live):
-    """The queue's rows. Those that `former` would refuse are left in the queue."""
+    """The queue's rows. Those that `builder` would refuse are left in the queue."""
 
     name = "the queue"
     buffer: Buffer
-    former: Former
+    builder: BatchBuilder
     described: Schema
 
     may_block = True
@@ -49,8 +49,8 @@ class Rows(Live):
     def _checked(self, rows: list[Any]) -> Table:
         found = as_columns(rows)
         try:
-            if self.former.padding.overlong == "error" and self.former.limited:
-                self.former.overlong(self.former.measure(found), refuse=True)
+            if self.builder.padding.overlong == "error" and self.builder.limited:
+                self.builder.overlong(self.builder.measure(found), refuse=True)
         except RowError as wrapper:
             wrapper.error.add_note(f"jaxfeed: it is still in the queue, behind {wrapper.row} rows.")
             raise wrapper.error from None
@@ -64,10 +64,10 @@ class ThenError(sequence.Unary):
     name = "drain"
     buffer: Buffer
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        return self.parent.forms(start, stop)
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return self.parent.item_shapes(start, stop)
 
-    def open(self, within: Pass, position: Any) -> Cursor:
+    def open(self, within: Traversal, position: Any) -> Cursor:
         return _ThenErrorCursor(self.parent.open(within, None), self.buffer)
 
 

@@ -10,21 +10,23 @@ from typing import Any, Self, TypeVar
 from jaxfeed import arguments
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.dataset import Dataset, Stream
+from jaxfeed.context import Context
 from jaxfeed.errors import ClosedError, SpecError
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
 from jaxfeed.plan import functions
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Context, Report, Request
-from jaxfeed.plan.stage import ENDLESS, Stage
+from jaxfeed.plan.request import Report, Request
+from jaxfeed.plan.stage import Stage
 from jaxfeed.remote import finding, security, sources
 from jaxfeed.remote.cluster import Cluster
 from jaxfeed.remote.finding import Addresses, Replicas
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.transport import Call, Connection, Settings
+from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams import tables
-from jaxfeed.streams.cursor import Pass, Tally
+from jaxfeed.streams.cursor import Tally, Traversal
 from jaxfeed.streams.stage import WindowStage
 from jaxfeed.streams.windows import FREE_WINDOW
 
@@ -177,7 +179,7 @@ def _window(stage: WindowStage, number: int) -> list[Any]:
     run = Run(Threads(0), stage)
     try:
         return tables.values(
-            stage.chain.run(Pass(run, Tally()), number, rows, None, Report(), False).items
+            stage.chain.run(Traversal(run, Tally()), number, rows, None, Report(), False).items
         )
     finally:
         run.close(lifetime.deadline())

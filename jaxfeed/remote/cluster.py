@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from grpc import StatusCode
 
+from jaxfeed.context import Context
 from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.execution import lifetime
 from jaxfeed.metering import advice, spans
-from jaxfeed.plan.request import Context
 from jaxfeed.remote import wire
 from jaxfeed.remote.finding import Replicas, Target
 from jaxfeed.remote.transport import Call, CallError, Connection

@@ -16,17 +16,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.algorithms import mixing
+from jaxfeed.algorithms.buckets import Buckets
+from jaxfeed.algorithms.options import Padding
 from jaxfeed.errors import SpecError
-from jaxfeed.plan import mixing
+from jaxfeed.lazy import lazy
 from jaxfeed.plan.batch import Grouping
-from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import INDEX_LIMIT
-from jaxfeed.plan.stage import ENDLESS, Digests, Form, NoRowsError, Stage
+from jaxfeed.plan.stage import Digests, ItemShapes, NoRowsError, Stage
 from jaxfeed.rows import tree
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Field, Schema, Spec, dtype_name
-from jaxfeed.shaping.buckets import Buckets
-from jaxfeed.shaping.options import Padding
 from jaxfeed.sources import cache
 from jaxfeed.streams import joins, sequence, shapes, transforms
 from jaxfeed.streams.stage import WindowStage
@@ -67,7 +67,10 @@ def split(plan: Stage) -> tuple[list[Stage], Any]:
         ):
             return {"part": parts.setdefault(value, len(parts))}
         if type(value) in _NAMES:
-            fields = {f.name: encoded(getattr(value, f.name)) for f in dataclasses.fields(value)}
+            fields = {
+                f.metadata.get("wire_name", f.name): encoded(getattr(value, f.name))
+                for f in dataclasses.fields(value)
+            }
             return {"class": _NAMES[type(value)], "fields": fields}
         if isinstance(value, WindowStage):
             what = getattr(value, "function", value.name)
@@ -114,7 +117,7 @@ def joined(value: Any, parts: list[Stage]) -> Any:
     if not isinstance(value, dict):
         return value
     if "class" in value:
-        return _CLASSES[value["class"]](**{k: joined(v, parts) for k, v in value["fields"].items()})
+        return _CLASSES[value["class"]](*(joined(v, parts) for v in value["fields"].values()))
     ((kind, inner),) = value.items()
     if kind in ("list", "tuple"):
         return (list if kind == "list" else tuple)(joined(entry, parts) for entry in inner)
@@ -181,8 +184,8 @@ def of_part(stage: Stage) -> dict[str, Any]:
                 bool(f.spec.shape) and not stage.batch_axes and stage.knows_lengths(n)
                 for n, f in enumerate(fields)
             ],
-            "forms": stage.forms(0, max(last, 0)),
-            "last_forms": stage.forms(last, ENDLESS) if 0 <= last < math.inf else [],
+            "forms": stage.item_shapes(0, max(last, 0)),
+            "last_forms": stage.item_shapes(last, ENDLESS) if 0 <= last < math.inf else [],
         }
     return found
 
@@ -216,7 +219,7 @@ class Described(Stage):
         ]
         return Schema.of(cache.structure_from(told["structure"]).build(fields))
 
-    def forms(self, start: int, stop: int) -> list[Form]:
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
         _, told = self.schema, self.told["schema"]
         last = self.length - 1 if isinstance(self.length, int) else ENDLESS
         chosen = told["forms"] * (start < min(last, stop)) + told["last_forms"] * (
@@ -231,7 +234,7 @@ class Described(Stage):
             next(found for start, found in reversed(self.told["digests"]) if start <= reach)
         )
 
-    def cache_facts(self) -> Any:
+    def cache_key(self) -> Any:
         return self.identity
 
     def left_out(self) -> collections.Counter[str]:

@@ -8,21 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxfeed.algorithms.share import WHOLE, Share
+from jaxfeed.context import Context
 from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import INDEX_LIMIT, Context, Report, Request
+from jaxfeed.plan.request import Report, Request
 from jaxfeed.plan.stage import Stage
 from jaxfeed.remote import description, messages
 from jaxfeed.remote.results import Results
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.rows.spec import Array
-from jaxfeed.shaping.share import WHOLE, Share
 from jaxfeed.sources import sample
 from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Output
-from jaxfeed.streams.cursor import Pass, Tally
-from jaxfeed.streams.stage import Inlet, WindowStage
+from jaxfeed.streams.cursor import Tally, Traversal
+from jaxfeed.streams.stage import WindowRows, WindowStage
 
 _REQUEST_BYTES = 1 << 29  # about the most that one request may ask for, unless it is one item
 _FREE_WINDOW_ROWS = 1 << 24  # if the trainer's stages decide the size
@@ -57,7 +59,7 @@ class Part:
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self.told = stage, description.of_part(stage)
-        node = stage if isinstance(stage, Node) else Inlet(stage)
+        node = stage if isinstance(stage, Node) else WindowRows(stage)
         digest, largest = hashlib.blake2b(digest_size=8), 1
         with contextlib.closing(Context()) as context, contextlib.suppress(Exception):
             for request in node.first_items(context, _SAMPLED, 1):  # an error comes when it is due
@@ -94,7 +96,7 @@ class Part:
         if request.shares is None or stage.can_share:
             return items.read(request)
         return request.answer(
-            self._cut(items.read(request.but(shares=None, columns=None)), request)
+            self._cut(items.read(request.replace(shares=None, columns=None)), request)
         )
 
     def _request(
@@ -139,7 +141,7 @@ class Part:
 
     def _batches(self, node: Node, request: Request, results: Results) -> list[Column]:
         """Batches are kept one by one, since clients differ in how many they ask for at once."""
-        whole = request.but(columns=None, shares=request.shares if node.can_share else None)
+        whole = request.replace(columns=None, shares=request.shares if node.can_share else None)
         places = zip(
             request.index.tolist(),
             request.order_epoch.tolist(),
@@ -202,7 +204,7 @@ class Part:
         epochs = window.order_epoch, window.random_epoch
 
         def compute(_: Any) -> list[tuple[Any, int]]:
-            within, own = Pass(run, Tally(), *epochs, defers=defers), Report()
+            within, own = Traversal(run, Tally(), *epochs, defers=defers), Report()
             try:
                 output = chain.dispatch(within, window.number, rows, None, own, window.is_cut_short)
             finally:

@@ -14,11 +14,12 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
+from jaxfeed.context import Context
 from jaxfeed.errors import ClosedError
 from jaxfeed.execution import cores, lifetime
 from jaxfeed.execution.executors import Executor
 from jaxfeed.execution.run import Run
-from jaxfeed.plan.request import Context, Report
+from jaxfeed.plan.request import Report
 from jaxfeed.plan.stage import Stage
 from jaxfeed.remote import description, messages, security, wire
 from jaxfeed.remote.parts import InvalidError, Part

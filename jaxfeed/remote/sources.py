@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.errors import WorkerError
+from jaxfeed.lazy import lazy
 from jaxfeed.metering import spans
-from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.request import Request
 from jaxfeed.plan.stage import Stage
 from jaxfeed.remote import description, messages, wire
 from jaxfeed.remote.description import Described

@@ -14,7 +14,7 @@ from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Spec
-from jaxfeed.storage.unpacking import zstd
+from jaxfeed.storage.compression import zstd
 
 CHUNK = (4 << 20) - 4096  # so that a message is within any gRPC client's default limit
 MOST_MESSAGE_BYTES = 64 << 20

@@ -12,12 +12,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.node import Node, groups
-from jaxfeed.plan.request import Context, Request
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, streaming
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Schema, Spec, loosened
 from jaxfeed.sources import sample
@@ -86,7 +88,7 @@ class ArrayFiles(Node):
         return Schema.of(self.spec)
 
     def _locate(self, index: Array) -> tuple[Array, Array]:
-        return records.locate(self._records.starts, index)
+        return locate(self._records.starts, index)
 
     def produce(self, request: Request) -> list[Column]:
         if self._is_remote and not request.lengths:
@@ -167,7 +169,7 @@ class ArrayFiles(Node):
             "data": sample.fingerprint(self, rows=4),
         }
 
-    def cache_facts(self) -> Any:
+    def cache_key(self) -> Any:
         return [repr(self.spec), *(shard.data.stamp for shard in self.shards)]
 
 

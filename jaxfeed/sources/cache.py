@@ -21,9 +21,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.errors import DataError
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, ragged, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
@@ -159,5 +160,5 @@ class Cached(Node):
         data = sample.fingerprint(self, rows=4)
         return {"lengths": self.rows, "versions": self.made_from, "data": data}
 
-    def cache_facts(self) -> Any:
+    def cache_key(self) -> Any:
         return self.folder.name

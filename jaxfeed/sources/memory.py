@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.errors import SpecError
-from jaxfeed.plan.lazy import lazy
+from jaxfeed.lazy import lazy
 from jaxfeed.plan.node import Node, each_row
-from jaxfeed.plan.request import INDEX_LIMIT, Request
+from jaxfeed.plan.request import Request
 from jaxfeed.rows import collate, leaves, tree
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.sources import sample
@@ -98,7 +99,7 @@ class Arrays(_InMemory):
     def facts(self, reach: int) -> dict[str, Any]:
         return {"lengths": self.length, "data": sample.fingerprint(self, rows=16)}
 
-    def cache_facts(self) -> Any:
+    def cache_key(self) -> Any:
         return [repr(self.schema.spec_tree()), *map(sample.checksum, self.stored)]
 
 

@@ -8,8 +8,9 @@ import zlib
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.request import Request
 from jaxfeed.plan.stage import UNKNOWN
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from jaxfeed.plan.request import Context
+from jaxfeed.context import Context
 from jaxfeed.storage import parallel
 
 K = TypeVar("K", bound=Hashable)

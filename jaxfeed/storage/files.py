@@ -9,8 +9,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
+from jaxfeed.context import Context
 from jaxfeed.errors import DataError, MissingFileError
-from jaxfeed.plan.request import Context
 from jaxfeed.storage.stores import Store
 
 _SAMPLE_BYTES = 1024

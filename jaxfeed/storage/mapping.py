@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxfeed.plan.request import Context
+from jaxfeed.context import Context
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage.files import File
 

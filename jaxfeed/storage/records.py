@@ -9,11 +9,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.errors import DataError
-from jaxfeed.plan.node import groups
-from jaxfeed.plan.request import Context, Request
+from jaxfeed.plan.request import Request
 from jaxfeed.rows import ragged
 from jaxfeed.rows.columns import FEWEST_RUNS_TO_COMPILE, Allocate
+from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import mapping, parallel, stores
@@ -68,12 +69,6 @@ class Fetched:
             ):
                 ctypes.memmove(place, address, size)
         return ragged.unchecked(out, offsets)
-
-
-def locate(starts: Array, index: Array) -> tuple[Array, Array]:
-    """Returns the part that holds each row, given where the parts start, and the row there."""
-    part_of = np.searchsorted(starts, index, side="right") - 1
-    return part_of, index - starts[part_of]
 
 
 class Records:

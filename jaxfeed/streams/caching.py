@@ -16,15 +16,16 @@ from jaxfeed.errors import SpecError
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
-from jaxfeed.plan.stage import ENDLESS, Stage
+from jaxfeed.plan.stage import Stage
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array, Field, dtype_name
 from jaxfeed.sources import cache
 from jaxfeed.storage import writing
 from jaxfeed.storage.paths import Path
 from jaxfeed.streams import tables
-from jaxfeed.streams.cursor import Pass, Tally
+from jaxfeed.streams.cursor import Tally, Traversal
 from jaxfeed.streams.stage import open_cursor
 from jaxfeed.streams.windows import FREE_WINDOW
 
@@ -35,7 +36,7 @@ def cached(plan: Stage, path: Path) -> cache.Cached:
     """Opens the plan's folder under `path`, building it first if it is not there."""
     if plan.length == ENDLESS:
         raise SpecError("cache needs a plan that ends, but this one does not. Cache, then repeat.")
-    identity = json.dumps([plan.digests(ENDLESS), _cache_facts(plan)])
+    identity = json.dumps([plan.digests(ENDLESS), _cache_key(plan)])
     root = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
     folder = root / hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
     if not folder.exists():
@@ -48,9 +49,9 @@ def cached(plan: Stage, path: Path) -> cache.Cached:
     return cache.Cached.open(folder)
 
 
-def _cache_facts(stage: Stage) -> list[Any]:
+def _cache_key(stage: Stage) -> list[Any]:
     """What changes rows without changing their order, as far as it can be seen."""
-    return [stage.cache_facts(), *map(_cache_facts, stage.parents)]
+    return [stage.cache_key(), *map(_cache_key, stage.parents)]
 
 
 def _write(plan: Stage, folder: pathlib.Path) -> None:
@@ -58,7 +59,7 @@ def _write(plan: Stage, folder: pathlib.Path) -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: run.close(lifetime.deadline()))
         writers = [_Writer(f, folder / str(n), stack) for n, f in enumerate(schema.fields)]
-        cursor = open_cursor(plan, Pass(run, Tally()), None)
+        cursor = open_cursor(plan, Traversal(run, Tally()), None)
         while ready := cursor.ready(FREE_WINDOW):
             for writer, column in zip(writers, tables.values(cursor.take(ready)), strict=True):
                 writer.add(column)

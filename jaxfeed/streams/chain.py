@@ -10,15 +10,16 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from jaxfeed.algorithms import randomness
+from jaxfeed.context import Context
 from jaxfeed.errors import WorkerError
-from jaxfeed.plan import randomness
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Context, Report, Request
+from jaxfeed.plan.request import Report, Request
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
 from jaxfeed.streams import tables
-from jaxfeed.streams.cursor import Pass
+from jaxfeed.streams.cursor import Traversal
 from jaxfeed.streams.tables import Deferred, Items, Table
 
 
@@ -58,7 +59,7 @@ class Window:
             np.full_like(self.origins, e) for e in (self.order_epoch, self.random_epoch)
         )
         request = Request(self.everything, order, random, self.origins, context, Report())
-        return request.but(given=self, **options)
+        return request.replace(given=self, **options)
 
     def narrowed(self, rows: Array, items: Table) -> Window:
         """Returns the window of some of these rows, whose values are `items`."""
@@ -123,7 +124,12 @@ class Chain:
         return all(stage.one_to_one for stage in self.stages)
 
     def compute(
-        self, within: Pass, number: int, rows: range, table: Items | None, error: Exception | None
+        self,
+        within: Traversal,
+        number: int,
+        rows: range,
+        table: Items | None,
+        error: Exception | None,
     ) -> Computed:
         """Returns the output of window `number`.
 
@@ -156,7 +162,13 @@ class Chain:
         return best._replace(error=error)
 
     def dispatch(
-        self, within: Pass, number: int, rows: range, table: Items | None, report: Report, cut: bool
+        self,
+        within: Traversal,
+        number: int,
+        rows: range,
+        table: Items | None,
+        report: Report,
+        cut: bool,
     ) -> Output:
         """Calls `run`: in a worker process, if there are any and the whole window is worth it."""
 
@@ -170,14 +182,20 @@ class Chain:
             return within.run.context.call(what, self.run, *given)
         return self.run(*given)
 
-    def source(self, within: Pass, rows: range, report: Report) -> Request:
+    def source(self, within: Traversal, rows: range, report: Report) -> Request:
         """Returns the request for a window's rows. A row's step is its place in the window."""
         places = np.arange(len(rows))
         order, random = (np.full(len(rows), e) for e in (within.order_epoch, within.random_epoch))
         return Request(places + rows.start, order, random, places, within.run.context, report)
 
     def run(
-        self, within: Pass, number: int, rows: range, table: Items | None, report: Report, cut: bool
+        self,
+        within: Traversal,
+        number: int,
+        rows: range,
+        table: Items | None,
+        report: Report,
+        cut: bool,
     ) -> Output:
         """Returns all of a window's output, with each row's origin as its source, or raises."""
         context, final = within.run.context, within.run.destination.empty
@@ -195,7 +213,7 @@ class Chain:
             else:
                 allocate = final if writer < 0 else context.scratch
                 borrows = writer >= 0 and self.stages[0].borrows
-                found = Table(self.base.read(source.but(allocate=allocate, borrows=borrows)))
+                found = Table(self.base.read(source.replace(allocate=allocate, borrows=borrows)))
         describe, identities = functools.partial(describe_row, self.base, source), source.index
         outputs: list[Output] = []
         for place, stage in enumerate(self.stages):

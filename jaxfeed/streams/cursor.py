@@ -34,7 +34,7 @@ class Tally:
 
 
 @dataclasses.dataclass(frozen=True)
-class Pass:
+class Traversal:
     """What a cursor is opened with. The epochs mean what they do in a `Request`.
 
     Attributes:
@@ -51,7 +51,7 @@ class Pass:
     defers: bool = False
     trace: Callable[..., Items] | None = None
 
-    def but(self, **changes: Any) -> Pass:
+    def replace(self, **changes: Any) -> Traversal:
         return dataclasses.replace(self, **changes)
 
 
@@ -87,6 +87,6 @@ class Cursor:
 class StreamNode(Stage):
     """A sequence that can only be read in order."""
 
-    def open(self, within: Pass, position: Any) -> Cursor:
+    def open(self, within: Traversal, position: Any) -> Cursor:
         """Returns a cursor at a position that another has reported, without reading anything."""
         raise NotImplementedError

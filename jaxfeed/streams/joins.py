@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.algorithms import mixing
 from jaxfeed.errors import ClosedError, DataError
-from jaxfeed.plan import joins, mixing
-from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.node import groups
-from jaxfeed.plan.stage import ENDLESS
+from jaxfeed.lazy import lazy
+from jaxfeed.plan import joins
 from jaxfeed.rows import tree
+from jaxfeed.rows.indices import ENDLESS, groups
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.streams import tables
-from jaxfeed.streams.cursor import Cursor, Pass
+from jaxfeed.streams.cursor import Cursor, Traversal
 from jaxfeed.streams.sequence import Join
 from jaxfeed.streams.stage import open_cursor
 from jaxfeed.streams.tables import Items
@@ -43,7 +43,7 @@ def _ready_early(cursor: Cursor | None, wanted: int) -> int:
         return 0
 
 
-def _take_in_turn(turns: Array, parts: Sequence[Cursor | None], within: Pass) -> Items:
+def _take_in_turn(turns: Array, parts: Sequence[Cursor | None], within: Traversal) -> Items:
     taken, places = [], []
     for number, rows in groups(turns):
         part = parts[number]
@@ -68,7 +68,7 @@ class Mix(Join):
         goes_on = self.schedule.on_exhausted == "continue"
         return ENDLESS if goes_on and any(n == ENDLESS and quota for n, quota in last) else None
 
-    def open(self, within: Pass, position: Any) -> Cursor:
+    def open(self, within: Traversal, position: Any) -> Cursor:
         return _MixCursor(self, within, position)
 
     def facts(self, reach: int) -> dict[str, Any]:
@@ -78,7 +78,7 @@ class Mix(Join):
 class _MixCursor(Cursor):
     """Takes every part for endless until it ends, and then lays the timeline out again."""
 
-    def __init__(self, mix: Mix, within: Pass, position: Any) -> None:
+    def __init__(self, mix: Mix, within: Traversal, position: Any) -> None:
         self._schedule, self._within, self.position = mix.schedule, within, position
         self._row: int
         self._row, ended, inner = position or (0, (), [None] * len(mix.parts))
@@ -145,7 +145,7 @@ class Zip(Join):
         part, own = self.owners[column]
         return self.parts[part].knows_lengths(own)
 
-    def open(self, within: Pass, position: Any) -> Cursor:
+    def open(self, within: Traversal, position: Any) -> Cursor:
         return _ZipCursor(self, within, position)
 
     def facts(self, reach: int) -> dict[str, Any]:
@@ -153,7 +153,7 @@ class Zip(Join):
 
 
 class _ZipCursor(Cursor):
-    def __init__(self, node: Zip, within: Pass, position: Any) -> None:
+    def __init__(self, node: Zip, within: Traversal, position: Any) -> None:
         self._node, self.position = node, position
         pairs = zip(node.parts, position or [None] * len(node.parts), strict=True)
         self._parts = [open_cursor(part, within, inner) for part, inner in pairs]
@@ -190,7 +190,7 @@ class Interleave(Join):
     cycle_length: int
     block_length: int
 
-    def open(self, within: Pass, position: Any) -> Cursor:
+    def open(self, within: Traversal, position: Any) -> Cursor:
         return _InterleaveCursor(self, within, position)
 
     def facts(self, reach: int) -> dict[str, Any]:
@@ -204,7 +204,7 @@ class _InterleaveCursor(Cursor):
     _turn: int  # the slot
     _drawn: int  # rows in this turn
 
-    def __init__(self, node: Interleave, within: Pass, position: Any) -> None:
+    def __init__(self, node: Interleave, within: Traversal, position: Any) -> None:
         self._node, self._within, self.position = node, within, position
         vacant = [None] * min(node.cycle_length, len(node.parts))
         self._opened, self._turn, self._drawn, slots = position or (0, 0, 0, vacant)

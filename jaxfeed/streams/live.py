@@ -10,15 +10,15 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
+from jaxfeed.context import Context
 from jaxfeed.errors import DataError
+from jaxfeed.lazy import lazy
 from jaxfeed.metering.totals import Sampler
 from jaxfeed.plan import code
-from jaxfeed.plan.lazy import lazy
-from jaxfeed.plan.request import Context
 from jaxfeed.plan.stage import NoRowsError
 from jaxfeed.rows import collate
 from jaxfeed.rows.spec import Schema
-from jaxfeed.streams.cursor import Cursor, Pass, StreamNode
+from jaxfeed.streams.cursor import Cursor, StreamNode, Traversal
 from jaxfeed.streams.stage import DEFAULT_WINDOW
 from jaxfeed.streams.tables import Table, values
 
@@ -59,7 +59,7 @@ class Live(StreamNode):
                 kept.append(_Started(self.connect()))
             return kept[0] if keep else kept.pop()
 
-    def open(self, within: Pass, position: Any) -> Cursor:
+    def open(self, within: Traversal, position: Any) -> Cursor:
         try:
             _ = self.schema  # it may begin the pass
         except NoRowsError:
@@ -73,7 +73,7 @@ class _EmptyCursor(Cursor):
 
 
 class _LiveCursor(Cursor):
-    def __init__(self, node: Live, within: Pass) -> None:
+    def __init__(self, node: Live, within: Traversal) -> None:
         self._started = node.started(keep=within.sampling)
         self._context, self._sampling = within.run.context, within.sampling
         self._table, self._offset, self._seen = Table([]), 0, 0
@@ -128,7 +128,7 @@ class Generator(Live):
     def facts(self, reach: int) -> dict[str, Any]:
         return {"versions": self.version}
 
-    def cache_facts(self) -> Any:
+    def cache_key(self) -> Any:
         return code.identity(self.function) if self.version is None else None
 
 

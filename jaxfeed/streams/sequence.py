@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxfeed.plan import joins, ranges
-from jaxfeed.plan.stage import ENDLESS, Form, Stage
+from jaxfeed.plan.stage import ItemShapes, Stage
+from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Schema
-from jaxfeed.streams.cursor import Cursor, Pass, StreamNode
+from jaxfeed.streams.cursor import Cursor, StreamNode, Traversal
 from jaxfeed.streams.stage import open_cursor
 from jaxfeed.streams.tables import Items
 
@@ -80,7 +81,7 @@ class Concatenate(Join):
         nested = (part.parts if isinstance(part, cls) else (part,) for part in parts)
         return cls(tuple(itertools.chain.from_iterable(nested)))
 
-    def open(self, within: Pass, position: Any) -> Cursor:
+    def open(self, within: Traversal, position: Any) -> Cursor:
         def open_part(number: int, inner: Any) -> Cursor:
             return open_cursor(self.parts[number], within, inner)
 
@@ -99,8 +100,8 @@ class Unary(StreamNode):
     def can_share(self) -> bool:
         return self.parent.can_share
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        return self.parent.forms(0, ENDLESS)
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return self.parent.item_shapes(0, ENDLESS)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,7 +115,7 @@ class Repeat(Unary):
             return self.count
         return None if length is None else length * self.count
 
-    def open(self, within: Pass, position: Any) -> Cursor:
+    def open(self, within: Traversal, position: Any) -> Cursor:
         endless = self.count == ENDLESS
         stride = ranges.ENDLESS_PASSES if endless else self.count
 
@@ -123,7 +124,7 @@ class Repeat(Unary):
                 (epoch * stride + number) % 2**63
                 for epoch in (within.order_epoch, within.random_epoch)
             )
-            return self.parent.open(within.but(order_epoch=order, random_epoch=random), inner)
+            return self.parent.open(within.replace(order_epoch=order, random_epoch=random), inner)
 
         return _InTurn(self.count, open_pass, position, refuse_empty=endless)
 
@@ -143,12 +144,12 @@ class Slice(Unary):
         length = self.parent.length if self.stop else 0
         return None if length is None else max(min(length, self.stop) - self.start, 0)
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        return self.parent.forms(self.start + start, min(self.start + stop, self.stop))
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return self.parent.item_shapes(self.start + start, min(self.start + stop, self.stop))
 
-    def open(self, within: Pass, position: Any) -> Cursor:
+    def open(self, within: Traversal, position: Any) -> Cursor:
         passed, inner = position or (0, None)
-        parent = self.parent.open(within.but(order_epoch=0), inner)
+        parent = self.parent.open(within.replace(order_epoch=0), inner)
         return _SliceCursor(self, parent, passed, position)
 
     def facts(self, reach: int) -> dict[str, Any]:

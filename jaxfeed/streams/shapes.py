@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.algorithms import options, randomness
+from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
+from jaxfeed.algorithms.buckets import Buckets
+from jaxfeed.algorithms.options import Padding
+from jaxfeed.algorithms.packing import Layout, Packer
+from jaxfeed.lazy import lazy
 from jaxfeed.metering import spans
-from jaxfeed.plan import batch, forming, measuring, randomness
+from jaxfeed.plan import batch, forming, measuring
 from jaxfeed.plan.batch import Grouping
-from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.stage import Form
+from jaxfeed.plan.stage import ItemShapes
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.shaping import options
-from jaxfeed.shaping.buckets import Buckets
-from jaxfeed.shaping.former import Cuts, Former
-from jaxfeed.shaping.options import Padding
-from jaxfeed.shaping.packing import Layout, Packer
 from jaxfeed.streams import transforms
 from jaxfeed.streams.chain import Output, Window
 from jaxfeed.streams.stage import WindowStage
@@ -39,12 +39,12 @@ def _timed(stage: WindowStage, read: Read) -> Read:
 
 
 def _measured(
-    former: Former, rows: Node, request: Request, window: Window, numbers: list[int]
+    builder: BatchBuilder, rows: Node, request: Request, window: Window, numbers: list[int]
 ) -> list[Array | None]:
     """Returns the shapes of the window's rows: at least those of the numbered fields."""
     if isinstance(window.items, Table):
-        return former.measure(window.columns)
-    return measuring.shapes(former, rows, request, numbers)
+        return builder.measure(window.columns)
+    return measuring.shapes(builder, rows, request, numbers)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,18 +55,18 @@ class DropOverlong(WindowStage):
     padding: Padding
 
     @lazy
-    def _former(self) -> Former:
-        return Former(self.schema, self.padding, self.inlet.first_shapes)
+    def _builder(self) -> BatchBuilder:
+        return BatchBuilder(self.schema, self.padding, self.inlet.first_shapes)
 
     @property
     def needs_values(self) -> bool:
-        return not measuring.has_shapes(self._former, self.parent, self._former.limited)
+        return not measuring.has_shapes(self._builder, self.parent, self._builder.limited)
 
     def apply(self, request: Request, window: Window) -> Output:
-        former = self._former
+        builder = self._builder
         with forming.blaming(self.inlet, request, "padding"):
-            measured = _measured(former, self.inlet, request, window, former.limited)
-            dropped = former.overlong(measured, refuse=False)
+            measured = _measured(builder, self.inlet, request, window, builder.limited)
+            dropped = builder.overlong(measured, refuse=False)
         if not dropped.size:
             return Output(window.items, None)
         request.report.count("dropped_rows", request.step[dropped])
@@ -83,8 +83,8 @@ class _Batching(WindowStage):
     needs_whole_windows = True
 
     @lazy
-    def former(self) -> Former:
-        return self.grouping.former(self.inlet)
+    def builder(self) -> BatchBuilder:
+        return self.grouping.builder(self.inlet)
 
     @lazy
     def batch_axes(self) -> int:
@@ -92,28 +92,28 @@ class _Batching(WindowStage):
 
     @lazy
     def can_share(self) -> bool:
-        return forming.can_share(self.former, self.parent)
+        return forming.can_share(self.builder, self.parent)
 
     @property
     def needs_values(self) -> bool:
         return not self.can_share
 
-    def _deferred(self, rows: Request, window: Window, cuts: Cuts) -> Deferred:
+    def _deferred(self, rows: Request, window: Window, layout: BatchLayout) -> Deferred:
         """Returns the batches that `cuts` makes of the window, to be formed when they are read."""
 
         def read(request: Request) -> list[Column]:
             chosen = request.index
 
             def locate(batches: Array, within: Array) -> Request:
-                places = cuts.edges[chosen[batches]] + within
-                places = places if cuts.order is None else cuts.order[places]
-                return request.select(batches).redirected(rows, places)
+                places = layout.edges[chosen[batches]] + within
+                places = places if layout.order is None else layout.order[places]
+                return request.select(batches).with_rows_of(rows, places)
 
-            widths = None if cuts.widths is None else cuts.widths[chosen]
-            own = Cuts(cuts.sizes[chosen], cuts.heights[chosen], None, widths)
-            return forming.Planned(self.former, self.inlet, own, locate, self.name).read(request)
+            widths = None if layout.widths is None else layout.widths[chosen]
+            own = BatchLayout(layout.sizes[chosen], layout.batch_sizes[chosen], None, widths)
+            return forming.Planned(self.builder, self.inlet, own, locate, self.name).read(request)
 
-        return Deferred.of(_timed(self, read), len(cuts.sizes), window.items)
+        return Deferred.of(_timed(self, read), len(layout.sizes), window.items)
 
     def _remainder(self, request: Request, window: Window) -> str:
         """Returns the fate of the rows past the last whole batch, counting those that are lost."""
@@ -139,10 +139,10 @@ class Batch(_Batching):
         return self.grouping.count(self.parent.length)
 
     def find_schema(self) -> Schema:
-        return self.grouping.schema(self.former, self.parent.length)
+        return self.grouping.schema(self.builder, self.parent.length)
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        return self.former.forms(self.grouping.heights(self.parent.length, start, stop))
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return self.builder.item_shapes(self.grouping.batch_sizes(self.parent.length, start, stop))
 
     def apply(self, request: Request, window: Window) -> Output:
         size, count = self.grouping.size, len(request)
@@ -151,12 +151,12 @@ class Batch(_Batching):
         if count == 0:
             return _NOTHING
         starts = np.arange(0, count, size)
-        cuts = self.grouping.cuts(np.minimum(count - starts, size))
+        layout = self.grouping.cuts(np.minimum(count - starts, size))
         if window.defers and self.can_share:
-            return Output(self._deferred(request, window, cuts), starts, None, cuts.rows_of)
+            return Output(self._deferred(request, window, layout), starts, None, layout.rows_of)
         found = [columns.cut(column, 0, count) for column in window.columns]
-        batches = forming.formed(self.former, self.inlet, request, found, cuts, self.name)
-        return Output(Table(batches), starts, None, cuts.rows_of)
+        batches = forming.formed(self.builder, self.inlet, request, found, layout, self.name)
+        return Output(Table(batches), starts, None, layout.rows_of)
 
     def facts(self, reach: int) -> dict[str, Any]:
         return self.grouping.facts()
@@ -179,7 +179,7 @@ class Bucket(_Batching):
 
     @property
     def _one_height(self) -> bool:
-        return len(set(self.buckets.heights)) == 1
+        return len(set(self.buckets.batch_sizes)) == 1
 
     def find_length(self) -> Any:
         return (
@@ -188,40 +188,40 @@ class Bucket(_Batching):
 
     def find_schema(self) -> Schema:
         if self._one_height:
-            return self.grouping.schema(self.former, self.parent.length)
-        return self.former.schema(None)
+            return self.grouping.schema(self.builder, self.parent.length)
+        return self.builder.schema(None)
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        pairs = zip(self.buckets.heights, self.buckets.widths, strict=True)
-        forms = [self.former.form_of(*pair) for pair in pairs]
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        pairs = zip(self.buckets.batch_sizes, self.buckets.widths, strict=True)
+        forms = [self.builder.shapes_of(*pair) for pair in pairs]
         tail = self.grouping.tail(self.parent.length)
         if self.grouping.remainder == "keep" and tail != 0 and stop >= (self.length or 0):
-            forms += self.former.forms([tail])
+            forms += self.builder.item_shapes([tail])
         return forms
 
     def apply(self, request: Request, window: Window) -> Output:
-        former, noise = self.former, window.noise(randomness.key(self.name, self.seed))
+        builder, noise = self.builder, window.noise(randomness.key(self.name, self.seed))
         with forming.blaming(self.inlet, request, self.name):
-            measured = _measured(former, self.inlet, request, window, former.sized_by_batch)
-            cuts = self.buckets.cut(
-                former.bucket_lengths(measured), noise, self._remainder(request, window)
+            measured = _measured(builder, self.inlet, request, window, builder.sized_by_batch)
+            layout = self.buckets.cut(
+                builder.bucket_lengths(measured), noise, self._remainder(request, window)
             )
-            if not len(cuts.sizes):
+            if not len(layout.sizes):
                 return _NOTHING
-            firsts = cuts.ordered(window.everything)[cuts.edges[:-1]]
+            firsts = layout.ordered(window.everything)[layout.edges[:-1]]
             if window.defers and self.can_share:
-                former.overlong(measured, refuse=former.padding.overlong != "truncate")
-                return Output(self._deferred(request, window, cuts), firsts, None, cuts.rows_of)
-            batches, truncated = former.form(window.columns, cuts, request.allocate, measured)
+                builder.overlong(measured, refuse=builder.padding.overlong != "truncate")
+                return Output(self._deferred(request, window, layout), firsts, None, layout.rows_of)
+            batches, truncated = builder.build(window.columns, layout, request.allocate, measured)
         request.report.count("truncated_rows", request.step[truncated])
-        return Output(Table(batches), firsts, None, cuts.rows_of)
+        return Output(Table(batches), firsts, None, layout.rows_of)
 
     def facts(self, reach: int) -> dict[str, Any]:
         by = options.canonical(self.grouping.padding and self.grouping.padding.by)
         return {
             "structure": [self.grouping.remainder, by],
             "seeds": self.seed,
-            "lengths": [self.buckets.widths, self.buckets.heights, self.window],
+            "lengths": [self.buckets.widths, self.buckets.batch_sizes, self.window],
         }
 
 
@@ -280,7 +280,7 @@ class Pack(WindowStage):
             wanted = request.wanted(len(self.schema.fields))
             return [np.full(len(request), measuring.declared_length(self, n)) for n in wanted]
         own, needed, first_rows = layout.of_rows(request.index)
-        asked = request.select(first_rows).redirected(examples, needed).as_input()
+        asked = request.select(first_rows).with_rows_of(examples, needed).as_input()
         with forming.blaming(self.inlet, asked, self.name):
             return request.answer(self._packer.write(self.inlet.read(asked), own, request.allocate))
 
@@ -290,5 +290,5 @@ class Pack(WindowStage):
             "lengths": [options.canonical(self.row_length), self.window],
         }
 
-    def cache_facts(self) -> Any:
+    def cache_key(self) -> Any:
         return options.canonical(self.fill)

@@ -9,19 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
+from jaxfeed.lazy import lazy
 from jaxfeed.metering import spans
-from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Context, Request
-from jaxfeed.plan.stage import ENDLESS, Form, Stage
+from jaxfeed.plan.request import Request
+from jaxfeed.plan.stage import ItemShapes, Stage
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Chain, Output, Window, describe_row
-from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Tally
+from jaxfeed.streams.cursor import Cursor, StreamNode, Tally, Traversal
 from jaxfeed.streams.tables import Items, Table
 from jaxfeed.streams.windows import WindowCursor
 
@@ -32,7 +34,7 @@ def _made(output: Output) -> list[Column]:
     return output.items.columns if isinstance(output.items, Table) else []
 
 
-def open_cursor(stage: Stage, within: Pass, position: Any) -> Cursor:
+def open_cursor(stage: Stage, within: Traversal, position: Any) -> Cursor:
     """Returns a cursor on a stream, or on a random-access node."""
     if isinstance(stage, StreamNode):
         return stage.open(within, position)
@@ -84,8 +86,8 @@ class WindowStage(StreamNode):
         return spans.timed(self.label, _made, self.apply, request, window)
 
     @lazy
-    def inlet(self) -> Inlet:
-        return Inlet(self.parent)
+    def inlet(self) -> WindowRows:
+        return WindowRows(self.parent)
 
     @lazy
     def chain(self) -> Chain:
@@ -98,10 +100,10 @@ class WindowStage(StreamNode):
                 return Chain(earlier.base, (*earlier.stages, self), size or earlier.size)
         return Chain(self.parent, (self,), size)
 
-    def settle(self) -> None:
+    def prepare_for_workers(self) -> None:
         _ = self.schema, self.chain, self.inlet.schema, self.needs_values
 
-    def open(self, within: Pass, position: Any) -> Cursor:
+    def open(self, within: Traversal, position: Any) -> Cursor:
         return WindowCursor(self.chain, within, position)
 
     def find_length(self) -> Any:
@@ -110,7 +112,7 @@ class WindowStage(StreamNode):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Inlet(Node):
+class WindowRows(Node):
     """Shows a window's rows as a node, so that streams run the same code as Datasets do."""
 
     name = "window"
@@ -127,8 +129,8 @@ class Inlet(Node):
     def find_schema(self) -> Schema:
         return self.source.schema
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        return self.source.forms(start, stop)
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return self.source.item_shapes(start, stop)
 
     def read(self, request: Request) -> list[Column]:
         """Its time is that of the stage which asks."""
@@ -154,7 +156,7 @@ class Inlet(Node):
 
     def first_items(self, context: Context, most: int, count: int) -> Iterator[Request]:
         run = Run(Threads(0), self.source)
-        within = Pass(run, Tally(), sampling=True, defers=not self.source.is_live)
+        within = Traversal(run, Tally(), sampling=True, defers=not self.source.is_live)
         try:
             cursor = open_cursor(self.source, within, None)
             for start in range(0, most, count):

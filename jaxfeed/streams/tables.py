@@ -12,10 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxfeed.plan import joins
-from jaxfeed.plan.node import Node, groups, read_routes
+from jaxfeed.plan.node import Node, read_routes
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.indices import groups
 from jaxfeed.rows.spec import Array
 
 Read: TypeAlias = Callable[[Request], list[Column]]
@@ -70,7 +71,7 @@ class Deferred:
         """Returns the rows that `node` would give for the request `rows`."""
 
         def read(request: Request) -> list[Column]:
-            asked = request.redirected(rows, request.index)
+            asked = request.with_rows_of(rows, request.index)
             return node.read(asked) if asked.lengths else node.compute(asked)
 
         return cls.of(read, len(rows))

@@ -12,15 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.algorithms import randomness
 from jaxfeed.errors import SpecError
-from jaxfeed.plan import functions, maps, randomness
+from jaxfeed.lazy import lazy
+from jaxfeed.plan import functions, maps
 from jaxfeed.plan.functions import Function
-from jaxfeed.plan.lazy import lazy
 from jaxfeed.plan.node import each_row
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.stage import ENDLESS, Form, NoRowsError
+from jaxfeed.plan.stage import ItemShapes, NoRowsError
 from jaxfeed.rows import collate
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Output, Window
@@ -58,8 +60,8 @@ class Map(WindowStage):
     def find_schema(self) -> Schema:
         return self._node.schema
 
-    def forms(self, start: int, stop: int) -> list[Form]:
-        return self._node.forms(start, stop)
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return self._node.item_shapes(start, stop)
 
     def knows_lengths(self, column: int) -> bool:
         return self._node.knows_lengths(column)
@@ -79,8 +81,8 @@ class Map(WindowStage):
         return Output(Table(self._node.read(request)), None)
 
     def _read(self, rows: Request, window: Window, request: Request) -> list[Column]:
-        asked, context = request.redirected(rows, request.index), request.context
-        if request.lengths or context.elsewhere is None:
+        asked, context = request.with_rows_of(rows, request.index), request.context
+        if request.lengths or context.call_in_process is None:
             return self._node.read(asked)
         own = window.narrowed(request.index, Table(self.inlet.read(asked.as_input())))
         whole = own.request(
@@ -89,15 +91,15 @@ class Map(WindowStage):
         output = context.call(lambda: self.inlet.describe(asked), self.apply, whole, own)
         return request.answer(tables.values(output.items))
 
-    def settle(self) -> None:
-        super().settle()
-        self._node.settle()
+    def prepare_for_workers(self) -> None:
+        super().prepare_for_workers()
+        self._node.prepare_for_workers()
 
     def facts(self, reach: int) -> dict[str, Any]:
         return self.function.facts()
 
-    def cache_facts(self) -> Any:
-        return self.function.cache_facts()
+    def cache_key(self) -> Any:
+        return self.function.cache_key()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,8 +116,8 @@ class _Calling(WindowStage):
     def facts(self, reach: int) -> dict[str, Any]:
         return self.function.facts() | {"lengths": self.window}
 
-    def cache_facts(self) -> Any:
-        return self.function.cache_facts()
+    def cache_key(self) -> Any:
+        return self.function.cache_key()
 
 
 class Filter(_Calling):

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxfeed.errors import ClosedError, DataError
-from jaxfeed.execution.run import Lane
-from jaxfeed.plan.stage import ENDLESS
+from jaxfeed.execution.run import Prefetcher
+from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Chain, Computed
-from jaxfeed.streams.cursor import Cursor, Pass, StreamNode, Tally
+from jaxfeed.streams.cursor import Cursor, StreamNode, Tally, Traversal
 from jaxfeed.streams.tables import Items
 
 FREE_WINDOW = 256  # rows, where the size does not show in the output. Stored positions count in it.
@@ -33,7 +33,7 @@ class _Loaded(NamedTuple):
 
 
 class WindowCursor(Cursor):
-    def __init__(self, chain: Chain, within: Pass, position: Any) -> None:
+    def __init__(self, chain: Chain, within: Traversal, position: Any) -> None:
         self._chain, self._within, self.position = chain, within, position
         number, offset, inner = position or _START
         self._next_number: int = number
@@ -48,7 +48,7 @@ class WindowCursor(Cursor):
         self._input: Cursor | None = None
         self._input_tally = Tally()
         if isinstance(base, StreamNode):
-            self._input = base.open(within.but(tally=self._input_tally), inner)
+            self._input = base.open(within.replace(tally=self._input_tally), inner)
         self._before = inner
         self._gathered: list[Items] = []
         self._input_ended = False
@@ -56,7 +56,7 @@ class WindowCursor(Cursor):
         cheap = self._input is not None and all(stage.is_cheap for stage in chain.stages)
         # A generator is read ahead only for worker processes, which would otherwise take turns.
         waits = base.may_block or (base.is_live and not within.run.is_parallel)
-        self._lane: Lane[_Loaded] = Lane(within.run, self, inline=cheap or waits)
+        self._prefetcher: Prefetcher[_Loaded] = Prefetcher(within.run, self, inline=cheap or waits)
         self._window: _Loaded | None = None
         self._offset = self._length = self._nbytes = self._fruitless = self._laps = 0
         self._fruitful_lap: int | None = None
@@ -70,7 +70,7 @@ class WindowCursor(Cursor):
             if self._error is not None:
                 raise self._error
             self._wanted = min(max(wanted, self._fruitless * self._within.sampling), self._size)
-            window = self._lane.next()
+            window = self._prefetcher.next()
             if window is None:
                 self._within.tally.add(self._input_tally.drain())
                 return 0
@@ -91,7 +91,7 @@ class WindowCursor(Cursor):
         return self._laps
 
     def close(self) -> None:
-        self._lane.close()
+        self._prefetcher.close()
         if self._input is not None:
             self._input.close()
 
@@ -124,7 +124,7 @@ class WindowCursor(Cursor):
     def _look_ahead(self) -> None:
         """Each job ahead makes us wait for its input: get there in steps, after the first items."""
         self._owes_look_ahead = False
-        self._lane.look_ahead(2)
+        self._prefetcher.look_ahead(2)
 
     def expected_bytes(self) -> int:
         return self._nbytes

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import jaxfeed as jf
 from bench import variable
 from bench.cells import Cell, Figures, Goal, Workload
+from jaxfeed.algorithms.share import Share
 from jaxfeed.api.plan import node_of
 from jaxfeed.iteration.iterator import Iterator
-from jaxfeed.shaping.share import Share
 
 HOSTS = (1024, 64, 1)
 _COPIES = 1000  # of the data, so that an epoch is many steps long on 1,024 hosts too

@@ -29,7 +29,7 @@ def _path(folder: pathlib.Path, row: int) -> pathlib.Path:
 
 
 def _write_photos(folder: pathlib.Path) -> None:
-    """Cuts the files from the photographs that come with scikit-image."""
+    """BatchLayout the files from the photographs that come with scikit-image."""
     from PIL import Image
 
     data, rng = importlib.resources.files("skimage") / "data", np.random.default_rng(0)

@@ -21,7 +21,7 @@ import numpy as np
 
 import jaxfeed as jf
 from jaxfeed.remote import messages
-from jaxfeed.storage.unpacking import zstd
+from jaxfeed.storage.compression import zstd
 from tests.formats import writing
 from tests.support import listed
 

@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 import jaxfeed as jf
+from jaxfeed.algorithms.share import Share
 from jaxfeed.api.plan import node_of
 from jaxfeed.iteration.iterator import Iterator
-from jaxfeed.shaping.share import Share
 from tests.iteration.test_shares import PLANS
 from tests.support import ROOT, WAIT, counts, described, listed, plain, run_python, until_error
 from tests.test_laws import CASES

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import jaxfeed as jf
 from jaxfeed.formats import indexed
 from jaxfeed.storage import limits
-from jaxfeed.storage.unpacking import zstd
+from jaxfeed.storage.compression import zstd
 from tests.formats.writing import public, saved
 from tests.support import listed, until_error
 

@@ -154,7 +154,7 @@ def meshes(folder):
     return found
 
 
-def forms(folder):
+def item_shapes(folder):
     rows = jf.from_arrays(grid(32) | {"name": list(map(str, range(32)))})
     sharding = dict.fromkeys(grid(), over("data")) | {"name": jf.HOST}
     found = {}

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxfeed as jf
+from jaxfeed.algorithms.share import WHOLE, Share
 from jaxfeed.api.plan import node_of
 from jaxfeed.iteration.iterator import Iterator
-from jaxfeed.shaping.share import WHOLE, Share
 from tests.support import Recorded, as_host, described, listed, plain, until_error
 
 

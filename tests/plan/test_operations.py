@@ -33,7 +33,7 @@ def test_chains_agree_with_lists(n, chain, size, data):
     batches = ds.batch(size).repeat(2).skip(start).take(count)
     expected = ([model[i : i + size] for i in range(0, len(model), size)] * 2)[start:][:count]
     assert listed(batches) == expected
-    forms = batches._node.forms(0, len(batches))
+    forms = batches._node.item_shapes(0, len(batches))
     assert sorted(forms) == sorted({((len(batch),),) for batch in expected})
 
 

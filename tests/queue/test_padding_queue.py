@@ -8,8 +8,8 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 import jaxfeed as jf
+from jaxfeed.algorithms.batching import BatchBuilder
 from jaxfeed.queue import buffer
-from jaxfeed.shaping.former import Former
 from tests.support import WAIT, in_thread, library_threads, listed, plain, until_error
 
 VECTOR = jf.Spec((None,), "i4")
@@ -77,7 +77,7 @@ class AgainstAModel(stateful.RuleBasedStateMachine):
     def room(self):
         return self.capacity + (self.readers[0][1] if self.readers else 0) - len(self.rows)
 
-    def settle(self):
+    def prepare_for_workers(self):
         while True:
             if self.writers and self.room() > 0:
                 future, left = self.writers[0]
@@ -105,7 +105,7 @@ class AgainstAModel(stateful.RuleBasedStateMachine):
             assert type(future.exception(WAIT)) is jf.ClosedError
         else:
             self.writers.append((future, list(rows)))
-            self.settle()
+            self.prepare_for_workers()
 
     @stateful.precondition(lambda self: not self.closed and not self.readers)
     @stateful.rule(count=st.integers(1, 4))
@@ -123,7 +123,7 @@ class AgainstAModel(stateful.RuleBasedStateMachine):
     def read(self, count, fewer):
         read = self.real.dequeue_up_to if fewer else self.real.dequeue_many
         self.readers.append((started(read, count), count, fewer))
-        self.settle()
+        self.prepare_for_workers()
 
     @stateful.precondition(lambda self: not self.closed and not self.writers)
     @stateful.rule()
@@ -140,7 +140,7 @@ class AgainstAModel(stateful.RuleBasedStateMachine):
         self.closed, self.error = True, self.error or error
         while cancel and self.writers:
             assert type(self.writers.pop()[0].exception(WAIT)) is jf.ClosedError
-        self.settle()
+        self.prepare_for_workers()
 
     @stateful.invariant()
     def agrees(self):
@@ -233,7 +233,7 @@ def test_ctrl_c_loses_nothing():
 def test_an_error_while_padding_removes_nothing(monkeypatch):
     queue = filled(4, [1], [2, 3])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Former, "form", lambda *_: 1 // 0)
+        patch.setattr(BatchBuilder, "form", lambda *_: 1 // 0)
         queue.dequeue_many(2)
     with pytest.raises(jf.SpecError, match="has length 2"):
         next(iter(queue.batches(2, pad_to=1)))

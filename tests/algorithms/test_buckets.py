@@ -42,7 +42,9 @@ def test_every_row_comes_once_in_a_listed_shape(widths, count, multiple, remaind
     for batch in found:
         rows, width = batch["x"].shape
         assert rows == heights[width] or (remainder == "keep" and batch is found[-1])
-        assert tuple(leaf.shape for leaf in batch.values()) in plan._node.forms(0, float("inf"))
+        assert tuple(leaf.shape for leaf in batch.values()) in plan._node.item_shapes(
+            0, float("inf")
+        )
         valid = batch.get("valid", np.ones(rows, bool))
         assert valid.all() or batch is found[-1]
         ids = batch["id"][valid]

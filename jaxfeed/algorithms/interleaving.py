@@ -7,10 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxfeed.plan.node import groups
-from jaxfeed.plan.request import INDEX_LIMIT
-from jaxfeed.plan.stage import ENDLESS
 from jaxfeed.rows import ragged
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT, groups
 from jaxfeed.rows.spec import Array
 
 

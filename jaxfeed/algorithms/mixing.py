@@ -20,11 +20,9 @@ from typing import Any
 import numpy as np
 
 from jaxfeed import arguments
+from jaxfeed.algorithms import randomness
 from jaxfeed.errors import SpecError
-from jaxfeed.plan import randomness
-from jaxfeed.plan.node import groups
-from jaxfeed.plan.request import INDEX_LIMIT
-from jaxfeed.plan.stage import ENDLESS
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT, groups
 from jaxfeed.rows.spec import Array
 
 LONGEST_PERIOD = 2**20

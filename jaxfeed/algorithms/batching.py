@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxfeed.algorithms import options, rules
+from jaxfeed.algorithms.options import Padding
+from jaxfeed.algorithms.rules import FirstShapes, Rule
+from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import SpecError
 from jaxfeed.metering import spans
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Field, Schema, Shape, Spec
-from jaxfeed.shaping import options, rules
-from jaxfeed.shaping.options import Padding
-from jaxfeed.shaping.rules import FirstShapes, Rule
-from jaxfeed.shaping.share import Share
 
 
 class RowError(Exception):
@@ -30,19 +30,19 @@ class RowError(Exception):
 
 
 @dataclasses.dataclass
-class Cuts:
+class BatchLayout:
     """Which rows go into which batch.
 
     Attributes:
         sizes: The rows that each batch takes.
-        heights: The rows that each batch has, which is more if it is filled with zero rows.
+        batch_sizes: The rows that each batch has, which is more if it is filled with zero rows.
         order: The rows in the order taken, if that is not their own.
         widths: Each batch's width, if it is not simply the smallest that fits.
         longest: By field, each batch's greatest size on each axis, if other rows than these count.
     """
 
     sizes: Array
-    heights: Array
+    batch_sizes: Array
     order: Array | None = None
     widths: Array | None = None
     longest: dict[int, Array] = dataclasses.field(default_factory=dict)
@@ -53,7 +53,7 @@ class Cuts:
 
     @functools.cached_property
     def is_filled(self) -> bool:
-        return self.sizes.tobytes() != self.heights.tobytes()
+        return self.sizes.tobytes() != self.batch_sizes.tobytes()
 
     def ordered(self, per_row: Array) -> Array:
         return per_row if self.order is None else per_row[self.order]
@@ -61,14 +61,14 @@ class Cuts:
     def rows_of(self, batch: int) -> Array:
         return self.ordered(np.arange(self.edges[-1]))[self.edges[batch] : self.edges[batch + 1]]
 
-    def shared(self, share: Share) -> tuple[Cuts, Array]:
+    def shared(self, share: Share) -> tuple[BatchLayout, Array]:
         """Returns the cuts of a share of each batch, and its rows, counted through the batches."""
-        rows = {height: share.rows(height) for height in set(self.heights.tolist())}
-        mine = [rows[height] for height in self.heights.tolist()]
+        rows = {height: share.rows(height) for height in set(self.batch_sizes.tolist())}
+        mine = [rows[height] for height in self.batch_sizes.tolist()]
         real = [own[: own.searchsorted(size)] for own, size in zip(mine, self.sizes, strict=True)]
-        sizes, heights = (np.array(list(map(len, each))) for each in (real, mine))
+        sizes, batch_sizes = (np.array(list(map(len, each))) for each in (real, mine))
         places = np.concatenate(real) + np.repeat(self.edges[:-1], sizes)
-        return Cuts(sizes, heights, None, self.widths, self.longest), places
+        return BatchLayout(sizes, batch_sizes, None, self.widths, self.longest), places
 
     def places(self, starts: Array, strides: Array | int) -> Array:
         """Returns where each row goes, given where each batch starts and how far its rows lie."""
@@ -78,12 +78,12 @@ class Cuts:
         return places
 
 
-class Formed(NamedTuple):
+class BuiltBatches(NamedTuple):
     columns: list[Column]
     truncated: Array  # the rows that were cut
 
 
-class Former:
+class BatchBuilder:
     """Checks rows against the rules, pads them, and adds `<name>_length` and `valid`.
 
     Args:
@@ -122,14 +122,14 @@ class Former:
         self._tags = [field.tag for field in self.schema(None).fields]
         self.inputs: list[int] = [number for number, _ in self._tags]
 
-    def for_shares(self, shares: Sequence[Share], axis: int) -> Former:
-        """Returns the former of stacks whose batches hold only a share of their rows."""
-        former = copy.copy(self)
-        former.rules = [
+    def for_shares(self, shares: Sequence[Share], axis: int) -> BatchBuilder:
+        """Returns the builder of stacks whose batches hold only a share of their rows."""
+        builder = copy.copy(self)
+        builder.rules = [
             dataclasses.replace(rule, target=share.narrowed(rule.target or (), axis))
             for rule, share in zip(self.rules, shares, strict=True)
         ]
-        return former
+        return builder
 
     def trailing(self, number: int) -> Shape:
         """Returns the sizes that every row of a padded field has after its first axis."""
@@ -157,12 +157,12 @@ class Former:
             schema = schema.extended({"valid": valid}, 'remainder="pad"')
         return schema
 
-    def form_of(self, rows: int | None, width: int | None = None) -> tuple[Shape | None, ...]:
+    def shapes_of(self, rows: int | None, width: int | None = None) -> tuple[Shape | None, ...]:
         return tuple(field.spec.shape for field in self.schema(rows, width).fields)
 
-    def forms(self, heights: Sequence[int | None]) -> list[tuple[Shape | None, ...]]:
+    def item_shapes(self, batch_sizes: Sequence[int | None]) -> list[tuple[Shape | None, ...]]:
         widths = self.padding.widths or (None,)
-        return [self.form_of(rows, width) for rows in heights for width in widths]
+        return [self.shapes_of(rows, width) for rows in batch_sizes for width in widths]
 
     def measure(self, found: Sequence[Column | None]) -> list[Array | None]:
         """Returns the shape of each row of each padded field, having checked the other axes."""
@@ -217,32 +217,32 @@ class Former:
         needed: Array = np.minimum(functools.reduce(np.maximum, lengths), self.padding.widths[-1])
         return needed
 
-    def fitted(self, cuts: Cuts, measured: Sequence[Array | None]) -> Cuts:
+    def fitted(self, layout: BatchLayout, measured: Sequence[Array | None]) -> BatchLayout:
         """Returns the cuts with the widths and the longest sizes that these rows give them."""
-        widths, longest = cuts.widths, dict(cuts.longest)
+        widths, longest = layout.widths, dict(layout.longest)
         if self.padding.widths and widths is None:
             choices = np.array(self.padding.widths)
-            widths = choices[choices.searchsorted(_longest(self.bucket_lengths(measured), cuts))]
+            widths = choices[choices.searchsorted(_longest(self.bucket_lengths(measured), layout))]
         for number in self.to_longest:
             if number not in longest and (shapes := measured[number]) is not None:
-                longest[number] = _longest(shapes, cuts)
-        return Cuts(cuts.sizes, cuts.heights, cuts.order, widths, longest)
+                longest[number] = _longest(shapes, layout)
+        return BatchLayout(layout.sizes, layout.batch_sizes, layout.order, widths, longest)
 
-    def form(
+    def build(
         self,
         found: Sequence[Column | None],
-        cuts: Cuts,
+        layout: BatchLayout,
         allocate: Allocate,
         measured: Sequence[Array | None] | None = None,
         wanted: Sequence[int] | None = None,
-    ) -> Formed:
+    ) -> BuiltBatches:
         """Returns the batches. Raises `RowError` for the first row that cannot be put in one.
 
         If only the numbered fields are `wanted`, the columns that they do not need may be `None`.
         """
         measured = self.measure(found) if measured is None else measured
         truncated = self.overlong(measured, refuse=self.padding.overlong != "truncate")
-        cuts = self.fitted(cuts, measured) if self.sized_by_batch else cuts
+        layout = self.fitted(layout, measured) if self.sized_by_batch else layout
         made: dict[Any, Column] = {}
         for number, (rule, column) in enumerate(zip(self.rules, found, strict=True)):
             if column is None:
@@ -250,31 +250,31 @@ class Former:
             if (shapes := measured[number]) is None:
                 assert rule.target is not None
                 dense = columns.as_dense(column, tuple(size or 0 for size in rule.target))
-                made[number, ""] = _stacked(dense, cuts, rule.fill, allocate)
+                made[number, ""] = _stacked(dense, layout, rule.fill, allocate)
                 continue
-            targets = self._targets(number, cuts)
-            made[number, ""] = _padded(column, shapes, targets, rule, cuts, allocate)
+            targets = self._targets(number, layout)
+            made[number, ""] = _padded(column, shapes, targets, rule, layout, allocate)
             if self.padding.lengths:
                 assert rule.axis is not None and rule.target is not None
                 lengths, limit = shapes[:, rule.axis].astype(np.int32), rule.target[rule.axis]
                 lengths = lengths if limit is None else np.minimum(lengths, limit)
-                made[number, "_length"] = _stacked(lengths, cuts, 0, allocate)
+                made[number, "_length"] = _stacked(lengths, layout, 0, allocate)
         if self._valid:
-            made[-1, "valid"] = _stacked(np.ones(cuts.edges[-1], bool), cuts, False, allocate)
+            made[-1, "valid"] = _stacked(np.ones(layout.edges[-1], bool), layout, False, allocate)
         tags = self._tags if wanted is None else [self._tags[number] for number in wanted]
-        return Formed([made[tag] for tag in tags], truncated)
+        return BuiltBatches([made[tag] for tag in tags], truncated)
 
-    def _targets(self, number: int, cuts: Cuts) -> Array:
+    def _targets(self, number: int, layout: BatchLayout) -> Array:
         """Returns the padded shape of a row of each batch."""
         rule = self.rules[number]
-        targets = np.empty((len(cuts.sizes), len(rule.target or ())), np.int64)
+        targets = np.empty((len(layout.sizes), len(rule.target or ())), np.int64)
         multiple = self.padding.pad_multiple
         for axis, size in enumerate(rule.target or ()):
-            if cuts.widths is not None and rule.bucketed and axis == rule.axis:
-                targets[:, axis] = cuts.widths
+            if layout.widths is not None and rule.bucketed and axis == rule.axis:
+                targets[:, axis] = layout.widths
             elif size is None:
                 step = multiple if axis == rule.axis else 1
-                targets[:, axis] = -(-cuts.longest[number][:, axis] // step) * step
+                targets[:, axis] = -(-layout.longest[number][:, axis] // step) * step
             else:
                 targets[:, axis] = size
         return targets
@@ -287,32 +287,37 @@ def _batch_shape(rule: Rule, rows: int | None, width: int | None) -> Shape | Non
     return rows, *(width if rule.bucketed and axis == rule.axis else size for axis, size in sizes)
 
 
-def _longest(sizes: Array, cuts: Cuts) -> Array:
-    return np.maximum.reduceat(cuts.ordered(sizes), cuts.edges[:-1])
+def _longest(sizes: Array, layout: BatchLayout) -> Array:
+    return np.maximum.reduceat(layout.ordered(sizes), layout.edges[:-1])
 
 
-def _stacked(rows: Array, cuts: Cuts, fill: Any, allocate: Allocate) -> Column:
+def _stacked(rows: Array, layout: BatchLayout, fill: Any, allocate: Allocate) -> Column:
     """Returns rows of one shape as batches: a view, unless they must be moved or filled."""
-    heights = cuts.heights.tolist()
-    if cuts.is_filled:
-        out = allocate((sum(heights), *rows.shape[1:]), rows.dtype)
+    batch_sizes = layout.batch_sizes.tolist()
+    if layout.is_filled:
+        out = allocate((sum(batch_sizes), *rows.shape[1:]), rows.dtype)
         out[...] = fill
-        out[cuts.places(ragged.offsets_of(heights)[:-1], 1)] = cuts.ordered(rows)
+        out[layout.places(ragged.offsets_of(batch_sizes)[:-1], 1)] = layout.ordered(rows)
         rows = out
-    elif cuts.order is not None:
-        shape = (len(cuts.order), *rows.shape[1:])
-        rows = columns.gather(rows, cuts.order, allocate(shape, rows.dtype))
-    if min(heights) == max(heights):
-        return rows.reshape(len(heights), heights[0], *rows.shape[1:])
-    return ragged.unchecked(rows, ragged.offsets_of(heights))
+    elif layout.order is not None:
+        shape = (len(layout.order), *rows.shape[1:])
+        rows = columns.gather(rows, layout.order, allocate(shape, rows.dtype))
+    if min(batch_sizes) == max(batch_sizes):
+        return rows.reshape(len(batch_sizes), batch_sizes[0], *rows.shape[1:])
+    return ragged.unchecked(rows, ragged.offsets_of(batch_sizes))
 
 
 def _padded(
-    column: Column, shapes: Array, targets: Array, rule: Rule, cuts: Cuts, allocate: Allocate
+    column: Column,
+    shapes: Array,
+    targets: Array,
+    rule: Rule,
+    layout: BatchLayout,
+    allocate: Allocate,
 ) -> Column:
     """Returns the padded batches, which lie end to end in one allocation."""
-    wholes = [(h, *t) for h, t in zip(cuts.heights.tolist(), targets.tolist(), strict=True)]
-    edges = ragged.offsets_of(cuts.heights * targets.prod(axis=1)).tolist()
+    wholes = [(h, *t) for h, t in zip(layout.batch_sizes.tolist(), targets.tolist(), strict=True)]
+    edges = ragged.offsets_of(layout.batch_sizes * targets.prod(axis=1)).tolist()
     out = allocate((edges[-1],), rule.field.spec.storage)
     alike = len(set(wholes)) == 1
     batches: Any = (
@@ -322,16 +327,16 @@ def _padded(
     )
     flat = None if isinstance(column, list) else columns.as_ragged(column)
     if spans.is_metered():
-        limits = np.repeat(targets, cuts.sizes, axis=0)
-        real = np.minimum(cuts.ordered(shapes), limits).prod(axis=1).sum()
+        limits = np.repeat(targets, layout.sizes, axis=0)
+        real = np.minimum(layout.ordered(shapes), limits).prod(axis=1).sum()
         spans.note(slots=out.size, real_slots=int(real))
     rest = None if flat is None else columns.runs(flat)[0].shape[1:]
     if out.size and flat is not None and (targets[:, 1:] == rest).all():
-        _fill_runs(flat, targets[:, 0], cuts, out.reshape(-1, *(rest or ())), rule.fill)
+        _fill_runs(flat, targets[:, 0], layout, out.reshape(-1, *(rest or ())), rule.fill)
     elif out.size:
         out.fill(rule.fill)
-        rows = iter(cuts.ordered(np.arange(len(column))).tolist())
-        for batch, size in zip(batches, cuts.sizes.tolist(), strict=True):
+        rows = iter(layout.ordered(np.arange(len(column))).tolist())
+        for batch, size in zip(batches, layout.sizes.tolist(), strict=True):
             for slot in batch[:size]:
                 row = next(rows)
                 corner = tuple(map(slice, np.minimum(shapes[row], slot.shape).tolist()))
@@ -340,8 +345,8 @@ def _padded(
     return result
 
 
-def _fill_runs(rows: Ragged, widths: Array, cuts: Cuts, out: Array, fill: Any) -> None:
-    places = cuts.places(ragged.offsets_of(cuts.heights * widths)[:-1], widths)
-    sizes = np.minimum(cuts.ordered(rows.lengths), np.repeat(widths, cuts.sizes))
+def _fill_runs(rows: Ragged, widths: Array, layout: BatchLayout, out: Array, fill: Any) -> None:
+    places = layout.places(ragged.offsets_of(layout.batch_sizes * widths)[:-1], widths)
+    sizes = np.minimum(layout.ordered(rows.lengths), np.repeat(widths, layout.sizes))
     source, starts = columns.runs(rows)
-    columns.pad_runs(source, cuts.ordered(starts), out, places, sizes, fill)
+    columns.pad_runs(source, layout.ordered(starts), out, places, sizes, fill)

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfeed import arguments
+from jaxfeed.algorithms import options
+from jaxfeed.algorithms.batching import RowError
+from jaxfeed.algorithms.rules import FirstShapes
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.metering import spans
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
-from jaxfeed.shaping import options
-from jaxfeed.shaping.former import RowError
-from jaxfeed.shaping.rules import FirstShapes
 
 _INT32 = np.dtype(np.int32)
 

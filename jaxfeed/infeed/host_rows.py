@@ -11,7 +11,7 @@ from jaxfeed.errors import SpecError
 from jaxfeed.plan.stage import NoRowsError, Stage
 
 
-class Supply(enum.Enum):
+class HostRows(enum.Enum):
     """What a host's batches hold, when there are several hosts."""
 
     WHOLE = enum.auto()  # every row, of a live input
@@ -20,7 +20,7 @@ class Supply(enum.Enum):
     LOCAL = enum.auto()  # this host's rows of a live input, whose forms are those of its rows
 
     @classmethod
-    def of(cls, plan: Stage | None, processes: set[int], local: bool | None) -> Supply:
+    def of(cls, plan: Stage | None, processes: set[int], local: bool | None) -> HostRows:
         """`plan` is `None` for another library's loader, and `processes` hold the devices."""
         if processes <= {jax.process_index()}:
             return cls.WHOLE

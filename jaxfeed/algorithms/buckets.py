@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxfeed import arguments
+from jaxfeed.algorithms.batching import BatchLayout
 from jaxfeed.errors import SpecError
 from jaxfeed.rows import ragged
 from jaxfeed.rows.spec import Array
-from jaxfeed.shaping.former import Cuts
 
 _UNREACHABLE = 1 << 60
 
@@ -21,7 +21,7 @@ class Buckets:
     """The widths, rising, and the rows in a batch of each."""
 
     widths: tuple[int, ...]
-    heights: tuple[int, ...]
+    batch_sizes: tuple[int, ...] = dataclasses.field(metadata={"wire_name": "heights"})
 
     @classmethod
     def of(
@@ -52,11 +52,13 @@ class Buckets:
         batch, or as few as 16 if rows are very long. It decides the output: never change it.
         """
         if given is None:
-            tallest = self.heights[0]
+            tallest = self.batch_sizes[0]
             given = max(16 * tallest, min(128 * tallest, (1 << 24) // self.widths[-1]))
-        return -(-arguments.integer("window", given, 1) // self.heights[-1]) * self.heights[-1]
+        return (
+            -(-arguments.integer("window", given, 1) // self.batch_sizes[-1]) * self.batch_sizes[-1]
+        )
 
-    def cut(self, lengths: Array, noise: Array, remainder: str) -> Cuts:
+    def cut(self, lengths: Array, noise: Array, remainder: str) -> BatchLayout:
         """Returns the batches of a window.
 
         Args:
@@ -64,25 +66,28 @@ class Buckets:
             noise: Random numbers, one a row, that put the batches in order.
             remainder: The fate of rows past a multiple of the smallest batch. They come last.
         """
-        widths, heights = np.array(self.widths), np.array(self.heights)
+        widths, batch_sizes = np.array(self.widths), np.array(self.batch_sizes)
         kinds = np.searchsorted(widths, lengths).astype(np.min_scalar_type(len(widths)))
-        whole = len(lengths) - len(lengths) % self.heights[-1]
+        whole = len(lengths) - len(lengths) % self.batch_sizes[-1]
         widest_first = np.argsort(len(widths) - 1 - kinds[:whole], kind="stable")
         counts = self._batch_counts(np.bincount(kinds[:whole], minlength=len(widths)))
         batch_kinds = np.repeat(np.arange(len(widths))[::-1], counts[::-1])
 
         turn = np.argsort(noise[: len(batch_kinds)], kind="stable")
-        starts = ragged.offsets_of(heights[batch_kinds])[turn]
+        starts = ragged.offsets_of(batch_sizes[batch_kinds])[turn]
         batch_kinds = batch_kinds[turn]
-        sizes = heights[batch_kinds]
+        sizes = batch_sizes[batch_kinds]
         shifts = np.repeat(starts - ragged.offsets_of(sizes)[:-1], sizes)
         order = widest_first[shifts + np.arange(whole)]
         if whole < len(lengths) and remainder != "drop":
             batch_kinds = np.append(batch_kinds, kinds[whole:].max())
             sizes = np.append(sizes, len(lengths) - whole)
             order = np.concatenate([order, np.arange(whole, len(lengths))])
-        return Cuts(
-            sizes, heights[batch_kinds] if remainder == "pad" else sizes, order, widths[batch_kinds]
+        return BatchLayout(
+            sizes,
+            batch_sizes[batch_kinds] if remainder == "pad" else sizes,
+            order,
+            widths[batch_kinds],
         )
 
     def _batch_counts(self, rows: Array) -> Array:
@@ -92,14 +97,14 @@ class Buckets:
         holds `n` rows, among them all those that fit nothing narrower: an unbounded knapsack.
         """
         total = int(rows.sum())
-        if len(set(self.heights)) == 1:  # then riding along is only ever for filling a batch
-            so_far: Array = -(-np.cumsum(rows[::-1]) // self.heights[0])
+        if len(set(self.batch_sizes)) == 1:  # then riding along is only ever for filling a batch
+            so_far: Array = -(-np.cumsum(rows[::-1]) // self.batch_sizes[0])
             return np.diff(so_far, prepend=0)[::-1]
         costs = np.full(total + 1, _UNREACHABLE)
         costs[0] = 0
         before, needed = [], 0
         for kind in reversed(range(len(rows))):
-            height, slots = self.heights[kind], self.heights[kind] * self.widths[kind]
+            height, slots = self.batch_sizes[kind], self.batch_sizes[kind] * self.widths[kind]
             before.append(costs)
             grid = np.pad(costs, (0, -len(costs) % height), constant_values=_UNREACHABLE)
             grid = grid.reshape(-1, height)
@@ -109,7 +114,7 @@ class Buckets:
             costs[:needed] = _UNREACHABLE
         counts = np.zeros(len(rows), np.int64)
         for kind, earlier in enumerate(reversed(before)):
-            height, slots = self.heights[kind], self.heights[kind] * self.widths[kind]
+            height, slots = self.batch_sizes[kind], self.batch_sizes[kind] * self.widths[kind]
             choices = earlier[total::-height]
             counts[kind] = np.argmin(choices + np.arange(len(choices)) * slots)
             total -= int(counts[kind]) * height

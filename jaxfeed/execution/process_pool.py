@@ -19,11 +19,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.execution import shared_memory, shipping
 from jaxfeed.execution.arena import Arena
 from jaxfeed.metering import spans
-from jaxfeed.plan.request import Context, Report, Request
+from jaxfeed.plan.request import Report, Request
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.spec import Array
 
@@ -78,7 +79,7 @@ class _Process:
         return f"status {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
 
 
-class Crew:
+class ProcessPool:
     """A worker that dies is replaced, and its call is made again.
 
     Args:

@@ -67,7 +67,7 @@ class Share:
         if rows % len(self.mine):
             raise SpecError(
                 f"{name}: this host's {rows} rows do not divide into the {len(self.mine)} parts "
-                f"that its devices hold. Supply a multiple of {len(self.mine)}."
+                f"that its devices hold. HostRows a multiple of {len(self.mine)}."
             )
         return *shape[:axis], rows // len(self.mine) * self.parts, *shape[axis + 1 :]
 

@@ -35,7 +35,7 @@ _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdErro
 _AFTER_THE_END = ("Not a gzipped file", "more bytes follow")
 
 
-def is_packed(head: bytes) -> bool:
+def is_compressed(head: bytes) -> bool:
     return head.startswith(tuple(_OPENERS))
 
 

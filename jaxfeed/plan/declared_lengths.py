@@ -48,7 +48,7 @@ def _teller(rows: Schema, name: Any) -> int:
 
 
 def told(field: Field, column: Column) -> Array:
-    """Returns the lengths that an input column promises."""
+    """Returns the lengths that an input column declared_lengths."""
     return columns.lengths(column) if field.spec.shape else np.array(column, np.int64)
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jaxfeed import arguments
+from jaxfeed.algorithms import options
+from jaxfeed.algorithms.options import Padding
 from jaxfeed.errors import SpecError
 from jaxfeed.rows.spec import Field, Schema, Shape
-from jaxfeed.shaping import options
-from jaxfeed.shaping.options import Padding
 
 # Returns the shapes that so many first rows share, leaf by leaf, if there are rows. It may be slow.
 FirstShapes: TypeAlias = Callable[[int], Sequence[Any] | None]

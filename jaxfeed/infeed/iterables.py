@@ -18,11 +18,13 @@ from jaxfeed.infeed.shardings import Shardings
 from jaxfeed.iteration.reader import END, Delivery
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Sampler, Totals
-from jaxfeed.plan.stage import Form, NoRowsError
+from jaxfeed.plan.stage import ItemShapes, NoRowsError
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Schema, Spec
 
-Place: TypeAlias = Callable[[Any, list[Form], int], Placement]  # of specs, forms and the row axis
+Place: TypeAlias = Callable[
+    [Any, list[ItemShapes], int], Placement
+]  # of specs, forms and the row axis
 
 _ANY = Spec(None, bytes)  # stands for what stays on the host and is not an array
 
@@ -59,7 +61,7 @@ def _is_odd_mapping(value: Any) -> bool:
     return type(value) is not dict and isinstance(value, Mapping)
 
 
-class Foreign:
+class IterableReader:
     """Checks and copies each batch before asking for the next, so the source may reuse buffers.
 
     The first batch decides the form, unless a spec does. Only the last may have fewer rows.
@@ -167,7 +169,7 @@ class Foreign:
                 )
         return values
 
-    def _shorter_form(self, arrays: list[Any], placement: Placement) -> Form:
+    def _shorter_form(self, arrays: list[Any], placement: Placement) -> ItemShapes:
         """Returns the usual form with as few rows as the first leaf that has fewer than usual."""
         (form,) = placement.forms
         for want, leaf, array in zip(form, placement.leaves, arrays, strict=True):

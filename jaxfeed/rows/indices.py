@@ -1,0 +1,32 @@
+"""Row numbers: their limits, and arithmetic on arrays of them."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.rows.spec import Array
+
+ENDLESS: Any = math.inf  # the length of a sequence that never ends
+INDEX_LIMIT = 2**63  # row numbers are int64
+
+
+def groups(labels: Array) -> Iterator[tuple[int, Array]]:
+    """Yields each label, in rising order, with the positions that carry it."""
+    order = np.argsort(labels, kind="stable")
+    ordered = labels[order]
+    starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()]
+    for start, stop in zip(starts, [*starts[1:], len(order)], strict=True):
+        yield int(ordered[start]), order[start:stop]
+
+
+def locate(starts: Array, index: Array) -> tuple[Array, Array]:
+    """Returns the part that holds each row, given where the parts start, and the row there."""
+    part_of = np.searchsorted(starts, index, side="right") - 1
+    return part_of, index - starts[part_of]
+
+
+def first(mask: Array) -> int | None:
+    """Returns the position of the first true entry, if there is one."""
+    return int(mask.astype(bool, copy=False).argmax()) if mask.any() else None
