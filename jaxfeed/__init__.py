@@ -26,6 +26,7 @@ from jaxfeed.api.sources import (
     from_generator,
     from_source,
 )
+from jaxfeed.contracts.source import Source
 from jaxfeed.errors import (
     ClosedError,
     DataError,
@@ -35,9 +36,10 @@ from jaxfeed.errors import (
     StateError,
     WorkerError,
 )
-from jaxfeed.execution.executors import Processes, Threads
+from jaxfeed.execution.executors import Executor, Processes, Threads
 from jaxfeed.execution.rendezvous import Rendezvous
 from jaxfeed.infeed import HOST
+from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.queue.padding_queue import PaddingQueue
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Spec
@@ -52,12 +54,15 @@ __all__ = [
     "DataError",
     "Dataset",
     "Error",
+    "Executor",
     "ExhaustedError",
     "Infeed",
+    "Iterator",
     "PaddingQueue",
     "Processes",
     "Ragged",
     "Rendezvous",
+    "Source",
     "Spec",
     "SpecError",
     "StateError",
@@ -93,7 +98,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from jaxfeed.infeed.feed import Infeed
-    from jaxfeed.infeed.hosts import host_shard
+    from jaxfeed.infeed.shares import host_shard
     from jaxfeed.remote.client import WorkerClient, connect
     from jaxfeed.remote.on_ray import ray_workers
     from jaxfeed.remote.security import Credentials
@@ -105,7 +110,7 @@ else:
         "Worker": "jaxfeed.remote.worker",
         "WorkerClient": "jaxfeed.remote.client",
         "connect": "jaxfeed.remote.client",
-        "host_shard": "jaxfeed.infeed.hosts",
+        "host_shard": "jaxfeed.infeed.shares",
         "ray_workers": "jaxfeed.remote.on_ray",
     }
 

@@ -31,3 +31,7 @@ class WorkerError(Error):
 
 class ExhaustedError(Error):
     """The sending side has closed, and too little is left to satisfy the call."""
+
+
+class NoRowsError(SpecError):
+    """A spec would have to come from the first row, and there is none."""

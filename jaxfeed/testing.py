@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import itertools
 import json
 import reprlib
@@ -14,16 +16,25 @@ from jaxfeed import arguments
 from jaxfeed.algorithms.share import Share
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.api.sources import from_source
-from jaxfeed.errors import StateError
+from jaxfeed.context import Context
+from jaxfeed.contracts.column_source import SCATTERED
+from jaxfeed.contracts.index_map import IndexMap
+from jaxfeed.contracts.operation import options_of
+from jaxfeed.errors import DataError, StateError
+from jaxfeed.execution import shipping
 from jaxfeed.execution.executors import Executor, Processes, Threads
 from jaxfeed.iteration.iterator import Iterator
-from jaxfeed.plan.stage import Stage
+from jaxfeed.plan.adapters import IndexMapNode, SourceNode
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.request import Request
+from jaxfeed.rows import columns
 from jaxfeed.rows.spec import Array
 
 __all__ = ["check_plan", "check_source"]
 
 _Item = list[Array]  # its leaves
 
+_MOST_INDICES = 4096
 _IMPURE = (
     "A function or a source is not pure: take randomness from random_map's generator, and keep "
     "nothing from one row to the next."
@@ -35,8 +46,8 @@ def check_plan(
 ) -> None:
     """Checks that a plan's first items are the same however they come to be computed.
 
-    They are computed again: on threads, after a restore at each
-    step, and a host's share at a time.
+    It computes them a second time, then on threads, after a restore at each step, and as several
+    hosts would. It also reads each field alone, as hosts do when fields are sharded differently.
 
     Args:
         plan: A plan or, better, a function that builds it, which is then called afresh each time.
@@ -49,13 +60,18 @@ def check_plan(
     """
     steps, hosts = arguments.integer("steps", steps, 1), arguments.integer("hosts", hosts, 1)
 
-    def build() -> Stage:
+    def build() -> Node:
         if not isinstance(built := plan() if callable(plan) else plan, Plan):
             raise TypeError(f"check_plan takes a plan, not {reprlib.repr(built)}.")
         return node_of(built)
 
     if (first := build()).is_live:
         raise AssertionError("A live input can be read only once. cache(path) it, and check that.")
+    for node in shipping.stages_of(first):
+        if isinstance(node, IndexMapNode):
+            _check_index_map(node.op)
+        elif isinstance(node, SourceNode) and node.length:
+            _check_fields(node)
     expected, states = _run(first, Threads(0), steps)
     if not expected:
         raise AssertionError("The plan has no items, so there is nothing to check.")
@@ -81,7 +97,10 @@ def check_plan(
 
 
 def check_source(source: Any, *, rows: int = 64, processes: bool = False) -> None:
-    """Checks an object for `from_source`: its first and last rows, and a sample of the others."""
+    """Checks a `jf.Source`, or another object for `from_source`, as `check_plan` would.
+
+    It reads about `rows` rows: the first, the last, and a sample of the others.
+    """
     whole = from_source(source)
     for part in (whole, whole[::-1], whole.shuffle(0)):
         check_plan(part, steps=max(arguments.integer("rows", rows, 1) // 3, 1))
@@ -89,8 +108,57 @@ def check_source(source: Any, *, rows: int = 64, processes: bool = False) -> Non
         check_plan(whole, steps=1, processes=True)
 
 
+def _check_fields(source: SourceNode) -> None:
+    """Checks that some rows are the same when they are read one by one, or a field at a time."""
+    index = np.unique(np.linspace(0, min(source.length, 2**53) - 1, 5).astype(np.int64))
+
+    def read(rows: Array, **options: Any) -> list[list[Array]]:
+        with contextlib.closing(Context()) as context:
+            request = Request.of(rows, context, locality=SCATTERED, **options)
+            return list(map(columns.arrays, source.read(request)))
+
+    try:
+        together = read(index)
+    except DataError:
+        return  # a bad row that the plan may never reach
+    apart = [read(row) for row in index[:, None]]
+    for number, field in enumerate(source.schema.fields):
+        name, expected = f"row{field.path} of {source.label}", together[number]
+        if not all(map(_are_same, expected, (row[number][0] for row in apart))):
+            raise AssertionError(
+                f"{name} changes with the other rows that are read. Return the rows at the "
+                f"indices, in their order. {_IMPURE}"
+            )
+        cure = "A host may want only some fields: return at least those, with the same values."
+        try:
+            (alone,) = read(index, columns=(number,))
+        except Exception as error:
+            raise AssertionError(f"{name} cannot be read alone ({error!r}). {cure}") from error
+        if not all(map(_are_same, expected, alone)):
+            raise AssertionError(f"{name} changes when it is read alone. {cure}")
+
+
+def _check_index_map(op: IndexMap) -> None:
+    """Checks the two things that an index map declares and the framework cannot work out."""
+    index = np.arange(min(op.length(), _MOST_INDICES))
+    orders = [op.upstream(index, np.full_like(index, epoch)) for epoch in (0, 1) if len(index)]
+    if op.is_permutation and any(len(np.unique(order)) < len(index) for order in orders):
+        raise AssertionError(
+            f"{op.name} says that it is a permutation, but repeats a row, so an earlier shuffle "
+            "would change its rows in each epoch. Remove is_permutation."
+        )
+    for name, option in options_of(op).items():
+        if isinstance(option, int | np.ndarray):
+            changed: dict[str, Any] = {name: option + 1}
+            if dataclasses.replace(op, **changed).fingerprint() == op.fingerprint():
+                raise AssertionError(
+                    f"The fingerprint of {op.name} leaves out {name}, so another plan's state "
+                    "would be accepted. Add it, or remove fingerprint() to cover every option."
+                )
+
+
 def _run(
-    plan: Stage, executor: Executor, steps: int, state: Any = None, share: Share | None = None
+    plan: Node, executor: Executor, steps: int, state: Any = None, share: Share | None = None
 ) -> tuple[list[_Item], list[Any]]:
     """Returns some items, and the state before each."""
     items, states = list[_Item](), []
@@ -109,7 +177,7 @@ def _as_array(leaf: Any) -> Array:
     return np.array(leaf, object if isinstance(leaf, str | bytes) else None)
 
 
-def _joined(build: Callable[[], Stage], hosts: int, steps: int) -> list[_Item]:
+def _joined(build: Callable[[], Node], hosts: int, steps: int) -> list[_Item]:
     shares = (Share.of(hosts, [host]) for host in range(hosts))
     parts = [_run(build(), Threads(0), steps, share=share)[0] for share in shares]
     axis = build().batch_axes - 1
@@ -120,7 +188,9 @@ def _joined(build: Callable[[], Stage], hosts: int, steps: int) -> list[_Item]:
 
 
 class _Comparison:
-    def __init__(self, plan: Stage, expected: list[_Item]) -> None:
+    """Compares the items of another run with the `expected` ones."""
+
+    def __init__(self, plan: Node, expected: list[_Item]) -> None:
         noun = "batch" if plan.batch_axes else "row"
         self._names = [noun + field.path for field in plan.schema.fields]
         self._expected = expected

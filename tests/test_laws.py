@@ -7,7 +7,6 @@ import pytest
 
 import jaxfeed as jf
 from jaxfeed.api.plan import node_of
-from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from tests.support import as_host, listed, plain, through_json
@@ -59,7 +58,7 @@ def first_fit(examples, length):
 
 
 def is_indexed(plan):
-    return isinstance(node_of(plan), Node)
+    return node_of(plan).random_access
 
 
 class AnyOrder(list):
@@ -87,6 +86,7 @@ CASES = {
     "from_source ragged": (lambda: jf.from_source(SEQS), SEQS),
     "slice": (lambda: rows()[3:-2:3], ROWS[3:-2:3]),
     "slice reversed": (lambda: seqs()[::-2], SEQS[::-2]),
+    "select": (lambda: rows().select([7, 0, 7, 22]), [ROWS[i] for i in (7, 0, 7, 22)]),
     "take": (lambda: numbers().take(5), X[:5]),
     "skip": (lambda: numbers().skip(20), X[20:]),
     "repeat": (lambda: numbers(4).repeat(3), [0, 1, 2, 3] * 3),

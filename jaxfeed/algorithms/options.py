@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import reprlib
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -126,3 +126,15 @@ def overlong_error(field: Field, size: int, limit: int, axis: int, option: str) 
         f"row{field.path} has {what}, but {option} allows {limit}. Raise that, or pass "
         'overlong="truncate" or overlong="drop".'
     )
+
+
+Remainder: TypeAlias = Literal["keep", "drop", "pad"]
+Overlong: TypeAlias = Literal["error", "truncate", "drop"]
+# A length, a shape, or `None` for the longest in the batch; or a dict or tuple of those, by field.
+PadTo: TypeAlias = int | Sequence["PadTo"] | Mapping[Any, "PadTo"] | None
+# A scalar, or `None` for the default; or a dict or tuple of those, by field.
+Fill: TypeAlias = (
+    complex | str | bytes | np.generic | tuple["Fill", ...] | Mapping[Any, "Fill"] | None
+)
+# A dict key, a namedtuple's attribute, a position in a tuple, or a path such as '["a"][0]'.
+FieldName: TypeAlias = str | int

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
+from jaxfeed.algorithms.options import Remainder
 from jaxfeed.api import batching
 from jaxfeed.api.plan import Plan
+from jaxfeed.api.types import SpecTree, Version
 from jaxfeed.execution import executors
 from jaxfeed.iteration.iterator import Iterator
-from jaxfeed.plan import maps
+from jaxfeed.ops.map_batches import MapBatches
 from jaxfeed.plan.functions import Function
 
 
@@ -25,29 +27,33 @@ class Batches(Plan):
         """Returns an iterator that computes ahead on `executor`, which never changes the data."""
         return Iterator(self._node, executors.checked(executor))
 
+    @overload
+    def __getitem__(self, index: slice) -> Batches: ...
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
     def __getitem__(self, index: int | slice) -> Any:
-        """Computes one batch, or returns the `Batches` in a slice. Neither works on a Stream."""
+        """Computes one batch, or returns the `Batches` in a slice. Both need random access."""
         return self._slice(index) if isinstance(index, slice) else self._item(index)
 
     def map(
-        self, fn: Callable[[Any], Any], *, spec: Any = None, version: str | int | None = None
+        self, fn: Callable[[Any], Any], *, spec: SpecTree | None = None, version: Version = None
     ) -> Batches:
         """Applies a pure function to each whole batch. See `Dataset.map` for the options."""
-        return self._mapped(maps.MapBatches, Function.of("map", fn, spec, version))
+        return self._mapped(MapBatches, Function.of("map", fn, spec, version))
 
     def random_map(
         self,
         fn: Callable[[Any, np.random.Generator], Any],
         seed: int,
         *,
-        spec: Any = None,
-        version: str | int | None = None,
+        spec: SpecTree | None = None,
+        version: Version = None,
     ) -> Batches:
         """Applies `fn(batch, generator)`, with a generator of its own for each batch and epoch."""
         function = Function.of("random_map", fn, spec, version).seeded(seed)
-        return self._mapped(maps.MapBatches, function)
+        return self._mapped(MapBatches, function)
 
-    def stack(self, n: int, remainder: str = "keep") -> Batches:
+    def stack(self, n: int, remainder: Remainder = "keep") -> Batches:
         """Stacks `n` batches of one shape on a new leading axis, for `lax.scan`.
 
         Rows are then axis 1. `remainder` is for a short last stack, as in `batch`.

@@ -8,27 +8,30 @@ from typing import Any
 from jaxfeed import arguments
 from jaxfeed.algorithms import options
 from jaxfeed.algorithms.options import Padding
-from jaxfeed.errors import SpecError
-from jaxfeed.plan import batch
+from jaxfeed.errors import NoRowsError, SpecError
+from jaxfeed.ops.batch import Batch, Grouping, IndexedBatches
+from jaxfeed.ops.drop_overlong import DropOverlong
+from jaxfeed.plan.functions import static_shapes
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.stage import NoRowsError, Stage, static_shapes
 from jaxfeed.rows.indices import ENDLESS
-from jaxfeed.streams import shapes
+from jaxfeed.streams.block_node import BlockNode
 
 
-def grouping(size: Any, remainder: Any, padding: Padding | None) -> batch.Grouping:
+def grouping(size: Any, remainder: Any, padding: Padding | None) -> Grouping:
     size = arguments.integer("The batch size", size, 1)
-    return batch.Grouping(
-        size, arguments.choice("remainder", remainder, options.REMAINDERS), padding
+    return Grouping(size, arguments.choice("remainder", remainder, options.REMAINDERS), padding)
+
+
+def fitting(rows: Node, padding: Padding | None) -> Node:
+    """Returns `rows` without the overlong ones, if they are to be dropped."""
+    return (
+        BlockNode.of(rows, DropOverlong, padding)
+        if padding and padding.overlong == "drop"
+        else rows
     )
 
 
-def fitting(rows: Stage, padding: Padding | None) -> Stage:
-    """Returns `rows` without the overlong ones, if they are to be dropped."""
-    return shapes.DropOverlong(rows, padding) if padding and padding.overlong == "drop" else rows
-
-
-def check_one_width(batches: Stage) -> None:
+def check_one_width(batches: Node) -> None:
     """Refuses to stack batches that differ by more than a short last one."""
     if not batches.schema_must_wait:
         with contextlib.suppress(NoRowsError):
@@ -40,9 +43,13 @@ def check_one_width(batches: Stage) -> None:
                 )
 
 
-def grouped(rows: Stage, size: Any, remainder: Any, padding: Padding | None = None) -> Any:
+def grouped(rows: Node, size: Any, remainder: Any, padding: Padding | None = None) -> Any:
     groups, rows = grouping(size, remainder, padding), fitting(rows, padding)
-    node = batch.Batch(rows, groups) if isinstance(rows, Node) else shapes.Batch(rows, groups)
+    node = (
+        IndexedBatches(rows, op=Batch(rows, groups))
+        if rows.random_access
+        else BlockNode.of(rows, Batch, groups)
+    )
     if padding is not None or remainder == "pad":
         node.check()
     return node

@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self, SupportsIndex, cast, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from jaxfeed import arguments
 from jaxfeed.algorithms import options
 from jaxfeed.algorithms.buckets import Buckets
-from jaxfeed.algorithms.options import Padding
+from jaxfeed.algorithms.options import FieldName, Fill, Overlong, Padding, PadTo, Remainder
 from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
+from jaxfeed.api.types import LengthsFrom, OnError, SpecTree, Version
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.execution.executors import Threads
 from jaxfeed.iteration.iterator import Iterator
-from jaxfeed.plan import functions, maps, shuffle
+from jaxfeed.ops import shuffle
+from jaxfeed.ops.bucket import Bucket
+from jaxfeed.ops.filter import Filter
+from jaxfeed.ops.flat_map import FlatMap
+from jaxfeed.ops.map import Map, SkippingMap
+from jaxfeed.ops.map_columns import MapColumns
+from jaxfeed.ops.pack import Pack
+from jaxfeed.ops.select import Select
+from jaxfeed.ops.with_index import WithIndex
+from jaxfeed.plan.adapters import IndexMapNode, SourceNode
 from jaxfeed.plan.functions import Function
-from jaxfeed.rows import columns
+from jaxfeed.rows import columns, user_columns
 from jaxfeed.storage.paths import Path
-from jaxfeed.streams import caching, shapes, transforms
-from jaxfeed.streams.stage import DEFAULT_WINDOW
-
-OnError: TypeAlias = str | type[Exception] | tuple[type[Exception], ...]
+from jaxfeed.streams import caching
+from jaxfeed.streams.block_node import BlockNode
+from jaxfeed.streams.window_node import DEFAULT_WINDOW
 
 
 def _skipped(on_error: Any) -> tuple[type[Exception], ...]:
@@ -35,7 +45,10 @@ def _skipped(on_error: Any) -> tuple[type[Exception], ...]:
 
 
 class Rows(Plan):
-    """A row is a tree of dicts, tuples and namedtuples, or a bare leaf."""
+    """The operations of both Datasets and Streams.
+
+    A row is a single leaf, or a tree of dicts, tuples and namedtuples.
+    """
 
     def __iter__(self) -> Iterator:
         return Iterator(self._node, Threads(0))
@@ -45,9 +58,9 @@ class Rows(Plan):
         fn: Callable[[Any], Any],
         batched: bool = False,
         *,
-        spec: Any = None,
-        version: str | int | None = None,
-        lengths_from: Any = None,
+        spec: SpecTree | None = None,
+        version: Version = None,
+        lengths_from: LengthsFrom = None,
         on_error: OnError = "raise",
     ) -> Self:
         """Applies a pure function to each row. It may be called more than once, on any thread.
@@ -59,29 +72,26 @@ class Rows(Plan):
             spec: A tree of `Spec`s for the result. Without it, dtype and rank come from the first
                 row. Every row is checked.
             version: Change it when `fn` changes, to refuse state that was saved before.
-            lengths_from: The input field that holds the result's length, or is as long as it; or a
-                dict with one for each result field. Hosts then run `fn` only on their own rows
-                of padded, bucketed or packed batches. Every row is checked.
+            lengths_from: The name of an input field that gives the result's length: an integer, or
+                an array of that length. A dict names one for each result field. Each host then runs
+                `fn` only on its own rows of padded, bucketed or packed batches. Every row is
+                checked.
             on_error: With `"skip"`, a row for which `fn` raises `jf.DataError` is left out and
-                counted, and the result is a Stream. Exception classes, in its place, say what
-                to skip.
+                counted, and the result is a Stream. To skip other errors, pass their classes.
         """
         if batched and _skipped(on_error):
             raise SpecError('on_error="skip" needs a function of one row. Omit batched=True.')
-        kind = maps.MapColumns if batched else maps.Map
-        mapped: Self = self._applied(
-            kind, Function.of("map", fn, spec, version, lengths_from), on_error
-        )
-        return mapped
+        kind = MapColumns if batched else Map
+        return self._applied(kind, Function.of("map", fn, spec, version, lengths_from), on_error)
 
     def random_map(
         self,
         fn: Callable[[Any, np.random.Generator], Any],
         seed: int,
         *,
-        spec: Any = None,
-        version: str | int | None = None,
-        lengths_from: Any = None,
+        spec: SpecTree | None = None,
+        version: Version = None,
+        lengths_from: LengthsFrom = None,
         on_error: OnError = "raise",
     ) -> Self:
         """Applies `fn(row, generator)`, with a generator of its own for each row and epoch.
@@ -89,37 +99,37 @@ class Rows(Plan):
         The generator is valid only during the call. See `map` for the options.
         """
         function = Function.of("random_map", fn, spec, version, lengths_from).seeded(seed)
-        mapped: Self = self._applied(maps.Map, function, on_error)
-        return mapped
+        return self._applied(Map, function, on_error)
 
-    def _applied(self, kind: type[maps.Map], function: Function, on_error: OnError) -> Any:
+    def _applied(self, kind: type[Map], function: Function, on_error: OnError) -> Self:
         if errors := _skipped(on_error):
-            return Stream(transforms.SkippingMap(self._node, function, kind, errors))
+            return cast(Self, Stream(SkippingMap(self._node, function, kind, errors)))
         return self._mapped(kind, function)
 
     def filter(
         self,
         fn: Callable[[Any], Any],
         *,
-        spec: Any = None,
-        version: str | int | None = None,
+        spec: SpecTree | None = None,
+        version: Version = None,
         window: int | None = None,
     ) -> Stream:
         """Keeps the rows for which a pure function is true.
 
-        `window` is how many rows are computed together; it does not change the result. See `map`
-        for the other options.
+        `window` is how many rows are computed together. It does not change which rows are kept, but
+        a later operation with the same window size works on the same windows. See `map` for the
+        other options.
         """
         rows = self if spec is None else self.map(_unchanged, spec=spec)
         function = Function.of("filter", fn, None, version)
-        return Stream(transforms.Filter(rows._node, function, _window(window)))
+        return Stream(BlockNode.of(rows._node, Filter, function, _window(window)))
 
     def flat_map(
         self,
         fn: Callable[[Any], Iterable[Any]],
         *,
-        spec: Any = None,
-        version: str | int | None = None,
+        spec: SpecTree | None = None,
+        version: Version = None,
         window: int | None = None,
     ) -> Stream:
         """Replaces each row with those that a pure function returns or yields.
@@ -128,15 +138,15 @@ class Rows(Plan):
         `map` for the other options.
         """
         function = Function.of("flat_map", fn, spec, version)
-        return Stream(transforms.FlatMap(self._node, function, _window(window)))
+        return Stream(BlockNode.of(self._node, FlatMap, function, _window(window)))
 
     def pack(
         self,
-        length: Any,
+        length: int | Mapping[Any, int],
         split: bool = False,
         *,
-        fill: Any = 0,
-        overlong: str = "error",
+        fill: Fill = 0,
+        overlong: Overlong = "error",
         window: int = DEFAULT_WINDOW,
     ) -> Stream:
         """Joins examples into rows of one length, adding `<name>_segment_ids` and `_positions`.
@@ -149,21 +159,21 @@ class Rows(Plan):
             overlong: `"error"`, `"truncate"` or `"drop"`, for an example that no row can hold.
             window: How many examples are packed together. It changes the result.
         """
-        overlong = arguments.choice("overlong", overlong, options.OVERLONG)
+        arguments.choice("overlong", overlong, options.OVERLONG)
         window = arguments.integer("window", window, 1)
-        node = shapes.Pack(self._node, length, bool(split), fill, overlong, window)
+        node = BlockNode.of(self._node, Pack, length, bool(split), fill, overlong, window)
         node.check()
         return Stream(node)
 
     def cache(self, path: Path) -> Dataset:
         """Computes the rows now, stores them under the folder `path`, and returns them mapped.
 
-        A later call with the same plan opens what is stored. A function is known by its `version=`
-        or, with none, by its own code and the plain values bound to it.
+        A later call with the same plan opens what is stored. A function is identified by its
+        `version=`. If it has none, it is identified by its code and the plain values bound to it.
         """
-        return Dataset(caching.cached(self._node, path))
+        return Dataset(SourceNode(caching.cached(self._node, path)))
 
-    def batch(self, size: int, remainder: str = "keep") -> Batches:
+    def batch(self, size: int, remainder: Remainder = "keep") -> Batches:
         """Groups consecutive rows, which must all have the same shapes.
 
         Args:
@@ -176,12 +186,12 @@ class Rows(Plan):
     def padded_batch(
         self,
         size: int,
-        pad_to: Any = None,
-        fill: Any = 0,
+        pad_to: PadTo = None,
+        fill: Fill = 0,
         lengths: bool = False,
-        remainder: str = "keep",
+        remainder: Remainder = "keep",
         *,
-        overlong: str = "error",
+        overlong: Overlong = "error",
         pad_multiple: int = 1,
         widths: Iterable[int] | None = None,
     ) -> Batches:
@@ -206,15 +216,15 @@ class Rows(Plan):
         widths: Iterable[int],
         batch_size: int | None = None,
         max_tokens: int | None = None,
-        by: Any = None,
+        by: FieldName | Sequence[FieldName] | None = None,
         multiple_of: int = 1,
         seed: int = 0,
         *,
-        pad_to: Any = None,
-        fill: Any = 0,
+        pad_to: PadTo = None,
+        fill: Fill = 0,
         lengths: bool = False,
-        remainder: str = "keep",
-        overlong: str = "error",
+        remainder: Remainder = "keep",
+        overlong: Overlong = "error",
         pad_multiple: int = 1,
         window: int | None = None,
     ) -> Batches:
@@ -226,14 +236,16 @@ class Rows(Plan):
             max_tokens: In place of `batch_size`, the most that rows times width may be.
             by: The field or fields that take the widths; by default, all that vary in length and
                 have no `pad_to`.
-            multiple_of: Divides the rows in each batch. Give the most devices that a run may have.
+            multiple_of: Every batch size is a multiple of this. Pass the largest number of devices
+                that a run may have.
             seed: Decides the order of the batches within a window.
             window: How many rows are sorted together. It changes the result.
         """
         padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths, by)
         buckets = Buckets.of(padding.widths, batch_size, max_tokens, multiple_of)
-        node = shapes.Bucket(
+        node = BlockNode.of(
             batching.fitting(self._node, padding),
+            Bucket,
             batching.grouping(buckets.batch_sizes[-1], remainder, padding),
             buckets,
             arguments.integer("seed", seed),
@@ -246,6 +258,10 @@ class Rows(Plan):
 class Dataset(Rows):
     """Rows that can be read in any order."""
 
+    @overload
+    def __getitem__(self, index: slice) -> Dataset: ...
+    @overload
+    def __getitem__(self, index: SupportsIndex | npt.ArrayLike) -> Any: ...
     def __getitem__(self, index: Any) -> Any:
         """Returns a row for an integer, a Dataset for a slice, and columns for an index array."""
         if isinstance(index, slice):
@@ -256,12 +272,12 @@ class Dataset(Rows):
         if index.ndim != 1 or (index.size and index.dtype.kind not in "iu"):
             raise TypeError(
                 f"The index is {index.dtype} of shape {index.shape}. Pass a vector of integers; "
-                "for a mask, pass np.flatnonzero(mask)."
+                "for a mask, pass np.flatnonzero(mask), or use select(mask) for a Dataset."
             )
         if index.size == 0:
-            return functions.columns_tree(schema, [columns.empty(f.spec) for f in schema.fields])
+            return user_columns.columns_tree(schema, [columns.empty(f.spec) for f in schema.fields])
         self._check_range(int(index.min()), int(index.max()))
-        return functions.columns_tree(schema, self._read(index))
+        return user_columns.columns_tree(schema, self._read(index))
 
     def shuffle(self, seed: int, block: int | None = None, *, window: int | None = None) -> Dataset:
         """Permutes all rows, anew in each epoch, with no buffer and no start-up cost.
@@ -276,17 +292,25 @@ class Dataset(Rows):
         if block is None:
             if window is not None:
                 raise SpecError(f"shuffle: window={window} needs block=. Omit it to shuffle all.")
-            return Dataset(shuffle.Shuffle(self._indexed(), seed))
+            return Dataset(IndexMapNode.of(self._node, shuffle.Shuffle, seed))
         block = arguments.integer("block", block, 1)
         window = block * shuffle.BLOCKS_PER_WINDOW if window is None else window
         window = arguments.integer("window", window, block)
         if window % block:
             raise SpecError(f"shuffle: window={window} must be a multiple of block={block}.")
-        return Dataset(shuffle.BlockShuffle(self._indexed(), seed, block, window))
+        return Dataset(IndexMapNode.of(self._node, shuffle.BlockShuffle, seed, block, window))
+
+    def select(self, which: npt.ArrayLike) -> Dataset:
+        """Keeps the rows at some indices, in that order, or the rows where a boolean mask is true.
+
+        Indices may repeat. Like a slice, it keeps the same rows in every epoch: earlier shuffles
+        are fixed at their first order, while random functions still vary by epoch.
+        """
+        return Dataset(IndexMapNode.of(self._node, Select.of, which))
 
     def with_index(self) -> Dataset:
         """Adds `index`, each row's position here, and `epoch`, the pass of any later `repeat`."""
-        node = maps.WithIndex(self._indexed())
+        node = WithIndex(self._indexed())
         node.check()
         return Dataset(node)
 
@@ -297,7 +321,7 @@ class Stream(Rows):
     def shuffle(self, seed: int, *, window: int = DEFAULT_WINDOW) -> Stream:
         """Permutes each `window` of rows. To mix all rows, shuffle the Dataset instead."""
         seed, window = arguments.integer("seed", seed), arguments.integer("window", window, 1)
-        return Stream(transforms.Shuffle(self._node, seed, window))
+        return Stream(BlockNode.of(self._node, shuffle.WindowShuffle, seed, window))
 
 
 def _window(rows: Any) -> int | None:

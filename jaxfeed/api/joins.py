@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, overload
 
 from jaxfeed import arguments
 from jaxfeed.algorithms import mixing
 from jaxfeed.api.dataset import Dataset, Rows, Stream
 from jaxfeed.api.plan import Plan, node_of
+from jaxfeed.api.types import OnExhausted, Weights
 from jaxfeed.errors import SpecError
-from jaxfeed.plan import joins
+from jaxfeed.ops.concatenate import Concatenate
+from jaxfeed.ops.interleave import Interleave
+from jaxfeed.ops.join import check_parts
+from jaxfeed.ops.mix import Mix
+from jaxfeed.ops.zip import Zip
 from jaxfeed.plan.node import Node
 from jaxfeed.rows import tree
 from jaxfeed.rows.indices import ENDLESS
-from jaxfeed.streams import joins as stream_joins
-from jaxfeed.streams import sequence
 
-R = TypeVar("R", bound=Rows)
+_DatasetTree: TypeAlias = "Dataset | Sequence[_DatasetTree] | Mapping[Any, _DatasetTree]"
+_RowsTree: TypeAlias = "Rows | Sequence[_RowsTree] | Mapping[Any, _RowsTree]"
 
 
-def concatenate(parts: Iterable[R]) -> R:
+@overload
+def concatenate(parts: Iterable[Dataset]) -> Dataset: ...  # type: ignore[overload-overlap]
+@overload
+def concatenate(parts: Iterable[Rows]) -> Stream: ...
+def concatenate(parts: Iterable[Rows]) -> Rows:
     """Returns all rows of each part in turn.
 
     The parts must have the same structure and dtypes. Axes on which they differ become free.
@@ -35,35 +43,45 @@ def concatenate(parts: Iterable[R]) -> R:
                 stacklevel=2,
             )
             break
-    joins.check_parts(nodes, "concatenate")
-    joined: R = _join(joins.Concatenate.of, sequence.Concatenate.of, nodes)
-    return joined
+    check_parts(nodes, "concatenate")
+    return _plan_of(Concatenate.of(nodes))
 
 
+@overload
+def mix(  # type: ignore[overload-overlap]
+    parts: Iterable[Dataset], weights: Weights, seed: int = 0, on_exhausted: OnExhausted = "stop"
+) -> Dataset: ...
+@overload
 def mix(
-    parts: Iterable[R],
-    weights: Iterable[float] | Mapping[int, Iterable[float]],
+    parts: Iterable[Rows], weights: Weights, seed: int = 0, on_exhausted: OnExhausted = "stop"
+) -> Stream: ...
+def mix(
+    parts: Iterable[Rows],
+    weights: Weights,
     seed: int = 0,
-    on_exhausted: str = "stop",
-) -> R:
+    on_exhausted: OnExhausted = "stop",
+) -> Rows:
     """Interleaves parts in exact proportions, keeping each part's rows in order.
 
     Args:
-        parts: Have the same structure and dtypes.
-        weights: A share of the rows for each part, or a schedule, `{start_row: weights}`. Saved
-            state stays valid when a phase that it has not reached is added.
+        parts: Datasets or Streams, all with the same structure and dtypes.
+        weights: A proportion of the rows for each part, or a schedule, `{start_row: weights}`.
+            Saved state stays valid if you add a phase that the run has not reached.
         seed: Decides the pattern in which the parts take turns.
         on_exhausted: `"stop"` ends the mix when a part has no row for its turn. `"continue"`
             goes on with the others, so every row appears once.
     """
     nodes = _nodes(parts, "mix")
     schedule = mixing.Schedule.of(weights, len(nodes), seed, on_exhausted)
-    joins.check_parts(nodes, "mix")
-    joined: R = _join(joins.Mix, stream_joins.Mix, nodes, schedule)
-    return joined
+    check_parts(nodes, "mix")
+    return _plan_of(Mix(nodes, schedule))
 
 
-def interleave(parts: Iterable[R], cycle_length: int, block_length: int = 1) -> R:
+@overload
+def interleave(parts: Iterable[Dataset], cycle_length: int, block_length: int = 1) -> Dataset: ...  # type: ignore[overload-overlap]
+@overload
+def interleave(parts: Iterable[Rows], cycle_length: int, block_length: int = 1) -> Stream: ...
+def interleave(parts: Iterable[Rows], cycle_length: int, block_length: int = 1) -> Rows:
     """Reads `cycle_length` parts at a time, taking `block_length` rows from each in turn.
 
     A part that ends gives its place to the next. The order is that of tf.data's `interleave`.
@@ -71,12 +89,15 @@ def interleave(parts: Iterable[R], cycle_length: int, block_length: int = 1) -> 
     nodes = _nodes(parts, "interleave")
     cycle = arguments.integer("cycle_length", cycle_length, 1)
     block = arguments.integer("block_length", block_length, 1)
-    joins.check_parts(nodes, "interleave")
-    joined: R = _join(joins.Interleave, stream_joins.Interleave, nodes, cycle, block)
-    return joined
+    check_parts(nodes, "interleave")
+    return _plan_of(Interleave(nodes, cycle, block))
 
 
-def zip(tree_of_parts: Any) -> Any:
+@overload
+def zip(tree_of_parts: _DatasetTree) -> Dataset: ...  # type: ignore[overload-overlap]
+@overload
+def zip(tree_of_parts: _RowsTree) -> Stream: ...
+def zip(tree_of_parts: _RowsTree) -> Rows:
     """Returns rows shaped like `tree_of_parts`, each holding one row of every part.
 
     The finite parts must be equally long. A list of parts counts as a tuple.
@@ -84,15 +105,13 @@ def zip(tree_of_parts: Any) -> Any:
     if isinstance(tree_of_parts, list):
         tree_of_parts = tuple(tree_of_parts)
     structure, parts = tree.flatten(tree_of_parts)
-    nodes = _nodes(parts, "zip")
-    joins.zipped_length(structure, [node.length for node in nodes])
-    return _join(joins.Zip, stream_joins.Zip, nodes, structure)
+    node = Zip(_nodes(parts, "zip"), structure)
+    _ = node.length  # refuses parts of different lengths
+    return _plan_of(node)
 
 
-def _join(indexed: Any, in_order: Any, nodes: tuple[Any, ...], *options: Any) -> Any:
-    if all(isinstance(node, Node) for node in nodes):
-        return Dataset(indexed(nodes, *options))
-    return Stream(in_order(nodes, *options))
+def _plan_of(node: Node) -> Dataset | Stream:
+    return Dataset(node) if node.random_access else Stream(node)
 
 
 def _nodes(parts: Any, join: str) -> tuple[Any, ...]:

@@ -9,25 +9,25 @@ import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.context import Context
+from jaxfeed.errors import NoRowsError
 from jaxfeed.iteration.iterator import Iterator
-from jaxfeed.plan import maps, ranges
+from jaxfeed.ops.map import Map, PerWindow
+from jaxfeed.ops.repeat import Repeat
+from jaxfeed.ops.slice import Slice
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.stage import NoRowsError, Stage
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array
-from jaxfeed.streams import sequence, transforms
-from jaxfeed.streams.cursor import StreamNode
 
 
 class Plan:
     """An immutable description of a sequence. Every method returns a new plan."""
 
-    def __init__(self, node: Stage) -> None:
-        if not isinstance(node, Stage):
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
             raise TypeError(
                 f"{type(self).__name__} is not built directly. Start from jf.from_arrays, "
                 "jf.from_source, jf.from_generator or one of the jf.read_* functions."
@@ -67,37 +67,26 @@ class Plan:
     def repeat(self, n: int | None = None) -> Self:
         """Makes `n` passes, or passes without end. Each is a new epoch for earlier shuffles."""
         count = ENDLESS if n is None else arguments.integer("repeat's count", n, 0)
-        if isinstance(self._node, StreamNode):
-            return type(self)(sequence.Repeat(self._node, count))
-        return type(self)(ranges.Repeat.of(self._indexed(), count))
+        return type(self)(Repeat.of(self._node, count))
 
     def take(self, n: int) -> Self:
         """Keeps the first `n` items: the same ones in every epoch."""
-        return self._between(0, arguments.integer("take's count", n, 0))
+        return type(self)(Slice(self._node, 0, arguments.integer("take's count", n, 0)))
 
     def skip(self, n: int) -> Self:
         """Leaves out the first `n` items: the same ones in every epoch."""
-        return self._between(arguments.integer("skip's count", n, 0), ENDLESS)
+        return type(self)(Slice(self._node, arguments.integer("skip's count", n, 0), ENDLESS))
 
-    def _between(self, start: int, stop: int) -> Self:
-        if isinstance(self._node, StreamNode):
-            return type(self)(sequence.Slice(self._node, start, stop))
-        return self._slice(slice(start, None if stop == ENDLESS else stop))
-
-    def _mapped(self, kind: type[maps.Map], function: Function) -> Self:
+    def _mapped(self, kind: type[Map], function: Function) -> Self:
         parent = self._node
-        node = (
-            kind(parent, function)
-            if isinstance(parent, Node)
-            else transforms.Map(parent, function, kind)
-        )
+        node = kind(parent, function) if parent.random_access else PerWindow(parent, function, kind)
         if function.lengths_from is not None and not node.schema_must_wait:
             with contextlib.suppress(NoRowsError):
                 node.knows_lengths(0)  # refuses now a name that is no field's
         return type(self)(node)
 
     def _indexed(self) -> Node:
-        if not isinstance(self._node, Node):
+        if not self._node.random_access:
             raise TypeError(
                 f"{self!r} has a Stream stage, so it can only be read in order. Use take and "
                 "skip, or cache(path) the rows first."
@@ -105,7 +94,7 @@ class Plan:
         return self._node
 
     def _slice(self, bounds: slice) -> Self:
-        return type(self)(ranges.Slice.of(self._indexed(), bounds))
+        return type(self)(Slice.of(self._indexed(), bounds))
 
     def _item(self, index: Any) -> Any:
         number = arguments.integer("An index", index)
@@ -125,6 +114,6 @@ class Plan:
             return self._indexed().read(Request.of(index, context))
 
 
-def node_of(plan: Plan) -> Stage:
+def node_of(plan: Plan) -> Node:
     """Gives the rest of the library the node behind a plan."""
     return plan._node

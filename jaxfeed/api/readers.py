@@ -11,43 +11,42 @@ They share these arguments:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy.typing as npt
 
 from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset
+from jaxfeed.api.types import Features, Names, Nulls, OnBadRecord, Types
 from jaxfeed.errors import SpecError
-from jaxfeed.formats import (
-    array_record,
-    arrow,
-    base,
-    delimited,
-    image_folders,
-    jsonl,
-    lines,
-    parquet,
-    tfds,
-    tfrecord,
-    webdataset,
-)
+from jaxfeed.formats import csv_rows, jsonl, lines
 from jaxfeed.formats.csv_layout import Layout
 from jaxfeed.formats.examples import Parser
-from jaxfeed.rows.spec import Spec
-from jaxfeed.sources import array_files
+from jaxfeed.formats.tfrecord import tfrecord_format
+from jaxfeed.ops.skip_bad_records import SkipBadRecords
+from jaxfeed.plan.adapters import IndexMapNode, SourceNode
+from jaxfeed.sources import (
+    array_files,
+    array_record,
+    arrow,
+    image_folders,
+    parquet,
+    tfds,
+    webdataset,
+)
+from jaxfeed.sources.files import FileSource, bad_rows
+from jaxfeed.sources.indexed import IndexedRecords
 from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import PACKED, Finder, Paths, StorageOptions
-
-Names = Iterable[str] | None
-Nulls = str | Mapping[str, Any]
-Features = Mapping[str, Spec] | None
 
 
 def read_tokens(
     paths: Paths,
     *,
-    dtype: Any,
+    dtype: npt.DTypeLike,
     length: int,
-    astype: Any = None,
+    astype: npt.DTypeLike | None = None,
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns rows of `length` consecutive tokens from raw binary or `.npy` files.
@@ -62,12 +61,12 @@ def read_tokens(
     """
     length = arguments.integer("length", length, 1)
     files = Finder("read_tokens", storage_options).files(paths)
-    return Dataset(array_files.tokens(files, dtype, length, astype))
+    return Dataset(SourceNode(array_files.tokens(files, dtype, length, astype)))
 
 
 def read_npy(paths: Paths, *, storage_options: StorageOptions = None) -> Dataset:
     """Returns the rows along axis 0 of `.npy` files."""
-    return Dataset(array_files.npy(Finder("read_npy", storage_options).files(paths)))
+    return Dataset(SourceNode(array_files.npy(Finder("read_npy", storage_options).files(paths))))
 
 
 def read_text(
@@ -75,56 +74,55 @@ def read_text(
     *,
     skip_blank: bool = False,
     encoding: str = "utf-8",
-    on_error: str = "raise",
+    on_error: OnBadRecord = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns a `str` for each line, without its line end.
 
     Args:
         skip_blank: Leave out the lines that hold only spaces and tabs.
-        encoding: That of files with no byte-order mark.
+        encoding: The text encoding. A byte-order mark overrides it.
     """
     finish, files = _finisher(on_error), _files("read_text", paths, storage_options, ".txt")
-    return finish(lines.Text.of(files, lines.checked_encoding(encoding), not skip_blank))
+    return finish(IndexedRecords.of(files, lines.text_format(encoding, skip_blank)))
 
 
 def read_jsonl(
     paths: Paths,
     columns: Names = None,
     *,
-    types: Mapping[str, Any] | None = None,
+    types: Types = None,
     nulls: Nulls = "error",
     encoding: str = "utf-8",
-    on_error: str = "raise",
+    on_error: OnBadRecord = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns a dict for each line of JSON. A missing key counts as a null.
 
     Args:
         types: A dtype or a `Spec` by column. The others' come from the first 1,000 lines.
-        encoding: That of files with no byte-order mark.
+        encoding: The text encoding. A byte-order mark overrides it.
     """
     finish = _finisher(on_error)
     files = _files("read_jsonl", paths, storage_options, ".jsonl", ".ndjson")
-    return finish(
-        jsonl.JsonLines.of(files, lines.checked_encoding(encoding), _listed(columns), types, nulls)
-    )
+    form = jsonl.jsonl_format(encoding, _listed(columns), types, nulls)
+    return finish(IndexedRecords.of(files, form))
 
 
 def read_csv(
     paths: Paths,
     columns: Names = None,
     *,
-    types: Mapping[str, Any] | None = None,
+    types: Types = None,
     nulls: Nulls = "error",
     delimiter: str | None = None,
-    decimal: str | None = None,
+    decimal: Literal[".", ","] | None = None,
     header: bool | None = None,
     names: Names = None,
     skip_lines: int = 0,
     quoted: bool = True,
     encoding: str = "utf-8",
-    on_error: str = "raise",
+    on_error: OnBadRecord = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns a dict for each record. Whatever is not given is worked out, or refused if unclear.
@@ -137,7 +135,7 @@ def read_csv(
         names: The names of all the columns, in order.
         skip_lines: How many lines, such as a title, come before the header.
         quoted: Whether `"` encloses cells. If not, it is text like any other.
-        encoding: That of files with no byte-order mark.
+        encoding: The text encoding. A byte-order mark overrides it.
     """
     if delimiter is not None and (len(str(delimiter).encode()) != 1 or delimiter in '"\r\n'):
         raise SpecError(f'delimiter is {delimiter!r}. Give one ASCII character, such as ";".')
@@ -147,13 +145,15 @@ def read_csv(
         )
     if (given := _listed(names)) is not None and len(set(given)) < max(len(given), 1):
         raise SpecError(f"names is {given}. Give each column a name of its own.")
-    decimal = decimal and arguments.choice("decimal", decimal, (".", ","))
+    if decimal:
+        arguments.choice("decimal", decimal, (".", ","))
     skip_lines = arguments.integer("skip_lines", skip_lines, 0)
     layout = Layout(
         lines.checked_encoding(encoding), delimiter, header, given, skip_lines, bool(quoted)
     )
     finish, files = _finisher(on_error), _files("read_csv", paths, storage_options, ".csv", ".tsv")
-    return finish(delimited.Delimited.of(files, layout, decimal, _listed(columns), types, nulls))
+    form = csv_rows.csv_format(layout, decimal, _listed(columns), types, nulls)
+    return finish(IndexedRecords.of(files, form))
 
 
 def read_parquet(
@@ -161,7 +161,7 @@ def read_parquet(
     columns: Names = None,
     *,
     nulls: Nulls = "error",
-    on_error: str = "raise",
+    on_error: OnBadRecord = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns a dict for each row. Shuffle large data with `block=` the rows in a row group."""
@@ -175,7 +175,7 @@ def read_arrow(
     columns: Names = None,
     *,
     nulls: Nulls = "error",
-    on_error: str = "raise",
+    on_error: OnBadRecord = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns a dict for each row of Arrow IPC files or streams, such as Feather files."""
@@ -191,7 +191,7 @@ def read_tfrecord(
     sequences: Features = None,
     defaults: Mapping[str, Any] | None = None,
     split: str | None = None,
-    on_error: str = "raise",
+    on_error: OnBadRecord = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns each record as `bytes`, or parsed as a `tf.train.Example`. CRCs are checked.
@@ -203,8 +203,10 @@ def read_tfrecord(
         split: Which to read, if `paths` is a directory that TFDS has prepared.
     """
     finish, parser = _finisher(on_error), _parser(features, sequences, defaults)
-    finder = Finder("read_tfrecord", storage_options, _packed(".tfrecord", ".tfrecords", ".tfrec"))
-    return finish(tfrecord.TFRecords.of(tfds.files(finder, paths, split), parser))
+    finder = Finder(
+        "read_tfrecord", storage_options, _with_compression(".tfrecord", ".tfrecords", ".tfrec")
+    )
+    return finish(IndexedRecords.of(tfds.files(finder, paths, split), tfrecord_format(parser)))
 
 
 def read_array_record(
@@ -214,7 +216,7 @@ def read_array_record(
     sequences: Features = None,
     defaults: Mapping[str, Any] | None = None,
     split: str | None = None,
-    on_error: str = "raise",
+    on_error: OnBadRecord = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns the records of ArrayRecord files. The options are those of `read_tfrecord`."""
@@ -228,7 +230,7 @@ def read_webdataset(
     columns: Names = None,
     *,
     nulls: Nulls = "error",
-    on_error: str = "raise",
+    on_error: OnBadRecord = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns a dict for each sample: `__key__`, and each member's `bytes` by its extension."""
@@ -242,7 +244,7 @@ def read_images(
     columns: Names = None,
     *,
     classes: Names = None,
-    on_error: str = "raise",
+    on_error: OnBadRecord = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns each file's `image`, still encoded, and its `label`. Decode it with `jf.image`.
@@ -252,10 +254,8 @@ def read_images(
         columns: Any of `image`, `label`, `class_name` and `path`.
         classes: The folders' names, in the order of their labels. By default they are sorted.
     """
-    finish, finder = (
-        _finisher(on_error),
-        Finder("read_images", storage_options, image_folders.SUFFIXES),
-    )
+    finish = _finisher(on_error)
+    finder = Finder("read_images", storage_options, image_folders.SUFFIXES)
     return finish(image_folders.ImageFolders.of(finder, paths, _listed(classes), _listed(columns)))
 
 
@@ -263,12 +263,12 @@ def _listed(names: Names) -> tuple[str, ...] | None:
     return None if names is None else (names,) if isinstance(names, str) else tuple(names)
 
 
-def _packed(*suffixes: str) -> tuple[str, ...]:
-    return tuple(suffix + packing for suffix in suffixes for packing in PACKED)
+def _with_compression(*suffixes: str) -> tuple[str, ...]:
+    return tuple(suffix + ending for suffix in suffixes for ending in PACKED)
 
 
 def _files(reader: str, paths: Paths, options: StorageOptions, *suffixes: str) -> list[File]:
-    return Finder(reader, options, _packed(*suffixes)).files(paths)
+    return Finder(reader, options, _with_compression(*suffixes)).files(paths)
 
 
 def _parser(features: Features, sequences: Features, defaults: Any) -> Parser | None:
@@ -276,7 +276,13 @@ def _parser(features: Features, sequences: Features, defaults: Any) -> Parser | 
     return None if is_raw else Parser(features, sequences, defaults)
 
 
-def _finisher(on_error: Any) -> Callable[[base.FileNode], Dataset]:
-    """Checks the option before any file is read."""
+def _finisher(on_error: Any) -> Callable[[FileSource], Dataset]:
+    """Checks `on_error` before any file is read, and returns the function that applies it."""
     skips = arguments.skips_errors(on_error)
-    return lambda node: Dataset(base.without_bad_records(node) if skips else node)
+
+    def finish(source: FileSource) -> Dataset:
+        if skips and len(bad := bad_rows(source)):
+            return Dataset(IndexMapNode.of(SourceNode(source), SkipBadRecords, bad))
+        return Dataset(SourceNode(source))
+
+    return finish

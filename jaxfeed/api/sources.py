@@ -7,9 +7,13 @@ from typing import Any
 
 from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
-from jaxfeed.formats import hugging_face
+from jaxfeed.api.types import SpecTree, Version
+from jaxfeed.contracts.source import Source
+from jaxfeed.plan.adapters import SourceNode
 from jaxfeed.rows.spec import Schema
-from jaxfeed.sources import memory
+from jaxfeed.sources import hugging_face, memory
+from jaxfeed.sources.custom import Custom
+from jaxfeed.sources.indexable import Indexable
 from jaxfeed.streams import live
 
 
@@ -18,36 +22,39 @@ def from_arrays(tree: Any) -> Dataset:
 
     A column is an array, a list or a `Ragged`. Arrays are not copied, so leave them unchanged.
     """
-    return Dataset(memory.Arrays.of(tree))
+    return Dataset(SourceNode(memory.Arrays.of(tree)))
 
 
 def arange(n: int) -> Dataset:
     """Returns the int64 rows 0 to `n - 1`, in constant memory."""
-    return Dataset(memory.Range(arguments.integer("arange's n", n, 0)))
+    return Dataset(SourceNode(memory.Range(arguments.integer("arange's n", n, 0))))
 
 
-def from_source(obj: Any, spec: Any = None, *, version: str | int | None = None) -> Dataset:
-    """Returns the rows of anything with `__len__` and `__getitem__`.
+def from_source(obj: Any, spec: SpecTree | None = None, *, version: Version = None) -> Dataset:
+    """Returns the rows of a `jf.Source`, or of anything with `__len__` and `__getitem__`.
 
     Args:
-        obj: Is indexed with Python ints, from several threads at once unless the executor is
-            `Threads(0)` or `Threads(1)`. Its `__getitems__`, if it has one, is given many at once.
+        obj: It is read from several threads at once, unless the executor is `Threads(0)` or
+            `Threads(1)`. `__getitem__` gets a Python int. If there is a PyTorch-style
+            `__getitems__`, that is given a list of them.
         spec: A tree of `Spec`s. Without it, dtype and rank come from the first row.
         version: Identifies the data in saved state, in place of a sample of its first row.
     """
+    declared, tag = None if spec is None else Schema.of(spec), arguments.version(version)
+    if isinstance(obj, Source):
+        return Dataset(SourceNode(Custom(obj, len(obj), declared, tag)))
     if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise TypeError(
             f"from_source needs __len__ and __getitem__, which {type(obj).__name__} lacks. For "
-            "rows that come in order, use from_generator."
+            "rows that come in order, use from_generator; to read many at once, subclass jf.Source."
         )
     if spec is None and hugging_face.is_plain(obj):
-        return Dataset(hugging_face.HuggingFace.of(obj, arguments.version(version)))
-    declared = None if spec is None else Schema.of(spec)
-    return Dataset(memory.Indexable(obj, len(obj), declared, arguments.version(version)))
+        return Dataset(SourceNode(hugging_face.HuggingFace.of(obj, tag)))
+    return Dataset(SourceNode(Indexable(obj, len(obj), declared, tag)))
 
 
 def from_generator(
-    fn: Callable[[], Iterable[Any]], spec: Any = None, *, version: str | int | None = None
+    fn: Callable[[], Iterable[Any]], spec: SpecTree | None = None, *, version: Version = None
 ) -> Stream:
     """Returns the rows of `fn()`, called anew for each pass. The Stream is live: it has no state.
 

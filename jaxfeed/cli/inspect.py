@@ -10,8 +10,9 @@ from absl import flags
 
 from jaxfeed.api.plan import node_of
 from jaxfeed.cli import configs, tables
+from jaxfeed.errors import NoRowsError
 from jaxfeed.iteration import lineage
-from jaxfeed.plan.stage import NoRowsError, Stage
+from jaxfeed.plan.node import Node
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Spec
 
@@ -20,7 +21,7 @@ _STEP = flags.DEFINE_integer("step", None, "List the source rows of this step, f
 
 def _inspect() -> None:
     with configs.plan() as plan:
-        root, numbers = node_of(plan), dict[Stage, int]()
+        root, numbers = node_of(plan), dict[Node, int]()
         tables.show(["stage", "items"], list(_stages(root, numbers, "")))
         with contextlib.suppress(NoRowsError):
             _show_forms(root)
@@ -31,7 +32,7 @@ def _inspect() -> None:
                 print(f"  [{numbers[source]}] {row}" if source in numbers else f"  {row}")
 
 
-def _stages(stage: Stage, numbers: dict[Stage, int], indent: str) -> Iterator[list[str]]:
+def _stages(stage: Node, numbers: dict[Node, int], indent: str) -> Iterator[list[str]]:
     """Yields the stages in the order in which rows pass them. The parts of a join are indented."""
     for parent in stage.parents:
         yield from _stages(parent, numbers, indent + "  " * (len(stage.parents) > 1))
@@ -40,7 +41,7 @@ def _stages(stage: Stage, numbers: dict[Stage, int], indent: str) -> Iterator[li
     yield [indent + stage.label + mark, size]
 
 
-def _show_forms(root: Stage) -> None:
+def _show_forms(root: Node) -> None:
     fields = root.schema.fields
     for number, form in enumerate(forms := root.item_shapes(0, ENDLESS), 1):
         rows, sizes = [], []

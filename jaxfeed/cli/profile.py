@@ -18,7 +18,7 @@ from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.metering import advice
 from jaxfeed.metering.spans import Span
 from jaxfeed.metering.totals import StageTotal
-from jaxfeed.plan.stage import Stage
+from jaxfeed.plan.node import Node
 
 _SECONDS = flags.DEFINE_float("seconds", 5, "How long to run, after the first batch.", 0)
 _TIMELINE = flags.DEFINE_string("timeline", None, "Write a JSON timeline for Perfetto here.")
@@ -49,7 +49,7 @@ def _profile() -> None:
 class _Profiled(Iterator):
     """Its loop does no work, so it is not warned of being starved."""
 
-    def __init__(self, plan: Stage, executor: Executor, keeps_spans: bool) -> None:
+    def __init__(self, plan: Node, executor: Executor, keeps_spans: bool) -> None:
         super().__init__(plan, executor)
         self.totals, self.advise, self.first_seconds = self._totals, self._advise, 0.0
         self.totals.timeline = [] if keeps_spans else None

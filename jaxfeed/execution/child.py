@@ -30,8 +30,8 @@ from jaxfeed.errors import WorkerError
 from jaxfeed.execution import arena, shared_memory, shipping
 from jaxfeed.execution.arena import Arena, Block
 from jaxfeed.metering import spans
+from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report
-from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.spec import Array
 
 _MOST_MAPPED = 64
@@ -43,7 +43,7 @@ class _Child:
     def __init__(self, parent: Connection, memory: int, room: int) -> None:
         self._parent, self._memory = parent, memory
         self.context, self.destination = Context(Arena().empty, lambda: room), self
-        self.stages: list[Stage] = []
+        self.stages: list[Node] = []
         self._mapped: collections.OrderedDict[int, Block] = collections.OrderedDict()
         self._leases: list[Array] = []
         self._reports: dict[int, Report] = {}

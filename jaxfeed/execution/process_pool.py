@@ -24,8 +24,8 @@ from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.execution import shared_memory, shipping
 from jaxfeed.execution.arena import Arena
 from jaxfeed.metering import spans
+from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
-from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.spec import Array
 
 _MOST_DEATHS = 3  # of workers, over one call
@@ -87,7 +87,7 @@ class ProcessPool:
     """
 
     def __init__(
-        self, count: int, room: int, plan: Stage, run: object, context: Context, destination: Arena
+        self, count: int, room: int, plan: Node, run: object, context: Context, destination: Arena
     ) -> None:
         self._room, self._context, self._destination = room // count, context, destination
         self._memory = shared_memory.SharedMemory()

@@ -15,7 +15,7 @@ from jaxfeed.execution.arena import Arena, warm_malloc
 from jaxfeed.execution.executors import Executor, Processes
 from jaxfeed.execution.threads import Pool
 from jaxfeed.metering.totals import Sampler, Totals
-from jaxfeed.plan.stage import Stage
+from jaxfeed.plan.node import Node
 
 if TYPE_CHECKING:
     from jaxfeed.execution.process_pool import ProcessPool
@@ -35,7 +35,7 @@ class Run:
     def __init__(
         self,
         executor: Executor,
-        plan: Stage,
+        plan: Node,
         destination: Arena | None = None,
         totals: Totals | None = None,
     ) -> None:

@@ -16,8 +16,9 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
-from jaxfeed.errors import SpecError
-from jaxfeed.plan.stage import NoRowsError, Stage
+from jaxfeed.errors import NoRowsError, SpecError
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.node import Node
 from jaxfeed.rows.spec import Array, Schema
 
 _LARGE = 1 << 16
@@ -26,22 +27,25 @@ _KNOWN = ("length", "random_stages", "batch_axes", "is_live", "may_block")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Live(Stage):
+class _Live(Node):
     """Stands for a live input, whose rows come with each call."""
 
     described: Schema | None
 
-    def find_schema(self) -> Schema:
+    random_access = False
+
+    @lazy
+    def schema(self) -> Schema:
         if self.described is None:
             raise NoRowsError("The input has no rows to take a spec from. Pass spec=.")
         return self.described
 
 
-def stages_of(plan: Stage) -> list[Stage]:
+def stages_of(plan: Node) -> list[Node]:
     """Returns every stage once, each after its parents."""
-    found: dict[Stage, None] = {}
+    found: dict[Node, None] = {}
 
-    def visit(stage: Stage) -> None:
+    def visit(stage: Node) -> None:
         if stage not in found:
             for parent in stage.parents:
                 visit(parent)
@@ -51,7 +55,7 @@ def stages_of(plan: Stage) -> list[Stage]:
     return list(found)
 
 
-def write(stages: Sequence[Stage], file: IO[bytes]) -> None:
+def write(stages: Sequence[Node], file: IO[bytes]) -> None:
     """Writes the arrays, then the pickle, then where the pickle starts."""
     pickled = io.BytesIO()
     with contextlib.ExitStack() as stack:
@@ -74,7 +78,7 @@ def write(stages: Sequence[Stage], file: IO[bytes]) -> None:
     file.write(start.to_bytes(8, "little"))
 
 
-def read(descriptor: int) -> list[Stage]:
+def read(descriptor: int) -> list[Node]:
     """Maps the file privately: the pages are shared unless a function writes to them."""
     data = mmap.mmap(descriptor, 0, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE)
     pickled = io.BytesIO(data[int.from_bytes(data[-8:], "little") : -8])
@@ -130,7 +134,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             and not value.dtype.hasobject
         ):
             return self._array(value)
-        if isinstance(value, Stage) and value.is_live and not value.is_portable:
+        if isinstance(value, Node) and value.is_live and not value.is_portable:
             known = {name: getattr(value, name) for name in (*_KNOWN, "name")}
             return _live, (vars(value).get("schema"), known)
         if isinstance(value, types.FunctionType | type):

@@ -1,1 +1,1 @@
-"""The nodes that read file formats."""
+"""File formats: from bytes to records, and from records to columns. None knows of plans."""

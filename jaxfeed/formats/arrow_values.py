@@ -1,4 +1,4 @@
-"""Turns Arrow arrays into columns. Import this module only once pyarrow is known to be there."""
+"""Turns Arrow arrays into columns. Importing pyarrow is slow, so import this at first use."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from jaxfeed.errors import SpecError
 from jaxfeed.formats import nested
-from jaxfeed.formats.base import BadRecordError
-from jaxfeed.formats.nested import Leaf, Lists
+from jaxfeed.formats.framing import BadRecordError
+from jaxfeed.formats.nested import Leaf, NestedColumn
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Spec
 from jaxfeed.storage import limits
@@ -110,12 +110,12 @@ def plain(array: Any, leaf: Leaf) -> Array | Column | None:
     if leaf.spec.is_text or None in (leaf.spec.shape or ())[1:]:
         return None
     try:
-        return column(array, Lists(Leaf(leaf.keys, leaf.spec)))
+        return column(array, NestedColumn(Leaf(leaf.keys, leaf.spec)))
     except BadRecordError:
         return None
 
 
-def column(array: Any, lists: Lists) -> Column:
+def column(array: Any, lists: NestedColumn) -> Column:
     """Returns a leaf of the rows in `array`, which is its top-level column."""
     keys = list(lists.leaf.keys[1:])
     while True:
@@ -150,14 +150,14 @@ def column(array: Any, lists: Lists) -> Column:
             return lists.column(_scalars(array, lists))
 
 
-def _note_nulls(array: Any, lists: Lists) -> Array | None:
+def _note_nulls(array: Any, lists: NestedColumn) -> Array | None:
     if not array.null_count:
         return None
     lists.note_nulls(nulls := array.is_null().to_numpy(zero_copy_only=False))
     return np.asarray(nulls)
 
 
-def _scalars(array: Any, lists: Lists) -> Array:
+def _scalars(array: Any, lists: NestedColumn) -> Array:
     dtype, nulls = lists.leaf.spec.storage, _note_nulls(array, lists)
     if pa.types.is_null(array.type):
         array = array.cast(pa.float64())

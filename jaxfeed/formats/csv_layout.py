@@ -7,12 +7,12 @@ import csv
 import dataclasses
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxfeed.errors import DataError
 from jaxfeed.formats import lines
-from jaxfeed.formats.indexed import Scan
+from jaxfeed.formats.framing import Frames, Header, PlainBytes
 from jaxfeed.storage import limits
 
 _DELIMITERS = ",;\t|"
@@ -31,20 +31,26 @@ def cells(records: Iterable[str], delimiter: str, spaced: bool, quoted: bool) ->
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """The arguments of `read_csv` that decide where records and cells are."""
+class Layout(lines.Text):
+    """The framing of CSV: the arguments of `read_csv` that decide where records and cells are."""
 
-    encoding: str
     delimiter: str | None
     header: bool | None
     names: tuple[str, ...] | None
     skip_lines: int
     quoted: bool
 
-    def scan(self, scan: Scan) -> None:
-        """Indexes the records, and notes the `delimiter`, the `names` and if cells are `spaced`."""
-        start, line = lines.prepare(scan, self.encoding), 1
-        head, delimiter = scan.data.read(start, start + _HEAD_BYTES), self.delimiter
+    def key(self) -> Any:
+        return ["csv", *dataclasses.astuple(self)]
+
+    def frames(self, data: PlainBytes, header: Header, start: list[int]) -> Iterator[Frames]:
+        quote = ord('"') if self.quoted else -1
+        return lines.find(data, start, (ord(header["delimiter"]), quote, header["spaced"]))
+
+    def read_header(self, data: PlainBytes) -> tuple[Header, list[int]]:
+        """Finds the `delimiter`, the `names`, and whether a space follows each delimiter."""
+        start, line, _ = super().read_header(data)[1]
+        head, delimiter = data.read(start, start + _HEAD_BYTES), self.delimiter
         skipped = 0
         while (found := _LINE.match(head, skipped)) and found[0]:
             hint = re.fullmatch(rb'"?sep=([^"\w])"?\s*', found[0])  # Excel's
@@ -53,26 +59,19 @@ class Layout:
             delimiter = delimiter or (hint and hint[1].decode("latin-1")) or None
             skipped, line = found.end(), line + 1
         text = head[skipped:].decode(errors="surrogateescape")
-        where = f"read_csv: line {line} of {scan.file.path!r}"
-        is_whole = start + len(head) == scan.data.size and not scan.cut
+        where = f"read_csv: line {line} of {data.path!r}"
+        is_whole = len(head) < _HEAD_BYTES and not data.cut
         delimiter = delimiter or _choose(text, is_whole, self.quoted, where)
         rows = _first_rows(text, delimiter, is_whole, self.quoted)
-        if text and not rows and not scan.cut:
+        if text and not rows and not data.cut:
             raise DataError(f"{where} does not end within {_HEAD_BYTES} bytes, or misuses quotes.")
         names, used = self._names(rows, where) if rows else ([], 0)
         first_line = text.splitlines()[0] if text else ""
         spaced = 0 < first_line.count(delimiter) == first_line.count(delimiter + " ")
-        scan.notes |= {
-            "delimiter": delimiter,
-            "names": names,
-            "spaced": spaced,
-            "quoted": self.quoted,
-        }
+        header = {"delimiter": delimiter, "names": names, "spaced": spaced, "quoted": self.quoted}
         skipped += len(text[:used].encode(errors="surrogateescape"))
         line += len(re.findall("\r\n|\r|\n", text[:used]))
-        lines.find(
-            scan, start + skipped, line, (ord(delimiter), ord('"') if self.quoted else -1, spaced)
-        )
+        return header, [start + skipped, line, 0]
 
     def _names(self, rows: list[tuple[list[str], int]], where: str) -> tuple[list[str], int]:
         """Returns the columns' names, and how many characters the header takes."""

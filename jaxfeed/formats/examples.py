@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import SpecError
 from jaxfeed.formats import nested
-from jaxfeed.formats.base import BadRecordError
-from jaxfeed.formats.nested import Leaf, Lists
-from jaxfeed.plan.request import Request
-from jaxfeed.rows import columns, leaves, ragged
+from jaxfeed.formats.framing import BadRecordError
+from jaxfeed.formats.nested import Leaf, NestedColumn
+from jaxfeed.rows import leaves, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.indices import first
 from jaxfeed.rows.spec import Array, Spec, dtype_name
@@ -54,7 +54,7 @@ class Parser:
     def options(self) -> Any:
         return [list(self._sequences), {n: repr(v.tolist()) for n, v in self._defaults.items()}]
 
-    def parse(self, data: Array, spans: Array, request: Request) -> list[Column]:
+    def parse(self, data: Array, spans: Array, request: ReadRequest) -> list[Column]:
         """Parses the records at `spans` of `data`, and only the fields that are wanted."""
         from jaxfeed.formats import example_kernels as kernels
 
@@ -74,14 +74,13 @@ class Parser:
                 for leaf, places in zip(own, located, strict=True):
                     found[leaf] = build(data, places, leaf, request.allocate, filled)
         nested.count_filled(request, filled)
-        answer = [found[leaf] for leaf in wanted]
-        return list(map(columns.lengths, answer)) if request.lengths else answer
+        return [found[leaf] for leaf in wanted]
 
     def _feature(
         self, data: Array, spans: Array, leaf: Leaf, allocate: Allocate, filled: list[Array]
     ) -> Column:
         shape: Any = leaf.spec.shape
-        lists = Lists(leaf)
+        lists = NestedColumn(leaf)
         values, counts, missing = _values(data, spans, lists, allocate)
         default = self._defaults.get(leaf.keys[0])
         if default is not None and missing.any():
@@ -114,7 +113,7 @@ class Parser:
             raise BadRecordError(row, f"{leaf} {_MALFORMED}")
         kernels.members(data, spans, steps, features := np.empty((steps.sum(), 2), np.int64))
         default = self._defaults.get(leaf.keys[0])
-        lists = Lists(
+        lists = NestedColumn(
             Leaf(leaf.keys, leaf.spec, None if default is None else default[()]), [steps], filled
         )
         values, counts, _ = _values(data, features, lists, allocate)
@@ -154,7 +153,7 @@ def _misfit(count: int, shape: Any) -> str:
 
 
 def _values(
-    data: Array, spans: Array, lists: Lists, allocate: Allocate
+    data: Array, spans: Array, lists: NestedColumn, allocate: Allocate
 ) -> tuple[Array, Array, Array]:
     """Returns the values of the Features at `spans`, how many each has, and which have no list."""
     from jaxfeed.formats import example_kernels as kernels
@@ -174,7 +173,7 @@ def _values(
     if kind == kernels.BYTES:
         check(kernels.members(data, inner, counts, np.empty((0, 2), np.int64)))
         kernels.members(data, inner, counts, strings := np.empty((counts.sum(), 2), np.int64))
-        values = _strings(data, strings, Lists(lists.leaf, [*lists.sizes, counts]))
+        values = _strings(data, strings, NestedColumn(lists.leaf, [*lists.sizes, counts]))
         return values, counts, kinds == 0
     check(kernels.count_numbers(data, inner, kind, counts))
     values = allocate((int(counts.sum()),), _FLOAT32 if kind == kernels.FLOATS else _INT64)
@@ -183,11 +182,11 @@ def _values(
     else:
         check(kernels.decode_integers(data, inner, values))
     if values.dtype != spec.storage:
-        values = nested.narrowed(values, Lists(lists.leaf, [*lists.sizes, counts]), allocate)
+        values = nested.narrowed(values, NestedColumn(lists.leaf, [*lists.sizes, counts]), allocate)
     return values, counts, kinds == 0
 
 
-def _strings(data: Array, spans: Array, lists: Lists) -> Array:
+def _strings(data: Array, spans: Array, lists: NestedColumn) -> Array:
     view = data.data
     found: list[Any] = [view[start:stop].tobytes() for start, stop in spans.tolist()]
     for place, raw in enumerate(found if lists.leaf.spec.dtype is str else ()):

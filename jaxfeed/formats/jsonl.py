@@ -1,23 +1,30 @@
-"""JSON Lines: an object on each line."""
+"""Decodes JSON Lines: an object on each line.
 
-from __future__ import annotations
+pyarrow parses runs of regular lines. Python's `json` takes those that pyarrow refuses or might read
+differently, and says what is wrong with a bad one.
+"""
 
+import collections
 import dataclasses
 import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxfeed.errors import DataError, SpecError
-from jaxfeed.formats import indexed, lines, nested, values
-from jaxfeed.formats.base import BadRecordError
-from jaxfeed.formats.nested import Leaf, Lists
-from jaxfeed.plan.request import Request
-from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.storage import limits
-from jaxfeed.storage.files import File
+import numpy as np
 
+from jaxfeed.contracts.column_source import ReadRequest
+from jaxfeed.errors import DataError, SpecError
+from jaxfeed.formats import lines, nested, values
+from jaxfeed.formats.framing import BadRecordError, Header, RecordFormat, Sample
+from jaxfeed.formats.nested import Leaf, NestedColumn
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Schema, Spec
+from jaxfeed.storage import limits
+from jaxfeed.storage.records import Fetched
+
+_FEWEST_FOR_ARROW = 32  # lines; with fewer, the calls cost more than they save
 _decode = json.JSONDecoder().decode
 _TOO_DEEP = f"it nests deeper than the limit of {limits.NESTING}"
 
@@ -43,32 +50,129 @@ def _objects(raw: list[bytes]) -> list[dict[str, Any]]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class JsonLines(lines.Lines):
-    """Rows are dicts of the leaves that the first lines have.
+class JsonDecoder:
+    """Gives each line as a dict of the leaves that the first lines have.
 
     Attributes:
         steps: The way to each leaf: a key for each object, and `None` for each list.
         known: The keys that rows may have, if all columns are read and none may go unnoticed.
     """
 
-    name = "read_jsonl"
     encoding: str
-    described: Schema
+    schema: Schema
     leaves: tuple[Leaf, ...]
     steps: dict[tuple[str, ...], tuple[Any, ...]]
-    known: values.Shape | None
+    known: values.Observed | None
 
-    @classmethod
-    def of(
-        cls, files: list[File], encoding: str, columns: Any, types: Any, nulls: Any
-    ) -> JsonLines:
-        parts = lines.plain_parts(files, cls.name, encoding, blank=False)
-        seen = _sample(parts)
+    def options(self) -> Any:
+        return [self.encoding, self.known is None, [repr(leaf.fill) for leaf in self.leaves]]
+
+    def decode(self, records: Fetched, headers: Any, request: ReadRequest) -> list[Column]:
+        raw, filled = records.strings(), list[Array]()
+        if len(raw) < _FEWEST_FOR_ARROW or not (found := self._parse_regular(raw, filled, request)):
+            found = self._parse(raw, filled := [])
+        nested.count_filled(request, filled)
+        return request.answer(found)
+
+    def _parse_regular(self, raw: list[bytes], filled: list[Array], request: ReadRequest) -> Any:
+        """Returns the columns, or `None` if some line is irregular."""
+        import pyarrow as pa
+        from pyarrow import json as arrow_json
+
+        from jaxfeed.formats import arrow_values
+
+        data = b"\n".join(raw)
+        if data[:1] != b"{" or data.count(b"}\n{") != len(raw) - 1:  # an object might span lines
+            return None
+        schema = pa.schema(_arrow_type([(self.steps[f.keys], f.spec) for f in self.leaves]))
+        unexpected = "error" if self.known else "ignore"
+        try:
+            pa.array([data], pa.binary()).cast(pa.string())  # refuses what is not UTF-8
+            table = arrow_json.read_json(
+                pa.py_buffer(data),
+                arrow_json.ReadOptions(use_threads=False, block_size=len(data)),
+                arrow_json.ParseOptions(schema, unexpected_field_behavior=unexpected),
+            )
+            table.validate(full=True)
+            if len(table) != len(raw):
+                return None
+            with np.errstate(over="ignore"):
+                found = [
+                    arrow_values.column(
+                        table[f.keys[0]].combine_chunks(), NestedColumn(f, [], filled)
+                    )
+                    for f in self.leaves
+                ]
+        except (pa.ArrowException, OverflowError, BadRecordError):
+            return None
+        if any(map(_has_special_floats, columns.buffers(found))):
+            return None
+        return [columns.take(c, np.arange(len(raw)), request.allocate) for c in found]  # writable
+
+    def _parse(self, raw: list[bytes], filled: list[Array]) -> list[Column]:
+        rows = _objects(raw)
+        found = [
+            values.column(rows, self.steps[f.keys], NestedColumn(f, [], filled))
+            for f in self.leaves
+        ]
+        for number, row in enumerate(rows if self.known else ()):
+            if self.known and (key := _unknown_key(row, self.known)) is not None:
+                why = (
+                    f"it has the key {key!r}, which the first lines lack. Name it in types= to "
+                    "read it, or list the others in columns="
+                )
+                raise BadRecordError(number, why)
+        return found
+
+
+def _arrow_type(leaves: list[tuple[tuple[Any, ...], Spec]]) -> Any:
+    """Returns the type that holds some leaves, given the steps to each and its spec."""
+    import pyarrow as pa
+
+    steps, spec = leaves[0]
+    if not steps:
+        is_exact = spec.storage.kind in "biu"
+        return (
+            pa.string() if spec.is_text else pa.from_numpy_dtype(spec.storage if is_exact else "f8")
+        )
+    children = collections.defaultdict(list)
+    for steps, spec in leaves:
+        children[steps[0]].append((steps[1:], spec))
+    types = {key: _arrow_type(child) for key, child in children.items()}
+    return pa.list_(types[None]) if None in types else pa.struct(types)
+
+
+def _has_special_floats(array: Array) -> bool:
+    """The two parsers differ on overflow, on how infinity is spelled, and on the integer -0."""
+    if array.dtype.kind in "Obiu":
+        return False
+    return not np.isfinite(array).all() or bool(np.signbit(array[array == 0]).any())
+
+
+def _unknown_key(value: Any, known: values.Observed) -> str | None:
+    """Returns the path of a key that `known` has not seen."""
+    if type(value) is dict:
+        for key, entry in value.items():
+            if (shape := known.fields.get(key)) is None:
+                return str(key)
+            if shape.kind is dict and not shape.fields and type(entry) not in (dict, type(None)):
+                return str(key)
+            if type(entry) in (dict, list) and (inner := _unknown_key(entry, shape)) is not None:
+                return f"{key}.{inner}"
+    elif type(value) is list and known.entries and known.entries.kind in (dict, list):
+        found = (_unknown_key(entry, known.entries) for entry in value)
+        return next((key for key in found if key is not None), None)
+    return None
+
+
+def jsonl_format(encoding: str, wanted: Any, types: Any, nulls: Any) -> RecordFormat:
+    def decoder(samples: Iterable[Sample], headers: Mapping[str, Header]) -> JsonDecoder:
+        seen = _observe(samples, path := next(iter(headers)))
         for name in types if isinstance(types, Mapping) else ():
             seen.expect(name)
         available = list(seen.fields)
-        names = nested.chosen(cls.name, columns, available, f"the first lines of {files[0].path!r}")
-        seen.fields = {name: seen.fields.get(name, values.Shape()) for name in names}
+        names = nested.chosen("read_jsonl", wanted, available, f"the first lines of {path!r}")
+        seen.fields = {name: seen.fields.get(name, values.Observed()) for name in names}
         found = [pair for name in names for pair in seen.fields[name].leaves((name,), (name,))]
         steps = {leaf.keys: way for leaf, way in found}
         leaves = values.with_types((leaf for leaf, _ in found), types)
@@ -77,57 +181,24 @@ class JsonLines(lines.Lines):
                 raise SpecError(f"types gives {leaf} {leaf.spec}, but it has more levels of lists.")
             steps[leaf.keys] += (None,) * extra
         schema, ordered = nested.arranged(nested.with_fills(leaves, nulls))
-        return cls(parts, encoding, schema, ordered, steps, seen if columns is None else None)
+        return JsonDecoder(encoding, schema, ordered, steps, seen if wanted is None else None)
 
-    def find_schema(self) -> Schema:
-        return self.described
-
-    def options(self) -> Any:
-        return [self.encoding, self.known is None, [repr(leaf.fill) for leaf in self.leaves]]
-
-    def parse(self, request: Request) -> list[Column]:
-        rows = _objects(self.fetch(request).strings())
-        filled: list[Array] = []
-        found = [values.column(rows, self.steps[f.keys], Lists(f, [], filled)) for f in self.leaves]
-        for number, row in enumerate(rows if self.known else ()):
-            if self.known and (key := _stranger(row, self.known)) is not None:
-                why = (
-                    f"it has the key {key!r}, which the first lines lack. Name it in types= to "
-                    "read it, or list the others in columns="
-                )
-                raise BadRecordError(number, why)
-        nested.count_filled(request, filled)
-        return request.answer(found)
+    encoding = lines.checked_encoding(encoding)
+    return RecordFormat("read_jsonl", lines.Lines(encoding, keep_blank=False), decoder)
 
 
-def _stranger(value: Any, known: values.Shape) -> str | None:
-    """Returns the path of a key that `known` has not seen."""
-    if type(value) is dict:
-        for key, entry in value.items():
-            if (shape := known.fields.get(key)) is None:
-                return str(key)
-            if shape.kind is dict and not shape.fields and type(entry) not in (dict, type(None)):
-                return str(key)
-            if type(entry) in (dict, list) and (inner := _stranger(entry, shape)) is not None:
-                return f"{key}.{inner}"
-    elif type(value) is list and known.entries and known.entries.kind in (dict, list):
-        found = (_stranger(entry, known.entries) for entry in value)
-        return next((key for key in found if key is not None), None)
-    return None
-
-
-def _sample(parts: tuple[indexed.Part, ...]) -> values.Shape:
+def _observe(samples: Iterable[Sample], first_path: str) -> values.Observed:
     """Bad lines are passed over, so that their errors arrive when they are due."""
-    seen, complaint = values.Shape(), None
-    for part, raw in lines.samples(parts):
-        for row, line in enumerate(raw):
+    seen, complaint = values.Observed(), None
+    for sample in samples:
+        for row, line in enumerate(sample.records):
             try:
-                values.Shape().add(value := _objects([line])[0])
+                values.Observed().add(value := _objects([line])[0])
                 seen.add(value)
             except (BadRecordError, RecursionError) as error:
-                why = part.entry.notes["damage"].get(str(row), getattr(error, "why", _TOO_DEEP))
-                complaint = complaint or f"Record {row} of {part.file.path!r}: {why}."
+                why = sample.damage.get(str(row), getattr(error, "why", _TOO_DEEP))
+                complaint = complaint or f"Record {row} of {sample.path!r}: {why}."
     if not any(seen.leaves()) or not seen.fields:
-        complaint = complaint or f"{parts[0].file.path!r} is empty, or holds only empty objects."
+        complaint = complaint or f"{first_path!r} is empty, or holds only empty objects."
         raise DataError(f"read_jsonl found no columns, so this may not be JSON Lines. {complaint}")
     return seen

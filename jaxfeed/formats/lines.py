@@ -1,41 +1,29 @@
 """Files of lines, however they were saved; and `read_text`, whose rows they are.
 
-A row of their index has a third entry: the number of the line that the record starts on.
+A frame has a third entry: the number of the line that the record starts on.
 """
 
-from __future__ import annotations
-
 import codecs
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxfeed.context import Context
+from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.formats import indexed, nested
-from jaxfeed.formats.base import BadRecordError
-from jaxfeed.formats.indexed import IndexedNode, Part, Scan
-from jaxfeed.plan.request import Request
+from jaxfeed.formats import framing, nested
+from jaxfeed.formats.framing import BadRecordError, Frames, Header, PlainBytes, RecordFormat
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import first
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.storage import compression, limits
 from jaxfeed.storage.files import File
-from jaxfeed.storage.records import Records
+from jaxfeed.storage.index import Advance
+from jaxfeed.storage.records import Fetched
 
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 _PIECE = 1 << 18
-# Types come from so many first records, of so many files. Both decide a row's spec.
-_SAMPLE_ROWS, _SAMPLE_FILES, _SAMPLE_BYTES = 1000, 8, 1 << 23
 
 
 def checked_encoding(encoding: Any) -> str:
@@ -48,68 +36,87 @@ def checked_encoding(encoding: Any) -> str:
     return codecs.lookup(encoding).name.removesuffix("-sig")
 
 
-def prepare(scan: Scan, encoding: str) -> int:
-    """Makes the data plain UTF-8, and returns where its text starts. A byte-order mark wins."""
-    head = scan.file.read(0, 4096)
-    if packed := compression.is_compressed(head):
-        head = compression.head(scan.file)
-    encoding = next((name for mark, name in _MARKS if head.startswith(mark)), encoding)
-    if head.startswith(b"PK\3\4") or (
-        head.count(0) * 8 > len(head) and not encoding.startswith(("utf-16", "utf-32"))
-    ):
-        raise DataError(
-            f"{scan.file.path!r} is not text: it starts with {head[:16]!r}. If it is UTF-16 with "
-            'no byte-order mark, pass encoding="utf-16-le"; if it is a workbook, export it.'
-        )
-    if packed or encoding != "utf-8":
-        chunks = compression.chunks(scan.file, scan.advance)
-        scan.unpack(chunks if encoding == "utf-8" else compression.as_utf8(chunks, encoding))
-    scan.notes["width"] = 3
-    return len(codecs.BOM_UTF8) * (scan.data.read(0, 3) == codecs.BOM_UTF8)
+@dataclasses.dataclass(frozen=True)
+class Text:
+    """The base of the framings of text. A byte-order mark overrides `encoding`."""
+
+    encoding: str
+
+    width: ClassVar[int] = 3
+
+    def converted(self, file: File, advance: Advance) -> Iterable[bytes] | None:
+        head = file.read(0, 4096)
+        if is_compressed := compression.is_compressed(head):
+            head = compression.head(file)
+        marked = {"utf-8-sig": "utf-8", "utf-16": "utf-16", "utf-32": "utf-32"}
+        encoding = marked.get(json.detect_encoding(head), self.encoding)
+        if head.startswith(b"PK\3\4") or (
+            head.count(0) * 8 > len(head) and not encoding.startswith(("utf-16", "utf-32"))
+        ):
+            raise DataError(
+                f"{file.path!r} is not text: it starts with {head[:16]!r}. If it is UTF-16 with no "
+                'byte-order mark, pass encoding="utf-16-le"; if it is a workbook, export it.'
+            )
+        if encoding != "utf-8":
+            return compression.as_utf8(compression.chunks(file, advance), encoding)
+        return compression.chunks(file, advance) if is_compressed else None
+
+    def read_header(self, data: PlainBytes) -> tuple[Header, list[int]]:
+        """Framing starts at an offset, on a line, and after a CR or not."""
+        return {}, [len(codecs.BOM_UTF8) * (data.read(0, 3) == codecs.BOM_UTF8), 1, 0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Lines(Text):
+    """Every line end ends a record."""
+
+    keep_blank: bool
+
+    def key(self) -> Any:
+        return ["lines", self.encoding, self.keep_blank]
+
+    def frames(self, data: PlainBytes, header: Header, start: list[int]) -> Iterator[Frames]:
+        return find(data, start, keep_blank=self.keep_blank)
 
 
 def find(
-    scan: Scan,
-    start: int,
-    line: int = 1,
+    data: PlainBytes,
+    start: list[int],
     cells: tuple[int, int, bool] = (-1, -1, False),
-    blank: bool = False,
-) -> None:
-    """Indexes the lines from `start` on, the `blank` ones too if asked.
+    keep_blank: bool = False,
+) -> Iterator[Frames]:
+    """Yields the lines from `start` on. Where it was started does not change how they are grouped.
 
     Args:
         cells: For CSV, the delimiter, the quote, and whether spaces may precede a quote.
     """
     from jaxfeed.formats import scan_kernels as kernels
 
-    state, size = np.zeros(kernels.STATE_SIZE, np.int64), scan.data.size
-    state[[kernels.START, kernels.LINE, kernels.FIRST_LINE]] = start, line, line
-    out, rules = np.empty((min(size, _PIECE), 3), np.int64), np.array([*cells, blank])
-    for base in range(start, size, indexed.SCAN_BYTES):
-        chunk = scan.read(base)
-        for at in range(0, len(chunk), _PIECE):
-            piece = chunk[at : at + _PIECE]
-            found = out[: kernels.find_lines(piece, base + at, state, rules, out)]
-            _check_length(scan, found)
-            scan.add(found)
-        last = [state[kernels.START], base + len(chunk), state[kernels.FIRST_LINE]]
-        _check_length(scan, np.array([last]))
-    start, line = int(state[kernels.START]), int(state[kernels.FIRST_LINE])
-    scan.notes["empty_rows"] = int(
-        state[kernels.EMPTY_ROWS] + (state[kernels.CONTENT] == kernels.DELIMITERS)
-    )
-    if scan.cut:
-        scan.add_damage(start, scan.cut, line)
-    elif state[kernels.FIELD] == kernels.QUOTED:
-        scan.add_damage(start, "a quote opens in it and never closes", line)
-    elif start < size and (blank or state[kernels.CONTENT] & kernels.TEXT):
-        scan.add([start, size, line])
+    (end, line, after_cr), rules = start, np.array([*cells, keep_blank])
+    state, out = np.zeros(kernels.STATE_SIZE, np.int64), np.empty((_PIECE, 3), np.int64)
+    state[[kernels.START, kernels.LINE, kernels.FIRST_LINE]] = end, line, line
+    state[kernels.AFTER_CR], begun, step = after_cr, end, min(_PIECE, framing.SCAN_BYTES)
+    while piece := data.read(end, end - end % step + step):
+        state[kernels.EMPTY_ROWS] = 0
+        count = kernels.find_lines(np.frombuffer(piece, np.uint8), end, state, rules, out)
+        end += len(piece)
+        begun, line = int(state[kernels.START]), int(state[kernels.FIRST_LINE])
+        _check_lengths(data, np.append(out[:count], [[begun, end, line]], axis=0))
+        resume_at = [begun, line, int(state[kernels.AFTER_CR] and begun == end)]
+        yield Frames(out[:count].copy(), resume_at, None, int(state[kernels.EMPTY_ROWS]))
+    content, at_end = state[kernels.CONTENT], [end, line, 0]
+    if data.cut or state[kernels.FIELD] == kernels.QUOTED:
+        why = data.cut or "a quote opens in it and never closes"
+        yield Frames.damaged(why, begun, at_end, line)
+    elif begun < end:
+        last = np.array([[begun, end, line]])[: int(keep_blank or content & kernels.TEXT)]
+        yield Frames(last, at_end, None, int(content == kernels.DELIMITERS))
 
 
-def _check_length(scan: Scan, lines: Array) -> None:
+def _check_lengths(data: PlainBytes, lines: Array) -> None:
     if (row := first(lines[:, 1] - lines[:, 0] > limits.LINE_BYTES)) is not None:
         raise DataError(
-            f"Line {lines[row, 2]} of {scan.file.path!r}, at offset {lines[row, 0]}, is longer "
+            f"Line {lines[row, 2]} of {data.path!r}, at offset {lines[row, 0]}, is longer "
             f"than the limit of {limits.LINE_BYTES} bytes. Check the file's format, and its quotes."
         )
 
@@ -123,46 +130,21 @@ def decoded(lines: list[bytes]) -> list[str]:
         raise BadRecordError(lines.index(error.object), why) from None
 
 
-def samples(parts: Sequence[Part]) -> Iterator[tuple[Part, list[bytes]]]:
-    """Yields the first records of a few files, spread from the first to the last."""
-    filled = [part for part in parts if part.count]
-    chosen = {(len(filled) - 1) * n // (_SAMPLE_FILES - 1) for n in range(_SAMPLE_FILES)}
-    for part in map(filled.__getitem__, sorted(chosen) if filled else ()):
-        with contextlib.closing(Context()) as context:
-            ends = part.table(context)[:_SAMPLE_ROWS, 1]
-            count = max(int(ends.searchsorted(_SAMPLE_BYTES)), 1)
-            yield part, Records([part]).fetch(Request.of(range(count), context)).strings()
+@dataclasses.dataclass(frozen=True)
+class TextDecoder:
+    """Gives each line as a `str`."""
 
+    lines: Lines
 
-class Lines(IndexedNode):
-    def position(self, file: int, row: int, context: Context) -> str:
-        line = self.parts[file].table(Context())[row, 2]
-        return f"line {line}, {super().position(file, row, context)}"
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Text(Lines):
-    name = "read_text"
-    how_saved: Any
-
-    @classmethod
-    def of(cls, files: list[File], encoding: str, blank: bool) -> Text:
-        return cls(plain_parts(files, cls.name, encoding, blank), ["lines", encoding, blank])
-
-    def find_schema(self) -> Schema:
-        return Schema.of(Spec((), str))
+    schema = Schema.of(Spec((), str))
 
     def options(self) -> Any:
-        return self.how_saved
+        return self.lines.key()
 
-    def parse(self, request: Request) -> list[Column]:
-        return [nested.objects(decoded(self.fetch(request).strings()), len(request))]
+    def decode(self, records: Fetched, headers: Any, request: ReadRequest) -> list[Column]:
+        return [nested.objects(decoded(records.strings()), len(request))]
 
 
-def plain_parts(files: list[File], reader: str, encoding: str, blank: bool) -> tuple[Part, ...]:
-    """Indexes files in which every line end counts, with the `blank` lines too if asked."""
-
-    def scanner(scan: Scan) -> None:
-        find(scan, prepare(scan, encoding), blank=blank)
-
-    return indexed.parts(files, reader, ["lines", encoding, blank], scanner)
+def text_format(encoding: str, skip_blank: bool) -> RecordFormat:
+    lines = Lines(checked_encoding(encoding), not skip_blank)
+    return RecordFormat("read_text", lines, lambda samples, headers: TextDecoder(lines))

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.formats.base import BadRecordError
-from jaxfeed.plan.request import Request
+from jaxfeed.formats.framing import BadRecordError
 from jaxfeed.rows import leaves, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.indices import first
@@ -99,7 +99,7 @@ def too_deep(where: str) -> DataError:
 
 
 @dataclasses.dataclass
-class Lists:
+class NestedColumn:
     """A leaf of some rows, taken apart one level at a time.
 
     Attributes:
@@ -177,16 +177,16 @@ class Lists:
         return list(map(np.reshape, np.split(out, edges[1:-1]), shapes))
 
 
-def count_filled(request: Request, filled: Sequence[Array]) -> None:
+def count_filled(request: ReadRequest, filled: Sequence[Array]) -> None:
     if filled and not request.lengths:
-        request.report.count("filled_rows", request.step[np.unique(np.concatenate(filled))])
+        request.count("filled_rows", np.unique(np.concatenate(filled)))
 
 
 def objects(values: Iterable[Any], count: int) -> Array:
     return np.fromiter(values, object, count)
 
 
-def narrowed(values: Array, lists: Lists, allocate: Allocate = np.empty) -> Array:
+def narrowed(values: Array, lists: NestedColumn, allocate: Allocate = np.empty) -> Array:
     """Casts numbers to the leaf's dtype. Floats may round, but nothing may wrap or overflow."""
     out = allocate(values.shape, lists.leaf.spec.storage)
     with np.errstate(over="ignore", invalid="ignore"):

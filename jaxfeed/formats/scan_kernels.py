@@ -101,15 +101,15 @@ def record_length(chunk: Array, at: int) -> int:
 
 
 @compiled
-def find_records(chunk: Array, at: int, left: int, longest: int, out: Array) -> tuple[int, int]:
-    """Follows headers from `at` while they are sound. `left` counts from the chunk's start.
+def find_records(chunk: Array, longest: int, out: Array) -> tuple[int, int]:
+    """Follows the headers for as long as they are sound and their records end within `chunk`.
 
     Returns how many spans, framing included, it has written, and where it has stopped.
     """
-    count = 0
+    count = at = 0
     while at + 12 <= len(chunk):
         length = record_length(chunk, at)
-        if length < 0 or length > longest or at + length + 16 > left:
+        if length < 0 or length > longest or at + length + 16 > len(chunk):
             break
         out[count, 0], out[count, 1] = at, at + length + 16
         count, at = count + 1, at + length + 16

@@ -1,45 +1,114 @@
 """TFRecord files: each record is its length, a CRC of that, its bytes, and a CRC of those."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
 
 import numpy as np
 
+from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError
-from jaxfeed.formats import indexed, nested
-from jaxfeed.formats.base import BadRecordError
+from jaxfeed.formats import framing, nested
 from jaxfeed.formats.examples import Parser
-from jaxfeed.formats.indexed import IndexedNode, Scan
-from jaxfeed.plan.request import Request
+from jaxfeed.formats.framing import BadRecordError, Frames, Header, PlainBytes, RecordFormat
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.storage import compression, limits
 from jaxfeed.storage.files import File
+from jaxfeed.storage.index import Advance
+from jaxfeed.storage.records import Fetched
 
 _HEADER, _FOOTER = 12, 4
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class TFRecords(IndexedNode):
-    name = "read_tfrecord"
+class TFRecordFraming:
+    """Follows the lengths. After a damaged one, it searches for the next sound header."""
+
+    width: ClassVar[int] = 2
+
+    def key(self) -> Any:
+        return "tfrecord"
+
+    def converted(self, file: File, advance: Advance) -> Iterable[bytes] | None:
+        head = file.read(0, 16)
+        is_plain = len(head) >= _HEADER and _length(head) >= 0
+        if not is_plain and (compression.is_compressed(head) or compression.is_zlib(head)):
+            return compression.chunks(file, advance, may_be_zlib=True)
+        return None
+
+    def read_header(self, data: PlainBytes) -> tuple[Header, list[int]]:
+        return {}, [0]
+
+    def frames(self, data: PlainBytes, header: Header, start: list[int]) -> Iterator[Frames]:
+        from jaxfeed.formats import scan_kernels as kernels
+
+        (at,), spans = start, np.empty((framing.SCAN_BYTES // (_HEADER + _FOOTER), 2), np.int64)
+        while chunk := data.read(at, at + framing.SCAN_BYTES):
+            array = np.frombuffer(chunk, np.uint8)
+            count, stop = kernels.find_records(array, limits.RECORD_BYTES, spans)
+            if (
+                frames := Frames(spans[:count] + at, [at + stop]) if count else _one(data, at)
+            ) is None:
+                why = data.cut or "the file ends within it, so it was cut short"
+                yield Frames.damaged(why, at, [at])
+                return
+            yield frames
+            (at,) = frames.resume_at
+        if data.cut:
+            yield Frames.damaged(data.cut, at, [at])
+
+
+def _length(header: bytes) -> int:
+    from jaxfeed.formats import scan_kernels as kernels
+
+    return kernels.record_length(np.frombuffer(header, np.uint8), 0)
+
+
+def _one(data: PlainBytes, at: int) -> Frames | None:
+    """Frames a record that is long or damaged. Returns `None` if the file ends within it."""
+    if len(header := data.read(at, at + _HEADER)) < _HEADER:
+        return None
+    stop = at + _HEADER + (length := _length(header)) + _FOOTER
+    if length > limits.RECORD_BYTES:
+        why = f"its {length} bytes are over the limit of {limits.RECORD_BYTES}"
+        return Frames.damaged(why, at, [stop])
+    if length >= 0:
+        return Frames(np.array([[at, stop]]), [stop]) if data.read(stop - 1, stop) else None
+    from jaxfeed.formats import scan_kernels as kernels
+
+    stop = at + 1
+    while len(chunk := data.read(stop, stop + framing.SCAN_BYTES)) >= _HEADER:
+        if (place := kernels.find_header(np.frombuffer(chunk, np.uint8), 0)) >= 0 or at == 0:
+            break
+        stop += len(chunk) - _HEADER + 1
+    else:
+        place = len(chunk) if at else -1
+    if place < 0:
+        raise DataError(
+            f"read_tfrecord: {data.path!r} is not a TFRecord file: record 0, at offset 0, has a "
+            f"wrong CRC and starts with {header!r}. Check the pattern."
+        )
+    why = f"its length has a wrong CRC, so {stop + place - at} bytes are lost"
+    return Frames.damaged(why, at, [stop + place])
+
+
+@dataclasses.dataclass(frozen=True)
+class TFRecordDecoder:
+    """Checks each record's CRCs, and gives it as `bytes` or as `parser` parses it."""
+
     parser: Parser | None
 
-    @classmethod
-    def of(cls, files: list[File], parser: Parser | None) -> TFRecords:
-        return cls(indexed.parts(files, cls.name, "tfrecord", _scan), parser)
-
-    def find_schema(self) -> Schema:
+    @property
+    def schema(self) -> Schema:
         return self.parser.schema if self.parser else Schema.of(Spec((), bytes))
 
     def options(self) -> Any:
         return self.parser and self.parser.options()
 
-    def parse(self, request: Request) -> list[Column]:
+    def decode(self, records: Fetched, headers: Any, request: ReadRequest) -> list[Column]:
         from jaxfeed.formats import scan_kernels
 
-        framed = self.fetch(request).joined(request.context.scratch)
+        framed = records.joined(request.context.scratch)
         data, offsets = framed.values, framed.offsets
         if (row := scan_kernels.first_corrupt(data, offsets)) >= 0:
             raise BadRecordError(row, "its CRC is wrong, so its bytes have been damaged")
@@ -50,49 +119,5 @@ class TFRecords(IndexedNode):
         return [nested.objects((view[a:b].tobytes() for a, b in spans.tolist()), len(spans))]
 
 
-def _scan(scan: Scan) -> None:
-    from jaxfeed.formats import scan_kernels as kernels
-
-    head = scan.file.read(0, 16)
-    is_plain = len(head) >= _HEADER and kernels.record_length(np.frombuffer(head, np.uint8), 0) >= 0
-    if not is_plain and (compression.is_compressed(head) or compression.is_zlib(head)):
-        scan.unpack(compression.chunks(scan.file, scan.advance, may_be_zlib=True))
-    size, at = scan.data.size, 0
-    spans = np.empty((min(size, indexed.SCAN_BYTES) // (_HEADER + _FOOTER) + 1, 2), np.int64)
-    while at < size:
-        chunk = scan.read(at)
-        count, stop = kernels.find_records(chunk, 0, size - at, limits.RECORD_BYTES, spans)
-        scan.add(spans[:count] + at)
-        at += stop
-        if count:
-            continue
-        length = kernels.record_length(chunk, 0) if len(chunk) >= _HEADER else None
-        if length is None or (length >= 0 and length <= limits.RECORD_BYTES):
-            scan.add_damage(at, scan.cut or "the file ends within it, so it was cut short")
-            return
-        if length > 0:
-            scan.add_damage(at, f"its {length} bytes are over the limit of {limits.RECORD_BYTES}")
-            at += length + _HEADER + _FOOTER
-            continue
-        following = _next_header(scan, at + 1, size if at else min(size, indexed.SCAN_BYTES))
-        if at == 0 and following == size:
-            raise DataError(
-                f"read_tfrecord: {scan.file.path!r} is not a TFRecord file: record 0, at offset 0, "
-                f"has a wrong CRC and starts with {bytes(chunk[:_HEADER])!r}. Check the pattern."
-            )
-        scan.add_damage(at, f"its length has a wrong CRC, so {following - at} bytes are lost")
-        at = following
-    if scan.cut:
-        scan.add_damage(size, scan.cut)
-
-
-def _next_header(scan: Scan, at: int, until: int) -> int:
-    """Returns where the records go on after damage, or the file's end."""
-    from jaxfeed.formats import scan_kernels as kernels
-
-    while at + _HEADER <= until:
-        chunk = scan.read(at)
-        if (place := kernels.find_header(chunk, 0)) >= 0:
-            return at + place
-        at += len(chunk) - _HEADER + 1
-    return scan.data.size
+def tfrecord_format(parser: Parser | None) -> RecordFormat:
+    return RecordFormat("read_tfrecord", TFRecordFraming(), lambda *_: TFRecordDecoder(parser))

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxfeed.errors import SpecError
 from jaxfeed.formats import nested
-from jaxfeed.formats.nested import Leaf, Lists
+from jaxfeed.formats.nested import Leaf, NestedColumn
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Spec, dtype_name
 from jaxfeed.storage import limits
@@ -22,12 +22,12 @@ _DTYPES: dict[Any, Any] = {bool: bool, int: np.int64, float: np.float64, str: st
 
 
 @dataclasses.dataclass
-class Shape:
+class Observed:
     """What has been seen at one place in the rows. The kind that came most often wins."""
 
     counts: dict[type, int] = dataclasses.field(default_factory=dict)
-    fields: dict[str, Shape] = dataclasses.field(default_factory=dict)
-    entries: Shape | None = None
+    fields: dict[str, Observed] = dataclasses.field(default_factory=dict)
+    entries: Observed | None = None
 
     def add(self, value: Any, depth: int = 0) -> None:
         if depth > limits.NESTING:
@@ -36,9 +36,11 @@ class Shape:
             self.counts[type(value)] = self.counts.get(type(value), 0) + 1
         if type(value) is dict:
             for key, entry in value.items():
-                (self.fields.get(key) or self.fields.setdefault(key, Shape())).add(entry, depth + 1)
+                (self.fields.get(key) or self.fields.setdefault(key, Observed())).add(
+                    entry, depth + 1
+                )
         elif type(value) is list:
-            self.entries = self.entries or Shape()
+            self.entries = self.entries or Observed()
             # One of each kind says all there is to say about a long list of scalars.
             kinds = dict(zip(map(type, value), value, strict=True))
             for entry in value if dict in kinds or list in kinds else kinds.values():
@@ -52,7 +54,7 @@ class Shape:
             self.counts[dict] = 1
             known = (key for key in self.fields if path.startswith(f"{key}."))
             key = next(known, path.partition(".")[0])
-            inner = self.fields.setdefault(key, Shape())
+            inner = self.fields.setdefault(key, Observed())
             if key != path:
                 inner.expect(path[len(key) + 1 :])
 
@@ -71,7 +73,7 @@ class Shape:
             for key, shape in self.fields.items():
                 yield from shape.leaves((*keys, key), (*steps, key))
         elif self.kind is list:
-            yield from (self.entries or Shape()).leaves(keys, (*steps, None))
+            yield from (self.entries or Observed()).leaves(keys, (*steps, None))
         else:
             yield Leaf(keys, Spec([None] * steps.count(None), _DTYPES[self.kind])), steps
 
@@ -90,7 +92,7 @@ def with_types(found: Iterable[Leaf], types: Any) -> list[Leaf]:
     return found
 
 
-def column(rows: list[Any], steps: Iterable[Any], lists: Lists) -> Column:
+def column(rows: list[Any], steps: Iterable[Any], lists: NestedColumn) -> Column:
     """Returns the leaf that `steps` leads to in each row."""
     values = rows
     for step in steps:
@@ -108,7 +110,7 @@ def column(rows: list[Any], steps: Iterable[Any], lists: Lists) -> Column:
     return lists.column(scalars(values, lists))
 
 
-def scalars(values: list[Any], lists: Lists) -> Array:
+def scalars(values: list[Any], lists: NestedColumn) -> Array:
     """Returns Python values as an array of the leaf's dtype."""
     spec, kinds = lists.leaf.spec, set(map(type, values))
     family = "O" if spec.is_text else spec.storage.kind
@@ -142,12 +144,12 @@ def _nulls(values: list[Any]) -> Array:
     return np.fromiter((value is None for value in values), bool, len(values))
 
 
-def _cure(lists: Lists) -> str:
+def _cure(lists: NestedColumn) -> str:
     return f"If the record is right, pass types={{{lists.leaf}: ...}}"
 
 
 def _check(
-    values: list[Any], kinds: set[type], allowed: set[type], lists: Lists, name: str
+    values: list[Any], kinds: set[type], allowed: set[type], lists: NestedColumn, name: str
 ) -> None:
     if wrong := kinds - allowed - {_NULL}:
         place = next(place for place, value in enumerate(values) if type(value) in wrong)

@@ -16,9 +16,12 @@ from jaxfeed import arguments
 from jaxfeed.algorithms.share import WHOLE
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan, node_of
-from jaxfeed.errors import SpecError
+from jaxfeed.api.types import SpecTree
+from jaxfeed.contracts.operation import DIGESTS
+from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.execution import executors, lifetime
-from jaxfeed.infeed.agreement import Hosts, InStep
+from jaxfeed.hosts.group import HostGroup
+from jaxfeed.hosts.lockstep import Lockstep
 from jaxfeed.infeed.bundles import Bundler, Unbundler
 from jaxfeed.infeed.host_rows import HostRows
 from jaxfeed.infeed.iterables import IterableReader
@@ -34,15 +37,14 @@ from jaxfeed.iteration.reader import Finish, Reader
 from jaxfeed.lazy import lazy
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Sampler
-from jaxfeed.plan.stage import DIGESTS, NoRowsError
 from jaxfeed.rows.indices import ENDLESS
 
 
 class Infeed(Iterator):
     """Yields batches as global `jax.Array`s, moving the next ones while the step runs.
 
-    Its state is what has been consumed, whatever has been read ahead. The mesh and the 64-bit
-    mode in force when it is built apply for its whole life.
+    Its state covers the batches that were consumed, not those that were read ahead. It keeps the
+    mesh and the 64-bit mode that are in force when it is built.
 
     Args:
         batches: `Batches`, or any iterable of trees of arrays, such as a PyTorch `DataLoader`.
@@ -52,7 +54,7 @@ class Infeed(Iterator):
         prefetch: How many batches to keep on the devices ahead of the consumer. Small ones
             may be moved several at a time, and then count as one.
         on_device: A function of the batch, jitted and applied to each. Fields that stay on the
-            host go around it.
+            host are not passed to it.
         seed: If given, `on_device` is called as `fn(batch, key)`, with a key for each step.
         local: On several hosts, a live input must say whether each supplies only its own rows
             (`True`; see `host_shard`) or every whole batch (`False`). One host ignores it.
@@ -71,7 +73,7 @@ class Infeed(Iterator):
         on_device: Callable[..., Any] | None = None,
         seed: int | None = None,
         local: bool | None = None,
-        spec: Any = None,
+        spec: SpecTree | None = None,
         timeout: float | None = 600,
     ) -> None:
         _check_input(batches, spec)
@@ -87,35 +89,35 @@ class Infeed(Iterator):
                 raise SpecError(f"seed={seed} is only for on_device. Seed the plan's own stages.")
         elif on_device is not None and _needs_key(on_device):
             raise SpecError("on_device takes a second argument, which is a key. Pass seed=.")
-        self._given, self._seed, self._local = Shardings(sharding), seed, local
-        devices, timeout = self._given.devices(), arguments.timeout(timeout)
+        self._shardings, self._seed, self._local = Shardings(sharding), seed, local
+        devices, timeout = self._shardings.devices(), arguments.timeout(timeout)
         processes = {device.process_index for device in devices}
         together = len(processes) > 1 and jax.process_index() in processes
-        self._hosts = Hosts(devices, timeout) if together else None
+        self._hosts = HostGroup(devices, timeout) if together else None
         self._checked = False  # that the hosts stand at the same place
         self._moves_past_errors = self._hosts is None  # the others would not have met the error
-        self._on_device = OnDevice(on_device, seed, self._given)
+        self._on_device = OnDevice(on_device, seed, self._shardings)
         self._apply = self._on_device.apply
         if on_device is not None:
             self._apply = Sampler(self._totals).stage(advice.ON_DEVICE, self._apply)
-        self._link = Link(self._given)
+        self._link = Link(self._shardings)
         self._iterable: IterableReader | None = None
-        with self._telling_hosts():
+        with self._sharing_errors():
             self._host_rows = HostRows.of(plan, processes, local)
             compares = self._is_live and self._hosts is not None
-            self._place = functools.partial(Placement, self._given, self._host_rows, compares)
+            self._place = functools.partial(Placement, self._shardings, self._host_rows, compares)
             if plan is None:
                 self._iterable_ring = Ring(self._link)
                 self._iterable = IterableReader(
-                    batches, spec, self._given, self._place, self._iterable_ring, self._totals
+                    batches, spec, self._shardings, self._place, self._iterable_ring, self._totals
                 )
             elif plan.length != 0 and not plan.schema_must_wait:
                 with contextlib.suppress(NoRowsError):
-                    _ = self._placement  # refuses now the forms that cannot be sharded
+                    _ = self._placement  # refuses now the shapes that cannot be sharded
 
     @lazy
     def specs(self) -> list[Any]:
-        """Every form that a batch can take, as trees of `jax.ShapeDtypeStruct` with shardings.
+        """A tree of sharded `jax.ShapeDtypeStruct`s for each set of shapes that a batch can have.
 
         A field that stays on the host is described by a `jf.Spec`. For an iterable with no `spec=`,
         this waits for the first batch.
@@ -133,12 +135,14 @@ class Infeed(Iterator):
         return super().stats() | route
 
     def set_state(self, state: dict[str, Any]) -> None:
+        """Moves to a saved position. On several hosts, each must be given the same state."""
         self._check_open()
         self._stateful()
-        with self._telling_hosts():
+        with self._sharing_errors():
             super().set_state(state)
 
     def close(self) -> None:
+        """Ends all work, and frees the batches that were moved ahead."""
         super().close()
         if self._iterable is not None:
             self._iterable.close(lifetime.deadline())
@@ -149,11 +153,11 @@ class Infeed(Iterator):
             return self._iterable.placement()
         plan = self._plan
         assert plan is not None
-        forms, row_axis = plan.item_shapes(0, ENDLESS), plan.batch_axes - 1
-        return self._place(plan.schema.spec_tree(), forms, row_axis)
+        shapes, row_axis = plan.item_shapes(0, ENDLESS), plan.batch_axes - 1
+        return self._place(plan.schema.spec_tree(), shapes, row_axis)
 
     @contextlib.contextmanager
-    def _telling_hosts(self) -> Generator[None]:
+    def _sharing_errors(self) -> Generator[None]:
         """An error that keeps this host from starting must not leave the others waiting for it."""
         try:
             yield
@@ -164,7 +168,7 @@ class Infeed(Iterator):
 
     def _restore(self, directory: Any) -> None:
         """Checks at once, since Orbax makes the hosts wait for one that has failed."""
-        with self._telling_hosts():
+        with self._sharing_errors():
             state = checkpoints.read(directory)
         self.set_state(state)
         self._check_hosts_once()
@@ -183,6 +187,7 @@ class Infeed(Iterator):
             self._checked = True
 
     def _check_hosts(self) -> None:
+        """Raises on all hosts unless they have the same plan, position and shardings."""
         assert self._hosts is not None
         facts: dict[str, Any] = {"the step": self._step, "the seed of on_device": str(self._seed)}
         names = {name: f'the "{name}" digest ({covers})' for name, covers in DIGESTS.items()}
@@ -196,7 +201,7 @@ class Infeed(Iterator):
             with contextlib.suppress(NoRowsError):
                 facts |= self._placement.describe() | (self._placement.first_sums or {})
         plan = self._plan
-        self._hosts.check_alike(
+        self._hosts.agree(
             facts, lambda name: name == names["data"] and plan is not None and plan.varies()
         )
 
@@ -210,16 +215,17 @@ class Infeed(Iterator):
         moving = self._link, ring, self._depth, self._totals
         if self._hosts is None and not self._is_live and self._depth:
             bundler = Bundler(staged, ring)
-            return Unbundler(Transfers(bundler, *moving), bundler, self._given)
+            return Unbundler(Transfers(bundler, *moving), bundler, self._shardings)
         transfers = Transfers(staged, *moving)
         if self._hosts is None or not self._is_live:
             return transfers
         # A reader must not keep its iterator alive.
-        return InStep(
+        return Lockstep(
             transfers, self._hosts, functools.partial(Infeed._check_hosts, weakref.proxy(self))
         )
 
     def _preparer(self, ring: Ring) -> Finish:
+        """Returns the function that checks a batch and stages it in `ring`."""
         placement = self._placement
         shares = tuple(leaf.share for leaf in placement.leaves)
         if self._host_rows is HostRows.SHARE and set(shares) != {WHOLE}:

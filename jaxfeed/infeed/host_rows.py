@@ -7,8 +7,8 @@ import enum
 
 import jax
 
-from jaxfeed.errors import SpecError
-from jaxfeed.plan.stage import NoRowsError, Stage
+from jaxfeed.errors import NoRowsError, SpecError
+from jaxfeed.plan.node import Node
 
 
 class HostRows(enum.Enum):
@@ -16,11 +16,11 @@ class HostRows(enum.Enum):
 
     WHOLE = enum.auto()  # every row, of a live input
     COMPUTED_WHOLE = enum.auto()  # every row, of a plan; host fields are cut to the share
-    SHARE = enum.auto()  # this host's rows of a plan, whose forms are those of whole batches
-    LOCAL = enum.auto()  # this host's rows of a live input, whose forms are those of its rows
+    SHARE = enum.auto()  # this host's rows of a plan, whose shapes are those of whole batches
+    LOCAL = enum.auto()  # this host's rows of a live input, whose shapes are those of these rows
 
     @classmethod
-    def of(cls, plan: Stage | None, processes: set[int], local: bool | None) -> HostRows:
+    def of(cls, plan: Node | None, processes: set[int], local: bool | None) -> HostRows:
         """`plan` is `None` for another library's loader, and `processes` hold the devices."""
         if processes <= {jax.process_index()}:
             return cls.WHOLE

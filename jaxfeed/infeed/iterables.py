@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxfeed.errors import ClosedError, SpecError
+from jaxfeed.contracts.block_op import ItemShapes
+from jaxfeed.errors import ClosedError, NoRowsError, SpecError
 from jaxfeed.execution.arena import Arena
 from jaxfeed.infeed import HOST, shardings
 from jaxfeed.infeed.placement import Placement
@@ -18,7 +19,6 @@ from jaxfeed.infeed.shardings import Shardings
 from jaxfeed.iteration.reader import END, Delivery
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Sampler, Totals
-from jaxfeed.plan.stage import ItemShapes, NoRowsError
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Schema, Spec
 

@@ -14,12 +14,12 @@ from jax.experimental.layout import Format
 from jax.sharding import Sharding
 
 from jaxfeed.algorithms.share import WHOLE, Share
+from jaxfeed.contracts.block_op import ItemShapes
 from jaxfeed.errors import SpecError
 from jaxfeed.execution.arena import Arena
-from jaxfeed.infeed import HOST, hosts, shardings
+from jaxfeed.infeed import HOST, shardings, shares
 from jaxfeed.infeed.host_rows import HostRows
 from jaxfeed.infeed.shardings import Shardings
-from jaxfeed.plan.stage import ItemShapes
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Array, Shape, Spec, dtype_name
 
@@ -109,7 +109,7 @@ class Placement:
                 "Give this field a Format of its own, whose Layout lists each axis once."
             )
         if len(getattr(leaf.sharding, "spec", ())) <= rank:  # or else `check_fits` says so
-            leaf.share = hosts.own_share(leaf.sharding, rank, self.row_axis)
+            leaf.share = shares.own_share(leaf.sharding, rank, self.row_axis)
         for shape in shapes if check else ():
             assert shape is not None
             shardings.check_fits(leaf.name, self._global(leaf, shape), leaf.sharding, self.row_axis)

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from jaxfeed import arguments
 from jaxfeed.algorithms.share import Share
-from jaxfeed.errors import ClosedError, StateError, WorkerError
+from jaxfeed.errors import ClosedError, NoRowsError, StateError, WorkerError
 from jaxfeed.execution import cores, lifetime
 from jaxfeed.execution.arena import Arena
 from jaxfeed.execution.executors import Executor, Processes
@@ -24,8 +24,6 @@ from jaxfeed.iteration.units import IndexedUnits, UnitReader
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Totals
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.stage import NoRowsError, Stage
-from jaxfeed.streams.cursor import StreamNode
 
 _COUNTERS = (
     "failed",
@@ -57,11 +55,12 @@ class Iterator:
     _moves_past_errors = True
 
     def __init__(
-        self, plan: Stage | None, executor: Executor, shares: tuple[Share, ...] | None = None
+        self, plan: Node | None, executor: Executor, shares: tuple[Share, ...] | None = None
     ) -> None:
         self._plan, self._executor = plan, executor
         self._shares = shares  # the rows wanted of each field, if the plan `can_share`
         self._is_live = plan is None or plan.is_live
+        self._is_indexed = plan is not None and plan.random_access
         self._step = 0
         self._position: Any = None
         self._reader: Reader | None = None
@@ -133,11 +132,10 @@ class Iterator:
             for _ in range(n):
                 if self._advance(lambda item: None) is END:
                     return
-        elif n and not self._at_end and isinstance(self._plan, Node):
-            self._seek(min(self._step + n, self._plan.length), None)
+        elif n and not self._at_end and self._is_indexed:
+            self._seek(min(self._step + n, self._stateful().length), None)
         elif n and not self._at_end:
-            assert isinstance(self._plan, StreamNode)
-            self._skip_planned(self._plan, n)
+            self._skip_planned(self._stateful(), n)
 
     def stats(self) -> dict[str, Any]:
         """Returns figures for what this iterator has yielded, and what was left out of it."""
@@ -171,7 +169,7 @@ class Iterator:
         """Takes the state from Orbax, which all hosts do together."""
         self.set_state(checkpoints.read(directory))
 
-    def _skip_planned(self, stream: StreamNode, count: int) -> None:
+    def _skip_planned(self, stream: Node, count: int) -> None:
         """Plans the items without reading them, so only what decides their order is computed."""
         self._release()
         run = Run(self._executor, stream)
@@ -201,9 +199,8 @@ class Iterator:
             with contextlib.suppress(NoRowsError):
                 plan.digests(0)  # samples the sources now, while no worker is reading them
         run = Run(self._executor, plan, destination, self._totals)
-        if isinstance(plan, Node):
+        if plan.random_access:
             return UnitReader(IndexedUnits(plan, self._step), run, finish, self._shares)
-        assert isinstance(plan, StreamNode)
         position, shares = self._position, self._shares
 
         def planned() -> Reader:
@@ -244,7 +241,7 @@ class Iterator:
             self._step, self._position = self._step + 1, position
         return item
 
-    def _stateful(self) -> Stage:
+    def _stateful(self) -> Node:
         if self._plan is None or self._is_live:
             raise StateError(
                 "This input is live: it cannot be read twice, so it has no position to save or "
@@ -261,11 +258,11 @@ class Iterator:
             self._check_open()
         if self._failed and self._is_live:
             raise ClosedError("The live input has failed and cannot go on. Make a new iterator.")
-        if isinstance(self._plan, Node):
+        if self._is_indexed:
             passed = self._failed and self._moves_past_errors
             self._step += passed
             self._counts["failed"] += passed
-            self._at_end = self._step >= self._plan.length
+            self._at_end = self._step >= self._stateful().length
         self._failed = False
         if self._at_end:
             return None
@@ -286,7 +283,7 @@ class Iterator:
         if isinstance(error, Exception) and not self._closed:
             self._failed = not isinstance(error, WorkerError) or self._is_live  # the item is sound
             error.add_note(f"jaxfeed: at step {self._step}; all earlier steps were delivered.")
-            if isinstance(self._plan, StreamNode) and self._failed and not self._is_live:
+            if self._failed and not (self._is_indexed or self._is_live):
                 error.add_note(_PAST_A_BAD_ROW)
 
     def _seek(self, step: int, position: Any) -> None:

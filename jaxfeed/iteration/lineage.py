@@ -14,32 +14,33 @@ from jaxfeed.execution.run import Run
 from jaxfeed.iteration import stream_reader
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.columns import Column
 from jaxfeed.streams.chain import Output
-from jaxfeed.streams.cursor import StreamNode, Tally, Traversal
+from jaxfeed.streams.cursor import Tally, Traversal
 from jaxfeed.streams.tables import Deferred, Items
+from jaxfeed.streams.windows import open_cursor
 
 
-def source_rows(plan: Stage, step: int) -> list[tuple[Node, str]]:
+def source_rows(plan: Node, step: int) -> list[tuple[Node, str]]:
     """Returns each source with the name of a row of it. A Stream is planned up to the step."""
     if plan.is_live:
         raise SpecError("A live input's rows have no place to name. cache(path) it first.")
     run = Run(Threads(), plan)
     try:
-        if isinstance(plan, Node):
+        if plan.random_access:
             if step >= plan.length:
                 raise _past_the_end(step, plan.length)
             return list(_origins(plan, Request.of([step], run.context)))
-        assert isinstance(plan, StreamNode)
         passed, position, _ = stream_reader.skip(plan, None, run, step)
         tracer = _Tracer()
-        cursor = plan.open(
-            Traversal(run, Tally(), defers=True, trace=tracer.traced), position and position[0]
+        cursor = open_cursor(
+            plan,
+            Traversal(run, Tally(), defers=True, trace=tracer.traced),
+            position and position[0],
         )
         if passed < step or not cursor.ready(1):
             raise _past_the_end(step, passed)
-        cursor.take(1).read(Request.of([0], run.context, given=tracer))
+        cursor.take(1).read(Request.of([0], run.context, window=tracer))
         return tracer.found
     finally:
         run.close(lifetime.deadline())
@@ -57,25 +58,24 @@ def _origins(node: Node, request: Request) -> Iterator[tuple[Node, str]]:
 
 
 class _Tracer:
-    """Wraps each window's output, so that a read which is `given` the tracer notes its sources."""
+    """Wraps each window's output. A request that has the tracer as its `window` is traced."""
 
     def __init__(self) -> None:
         self.found: list[tuple[Node, str]] = []
 
     def traced(
-        self, base: Stage, source: Request, table: Items | None, outputs: list[Output], made: Items
+        self, base: Node, source: Request, table: Items | None, outputs: list[Output], made: Items
     ) -> Items:
         def read(request: Request) -> list[Column]:
-            if request.given is self:
+            if request.window is self:
                 rows = request.index.tolist()
                 for output in reversed(outputs):
                     rows = list(dict.fromkeys(itertools.chain(*map(output.inputs_of, rows))))
                 if table is not None:
-                    table.read(Request.of(rows, request.context, given=self))
+                    table.read(Request.of(rows, request.context, window=self))
                 else:
-                    assert isinstance(base, Node)
                     self.found += _origins(base, source.select(np.array(rows)))
-                request = request.replace(given=None)
+                request = request.replace(window=None)
             return made.read(request)
 
         return Deferred.of(read, len(made), made) if len(made) else made

@@ -6,19 +6,21 @@ import hashlib
 import json
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
+from jaxfeed.contracts.operation import DIGESTS
 from jaxfeed.errors import StateError
-from jaxfeed.plan.stage import DIGESTS, Stage
+from jaxfeed.iteration.stream_reader import StreamPosition
+from jaxfeed.plan.node import Node
 from jaxfeed.rows.indices import INDEX_LIMIT
-from jaxfeed.streams.cursor import StreamNode
+from jaxfeed.streams.windows import parse_position
 
 FORMAT_VERSION = 1
 
 
-def save(plan: Stage, step: int, position: Any) -> dict[str, Any]:
+def save(plan: Node, step: int, position: Any) -> dict[str, Any]:
     """Returns the state after `step` items. `position` is a stream's, and otherwise unused."""
-    if not isinstance(plan, StreamNode):
+    if plan.random_access:
         return {"version": FORMAT_VERSION, "step": step, "digests": dict(plan.digests(step))}
     # As text, it survives stores that turn lists into dicts or integers into arrays.
     text = json.dumps(position or (None, 0), separators=(",", ":"))
@@ -35,7 +37,7 @@ def _check(step: int, position: Any) -> str:
     return hashlib.blake2b(f"{step}/{position}".encode(), digest_size=4).hexdigest()
 
 
-def load(plan: Stage, state: Any) -> tuple[int, Any]:
+def load(plan: Node, state: Any) -> tuple[int, Any]:
     """Returns the step and the position that `state` holds, if it was saved from this plan."""
     if not isinstance(state, Mapping):
         raise StateError(
@@ -51,7 +53,7 @@ def load(plan: Stage, state: Any) -> tuple[int, Any]:
     step = _entry(state, "step")
     if isinstance(step, bool) or not hasattr(step, "__index__") or not 0 <= step < INDEX_LIMIT:
         raise StateError(f"The state's step is {step!r}, not a count. Use another checkpoint.")
-    step, position = int(step), None
+    step, position = int(step), cast(Any, None)
     if "position" in state:
         if _entry(state, "check") != _check(step, state["position"]):
             raise StateError(
@@ -59,18 +61,19 @@ def load(plan: Stage, state: Any) -> tuple[int, Any]:
             )
         position = json.loads(state["position"])
     _compare(plan, _entry(state, "digests"), position[1] if position else step)
-    if isinstance(plan, StreamNode):
+    if not plan.random_access:
         if "position" not in state:
             raise StateError(
                 'The state has no "position", which a Stream needs. It was cut short, or was saved '
                 'before the plan gained a Stream stage, such as filter or on_error="skip".'
             )
-    elif step > plan.length:
+        return step, StreamPosition(parse_position(plan, position[0]), position[1])
+    if step > plan.length:
         raise StateError(
             f"The state's step is {step}, but the plan ends at {plan.length}. Use another "
             "checkpoint."
         )
-    return step, position
+    return step, None
 
 
 def _entry(state: Any, name: str) -> Any:
@@ -82,8 +85,8 @@ def _entry(state: Any, name: str) -> Any:
     return state[name]
 
 
-def _compare(plan: Stage, saved: Any, reach: int) -> None:
-    ours = plan.digests(reach)
+def _compare(plan: Node, saved: Any, rows_read: int) -> None:
+    ours = plan.digests(rows_read)
     pairs = {name: (_entry(saved, name), ours[name]) for name in DIGESTS}
     differing = [name for name, (a, b) in pairs.items() if a != b and None not in (a, b)]
     if not differing or (differing == ["data"] and plan.varies()):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,24 +12,34 @@ from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.execution.run import Run
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.iteration.units import WorkUnit
+from jaxfeed.plan.node import Node
 from jaxfeed.rows import columns
 from jaxfeed.streams import tables
-from jaxfeed.streams.cursor import Cursor, StreamNode, Tally, Traversal
+from jaxfeed.streams.cursor import Cursor, Position, Tally, Traversal
+from jaxfeed.streams.windows import open_cursor
+
+
+class StreamPosition(NamedTuple):
+    """The root of the tree of positions, and how far any mix has been read."""
+
+    root: Position
+    mix_rows: int
 
 
 class _Items:
-    """Its positions pair the cursor's with how far any mix has been read."""
+    """Takes a stream's items one at a time."""
 
-    def __init__(self, node: StreamNode, position: Any, run: Run, defers: bool) -> None:
-        inner, reach = position or (None, 0)
-        self.tally = Tally(reach=reach)
-        self._cursor: Cursor = node.open(Traversal(run, self.tally, defers=defers), inner)
+    def __init__(self, node: Node, position: Any, run: Run, defers: bool) -> None:
+        inner, mix_rows = position or (None, 0)
+        self.tally = Tally(mix_rows=mix_rows)
+        self._cursor: Cursor = open_cursor(node, Traversal(run, self.tally, defers=defers), inner)
 
     def next(self) -> Delivery:
         """Returns the next item as a table of one."""
         cursor, tally = self._cursor, self.tally
         item = cursor.take(1) if cursor.ready(1) else END
-        return item, (cursor.position, tally.reach), tally.drain().counts if tally.counts else None
+        counts = tally.drain().counts if tally.counts else None
+        return item, StreamPosition(cursor.position, tally.mix_rows), counts
 
     def abandon(self) -> None:
         self._cursor.close()
@@ -40,7 +50,7 @@ class _Items:
 
 
 def skip(
-    node: StreamNode, position: Any, run: Run, count: int
+    node: Node, position: Any, run: Run, count: int
 ) -> tuple[int, Any, collections.Counter[str]]:
     """Returns how many of `count` items there were, the position after them, and their counts."""
     items, counts = _Items(node, position, run, defers=True), collections.Counter[str]()
@@ -57,13 +67,13 @@ class StreamReader:
     """Hands out items that were computed with their windows.
 
     Args:
-        planned: Opens a reader that reads no row before the position. It takes over if the first
-            windows fail, since they may hold a bad row that has been skipped.
+        planned: Opens a reader that defers, and so reads no row before the position. It takes over
+            if the first windows fail, because they may hold a bad row that the user has skipped.
     """
 
     def __init__(
         self,
-        node: StreamNode,
+        node: Node,
         position: Any,
         run: Run,
         finish: Finish,
@@ -105,7 +115,7 @@ class StreamReader:
 class DeferredUnits:
     """Plans a stream's items without reading them, for a `UnitReader` to read."""
 
-    def __init__(self, node: StreamNode, position: Any, run: Run) -> None:
+    def __init__(self, node: Node, position: Any, run: Run) -> None:
         self._items = _Items(node, position, run, defers=True)
         self._ended = False
 

@@ -26,11 +26,11 @@ _TARGET_SECONDS = 0.025
 _REMOTE_TARGET_SECONDS = 0.15  # a call costs a few milliseconds of Python
 _MOST_BYTES = 16 << 20
 _MOST_ITEMS = 256
-_PACES = 4
+_UNITS_REMEMBERED = 4
 
 
 @dataclasses.dataclass
-class _Unit:
+class _UnitResult:
     """The items from one step on, up to the unit's end or its first error."""
 
     deliveries: list[Delivery] = dataclasses.field(default_factory=list)
@@ -55,7 +55,7 @@ class WorkUnit(NamedTuple):
 
 
 class IndexedUnits:
-    """Draws a node's items from `start` on."""
+    """Makes units of a node's items from `start` on."""
 
     def __init__(self, node: Node, start: int) -> None:
         self._node, self._next = node, start
@@ -67,20 +67,22 @@ class IndexedUnits:
 
 
 class UnitReader:
-    """Computes what `draw` returns when it is asked for so many items, until that is `None`."""
+    """Computes units ahead. `next_unit` takes a number of items, and gives `None` at the end."""
 
     def __init__(
         self,
-        draw: Callable[[int], WorkUnit | None],
+        next_unit: Callable[[int], WorkUnit | None],
         run: Run,
         finish: Finish,
         shares: tuple[Share, ...] | None,
     ) -> None:
-        self._draw, self._run, self._finish, self._shares = draw, run, finish, shares
+        self._next_unit, self._run, self._finish, self._shares = next_unit, run, finish, shares
         self._size = 1
         self._item_bytes = 0
-        self._paces: collections.deque[float] = collections.deque(maxlen=_PACES)  # seconds an item
-        self._prefetcher: Prefetcher[_Unit] = Prefetcher(run, self)
+        self._seconds_per_item: collections.deque[float] = collections.deque(
+            maxlen=_UNITS_REMEMBERED
+        )  # seconds an item
+        self._prefetcher: Prefetcher[_UnitResult] = Prefetcher(run, self)
         self._ready: collections.deque[Delivery] = collections.deque()
         self._error: Exception | None = None
 
@@ -104,9 +106,9 @@ class UnitReader:
     def close(self, until: float) -> None:
         self._run.close(until)
         self._ready.clear()
-        self._draw = lambda count: None  # lets go of a stream's windows
+        self._next_unit = lambda count: None  # lets go of a stream's windows
 
-    def _tune(self, unit: _Unit) -> None:
+    def _tune(self, unit: _UnitResult) -> None:
         """Sizes are powers of two and change reluctantly, so that memory blocks recur.
 
         One slow unit says little: it may have loaded a row group for many that follow.
@@ -114,9 +116,9 @@ class UnitReader:
         count, pool = len(unit.deliveries), self._run.pool
         pool.periods.items += count - 1
         self._item_bytes = unit.nbytes // count
-        self._paces.append(max(unit.seconds, 1e-9) / count)
+        self._seconds_per_item.append(max(unit.seconds, 1e-9) / count)
         target = _REMOTE_TARGET_SECONDS if pool.is_remote else _TARGET_SECONDS
-        timely = target / min(self._paces)
+        timely = target / min(self._seconds_per_item)
         most = min(_MOST_BYTES / max(self._item_bytes, 1), _MOST_ITEMS)
         if timely < self._size / 4 or timely >= self._size * 2 or most < self._size:
             self._size = 1 << (int(max(min(timely, most), 1)).bit_length() - 1)
@@ -124,21 +126,23 @@ class UnitReader:
     def expected_bytes(self) -> int:
         return self._item_bytes * self._size
 
-    def next_job(self) -> Callable[[], _Unit] | None:
-        draw = self._draw(self._size)
-        return draw and functools.partial(self._timed, draw)
+    def next_job(self) -> Callable[[], _UnitResult] | None:
+        work = self._next_unit(self._size)
+        return work and functools.partial(self._timed, work)
 
-    def _timed(self, draw: WorkUnit) -> _Unit:
+    def _timed(self, work: WorkUnit) -> _UnitResult:
         began = time.perf_counter()
-        unit = self._compute(draw, draw.items.start, draw.items.stop) if draw.items else _Unit()
+        unit = (
+            self._compute(work, work.items.start, work.items.stop) if work.items else _UnitResult()
+        )
         unit.seconds = time.perf_counter() - began
-        if unit.error is None and isinstance(draw.end, Exception):
-            unit.error = draw.end
-        elif unit.error is None and isinstance(draw.end, tuple):
-            unit.deliveries.append(draw.end)
+        if unit.error is None and isinstance(work.end, Exception):
+            unit.error = work.end
+        elif unit.error is None and isinstance(work.end, tuple):
+            unit.deliveries.append(work.end)
         return unit
 
-    def _compute(self, draw: WorkUnit, start: int, stop: int) -> _Unit:
+    def _compute(self, work: WorkUnit, start: int, stop: int) -> _UnitResult:
         allocated = 0
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -151,17 +155,17 @@ class UnitReader:
             np.arange(start, stop), self._run.context, allocate=allocate, shares=self._shares
         )
         try:
-            found = draw.read(request)
+            found = work.read(request)
         except WorkerError as error:
-            return _Unit(error=error)
+            return _UnitResult(error=error)
         except Exception as error:
-            return self._salvage(draw, start, stop, error, request.report.failed_step)
-        unit = _Unit(nbytes=max(columns.nbytes(found), allocated))
+            return self._items_before_failure(work, start, stop, error, request.report.failed_step)
+        unit = _UnitResult(nbytes=max(columns.nbytes(found), allocated))
         counts = request.report.by_step()
         items: Any = zip(*map(columns.leaves, found), strict=True)
         try:
             for step, leaves in enumerate(items, start):
-                position, before = draw.notes[step] if draw.notes else (None, None)
+                position, before = work.notes[step] if work.notes else (None, None)
                 counted = counts.get(step)
                 counted = before + counted if before and counted else before or counted
                 unit.deliveries.append((self._finish(leaves), position, counted))
@@ -169,21 +173,23 @@ class UnitReader:
             unit.error = error
         return unit
 
-    def _salvage(
-        self, draw: WorkUnit, start: int, stop: int, error: Exception, failed: int | None
-    ) -> _Unit:
+    def _items_before_failure(
+        self, work: WorkUnit, start: int, stop: int, error: Exception, failed: int | None
+    ) -> _UnitResult:
         """Returns the items before the failure, so that unit sizes never show in the output."""
         self._run.context.check_open()
         if failed is not None or stop - start == 1:
-            unit = self._compute(draw, start, failed) if failed and failed > start else _Unit()
+            unit = (
+                self._compute(work, start, failed) if failed and failed > start else _UnitResult()
+            )
             unit.error = unit.error or error
             return unit
         middle = (start + stop) // 2
-        unit = self._compute(draw, start, middle)
+        unit = self._compute(work, start, middle)
         if unit.error is None:
-            rest = self._compute(draw, middle, stop)
+            rest = self._compute(work, middle, stop)
             if rest.error is None:  # it did not recur, and is still not to be swallowed
-                return _Unit(error=error)
+                return _UnitResult(error=error)
             unit.deliveries += rest.deliveries
             unit.error = rest.error
         return unit

@@ -1,1 +1,1 @@
-"""Plan nodes: immutable, random-access descriptions of which rows come in which order."""
+"""The nodes that a plan is a tree of, and how they answer a request for rows in any order."""

@@ -1,4 +1,4 @@
-"""`lengths_from=`: a map's promise that its results' lengths can be told from its input."""
+"""`lengths_from=`: the input fields that declare how long a map's results will be."""
 
 from __future__ import annotations
 
@@ -14,16 +14,19 @@ from jaxfeed.rows.spec import Array, Field, Schema
 
 
 def resolve(
-    given: Any, rows: Schema, results: Schema, agrees: Callable[[int, int], bool]
+    lengths_from: Any, rows: Schema, results: Schema, agrees: Callable[[int, int], bool]
 ) -> dict[int, int]:
-    """Returns, for each result column whose lengths are promised, the input column that tells them.
+    """Returns, for each result column whose lengths are declared, the input column that holds them.
 
-    One name for all results covers those that `agrees` with it in the first rows, so that an
-    embedding may stand beside a sequence.
+    A single name applies to the results whose lengths match it in the first rows, as `agrees` says.
+    So a fixed-size embedding may stand beside a sequence.
     """
     free = [n for n, f in enumerate(results.fields) if f.spec.shape and f.spec.shape[0] is None]
-    if isinstance(given, Mapping):
-        found = {results.find(k, "lengths_from"): _teller(rows, v) for k, v in given.items()}
+    if isinstance(lengths_from, Mapping):
+        found = {
+            results.find(k, "lengths_from"): _length_column(rows, v)
+            for k, v in lengths_from.items()
+        }
         for number in found:
             if not (field := results.fields[number]).spec.shape:
                 raise SpecError(
@@ -31,12 +34,12 @@ def resolve(
                     "length. Leave it out."
                 )
         return found
-    teller = _teller(rows, given)
-    chosen = [number for number in free if agrees(number, teller)] if len(free) > 1 else free
-    return dict.fromkeys(chosen or free, teller)
+    length_column = _length_column(rows, lengths_from)
+    chosen = [number for number in free if agrees(number, length_column)] if len(free) > 1 else free
+    return dict.fromkeys(chosen or free, length_column)
 
 
-def _teller(rows: Schema, name: Any) -> int:
+def _length_column(rows: Schema, name: Any) -> int:
     number = rows.find(name, "lengths_from")
     field = rows.fields[number]
     if not field.spec.shape and (field.spec.shape is None or field.spec.storage.kind not in "iu"):
@@ -47,17 +50,17 @@ def _teller(rows: Schema, name: Any) -> int:
     return number
 
 
-def told(field: Field, column: Column) -> Array:
+def read_from(field: Field, column: Column) -> Array:
     """Returns the lengths that an input column declared_lengths."""
     return columns.lengths(column) if field.spec.shape else np.array(column, np.int64)
 
 
 def first_broken(
-    promised: Mapping[int, Array], found: Sequence[Column], results: Schema
+    declared: Mapping[int, Array], found: Sequence[Column], results: Schema
 ) -> tuple[int, SpecError] | None:
-    """Returns the first row whose result has another length than was promised, and its error."""
+    """Returns the first row whose result has another length than was declared, and its error."""
     broken = []
-    for number, sizes in promised.items():
+    for number, sizes in declared.items():
         real = columns.lengths(found[number])
         for row in np.flatnonzero(real != sizes)[:1].tolist():
             message = (

@@ -2,36 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout, RowError
 from jaxfeed.algorithms.share import WHOLE, Share
+from jaxfeed.contracts.column_source import SCATTERED
 from jaxfeed.plan import measuring
-from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import SCATTERED, Request
-from jaxfeed.plan.stage import Stage
+from jaxfeed.plan.node import Node, blaming
+from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups
 from jaxfeed.rows.spec import Array
 
 
-@contextlib.contextmanager
-def blaming(rows: Node, request: Request, what: str) -> Iterator[None]:
-    """Raises the error inside a `RowError`, with a note that names the row."""
-    try:
-        yield
-    except RowError as wrapper:
-        rows.blame(wrapper.error, request, wrapper.row, what)
-        raise wrapper.error from None
-
-
-def formed(
+def build_batches(
     builder: BatchBuilder,
     rows: Node,
     request: Request,
@@ -47,15 +36,8 @@ def formed(
     return batches
 
 
-def can_share(builder: BatchBuilder, rows: Stage) -> bool:
-    """Whether a share of a batch can be formed without reading the other rows."""
-    if rows.batch_axes:
-        return rows.can_share
-    return measuring.has_shapes(builder, rows, builder.sized_by_batch)
-
-
 @dataclasses.dataclass(frozen=True)
-class Planned:
+class UnreadBatches:
     """Batches whose rows have not been read.
 
     Attributes:
@@ -166,4 +148,6 @@ class Planned:
         own = tuple(inner[number] for number in range(len(self.builder.rules)))
         request = self._request().replace(shares=own if set(own) != {WHOLE} else None)
         builder = self.builder.for_shares(own, self.rows.batch_axes - 1)
-        return formed(builder, self.rows, request, self.rows.read(request), self.layout, self.what)
+        return build_batches(
+            builder, self.rows, request, self.rows.read(request), self.layout, self.what
+        )

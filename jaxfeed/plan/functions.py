@@ -12,10 +12,12 @@ import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.algorithms import randomness
+from jaxfeed.contracts.block_op import ItemShapes
+from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.plan import code
-from jaxfeed.rows import collate, columns, leaves, tree
+from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
-from jaxfeed.rows.spec import Array, Field, Schema, Spec
+from jaxfeed.rows.spec import Array, Schema
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,8 +62,8 @@ class Function:
         place = f"{os.path.basename(written.co_filename)}:{written.co_firstlineno}"
         return f"{self.operation}(lambda at {place})"
 
-    def facts(self) -> dict[str, Any]:
-        return {"structure": self.operation, "versions": self.version, "seeds": self.seed}
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(structure=self.operation, versions=self.version, seeds=self.seed)
 
     def cache_key(self) -> Any:
         return code.identity(self.call) if self.version is None else None
@@ -74,18 +76,6 @@ class Function:
         base = randomness.key("random_map", self.seed, stage)
         generator_of = randomness.generators(base, epochs, index)
         return lambda row: call(rows[row], generator_of(row))
-
-
-def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
-    """Returns columns as the rows that users see."""
-    if schema.structure.kind is None:
-        return columns.leaves(found[0])
-    return list(map(schema.structure.build, zip(*map(columns.leaves, found), strict=True)))
-
-
-def columns_tree(schema: Schema, found: list[Column]) -> Any:
-    """Returns columns as the tree that users see."""
-    return schema.structure.build(list(map(columns.presented, found, schema.fields)))
 
 
 def owners(inputs: list[Column]) -> set[int]:
@@ -119,41 +109,6 @@ def _references(values: list[Any], number: int) -> int:
 _SOLE_REFERENCE = _references([np.empty(0)], 0)
 
 
-def infer_from_columns(result: Any) -> Schema:
-    """Returns the schema of the rows in what a batched function returned."""
-    structure, values = tree.flatten(result)
-    fields = []
-    for path, value in zip(structure.paths(), values, strict=True):
-        _, spec = leaves.to_column(value, "result" + path)
-        free = None if spec.shape is None else [None] * len(spec.shape)
-        fields.append(Field(path, Spec(free, spec.dtype), guessed=spec.is_fixed))
-    return Schema.of(structure.build(fields))
-
-
-def checked_columns(schema: Schema, values: list[Any], noun: str) -> list[Column]:
-    """Returns the leaves of a user's tree of columns as columns, if they fit the schema."""
-    found = []
-    for field, value in zip(schema.fields, values, strict=True):
-        name, hint = noun + field.path, collate.hint(field)
-        column: Column
-        if type(value) is np.ndarray and value.dtype is field.spec.dtype and value.ndim:
-            column = value
-        elif isinstance(value, list):
-            rows = [leaves.conform(row, field.spec, name, hint) for row in value]
-            column = columns.from_rows(rows) if rows else rows
-        else:
-            column, spec = leaves.to_column(value, name)
-            if spec.dtype != field.spec.dtype and (len(column) or not field.spec.is_text):
-                raise leaves.wrong_dtype(name, spec.dtype, field.spec, hint)
-            if isinstance(column, np.ndarray) and column.dtype != field.spec.storage:
-                column = column.astype(field.spec.storage)
-        if (row := columns.first_misfit(column, field.spec)) is not None:
-            shape = columns.row_shape(column, row)
-            raise leaves.wrong_shape(f"A row of {name}", shape, field.spec, hint)
-        found.append(column)
-    return found
-
-
 def differing_fields(schema: Schema, one: list[Column], other: list[Column]) -> Iterator[str]:
     """Yields the path of each field whose rows differ by more than rounding."""
     for field, ours, theirs in zip(schema.fields, one, other, strict=True):
@@ -170,3 +125,10 @@ def _close(one: Array, other: Array) -> bool:
     one, other = one.astype(np.complex128), other.astype(np.complex128)
     scale = np.abs(one[np.isfinite(one)]).max(initial=0)
     return bool(np.allclose(one, other, rtol=0, atol=scale / 100 + 1e-12, equal_nan=True))
+
+
+def static_shapes(combinations: list[ItemShapes]) -> list[ItemShapes]:
+    """Returns the combinations of shapes that have no free axis."""
+    return [
+        shapes for shapes in combinations if all(s is not None and None not in s for s in shapes)
+    ]

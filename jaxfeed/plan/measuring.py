@@ -7,19 +7,19 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jaxfeed.algorithms.batching import BatchBuilder
+from jaxfeed.contracts.block_op import Input
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.spec import Array
 
 
-def declared_length(rows: Stage, column: int) -> int | None:
+def declared_length(rows: Input, column: int) -> int | None:
     """Returns the length that a field's spec gives it. A scalar counts as one entry."""
     shape = rows.schema.fields[column].spec.shape
     return None if shape is None else shape[0] if shape else 1
 
 
-def has_lengths(rows: Stage, numbers: Iterable[int]) -> bool:
+def has_lengths(rows: Input, numbers: Iterable[int]) -> bool:
     return all(declared_length(rows, n) is not None or rows.knows_lengths(n) for n in numbers)
 
 
@@ -34,7 +34,7 @@ def lengths(rows: Node, request: Request, numbers: Sequence[int]) -> list[Array]
     ]
 
 
-def has_shapes(builder: BatchBuilder, rows: Stage, numbers: Sequence[int]) -> bool:
+def has_shapes(builder: BatchBuilder, rows: Input, numbers: Sequence[int]) -> bool:
     """Whether the lengths of the numbered fields are known, and tell their whole shapes."""
     return has_lengths(rows, numbers) and all(None not in builder.trailing(n) for n in numbers)
 
@@ -49,3 +49,10 @@ def shapes(
         measured[number] = found = np.empty((len(sizes), 1 + len(rest)), np.int64)
         found[:, 0], found[:, 1:] = sizes, rest
     return measured
+
+
+def can_share(builder: BatchBuilder, rows: Input) -> bool:
+    """Whether one host's share of a batch can be built without reading the other rows."""
+    if rows.batch_axes:
+        return rows.can_share
+    return has_shapes(builder, rows, builder.sized_by_batch)

@@ -1,46 +1,186 @@
-"""The base classes of random-access plan nodes."""
+"""The node: one step of a plan. Sources and operations implement `contracts`, not this class."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import itertools
+import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from jaxfeed.algorithms.batching import RowError
 from jaxfeed.context import Context
+from jaxfeed.contracts.block_op import ItemShapes
+from jaxfeed.contracts.operation import UNKNOWN, Fingerprint
+from jaxfeed.errors import NoRowsError
 from jaxfeed.lazy import lazy
 from jaxfeed.metering import spans
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.stage import ItemShapes, NoRowsError, Stage
-from jaxfeed.rows import columns
+from jaxfeed.rows import columns, probing, user_columns
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.lookup import Lookup
-from jaxfeed.rows.spec import Array, Shape, loosened
+from jaxfeed.rows.probing import MOST_PROBES
+from jaxfeed.rows.spec import Array, Schema, loosened
 
 T = TypeVar("T")
-
-_MOST_PROBES = 1024
-_MOST_FAILED_PROBES = 32
+Digests: TypeAlias = dict[str, str | None]
 
 
 class Route(NamedTuple):
-    """The part of a request that goes to one parent, and which of the asked rows it answers."""
+    """The part of a request that goes to one parent, and which of the requested rows it answers."""
 
     parent: Node
     request: Request
     rows: Array | None = None
 
 
-class Node(Stage):
-    """A sequence whose items can be read in any order. An item is a row, or a whole batch."""
+class Node:
+    """A sequence of items, each a row or a whole batch. Subclasses are frozen dataclasses.
+
+    Attributes:
+        name: For messages, statistics, digests and the wire.
+        random_access: Whether `read` works. If not, the node is a `StreamNode`.
+        is_portable: It can be sent to worker processes even if its input is live.
+    """
+
+    name: ClassVar[str]
+    random_access = True
+    is_portable: ClassVar[bool] = False
 
     @property
     def parents(self) -> Sequence[Node]:
         return ()
+
+    @lazy
+    def label(self) -> str:
+        """What statistics call the node. Nodes with one label are counted together."""
+        return str(getattr(getattr(self, "function", None), "label", self.name))
+
+    # What the items are like. Unless a node overrides these, they follow from its parents.
+
+    @lazy
+    def length(self) -> Any:
+        """The number of items, `ENDLESS`, or for a stream `None` if it is unknown."""
+        return self.parents[0].length
+
+    @lazy
+    def schema(self) -> Schema:
+        """The fields of an item. Finding them may compute the first items."""
+        return self.parents[0].schema
+
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        """Returns each combination of field shapes that items `start` to `stop` may have."""
+        return [tuple(field.spec.shape for field in self.schema.fields)]
+
+    def knows_lengths(self, column: int) -> bool:
+        """Whether a request for a field's lengths is answered without reading or computing it."""
+        return bool(self.parents) and all(parent.knows_lengths(column) for parent in self.parents)
+
+    @property
+    def can_share(self) -> bool:
+        """Whether the items are batches of which one host's rows can be computed alone."""
+        return False
+
+    @lazy
+    def batch_axes(self) -> int:
+        """0 if the items are rows, 1 if they are batches, 2 if they are stacks of batches."""
+        return max((parent.batch_axes for parent in self.parents), default=0)
+
+    @lazy
+    def random_stages(self) -> int:
+        """The most random functions on any path from a source to here. It seeds the next."""
+        return max((parent.random_stages for parent in self.parents), default=0)
+
+    @lazy
+    def is_live(self) -> bool:
+        """Whether some input cannot be read twice."""
+        return any(parent.is_live for parent in self.parents)
+
+    @lazy
+    def may_block(self) -> bool:
+        """Whether the rows come from other threads, which may not have started yet."""
+        return any(parent.may_block for parent in self.parents)
+
+    @property
+    def schema_must_wait(self) -> bool:
+        """Whether learning the schema or the shapes means waiting for other threads."""
+        return any(parent.schema_must_wait for parent in self.parents)
+
+    @lazy
+    def runs_users_code(self) -> bool:
+        return bool(getattr(self, "function", None)) or any(p.runs_users_code for p in self.parents)
+
+    @lazy
+    def has_mix(self) -> bool:
+        return any(parent.has_mix for parent in self.parents)
+
+    @lazy
+    def cycle(self) -> int:
+        """For a random-access node, about how many items it takes to come to every source row."""
+        if self.length != ENDLESS:
+            return int(self.length)
+        return sum(parent.cycle for parent in self.parents)
+
+    def left_out(self) -> collections.Counter[str]:
+        """Counts what never reaches any item, and so cannot be counted as items are read."""
+        return sum((parent.left_out() for parent in self.parents), collections.Counter())
+
+    def check(self) -> None:
+        """Raises now whatever is wrong with the schema, which is otherwise found on first use."""
+        if not self.schema_must_wait:
+            with contextlib.suppress(NoRowsError):
+                _ = self.schema
+
+    def prepare_for_workers(self) -> None:
+        """Caches all that is learned from the first rows, before the node is pickled."""
+        _ = self.schema
+
+    # What identifies the items in saved state and in caches.
+
+    def fingerprint(self, rows_read: int) -> Fingerprint:
+        """Returns this node's own part of what decides its first `rows_read` items."""
+        return Fingerprint()
+
+    def cache_key(self) -> Any:
+        """Returns, as a JSON value, what else changes the values. Only `cache` looks at it."""
+        return None
+
+    def parent_rows_read(self, rows_read: int) -> Sequence[int]:
+        """Bounds how many items of each parent the first `rows_read` items depend on."""
+        return [rows_read] * len(self.parents)
+
+    def varies(self) -> bool:
+        """Whether some source gives other values when it is read again. It is slow to find out."""
+        return any(parent.varies() for parent in self.parents)
+
+    @lazy
+    def has_schedule(self) -> bool:
+        """Whether the digests depend on how far the plan has been read."""
+        return any(parent.has_schedule for parent in self.parents)
+
+    def digests(self, rows_read: int) -> Digests:
+        """Identifies the first `rows_read` items. A stream passes how far any mix has been read."""
+        return self._digests(rows_read) if self.has_schedule else self._constant_digests
+
+    @lazy
+    def _constant_digests(self) -> Digests:
+        return self._digests(ENDLESS)
+
+    def _digests(self, rows_read: int) -> Digests:
+        own = self.fingerprint(rows_read)
+        own = own._replace(structure=[self.name, own.structure])
+        bounds = (type(self) if self.random_access else Node).parent_rows_read(self, rows_read)
+        inherited = [p.digests(bound) for p, bound in zip(self.parents, bounds, strict=True)]
+        return {n: _digest(part, [d[n] for d in inherited]) for n, part in own._asdict().items()}
+
+    # Reading in any order.
 
     def read(self, request: Request) -> list[Column]:
         """Returns the requested items, of which there is at least one, as columns.
@@ -64,10 +204,11 @@ class Node(Stage):
         raise NotImplementedError
 
     def compute(self, request: Request) -> list[Column]:
-        """Reads, wherever the run computes."""
+        """Reads in a worker process if the run has any, and otherwise here."""
         return request.context.call(lambda: self.describe(request), self.read, request)
 
     def describe(self, request: Request) -> str:
+        """Names the requested items, for messages."""
         first = self.origin(request.select(slice(1)))
         return first + f", and the {len(request) - 1} after it" * (len(request) > 1)
 
@@ -99,36 +240,22 @@ class Node(Stage):
         with contextlib.suppress(NoRowsError):
             items = itertools.islice(self.probes(self.read, self.name), count)
             shapes = ([columns.row_shape(column, 0) for column in item] for item in items)
-            return [_common_shape(leaf) for leaf in zip(*shapes, strict=True)]
+            return [functools.reduce(loosened, leaf) for leaf in zip(*shapes, strict=True)]
         return None
 
     def probes(self, compute: Callable[[Request], T], what: str) -> Iterator[T]:
-        """Yields `compute` of the first items, one at a time, to learn what the items are like.
-
-        Items that fail are passed over, so that their errors arrive when they are due.
-        """
-        failures: list[Exception] = []
-        found = False
+        """Yields `compute` of a request for each of the first items. `what` names it in errors."""
         with contextlib.closing(Context()) as context:
-            requests = self.first_items(context, _MOST_PROBES, 1)
-            while len(failures) < _MOST_FAILED_PROBES:
-                try:
-                    if (request := next(requests, None)) is None:
-                        break
-                    value = compute(request)
-                except Exception as error:
-                    failures.append(error)
-                else:
-                    found = True
-                    yield value
-        if not found:
-            if failures:
-                failures[0].add_note(
-                    f"jaxfeed: none of the first rows could be read to find the spec of {what}. If "
-                    "later ones can, pass spec=."
-                )
-                raise failures[0]
-            raise NoRowsError(f"{what} has no rows to take a spec from. Pass spec=.")
+            yield from probing.probe(self.first_items(context, MOST_PROBES, 1), compute, what)
+
+    def probe_rows(self, function: Callable[[Any], T], what: str) -> Iterator[T]:
+        """Yields the results of `function` on the first rows."""
+
+        def compute(request: Request) -> T:
+            (row,) = user_columns.rows_of(self.schema, self.read(request))
+            return each_row(self, request, what, lambda _: function(row))[0]
+
+        return self.probes(compute, what)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -162,36 +289,32 @@ class Unary(Node):
         return self.parent.item_shapes(start, stop)
 
 
-def _common_shape(shapes: Sequence[Shape | None]) -> Shape | None:
-    return functools.reduce(loosened, shapes)
-
-
-class _Readable(Protocol):
-    def read(self, request: Request, /) -> list[Column]: ...
-
-
-def read_routes(
-    routes: Sequence[tuple[_Readable, Request, Array | None]], request: Request
-) -> list[Column]:
-    """Answers a request whose rows are shared out among several sources, as `Route`s say."""
-    if len(routes) == 1:
-        source, own, _ = routes[0]
-        return source.read(own)
-    scratch = request.context.scratch
-    answers = [source.read(own.replace(allocate=scratch)) for source, own, _ in routes]
-    places = [rows for _, _, rows in routes if rows is not None]
-    return [
-        columns.scatter(parts, places, request.allocate) for parts in zip(*answers, strict=True)
-    ]
-
-
-def each_row(node: Node, request: Request, what: str, visit: Callable[[int], object]) -> None:
+def each_row(node: Node, request: Request, what: str, visit: Callable[[int], T]) -> list[T]:
     """Calls `visit`, which runs a user's code, with the number of each requested row."""
-    check_open = request.context.check_open
+    check_open, results = request.context.check_open, []
     for row in range(len(request)):
         check_open()
         try:
-            visit(row)
+            results.append(visit(row))
         except Exception as error:
             node.blame(error, request, row, what)
             raise
+    return results
+
+
+@contextlib.contextmanager
+def blaming(rows: Node, request: Request, what: str) -> Iterator[None]:
+    """Raises the error inside a `RowError`, with a note that names the row."""
+    try:
+        yield
+    except RowError as wrapper:
+        rows.blame(wrapper.error, request, wrapper.row, what)
+        raise wrapper.error from None
+
+
+def _digest(part: Any, inherited: list[str | None]) -> str | None:
+    if part is UNKNOWN or None in inherited:
+        return None
+    if part is None and len(inherited) == 1:
+        return inherited[0]  # so a new node changes only the digests that it has a part in
+    return hashlib.blake2b(json.dumps([part, inherited]).encode(), digest_size=8).hexdigest()

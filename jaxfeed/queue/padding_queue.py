@@ -14,10 +14,9 @@ from jaxfeed.algorithms.options import Padding
 from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.errors import ExhaustedError, SpecError
-from jaxfeed.plan import functions
 from jaxfeed.queue import source
 from jaxfeed.queue.buffer import Buffer
-from jaxfeed.rows import collate, columns, leaves
+from jaxfeed.rows import collate, columns, leaves, user_columns
 from jaxfeed.rows.spec import Array, Schema
 
 T = TypeVar("T")
@@ -79,7 +78,7 @@ class PaddingQueue:
         of the first rows were stored.
         """
         values = collate.flatten_row(self._schema, rows)
-        found = functions.checked_columns(self._schema, values, "rows")
+        found = user_columns.checked_columns(self._schema, values, "rows")
         for (_, name), column in zip(self._named, found, strict=True):
             if len(column) != len(found[0]):
                 raise SpecError(

@@ -8,15 +8,16 @@ from typing import Any
 from jaxfeed.algorithms.batching import BatchBuilder, RowError
 from jaxfeed.context import Context
 from jaxfeed.errors import ExhaustedError
-from jaxfeed.plan.stage import ItemShapes
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.node import Unary
 from jaxfeed.queue.buffer import Buffer
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
-from jaxfeed.streams import sequence
-from jaxfeed.streams.cursor import Cursor, Traversal
+from jaxfeed.streams.cursor import Cursor, StreamNode, Traversal
 from jaxfeed.streams.live import Live
 from jaxfeed.streams.tables import Items, Table
+from jaxfeed.streams.windows import open_cursor
 
 
 def as_columns(rows: list[Any]) -> list[Column]:
@@ -34,7 +35,8 @@ class Rows(Live):
 
     may_block = True
 
-    def find_schema(self) -> Schema:
+    @lazy
+    def schema(self) -> Schema:
         return self.described
 
     def connect(self) -> Rows:
@@ -58,17 +60,18 @@ class Rows(Live):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ThenError(sequence.Unary):
+class ThenError(StreamNode, Unary):
     """Raises the error that the queue was closed with, after the last batch however short."""
 
     name = "drain"
     buffer: Buffer
 
-    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
-        return self.parent.item_shapes(start, stop)
+    @property
+    def can_share(self) -> bool:
+        return self.parent.can_share
 
     def open(self, within: Traversal, position: Any) -> Cursor:
-        return _ThenErrorCursor(self.parent.open(within, None), self.buffer)
+        return _ThenErrorCursor(open_cursor(self.parent, within, None), self.buffer)
 
 
 class _ThenErrorCursor(Cursor):

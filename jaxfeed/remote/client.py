@@ -15,19 +15,18 @@ from jaxfeed.errors import ClosedError, SpecError
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
-from jaxfeed.plan import functions
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
-from jaxfeed.plan.stage import Stage
 from jaxfeed.remote import finding, security, sources
 from jaxfeed.remote.cluster import Cluster
 from jaxfeed.remote.finding import Addresses, Replicas
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.transport import Call, Connection, Settings
+from jaxfeed.rows import user_columns
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Tally, Traversal
-from jaxfeed.streams.stage import WindowStage
+from jaxfeed.streams.window_node import WindowNode
 from jaxfeed.streams.windows import FREE_WINDOW
 
 T = TypeVar("T")
@@ -95,7 +94,7 @@ class WorkerClient:
         self._changed = threading.Condition()
         self._calls: set[Call[Any]] = set()
         self._is_cancelled = False
-        self._parts: list[Stage] | None = None
+        self._parts: list[Node] | None = None
 
     def describe(self) -> dict[str, Any]:
         """Returns the plan's `kind`, `cardinality`, `spec`, `digests`, `identity` and `parts`."""
@@ -107,7 +106,7 @@ class WorkerClient:
             "spec": plan.schema.spec_tree(),
             "digests": plan.digests(ENDLESS),
             "identity": told.identity,
-            "parts": ["items" if isinstance(part, Node) else "windows" for part in self._parts],
+            "parts": ["items" if part.random_access else "windows" for part in self._parts],
         }
 
     def fetch(
@@ -120,17 +119,17 @@ class WorkerClient:
         if self._parts is None:
             self.describe()
         stage = (self._parts or [])[part]
-        if isinstance(stage, Node) and index is not None and window is None:
+        if stage.random_access and index is not None and window is None:
             request = Request.of(list(index))
             found = stage.read(request) if len(request) else []
-        elif isinstance(stage, WindowStage) and window is not None and index is None:
+        elif isinstance(stage, WindowNode) and window is not None and index is None:
             found = _window(stage, arguments.integer("window", window, 0))
         else:
-            wanted = "a list of indices" if isinstance(stage, Node) else "window=NUMBER"
+            wanted = "a list of indices" if stage.random_access else "window=NUMBER"
             raise SpecError(
                 f"This part of the worker's plan is fetched by {wanted}. Pass that alone."
             )
-        return functions.rows_of(stage.schema, found) if found else []
+        return user_columns.rows_of(stage.schema, found) if found else []
 
     def cancel(self) -> None:
         """Makes every call, now or later, raise `ClosedError`, and closes the connection."""
@@ -172,7 +171,7 @@ class WorkerClient:
         return call.value  # type: ignore[return-value]
 
 
-def _window(stage: WindowStage, number: int) -> list[Any]:
+def _window(stage: WindowNode, number: int) -> list[Any]:
     size = stage.chain.size or FREE_WINDOW
     if not (rows := range(number * size, min((number + 1) * size, stage.chain.base.length))):
         return []

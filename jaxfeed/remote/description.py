@@ -1,7 +1,7 @@
 """Splits a plan into the parts that a worker computes and the stages that a client runs on them.
 
 A part is a random-access node, or a chain of windows on one. What comes after the parts only cuts,
-joins and shapes rows, so it can be told as data: the name of a stage, and its arguments.
+joins and shapes rows, so it can be told as data: the name of a node, and its arguments.
 """
 
 from __future__ import annotations
@@ -10,85 +10,105 @@ import bisect
 import collections
 import contextlib
 import dataclasses
+import inspect
 import math
+import typing
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from jaxfeed.algorithms import mixing
-from jaxfeed.algorithms.buckets import Buckets
-from jaxfeed.algorithms.options import Padding
-from jaxfeed.errors import SpecError
+from jaxfeed.contracts.block_op import BlockOp, ItemShapes
+from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan.batch import Grouping
-from jaxfeed.plan.node import Node
-from jaxfeed.plan.stage import Digests, ItemShapes, NoRowsError, Stage
+from jaxfeed.plan.node import Digests, Node
 from jaxfeed.rows import tree
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Field, Schema, Spec, dtype_name
 from jaxfeed.sources import cache
-from jaxfeed.streams import joins, sequence, shapes, transforms
-from jaxfeed.streams.stage import WindowStage
+from jaxfeed.streams.block_node import BlockNode
+from jaxfeed.streams.cursor import HybridNode
+from jaxfeed.streams.shard_node import ShardNode
+from jaxfeed.streams.window_node import WindowNode
 
-# These names, and the names of these classes' fields, are part of the wire format.
-_CLASSES: dict[str, Any] = {
-    "batch": shapes.Batch,
-    "bucket": shapes.Bucket,
-    "buckets": Buckets,
-    "concatenate": sequence.Concatenate,
-    "drop overlong": shapes.DropOverlong,
-    "grouping": Grouping,
-    "interleave": joins.Interleave,
-    "mix": joins.Mix,
-    "pack": shapes.Pack,
-    "padding": Padding,
-    "repeat": sequence.Repeat,
-    "schedule": mixing.Schedule,
-    "shuffle": transforms.Shuffle,
-    "slice": sequence.Slice,
-    "zip": joins.Zip,
-}
-_NAMES = {kind: name for name, kind in _CLASSES.items()}
+# Operations and their options travel under their own names, apart from these, which were renamed
+# after version 1 of the wire format.
+_WIRE_NAMES = {"shuffle windows": "shuffle", "batch_sizes": "heights"}
 
 
-def split(plan: Stage) -> tuple[list[Stage], Any]:
+def _wire_name(kind: type) -> str:
+    name = getattr(kind, "name", kind.__name__.lower())
+    return _WIRE_NAMES.get(name, name)
+
+
+def _classes() -> dict[str, Any]:
+    """Finds, by name, the operations that can be built from data, and their options' classes."""
+    found: dict[str, Any] = {}
+    waiting: list[Any] = [BlockOp, HybridNode]
+    while waiting:
+        kind = waiting.pop()
+        waiting += kind.__subclasses__()
+        if dataclasses.is_dataclass(kind) and not inspect.isabstract(kind):
+            found.setdefault(_wire_name(cast(type, kind)), kind)
+            hints = typing.get_type_hints(kind).values()
+            options = (option for hint in hints for option in (hint, *typing.get_args(hint)))
+            waiting += [
+                o for o in options if dataclasses.is_dataclass(o) and o not in found.values()
+            ]
+    return found
+
+
+def _sent_fields(value: Any) -> dict[str, Any]:
+    """Leaves out keyword-only fields at their defaults, which older clients do not know."""
+    fields = [(field, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    sent = {
+        f.name: v for f, v in fields if f.name != "input" and not (f.kw_only and v == f.default)
+    }
+    return {_WIRE_NAMES.get(name, name): option for name, option in sent.items()}
+
+
+def split(plan: Node) -> tuple[list[Node], Any]:
     """Returns the parts, and the whole as a JSON value that refers to them by number."""
     if plan.is_live:
         raise SpecError(
             "A worker cannot serve a live input, whose rows exist only once. cache(path) it first, "
             "or build the plan from a Dataset."
         )
-    parts: dict[Stage, int] = {}
+    parts: dict[Node, int] = {}
 
     def encoded(value: Any) -> Any:
-        if isinstance(value, Node) or (
-            isinstance(value, WindowStage) and isinstance(value.chain.base, Node)
+        if (
+            isinstance(value, Node)
+            and (value.chain.base if isinstance(value, WindowNode) else value).random_access
         ):
             return {"part": parts.setdefault(value, len(parts))}
-        if type(value) in _NAMES:
-            fields = {
-                f.metadata.get("wire_name", f.name): encoded(getattr(value, f.name))
-                for f in dataclasses.fields(value)
-            }
-            return {"class": _NAMES[type(value)], "fields": fields}
-        if isinstance(value, WindowStage):
+        if isinstance(value, BlockNode) and not value.calls_function:
+            return described(value.op, parent=value.parent)
+        if isinstance(value, ShardNode):
+            raise SpecError(f"A worker cannot serve {value.name} in order. Give it a Dataset.")
+        if isinstance(value, WindowNode):
             what = getattr(value, "function", value.name)
             raise SpecError(
                 f"A worker cannot serve {what} after {_last_cursor(value)}: from there on, stages "
                 "run in the trainer, and no code is sent to it. Move the function before that "
                 "step, or apply it to what connect() returns."
             )
+        if dataclasses.is_dataclass(value) and not isinstance(value, tree.Structure):
+            return described(value)
         return _encoded_value(value, encoded)
+
+    def described(value: Any, **inputs: Node) -> Any:
+        fields = {name: encoded(option) for name, option in (inputs | _sent_fields(value)).items()}
+        return {"class": _wire_name(type(value)), "fields": fields}
 
     whole = encoded(plan)
     return list(parts), whole
 
 
-def _last_cursor(stage: WindowStage) -> str:
-    chain = stage.chain
+def _last_cursor(node: WindowNode) -> str:
+    chain = node.chain
     first: Any = chain.stages[0]
-    cause = first if isinstance(chain.base, WindowStage) else chain.base
+    cause = first if isinstance(chain.base, WindowNode) else chain.base
     return f"the {cause.name} of a Stream"
 
 
@@ -112,12 +132,16 @@ def _encoded_value(value: Any, inner: Callable[[Any], Any]) -> Any:
     )
 
 
-def joined(value: Any, parts: list[Stage]) -> Any:
+def joined(value: Any, parts: list[Node]) -> Any:
     """Returns what `split` described, on top of stand-ins for its parts."""
     if not isinstance(value, dict):
         return value
     if "class" in value:
-        return _CLASSES[value["class"]](*(joined(v, parts) for v in value["fields"].values()))
+        kind, names = _classes()[value["class"]], {wire: n for n, wire in _WIRE_NAMES.items()}
+        fields = {names.get(name, name): joined(v, parts) for name, v in value["fields"].items()}
+        if issubclass(kind, BlockOp):
+            return BlockNode.of(kind=kind, **fields)
+        return kind(**fields)
     ((kind, inner),) = value.items()
     if kind in ("list", "tuple"):
         return (list if kind == "list" else tuple)(joined(entry, parts) for entry in inner)
@@ -136,35 +160,35 @@ def _count(number: Any) -> Any:
     return "endless" if number == ENDLESS else number
 
 
-def counted(told: Any) -> Any:
-    return ENDLESS if told == "endless" else told
+def parse_count(summary: Any) -> Any:
+    return ENDLESS if summary == "endless" else summary
 
 
-def _digest_steps(stage: Stage) -> list[Any]:
-    """Lists the digests with the reach from which each holds, so that saving needs no worker."""
-    steps: list[Any] = [[0, stage.digests(0)]]
-    while steps[-1][1] != stage.digests(INDEX_LIMIT - 1):
+def _digest_steps(node: Node) -> list[Any]:
+    """Lists the digests, each with the row from which it holds, so that saving needs no worker."""
+    steps: list[Any] = [[0, node.digests(0)]]
+    while steps[-1][1] != node.digests(INDEX_LIMIT - 1):
         start, same = steps[-1]
         later = range(start, INDEX_LIMIT - 1)
-        start += bisect.bisect(later, False, key=lambda n, same=same: stage.digests(n) != same)  # type: ignore[misc]
-        steps.append([start, stage.digests(start)])
+        start += bisect.bisect(later, False, key=lambda n, same=same: node.digests(n) != same)  # type: ignore[misc]
+        steps.append([start, node.digests(start)])
     return steps
 
 
-def of_part(stage: Stage) -> dict[str, Any]:
+def summarize(node: Node) -> dict[str, Any]:
     """Returns, as a JSON value, all that a client needs to know of a part."""
     found: dict[str, Any] = {
-        "length": _count(stage.length),
-        "digests": _digest_steps(stage),
-        "left_out": dict(stage.left_out()),
-        "random_stages": stage.random_stages,
-        "batch_axes": stage.batch_axes,
+        "length": _count(node.length),
+        "digests": _digest_steps(node),
+        "left_out": dict(node.left_out()),
+        "random_stages": node.random_stages,
+        "batch_axes": node.batch_axes,
         "schema": None,
         "can_share": False,
     }
-    base = stage
-    if isinstance(stage, WindowStage):
-        base, chain = stage.chain.base, stage.chain
+    base = node
+    if isinstance(node, WindowNode):
+        base, chain = node.chain.base, node.chain
         found["windows"] = {
             "size": chain.size,
             "one_to_one": chain.is_one_to_one,
@@ -173,19 +197,19 @@ def of_part(stage: Stage) -> dict[str, Any]:
     found["base"] = {"length": _count(base.length), "cycle": base.cycle, "has_mix": base.has_mix}
     with contextlib.suppress(NoRowsError):
         fields, last = (
-            stage.schema.fields,
-            stage.length - 1 if isinstance(stage.length, int) else ENDLESS,
+            node.schema.fields,
+            node.length - 1 if isinstance(node.length, int) else ENDLESS,
         )
-        found["can_share"] = stage.can_share
+        found["can_share"] = node.can_share
         found["schema"] = {
-            "structure": cache.describe_structure(stage.schema.structure),
+            "structure": cache.describe_structure(node.schema.structure),
             "fields": [[f.spec.shape, _dtype_text(f), f.guessed] for f in fields],
             "knows_lengths": [
-                bool(f.spec.shape) and not stage.batch_axes and stage.knows_lengths(n)
+                bool(f.spec.shape) and not node.batch_axes and node.knows_lengths(n)
                 for n, f in enumerate(fields)
             ],
-            "forms": stage.item_shapes(0, max(last, 0)),
-            "last_forms": stage.item_shapes(last, ENDLESS) if 0 <= last < math.inf else [],
+            "forms": node.item_shapes(0, max(last, 0)),
+            "last_forms": node.item_shapes(last, ENDLESS) if 0 <= last < math.inf else [],
         }
     return found
 
@@ -199,49 +223,51 @@ def _dtype_text(field: Field) -> str:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Described(Stage):
-    """A stage that is known only through `of_part`."""
+class Described(Node):
+    """A stage that is known only through `summarize`."""
 
     name = "connect"
-    told: dict[str, Any]
+    summary: dict[str, Any]
     identity: str
 
-    def find_length(self) -> Any:
-        return counted(self.told["length"])
+    @lazy
+    def length(self) -> Any:
+        return parse_count(self.summary["length"])
 
-    def find_schema(self) -> Schema:
-        if (told := self.told["schema"]) is None:
+    @lazy
+    def schema(self) -> Schema:
+        if (summary := self.summary["schema"]) is None:
             raise NoRowsError(
                 "The worker's plan has no rows to take a spec from. Pass spec= there."
             )
         fields = [
-            Field("", Spec(shape, dtype), guessed) for shape, dtype, guessed in told["fields"]
+            Field("", Spec(shape, dtype), guessed) for shape, dtype, guessed in summary["fields"]
         ]
-        return Schema.of(cache.structure_from(told["structure"]).build(fields))
+        return Schema.of(cache.structure_from(summary["structure"]).build(fields))
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
-        _, told = self.schema, self.told["schema"]
+        _, summary = self.schema, self.summary["schema"]
         last = self.length - 1 if isinstance(self.length, int) else ENDLESS
-        chosen = told["forms"] * (start < min(last, stop)) + told["last_forms"] * (
+        chosen = summary["forms"] * (start < min(last, stop)) + summary["last_forms"] * (
             start <= last < stop
         )
         return list(
-            dict.fromkeys(tuple(s if s is None else tuple(s) for s in form) for form in chosen)
+            dict.fromkeys(tuple(s if s is None else tuple(s) for s in shapes) for shapes in chosen)
         )
 
-    def digests(self, reach: int) -> Digests:
+    def digests(self, rows_read: int) -> Digests:
         return dict(
-            next(found for start, found in reversed(self.told["digests"]) if start <= reach)
+            next(found for start, found in reversed(self.summary["digests"]) if start <= rows_read)
         )
 
     def cache_key(self) -> Any:
         return self.identity
 
     def left_out(self) -> collections.Counter[str]:
-        return collections.Counter(self.told["left_out"])
+        return collections.Counter(self.summary["left_out"])
 
     def knows_lengths(self, column: int) -> bool:
-        return bool(self.told["schema"]["knows_lengths"][column])
+        return bool(self.summary["schema"]["knows_lengths"][column])
 
     @property
     def can_share(self) -> bool:
@@ -249,20 +275,20 @@ class Described(Stage):
 
     @lazy
     def random_stages(self) -> int:
-        return int(self.told["random_stages"])
+        return int(self.summary["random_stages"])
 
     @lazy
     def batch_axes(self) -> int:
-        return int(self.told["batch_axes"])
+        return int(self.summary["batch_axes"])
 
     @lazy
     def has_schedule(self) -> bool:
-        return len(self.told["digests"]) > 1
+        return len(self.summary["digests"]) > 1
 
     @lazy
     def has_mix(self) -> bool:
-        return bool(self.told["base"]["has_mix"])
+        return bool(self.summary["base"]["has_mix"])
 
     @lazy
     def cycle(self) -> int:
-        return int(self.told["base"]["cycle"])
+        return int(self.summary["base"]["cycle"])

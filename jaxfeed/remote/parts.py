@@ -13,7 +13,6 @@ from jaxfeed.context import Context
 from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
-from jaxfeed.plan.stage import Stage
 from jaxfeed.remote import description, messages
 from jaxfeed.remote.results import Results
 from jaxfeed.rows import columns
@@ -24,7 +23,7 @@ from jaxfeed.sources import sample
 from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Output
 from jaxfeed.streams.cursor import Tally, Traversal
-from jaxfeed.streams.stage import WindowRows, WindowStage
+from jaxfeed.streams.window_node import WindowNode, WindowRows
 
 _REQUEST_BYTES = 1 << 29  # about the most that one request may ask for, unless it is one item
 _FREE_WINDOW_ROWS = 1 << 24  # if the trainer's stages decide the size
@@ -53,13 +52,13 @@ class Part:
     """A random-access node, or a chain of windows.
 
     Attributes:
-        told: Its description.
+        summary: Its description.
         sample: A hash of its first items.
     """
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage, self.told = stage, description.of_part(stage)
-        node = stage if isinstance(stage, Node) else WindowRows(stage)
+    def __init__(self, stage: Node) -> None:
+        self._node, self.summary = stage, description.summarize(stage)
+        node = stage if stage.random_access else WindowRows(stage)
         digest, largest = hashlib.blake2b(digest_size=8), 1
         with contextlib.closing(Context()) as context, contextlib.suppress(Exception):
             for request in node.first_items(context, _SAMPLED, 1):  # an error comes when it is due
@@ -67,14 +66,14 @@ class Part:
                 digest.update(repr(list(map(sample.checksum, found))).encode())
                 largest = max(largest, columns.nbytes(found))
         self.sample = digest.hexdigest()
-        self.told["most_items"] = min(max(_REQUEST_BYTES // largest, 1), messages.MOST_ITEMS)
+        self.summary["most_items"] = min(max(_REQUEST_BYTES // largest, 1), messages.MOST_ITEMS)
 
     def answer(
         self, asked: Any, run: Run, context: Context, report: Report, results: Results
     ) -> list[Column]:
-        stage = self._stage
-        _require(asked.HasField("window") != isinstance(stage, Node), "it does not fit the part")
-        if isinstance(stage, Node):
+        stage = self._node
+        _require(asked.HasField("window") != stage.random_access, "it does not fit the part")
+        if stage.random_access:
             request = self._request(asked.items, stage.length, run, context, report)
             if not stage.batch_axes or request.lengths:
                 return stage.compute(request)
@@ -105,13 +104,13 @@ class Part:
         raw = items.index, items.order_epoch, items.random_epoch
         count, most = (
             len(items.index) // 8,
-            messages.MOST_ITEMS if items.lengths else self.told["most_items"],
+            messages.MOST_ITEMS if items.lengths else self.summary["most_items"],
         )
         _require({len(each) for each in raw} == {8 * count}, "its three arrays differ in size")
         _require(0 < count <= most, f"it asks for {count} items, and the limit is {most}")
         index, order, random = (np.frombuffer(each, "<i8").copy() for each in raw)
         _require(index.min() >= 0 and int(index.max()) < length, f"an index is not below {length}")
-        fields, axis = self._stage.schema.fields, self._stage.batch_axes - 1
+        fields, axis = self._node.schema.fields, self._node.batch_axes - 1
         wanted = tuple(items.columns)
         _require(
             wanted and len(set(wanted)) == len(wanted) and max(wanted) < len(fields),
@@ -126,10 +125,10 @@ class Part:
         _require(min(items.reach, items.block, items.span) >= 0, "it has a negative size")
         return Request(
             index,
+            context,
             order,
             random,
             np.arange(count),
-            context,
             report,
             columns=wanted,
             lengths=items.lengths,
@@ -185,7 +184,7 @@ class Part:
 
     def _cut(self, found: list[Column], request: Request) -> list[Column]:
         """Returns the shares of batches that had to be computed whole."""
-        axis = self._stage.batch_axes - 1
+        axis = self._node.batch_axes - 1
 
         def own(batch: Array, share: Share) -> Array:
             return batch if share == WHOLE else batch.take(share.rows(batch.shape[axis]), axis)
@@ -196,8 +195,8 @@ class Part:
     def _window(
         self, window: Any, defers: bool, run: Run, report: Report, results: Results
     ) -> tuple[Output, Report]:
-        assert isinstance(self._stage, WindowStage)
-        chain, rows = self._stage.chain, range(window.start, window.stop)
+        assert isinstance(self._node, WindowNode)
+        chain, rows = self._node.chain, range(window.start, window.stop)
         most, length = chain.size or _FREE_WINDOW_ROWS, min(chain.base.length, INDEX_LIMIT)
         _require(0 <= rows.start < rows.stop <= length, f"its rows are not among the {length}")
         _require(len(rows) <= most, f"its window has {len(rows)} rows, and the limit is {most}")

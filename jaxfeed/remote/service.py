@@ -19,8 +19,8 @@ from jaxfeed.errors import ClosedError
 from jaxfeed.execution import cores, lifetime
 from jaxfeed.execution.executors import Executor
 from jaxfeed.execution.run import Run
+from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report
-from jaxfeed.plan.stage import Stage
 from jaxfeed.remote import description, messages, security, wire
 from jaxfeed.remote.parts import InvalidError, Part
 from jaxfeed.remote.results import Results
@@ -43,12 +43,12 @@ class Service:
     """
 
     def __init__(
-        self, plan: Stage, kind: str, executor: Executor, credentials: Credentials, cache_bytes: int
+        self, plan: Node, kind: str, executor: Executor, credentials: Credentials, cache_bytes: int
     ) -> None:
         stages, whole = description.split(plan)
         self._parts, self._credentials = list(map(Part, stages)), credentials
         text = json.dumps(
-            {"kind": kind, "parts": [part.told for part in self._parts], "whole": whole}
+            {"kind": kind, "parts": [part.summary for part in self._parts], "whole": whole}
         )
         samples = "".join(part.sample for part in self._parts)
         self._identity = hashlib.blake2b((text + samples).encode(), digest_size=8).hexdigest()

@@ -16,15 +16,14 @@ from jaxfeed.lazy import lazy
 from jaxfeed.metering import spans
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.stage import Stage
 from jaxfeed.remote import description, messages, wire
 from jaxfeed.remote.description import Described
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.streams.chain import Chain, Output, Window
-from jaxfeed.streams.stage import WindowStage
 from jaxfeed.streams.tables import Deferred, Table
+from jaxfeed.streams.window_node import WindowNode
 
 _NUMBER = Spec((), np.int64)
 
@@ -85,7 +84,7 @@ class _Remote(Described):
     def _items(
         self, request: Request, what: Callable[[], str], home: Any, **asked: Any
     ) -> list[Column]:
-        most = messages.MOST_ITEMS if request.lengths else self.told["most_items"]
+        most = messages.MOST_ITEMS if request.lengths else self.summary["most_items"]
         if len(request) > most:
             starts = range(0, len(request), most)
             parts = [
@@ -123,12 +122,12 @@ def _read(
     return Answer(header, found, address)
 
 
-class RemoteItems(_Remote, Node):
+class RemoteItems(_Remote):
     """A random-access part."""
 
     def produce(self, request: Request) -> list[Column]:
         # Hosts that want rows of batches which are computed whole should ask the same worker.
-        is_cut = request.shares is not None and not self.told["can_share"]
+        is_cut = request.shares is not None and not self.summary["can_share"]
         home = int(request.index[0]) // len(request) if is_cut else None
         return self._items(request, lambda: self.describe(request), home)
 
@@ -137,13 +136,15 @@ class RemoteItems(_Remote, Node):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Positions(Described, Node):
+class _Positions(Described):
     """Stands for the node under a worker's windows. Its rows are only their own positions."""
 
-    def find_length(self) -> Any:
-        return description.counted(self.told["base"]["length"])
+    @lazy
+    def length(self) -> Any:
+        return description.parse_count(self.summary["base"]["length"])
 
-    def find_schema(self) -> Schema:
+    @lazy
+    def schema(self) -> Schema:
         return Schema.of(_NUMBER)
 
     @lazy
@@ -158,23 +159,23 @@ class _Positions(Described, Node):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class RemoteWindows(_Remote, WindowStage):
+class RemoteWindows(_Remote, WindowNode):
     """A chain of windows. Later stages fuse with it as they would with the real one."""
 
-    needs_values = True
+    random_access = False
 
     @lazy
     def one_to_one(self) -> bool:
-        return bool(self.told["windows"]["one_to_one"])
+        return bool(self.summary["windows"]["one_to_one"])
 
     @lazy
     def is_row_wise(self) -> bool:
-        return bool(self.told["windows"]["is_row_wise"])
+        return bool(self.summary["windows"]["is_row_wise"])
 
     @lazy
     def chain(self) -> Chain:
         own: Any = self
-        return Chain(self.parent, (own,), self.told["windows"]["size"])
+        return Chain(self.parent, (own,), self.summary["windows"]["size"])
 
     def apply(self, request: Request, window: Window) -> Output:
         positions: Any = window.columns[0]
@@ -206,15 +207,13 @@ class RemoteWindows(_Remote, WindowStage):
         return Output(Deferred.of(read, len(sources)), sources, identities)
 
 
-def plan_of(
-    text: str, identity: str, fetch: Fetch, compress: bool
-) -> tuple[str, Stage, list[Stage]]:
+def plan_of(text: str, identity: str, fetch: Fetch, compress: bool) -> tuple[str, Node, list[Node]]:
     """Returns the kind of plan that a worker has described, that plan, and its parts."""
     try:
-        told, parts = json.loads(text), list[Stage]()
-        for number, part in enumerate(told["parts"]):
+        summary, parts = json.loads(text), list[Node]()
+        for number, part in enumerate(summary["parts"]):
             own = {
-                "told": part,
+                "summary": part,
                 "identity": identity,
                 "number": number,
                 "fetch": fetch,
@@ -226,7 +225,7 @@ def plan_of(
                 if is_windows
                 else RemoteItems(**own)
             )
-        return told["kind"], description.joined(told["whole"], parts), parts
+        return summary["kind"], description.joined(summary["whole"], parts), parts
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise WorkerError(
             f"The worker's plan cannot be understood ({error!r}). Upgrade jaxfeed here to the "

@@ -1,1 +1,1 @@
-"""The nodes that plans start from: memory, and files."""
+"""Where rows start from: memory, a user's own source, and files that are indexed or scanned."""

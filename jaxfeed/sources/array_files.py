@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import functools
 import math
 import tokenize
 from collections.abc import Callable
@@ -13,14 +11,13 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxfeed.context import Context
+from jaxfeed.contracts.column_source import ColumnSource, ReadRequest
+from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, streaming
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
-from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Schema, Spec, loosened
 from jaxfeed.sources import sample
 from jaxfeed.storage import files, mapping, parallel, records, stores
@@ -56,7 +53,7 @@ class Shard:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ArrayFiles(Node):
+class ArrayFiles(ColumnSource):
     """The rows of several files, end to end."""
 
     name = "array files"
@@ -64,10 +61,6 @@ class ArrayFiles(Node):
     spec: Spec
     reader: str
     unused_tokens: int = 0
-
-    @lazy
-    def label(self) -> str:
-        return self.reader
 
     @lazy
     def _records(self) -> records.Records:
@@ -81,16 +74,18 @@ class ArrayFiles(Node):
     def _are_alike(self) -> bool:
         return {(s.dtype, s.order) for s in self.shards} == {(self.shards[0].dtype, "C")}
 
-    def find_length(self) -> int:
+    @lazy
+    def length(self) -> int:
         return int(self._records.starts[-1])
 
-    def find_schema(self) -> Schema:
+    @lazy
+    def schema(self) -> Schema:
         return Schema.of(self.spec)
 
     def _locate(self, index: Array) -> tuple[Array, Array]:
         return locate(self._records.starts, index)
 
-    def produce(self, request: Request) -> list[Column]:
+    def read(self, request: ReadRequest) -> list[Column]:
         if self._is_remote and not request.lengths:
             return [self._download(request)]
         if len(self.shards) == 1 and not request.lengths:
@@ -108,15 +103,10 @@ class ArrayFiles(Node):
         ]
         return [columns.scatter(parts, places, request.allocate)]
 
-    @lazy
-    def has_lookups(self) -> bool:
-        return len(self.shards) == 1 and not self._is_remote
+    def arrays(self) -> list[Callable[[Context], Array]] | None:
+        return [self.shards[0].rows] if len(self.shards) == 1 and not self._is_remote else None
 
-    def lookups(self, request: Request) -> list[Lookup]:
-        stored = functools.partial(self.shards[0].rows, request.context)
-        return [Lookup(self.label, stored, request.index, self.spec.storage)]
-
-    def _download(self, request: Request) -> Column:
+    def _download(self, request: ReadRequest) -> Column:
         found = self._records.fetch(request).joined(request.context.scratch)
         shard_of, _ = self._locate(request.index)
         parts, places = [], []
@@ -128,10 +118,10 @@ class ArrayFiles(Node):
             places.append(where)
         return columns.scatter(parts, places, request.allocate)
 
-    def _output(self, request: Request) -> Array:
+    def _output(self, request: ReadRequest) -> Array:
         return request.allocate((len(request), *self.shards[0].shape[1:]), self.spec.storage)
 
-    def _gather(self, shard_of: Array, index: Array, request: Request) -> Array:
+    def _gather(self, shard_of: Array, index: Array, request: ReadRequest) -> Array:
         out = self._output(request)
         if self._are_alike and streaming.suits(
             like := self.shards[shard_of[0]].rows(request.context), out
@@ -155,19 +145,19 @@ class ArrayFiles(Node):
     def knows_lengths(self, column: int) -> bool:
         return True
 
-    def origin(self, request: Request) -> str:
-        (number,), (row,) = self._locate(request.index)
-        return f"row {row} of {self.shards[number].data.path!r}"
+    def describe(self, row: int) -> str:
+        (number,), (within,) = self._locate(np.array([row]))
+        return f"row {within} of {self.shards[number].data.path!r}"
 
-    def left_out(self) -> collections.Counter[str]:
-        return collections.Counter(unused_tokens=self.unused_tokens)
+    def left_out(self) -> dict[str, int]:
+        return {"unused_tokens": self.unused_tokens}
 
-    def facts(self, reach: int) -> dict[str, Any]:
-        return {
-            "lengths": [self.length, self.spec.shape],
-            "files": files.identity([shard.data for shard in self.shards]),
-            "data": sample.fingerprint(self, rows=4),
-        }
+    def fingerprint(self) -> Fingerprint:
+        names, data = (
+            files.identity([s.data for s in self.shards]),
+            sample.fingerprint(self, rows=4),
+        )
+        return Fingerprint(lengths=[self.length, self.spec.shape], files=names, data=data)
 
     def cache_key(self) -> Any:
         return [repr(self.spec), *(shard.data.stamp for shard in self.shards)]

@@ -1,4 +1,4 @@
-"""The on-disk form of a cached plan, and the node that reads it.
+"""The on-disk form of a cached plan, and the source that reads it.
 
 A cache is a folder with `manifest.json` and up to four files for each column `N`:
 
@@ -22,9 +22,9 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.context import Context
+from jaxfeed.contracts.column_source import ColumnSource, ReadRequest
+from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import DataError
-from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, ragged, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
@@ -65,7 +65,7 @@ class StoredColumn:
         file.check_unchanged()  # users can reach these files
         return mapping.shared(file, context).bytes.view(dtype)
 
-    def read(self, request: Request) -> Column:
+    def read(self, request: ReadRequest) -> Column:
         context, index = request.context, request.index
         values = self._mapped("values", SPAN if self.spec.is_text else self.spec.storage, context)
         found: Column
@@ -81,7 +81,7 @@ class StoredColumn:
                 return shapes[:, 0]
             found = list(map(np.reshape, columns.take(found, index), shapes))
         else:
-            found = request.taken(found)
+            found = request.take_from(found)
         return (
             self._with_text(found, context) if self.spec.is_text and not request.lengths else found
         )
@@ -103,12 +103,14 @@ class StoredColumn:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Cached(Node):
+class Cached(ColumnSource):
+    """The rows in a cache's folder, which are mapped."""
+
     name = "cache"
     folder: pathlib.Path
-    rows: int
+    length: int
     made_from: dict[str, Any]  # the digests of the plan, which are the same on every machine
-    described: Schema
+    schema: Schema
     stored: tuple[StoredColumn, ...]
 
     @classmethod
@@ -141,24 +143,18 @@ class Cached(Node):
         schema = Schema.of(structure_from(manifest["structure"]).build(fields))
         return cls(folder, manifest["rows"], manifest["digests"], schema, tuple(stored))
 
-    def find_length(self) -> int:
-        return self.rows
-
-    def find_schema(self) -> Schema:
-        return self.described
-
-    def produce(self, request: Request) -> list[Column]:
+    def read(self, request: ReadRequest) -> list[Column]:
         return [self.stored[number].read(request) for number in request.wanted(len(self.stored))]
 
     def knows_lengths(self, column: int) -> bool:
         return True
 
-    def origin(self, request: Request) -> str:
-        return f"row {request.index[0]} of the cache {str(self.folder)!r}"
+    def describe(self, row: int) -> str:
+        return f"row {row} of the cache {str(self.folder)!r}"
 
-    def facts(self, reach: int) -> dict[str, Any]:
+    def fingerprint(self) -> Fingerprint:
         data = sample.fingerprint(self, rows=4)
-        return {"lengths": self.rows, "versions": self.made_from, "data": data}
+        return Fingerprint(lengths=self.length, versions=self.made_from, data=data)
 
     def cache_key(self) -> Any:
         return self.folder.name

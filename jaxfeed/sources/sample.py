@@ -9,9 +9,8 @@ import zlib
 import numpy as np
 
 from jaxfeed.context import Context
-from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Request
-from jaxfeed.plan.stage import UNKNOWN
+from jaxfeed.contracts.column_source import ColumnSource, ReadRequest
+from jaxfeed.contracts.operation import UNKNOWN
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.ragged import Ragged
@@ -21,7 +20,7 @@ _BYTES_PER_LEAF = 1 << 16
 _BYTES_AT_ONCE = 1 << 20
 
 
-def fingerprint(source: Node, rows: int) -> object:
+def fingerprint(source: ColumnSource, rows: int) -> object:
     """Hashes the start of up to `rows` evenly spaced rows, from the first to the last.
 
     A row that cannot be read must not stop a checkpoint: its error arrives when it is due.
@@ -30,7 +29,7 @@ def fingerprint(source: Node, rows: int) -> object:
     last, count = source.length - 1, min(rows, source.length)
     with contextlib.closing(Context()) as context:
         for number in range(count):
-            request = Request.of([last * number // max(count - 1, 1)], context)
+            request = ReadRequest(np.array([last * number // max(count - 1, 1)]), context)
             try:
                 found = source.read(request)
             except Exception:

@@ -45,7 +45,7 @@ def is_zlib(head: bytes) -> bool:
 
 
 def chunks(file: File, advance: Advance, may_be_zlib: bool = False) -> Iterator[bytes]:
-    """Yields the file's bytes, unpacked if they are packed."""
+    """Yields the file's bytes, decompressed if they are compressed."""
     head, done = file.read(0, 16), 0
     with file.open() as raw, contextlib.ExitStack() as stack:
         opener = next((each for magic, each in _OPENERS.items() if head.startswith(magic)), None)
@@ -61,7 +61,7 @@ def chunks(file: File, advance: Advance, may_be_zlib: bool = False) -> Iterator[
 
 
 def head(file: File) -> bytes:
-    """Returns the first bytes that a packed file unpacks to, as far as it can be unpacked."""
+    """Returns the first bytes of a compressed file, as far as it can be decompressed."""
     found = b""
     with contextlib.suppress(OSError, *_DAMAGE):
         for chunk in chunks(file, lambda size: None):
@@ -110,11 +110,16 @@ def write(file: File, data: Iterable[bytes], path: pathlib.Path) -> tuple[File, 
                 if (size := size + len(chunk)) > most_bytes(file):
                     raise too_large(file)
                 out.write(chunk)
-        except (OSError, *_DAMAGE) as error:
-            if not isinstance(error, _DAMAGE) and str(error) != "Invalid data stream":  # bz2's
-                raise
-            damage = f"the file is cut short here, or goes on with other data ({error})"
-            if not isinstance(error, EOFError) and not str(error).startswith(_AFTER_THE_END):
-                size = out.truncate(0)  # the damage may lie anywhere before where it was noticed
-                damage = f"the compressed data is damaged, so none of it can be trusted ({error})"
+        except Exception as error:
+            damage, is_sound_so_far = describe_damage(error)
+            size = size if is_sound_so_far else out.truncate(0)
     return File(str(path), size), damage
+
+
+def describe_damage(error: Exception) -> tuple[str, bool]:
+    """Says what is wrong with a file, and whether the bytes before that are sound. Or re-raises."""
+    if not isinstance(error, _DAMAGE) and str(error) != "Invalid data stream":  # bz2's
+        raise error
+    if isinstance(error, EOFError) or str(error).startswith(_AFTER_THE_END):
+        return f"the file is cut short here, or goes on with other data ({error})", True
+    return f"the compressed data is damaged, so none of it can be trusted ({error})", False

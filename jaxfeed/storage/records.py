@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxfeed.context import Context
+from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError
-from jaxfeed.plan.request import Request
 from jaxfeed.rows import ragged
 from jaxfeed.rows.columns import FEWEST_RUNS_TO_COMPILE, Allocate
 from jaxfeed.rows.indices import groups, locate
@@ -99,7 +99,7 @@ class Records:
             spans[where] = self.parts[number].spans(rows[where], context)
         return spans
 
-    def fetch(self, request: Request) -> Fetched:
+    def fetch(self, request: ReadRequest) -> Fetched:
         context = request.context
         part_of, rows = locate(self.starts, request.index)
         touched = np.unique(part_of)
@@ -122,7 +122,7 @@ class Records:
 
     def _download(
         self,
-        request: Request,
+        request: ReadRequest,
         remote: list[tuple[int, Array]],
         spans: Array,
         bases: Array,
@@ -163,7 +163,7 @@ class Records:
             own = np.array([next(fetched) for _ in ranges] or [0])
             bases[where] = own[range_of].reshape(len(where), -1)
 
-    def _block(self, request: Request, part: Part) -> int | None:
+    def _block(self, request: ReadRequest, part: Part) -> int | None:
         """Returns how many rows to fetch and keep together, if that is worth it and they fit."""
         row_bytes = part.data.size / part.count
         block, window = request.locality or (max(int(_READ_AHEAD / max(row_bytes, 1)), 1),) * 2

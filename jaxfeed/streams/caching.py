@@ -16,7 +16,7 @@ from jaxfeed.errors import SpecError
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
-from jaxfeed.plan.stage import Stage
+from jaxfeed.plan.node import Node
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS
@@ -26,13 +26,12 @@ from jaxfeed.storage import writing
 from jaxfeed.storage.paths import Path
 from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Tally, Traversal
-from jaxfeed.streams.stage import open_cursor
-from jaxfeed.streams.windows import FREE_WINDOW
+from jaxfeed.streams.windows import FREE_WINDOW, open_cursor
 
 _ROWS_AT_ONCE = 1 << 20
 
 
-def cached(plan: Stage, path: Path) -> cache.Cached:
+def cached(plan: Node, path: Path) -> cache.Cached:
     """Opens the plan's folder under `path`, building it first if it is not there."""
     if plan.length == ENDLESS:
         raise SpecError("cache needs a plan that ends, but this one does not. Cache, then repeat.")
@@ -49,12 +48,12 @@ def cached(plan: Stage, path: Path) -> cache.Cached:
     return cache.Cached.open(folder)
 
 
-def _cache_key(stage: Stage) -> list[Any]:
+def _cache_key(stage: Node) -> list[Any]:
     """What changes rows without changing their order, as far as it can be seen."""
     return [stage.cache_key(), *map(_cache_key, stage.parents)]
 
 
-def _write(plan: Stage, folder: pathlib.Path) -> None:
+def _write(plan: Node, folder: pathlib.Path) -> None:
     schema, run, rows = plan.schema, Run(Threads(), plan), 0
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: run.close(lifetime.deadline()))

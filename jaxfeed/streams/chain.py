@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,12 +15,14 @@ from jaxfeed.context import Context
 from jaxfeed.errors import WorkerError
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
-from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
 from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Traversal
 from jaxfeed.streams.tables import Deferred, Items, Table
+
+if TYPE_CHECKING:
+    from jaxfeed.streams.window_node import WindowNode
 
 
 @dataclasses.dataclass
@@ -58,45 +60,28 @@ class Window:
         order, random = (
             np.full_like(self.origins, e) for e in (self.order_epoch, self.random_epoch)
         )
-        request = Request(self.everything, order, random, self.origins, context, Report())
-        return request.replace(given=self, **options)
+        request = Request(self.everything, context, order, random, self.origins, Report())
+        return request.replace(window=self, **options)
 
     def narrowed(self, rows: Array, items: Table) -> Window:
         """Returns the window of some of these rows, whose values are `items`."""
         own: dict[str, Any] = {"identities": self.identities[rows], "origins": self.origins[rows]}
         return dataclasses.replace(self, items=items, defers=False, **own)
 
-    def noise(self, key: Array) -> Array:
-        """Returns a random number for each row, which differs by window and by order epoch."""
-        for number in (self.order_epoch, self.number):
-            key = randomness.fold(key, np.array([number]))
-        return randomness.fold(key, self.everything)
-
 
 class Output(NamedTuple):
+    """What one stage makes of a window."""
+
     items: Items
     sources: Array | None  # the input row behind each output row, unless they are one to one
     identities: Array | None = None  # of the output rows, if they do not follow from `sources`
     members: Callable[[int], Array] | None = None  # an output row's input rows, if it has several
+    splits_rows: bool = False  # one input row may be the source of several output rows
 
     def inputs_of(self, row: int) -> list[int]:
         if self.members is not None:
             return list(map(int, self.members(row)))
         return [row if self.sources is None else int(self.sources[row])]
-
-
-class Fusable(Protocol):
-    one_to_one: bool
-    repeats_rows: bool
-    is_row_wise: bool
-    is_cheap: bool
-    calls_function: bool
-    borrows: bool
-
-    @property
-    def needs_values(self) -> bool: ...
-
-    def run(self, request: Request, window: Window) -> Output: ...
 
 
 class Computed(NamedTuple):
@@ -115,8 +100,8 @@ class Chain:
         size: The rows of `base` in a window, or `None` if no stage minds.
     """
 
-    base: Stage
-    stages: tuple[Fusable, ...] = ()
+    base: Node
+    stages: tuple[WindowNode, ...] = ()
     size: int | None = None
 
     @property
@@ -176,17 +161,17 @@ class Chain:
             first = describe_row(self.base, self.source(within, rows, Report()), 0)
             return f"window {number}, which starts with {first}"
 
-        given = within, number, rows, table, report, cut
-        has_work = isinstance(self.base, Node) or any(s.calls_function for s in self.stages)
+        arguments = within, number, rows, table, report, cut
+        has_work = self.base.random_access or any(s.calls_function for s in self.stages)
         if has_work and not (within.defers or self.base.may_block):
-            return within.run.context.call(what, self.run, *given)
-        return self.run(*given)
+            return within.run.context.call(what, self.run, *arguments)
+        return self.run(*arguments)
 
     def source(self, within: Traversal, rows: range, report: Report) -> Request:
         """Returns the request for a window's rows. A row's step is its place in the window."""
         places = np.arange(len(rows))
         order, random = (np.full(len(rows), e) for e in (within.order_epoch, within.random_epoch))
-        return Request(places + rows.start, order, random, places, within.run.context, report)
+        return Request(places + rows.start, within.run.context, order, random, places, report)
 
     def run(
         self,
@@ -206,14 +191,12 @@ class Chain:
         found: Items
         if table is not None:
             found = table.cut(0, len(rows))
+        elif within.defers:
+            found = Deferred.rows_of(self.base, source)
         else:
-            assert isinstance(self.base, Node)
-            if within.defers:
-                found = Deferred.rows_of(self.base, source)
-            else:
-                allocate = final if writer < 0 else context.scratch
-                borrows = writer >= 0 and self.stages[0].borrows
-                found = Table(self.base.read(source.replace(allocate=allocate, borrows=borrows)))
+            allocate = final if writer < 0 else context.scratch
+            borrows = writer >= 0 and self.stages[0].borrows
+            found = Table(self.base.read(source.replace(allocate=allocate, borrows=borrows)))
         describe, identities = functools.partial(describe_row, self.base, source), source.index
         outputs: list[Output] = []
         for place, stage in enumerate(self.stages):
@@ -232,13 +215,13 @@ class Chain:
                 output = context.call(what, stage.run, request, window)
             else:
                 output = stage.run(request, window)
-            found, sources, named, _ = output
+            found, sources, named = output[:3]
             outputs += [output] * bool(within.trace)
             if named is not None:
                 identities, origins = named, origins[sources]
             elif sources is not None:
                 identities, origins = identities[sources], origins[sources]
-                if stage.repeats_rows:
+                if output.splits_rows:
                     turn = np.arange(len(sources)) - np.searchsorted(sources, sources)
                     identities = randomness.fold(identities.view(np.uint64), turn).view(np.int64)
         if within.trace:
@@ -246,9 +229,9 @@ class Chain:
         return Output(found, origins, identities)
 
 
-def describe_row(base: Stage, rows: Request, row: int) -> str:
+def describe_row(base: Node, rows: Request, row: int) -> str:
     """Names the source row behind one of the requested items of `base`, as far as that is known."""
     request = rows.select(np.array([row]))
-    if isinstance(base, Node):
+    if base.random_access:
         return base.origin(request)
     return f"{'batch' if base.batch_axes else 'row'} {request.index[0]} of {base.name}"

@@ -11,19 +11,19 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 from jaxfeed.context import Context
-from jaxfeed.errors import DataError
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.errors import DataError, NoRowsError
 from jaxfeed.lazy import lazy
 from jaxfeed.metering.totals import Sampler
 from jaxfeed.plan import code
-from jaxfeed.plan.stage import NoRowsError
 from jaxfeed.rows import collate
 from jaxfeed.rows.spec import Schema
 from jaxfeed.streams.cursor import Cursor, StreamNode, Traversal
-from jaxfeed.streams.stage import DEFAULT_WINDOW
 from jaxfeed.streams.tables import Table, values
+from jaxfeed.streams.window_node import DEFAULT_WINDOW
 
 
-class Tap(Protocol):
+class LiveReader(Protocol):
     """One pass over a live input."""
 
     def pull(self, wanted: int, context: Context) -> Table:
@@ -32,20 +32,19 @@ class Tap(Protocol):
 
 @dataclasses.dataclass
 class _Started:
-    tap: Tap
+    """A pass that has begun, with the rows that were drawn from it only to learn a spec."""
+
+    reader: LiveReader
     tables: collections.deque[Table] = dataclasses.field(default_factory=collections.deque)
 
 
 class Live(StreamNode):
-    """Rows drawn only to learn a spec are kept, and the next iterator starts with them."""
+    """A live input. It keeps rows drawn to learn a spec, and the next iterator starts with them."""
 
-    is_live = True
+    is_live, length = True, None
 
-    def connect(self) -> Tap:
+    def connect(self) -> LiveReader:
         raise NotImplementedError
-
-    def find_length(self) -> None:
-        return None
 
     @lazy
     def _kept(self) -> tuple[threading.Lock, list[_Started]]:
@@ -77,7 +76,7 @@ class _LiveCursor(Cursor):
         self._started = node.started(keep=within.sampling)
         self._context, self._sampling = within.run.context, within.sampling
         self._table, self._offset, self._seen = Table([]), 0, 0
-        self._pull = Sampler(within.run.totals).stage(node.label, self._started.tap.pull, values)
+        self._pull = Sampler(within.run.totals).stage(node.label, self._started.reader.pull, values)
 
     def ready(self, wanted: int) -> int:
         tables = self._started.tables
@@ -103,20 +102,23 @@ class _LiveCursor(Cursor):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Generator(Live):
+    """The rows that a user's function yields."""
+
     name = "from_generator"
     function: Callable[[], Iterable[Any]]
     declared: Schema | None
     version: str | None
 
-    def connect(self) -> _GeneratorTap:
-        return _GeneratorTap(self)
+    def connect(self) -> _GeneratorReader:
+        return _GeneratorReader(self)
 
-    def find_schema(self) -> Schema:
+    @lazy
+    def schema(self) -> Schema:
         if self.declared:
             return self.declared
-        tap = self.started(keep=True).tap
-        assert isinstance(tap, _GeneratorTap)
-        rows = tap.peek()
+        reader = self.started(keep=True).reader
+        assert isinstance(reader, _GeneratorReader)
+        rows = reader.peek()
         try:
             for first in rows:
                 return collate.infer(itertools.chain([first], rows))
@@ -125,14 +127,14 @@ class Generator(Live):
             self.started(keep=False)  # the next try begins afresh
             raise
 
-    def facts(self, reach: int) -> dict[str, Any]:
-        return {"versions": self.version}
+    def fingerprint(self, rows_read: int) -> Fingerprint:
+        return Fingerprint(versions=self.version)
 
     def cache_key(self) -> Any:
         return code.identity(self.function) if self.version is None else None
 
 
-class _GeneratorTap:
+class _GeneratorReader:
     def __init__(self, node: Generator) -> None:
         self._node = node
         self._rows: Iterator[Any] | None = None

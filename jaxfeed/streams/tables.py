@@ -7,19 +7,19 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from jaxfeed.plan import joins
-from jaxfeed.plan.node import Node, read_routes
+from jaxfeed.plan import routing
+from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.routing import Read
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.indices import groups
 from jaxfeed.rows.spec import Array
 
-Read: TypeAlias = Callable[[Request], list[Column]]
 _PLAN_BYTES_PER_ROW = 64
 
 
@@ -39,7 +39,9 @@ class Table:
         return Table([columns.take(column, rows, allocate) for column in self.columns])
 
     def read(self, request: Request) -> list[Column]:
-        return [request.taken(self.columns[number]) for number in request.wanted(len(self.columns))]
+        return [
+            request.take_from(self.columns[number]) for number in request.wanted(len(self.columns))
+        ]
 
     def nbytes(self) -> int:
         return columns.nbytes(self.columns)
@@ -47,6 +49,8 @@ class Table:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class _Recipe:
+    """A function that reads some items when they are needed."""
+
     read: Read
     inputs: Sequence[Items]  # what `read` keeps alive
 
@@ -56,7 +60,7 @@ class _Recipe:
 
 @dataclasses.dataclass(slots=True)
 class Deferred:
-    """Item `i` is item `index[i]` of `sources[which[i]]`."""
+    """Items that have not been read. Item `i` is item `index[i]` of `sources[which[i]]`."""
 
     sources: Sequence[Table | _Recipe]
     which: Array
@@ -87,11 +91,11 @@ class Deferred:
 
     def read(self, request: Request) -> list[Column]:
         index = self.index[request.index]
-        routes: list[tuple[Any, Request, Array]] = [
-            (self.sources[number], request.select(rows, index=index[rows]), rows)
+        routes = [
+            (self.sources[number].read, request.select(rows, index=index[rows]), rows)
             for number, rows in groups(self.which[request.index])
         ]
-        return read_routes(routes, request)
+        return routing.read_rows(routes, request)
 
     def nbytes(self) -> int:
         return len(self) * _PLAN_BYTES_PER_ROW + sum(source.nbytes() for source in self.sources)
@@ -137,10 +141,10 @@ def scattered(parts: Sequence[Items], places: Sequence[Array], allocate: Allocat
 
 
 def zipped(parts: Sequence[Items], owners: Callable[[], Sequence[tuple[int, int]]]) -> Items:
-    """Returns the parts side by side. `owners` gives `joins.owners` of their stages."""
+    """Returns the parts side by side. `owners` returns what `routing.read_fields` needs."""
     if _all_read(parts):
         return Table([column for part in parts for column in values(part)])
     reads = [part.read for part in parts]
     return Deferred.of(
-        lambda asked: joins.read_zipped(owners(), reads, asked), len(parts[0]), *parts
+        lambda asked: routing.read_fields(owners(), reads, asked), len(parts[0]), *parts
     )

@@ -7,22 +7,48 @@ offset into its output and the input's position before it, and resuming computes
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jaxfeed.errors import ClosedError, DataError
 from jaxfeed.execution.run import Prefetcher
+from jaxfeed.plan.node import Node
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Chain, Computed
-from jaxfeed.streams.cursor import Cursor, StreamNode, Tally, Traversal
+from jaxfeed.streams.cursor import Cursor, Position, StreamNode, Tally, Traversal
 from jaxfeed.streams.tables import Items
 
 FREE_WINDOW = 256  # rows, where the size does not show in the output. Stored positions count in it.
-_START: Any = (0, 0, None)
-_FEWEST_FRUITLESS_ROWS = 1 << 16
+_MOST_ROWS_WITHOUT_OUTPUT = 1 << 16
+
+
+class WindowPosition(NamedTuple):
+    """A window, how many of its output items were taken, and the input's position before it."""
+
+    window: int
+    offset: int
+    input: Position  # `None` if the input has random access
+
+
+def open_cursor(node: Node, within: Traversal, position: Position) -> Cursor:
+    """Returns a cursor on any node. One with random access is read a window at a time."""
+    if node.random_access:
+        return WindowCursor(Chain(node), within, position)
+    return cast(StreamNode, node).open(within, position)
+
+
+def parse_position(node: Node, stored: Any) -> Position:
+    """Returns the position for `open_cursor` that saved state stores as nested lists."""
+    if stored is None:
+        return None
+    if node.random_access:
+        return WindowPosition(*stored)
+    return cast(StreamNode, node).parse_position(stored)
 
 
 class _Loaded(NamedTuple):
+    """A window that has been computed."""
+
     number: int
     rows: int  # of input
     laps: int
@@ -33,9 +59,11 @@ class _Loaded(NamedTuple):
 
 
 class WindowCursor(Cursor):
+    """Submits each window as a job, and hands out the items of the oldest one."""
+
     def __init__(self, chain: Chain, within: Traversal, position: Any) -> None:
         self._chain, self._within, self.position = chain, within, position
-        number, offset, inner = position or _START
+        number, offset, inner = position or WindowPosition(0, 0, None)
         self._next_number: int = number
         self._skip: int = offset
         base = chain.base
@@ -47,8 +75,8 @@ class WindowCursor(Cursor):
 
         self._input: Cursor | None = None
         self._input_tally = Tally()
-        if isinstance(base, StreamNode):
-            self._input = base.open(within.replace(tally=self._input_tally), inner)
+        if not base.random_access:
+            self._input = open_cursor(base, within.replace(tally=self._input_tally), inner)
         self._before = inner
         self._gathered: list[Items] = []
         self._input_ended = False
@@ -58,8 +86,8 @@ class WindowCursor(Cursor):
         waits = base.may_block or (base.is_live and not within.run.is_parallel)
         self._prefetcher: Prefetcher[_Loaded] = Prefetcher(within.run, self, inline=cheap or waits)
         self._window: _Loaded | None = None
-        self._offset = self._length = self._nbytes = self._fruitless = self._laps = 0
-        self._fruitful_lap: int | None = None
+        self._offset = self._length = self._nbytes = self._rows_without_output = self._laps = 0
+        self._last_lap_with_output: int | None = None
         self._error: Exception | None = None
         self._owes_look_ahead = False
 
@@ -69,7 +97,9 @@ class WindowCursor(Cursor):
         while self._offset >= self._length:
             if self._error is not None:
                 raise self._error
-            self._wanted = min(max(wanted, self._fruitless * self._within.sampling), self._size)
+            self._wanted = min(
+                max(wanted, self._rows_without_output * self._within.sampling), self._size
+            )
             window = self._prefetcher.next()
             if window is None:
                 self._within.tally.add(self._input_tally.drain())
@@ -82,9 +112,9 @@ class WindowCursor(Cursor):
         assert window is not None
         self._offset += count
         if self._offset < self._length or window.computed.error is not None:
-            self.position = (window.number, self._offset, window.before)
+            self.position = WindowPosition(window.number, self._offset, window.before)
         else:
-            self.position = (window.number + 1, 0, window.after)
+            self.position = WindowPosition(window.number + 1, 0, window.after)
         return window.computed.table.cut(start, self._offset)
 
     def laps(self) -> int:
@@ -106,14 +136,18 @@ class WindowCursor(Cursor):
         self._within.tally.add(window.tally)
 
         self._laps = window.laps
-        if self._length or self._fruitful_lap is None:
-            self._fruitless, self._fruitful_lap = 0, window.laps
-        self._fruitless += 0 if self._length else window.rows
-        hopeless = self._fruitless > _FEWEST_FRUITLESS_ROWS and window.laps > self._fruitful_lap + 1
-        if hopeless and self._error is None:
+        if self._length or self._last_lap_with_output is None:
+            self._rows_without_output, self._last_lap_with_output = 0, window.laps
+        self._rows_without_output += 0 if self._length else window.rows
+        is_stuck = (
+            self._rows_without_output > _MOST_ROWS_WITHOUT_OUTPUT
+            and window.laps > self._last_lap_with_output + 1
+        )
+        if is_stuck and self._error is None:
             self._error = DataError(
-                f"{self._fruitless} consecutive rows, more than a whole pass of repeat(), were "
-                "filtered out or dropped, so no row would ever come. Check the filter."
+                f"{self._rows_without_output} consecutive rows, more than a whole pass of "
+                "repeat(), were filtered out or dropped, so no row would ever come. Check the "
+                "filter."
             )
         if self._error is None:
             self._nbytes = max(table.nbytes(), self._nbytes // 2)
@@ -122,7 +156,7 @@ class WindowCursor(Cursor):
                 self._look_ahead()
 
     def _look_ahead(self) -> None:
-        """Each job ahead makes us wait for its input: get there in steps, after the first items."""
+        """Submits only two jobs at a time, because submitting one means waiting for its input."""
         self._owes_look_ahead = False
         self._prefetcher.look_ahead(2)
 
@@ -136,7 +170,7 @@ class WindowCursor(Cursor):
         table, error, after = None, None, None
         if self._input is None:
             size = min(size, base.length - self._next_row)
-            tally = Tally(reach=(self._next_row + size) * base.has_mix)
+            tally = Tally(mix_rows=(self._next_row + size) * base.has_mix)
             laps = self._next_row // max(base.cycle, 1) if base.length == ENDLESS else 0
         else:
             table, error = self._gather(self._input, size)

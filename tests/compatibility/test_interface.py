@@ -25,7 +25,7 @@ def lines_of(name, value):
     if inspect.isfunction(value):
         yield from arguments(name, value)
     elif inspect.isclass(value) and not issubclass(value, Exception):
-        if value not in (jf.Dataset, jf.Stream, jf.Batches):  # they are not built directly
+        if value not in (jf.Dataset, jf.Stream, jf.Batches, jf.Iterator):  # not built directly
             yield from arguments(name, value)
         for member in dir(value):
             if not member.startswith("_") and value is not jf.Spec:  # it has shape and dtype

@@ -16,8 +16,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 import jaxfeed as jf
-from jaxfeed.formats.base import BadRecordError
 from jaxfeed.formats.examples import Parser
+from jaxfeed.formats.framing import BadRecordError
 from jaxfeed.plan.request import Request
 from tests.formats.writing import RECORDS, example, framed, saved
 

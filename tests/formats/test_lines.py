@@ -12,7 +12,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxfeed as jf
-from jaxfeed.formats import indexed
+from jaxfeed.formats import framing
 from jaxfeed.storage import limits
 from jaxfeed.storage.compression import zstd
 from tests.formats.writing import public, saved
@@ -53,7 +53,7 @@ def test_files_read_alike_however_they_were_saved(saving, tmp_path):
 def test_lines_are_pythons_wherever_the_chunks_end(tmp_path_factory, text, chunk):
     path = saved(tmp_path_factory.mktemp("t") / "a", text)
     with pytest.MonkeyPatch.context() as patch, path.open(encoding="utf-8") as opened:
-        patch.setattr(indexed, "SCAN_BYTES", chunk)
+        patch.setattr(framing, "SCAN_BYTES", chunk)
         expected = [line.removesuffix("\n") for line in opened]
         assert list(jf.read_text(path)) == expected
         assert list(jf.read_text(path, skip_blank=True)) == [t for t in expected if t.strip(" ")]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxfeed as jf
 from jaxfeed import Spec
-from jaxfeed.formats import indexed
+from jaxfeed.formats import framing
 from tests.formats.writing import array_record, example, framed, header, public, saved
 from tests.support import listed, plain, run_python, until_error
 
@@ -23,7 +23,7 @@ def read(tmp_path, records, features, **options):
 
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_raw_records_whatever_the_name_says(packing, tmp_path, monkeypatch):
-    monkeypatch.setattr(indexed, "SCAN_BYTES", 50)
+    monkeypatch.setattr(framing, "SCAN_BYTES", 50)
     saved(tmp_path / "a", PACKINGS[packing](framed(RAW)))
     saved(tmp_path / "b", PACKINGS[packing](b""))
     assert list(jf.read_tfrecord([tmp_path / "a", tmp_path / "b", tmp_path / "a"])) == RAW * 2

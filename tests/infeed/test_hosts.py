@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def four(folder):
-    return run(folder, 4, 2, "save,evaluate,buckets,meshes,forms,live,differences,absent")
+    return run(folder, 4, 2, "save,evaluate,buckets,meshes,item_shapes,live,differences,absent")
 
 
 def test_a_mixed_packed_run_resumes_on_any_number_of_hosts(four, folder):
@@ -67,7 +67,7 @@ def test_any_mesh_gets_its_rows_and_each_is_read_once(four):
 
 
 def test_host_fields_stacks_and_work_on_the_device(four):
-    for host, found in enumerate(four["forms"]):
+    for host, found in enumerate(four["item_shapes"]):
         assert found["shared"] == found["whole"] == [[str(2 * host), str(2 * host + 1)], [2]]
         assert found["stacks"]
         assert found["on_device"] == np.arange(64).reshape(8, 8).tolist()

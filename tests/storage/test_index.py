@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import jaxfeed as jf
-from jaxfeed.formats import lines
+from jaxfeed.sources import indexed
 from jaxfeed.storage import index
 from tests.formats.writing import saved
 from tests.support import ROOT, WAIT, described, in_thread, listed, run_python
@@ -23,9 +23,11 @@ def cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def scans(monkeypatch):
-    found, find = [], lines.find
+    found, find = [], indexed.index_frames
     monkeypatch.setattr(
-        lines, "find", lambda scan, *a, **k: found.append(scan.file.path) or find(scan, *a, **k)
+        indexed,
+        "index_frames",
+        lambda scan, *a, **k: found.append(scan.file.path) or find(scan, *a, **k),
     )
     return found
 
@@ -69,8 +71,10 @@ def test_files_are_scanned_in_parallel_under_a_bar(tmp_path, monkeypatch):
         def isatty(self):
             return True
 
-    together, find, init = threading.Barrier(3), lines.find, tqdm.tqdm.__init__
-    monkeypatch.setattr(lines, "find", lambda *a, **k: (together.wait(WAIT), find(*a, **k)))
+    together, find, init = threading.Barrier(3), indexed.index_frames, tqdm.tqdm.__init__
+    monkeypatch.setattr(
+        indexed, "index_frames", lambda *a, **k: (together.wait(WAIT), find(*a, **k))
+    )
     monkeypatch.setattr(tqdm.tqdm, "__init__", lambda bar, **k: init(bar, **k | {"delay": 0}))
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     assert len(jf.read_text([saved(tmp_path / str(n), "a") for n in range(3)])) == 3
@@ -79,14 +83,14 @@ def test_files_are_scanned_in_parallel_under_a_bar(tmp_path, monkeypatch):
 
 BUILDER = """
 import sys, jaxfeed as jf
-from jaxfeed.formats import lines
+from jaxfeed.sources import indexed
 
-def find(*args, find=lines.find, **options):
+def find(*args, find=indexed.index_frames, **options):
     find(*args, **options)
     print("scanned", flush=True)
     sys.stdin.readline()
 
-lines.find = find
+indexed.index_frames = find
 print(*jf.read_text(sys.argv[1]))
 """
 

@@ -1,0 +1,9 @@
+"""What a source or an operation implements. The rest of the package runs what is declared here.
+
+    Source, ColumnSource   rows that can be read in any order: a user's own, and the library's
+    ShardSource            rows that are read from the front of each shard to its back
+    IndexMap               an operation that only chooses rows of a Dataset
+    BlockOp                an operation that turns each window of rows into other rows
+
+Epochs, hosts' shares, timing, saved state, worker processes and the wire are not their concern.
+"""

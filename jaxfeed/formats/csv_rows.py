@@ -1,0 +1,227 @@
+"""Decodes CSV records. Each file has a header of its own.
+
+pyarrow splits and converts regular records. Python's `csv` takes the few that pyarrow would read
+differently, such as those with a spare separator, and says what is wrong with a bad one.
+"""
+
+import codecs
+import contextlib
+import csv
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from jaxfeed.contracts.column_source import ReadRequest
+from jaxfeed.errors import DataError, SpecError
+from jaxfeed.formats import csv_cells, csv_layout, lines, nested, values
+from jaxfeed.formats.csv_layout import Layout
+from jaxfeed.formats.framing import BadRecordError, Header, RecordFormat, Sample
+from jaxfeed.formats.nested import Leaf, NestedColumn
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Schema, Spec
+from jaxfeed.storage.records import Fetched
+
+_FEWEST_FOR_ARROW = 32  # records; with fewer, the calls cost more than they save
+
+
+def _split_regular(header: Header, records: list[bytes], wanted: list[str]) -> list[Any] | None:
+    """Returns the wanted columns as Arrow arrays of text, unless some record is irregular."""
+    import pyarrow as pa
+    from pyarrow import compute as pc
+    from pyarrow import csv as arrow_csv
+
+    names, data = header["names"], b"\n".join(records) + b"\n"
+    if header["spaced"] or "" in names or b"\r" in data or data.startswith(codecs.BOM_UTF8):
+        return None
+    ends = rf"\x{ord(header['delimiter']):02x}\n"
+    well_quoted = rf'^(("([^"]|"")*"|[^"{ends}][^{ends}]*)?[{ends}])*$'  # pyarrow is more lenient
+    numbers = [str(number) for number in range(len(names))]
+    chosen = [numbers[names.index(name)] for name in wanted]
+    try:
+        text = pa.array([data], pa.binary()).cast(pa.string())
+        if b'"' in data and not pc.match_substring_regex(text, well_quoted)[0].as_py():
+            return None
+        table = arrow_csv.read_csv(
+            pa.py_buffer(data),
+            arrow_csv.ReadOptions(use_threads=False, block_size=len(data), column_names=numbers),
+            arrow_csv.ParseOptions(
+                delimiter=header["delimiter"], quote_char=header["quoted"] and '"'
+            ),
+            arrow_csv.ConvertOptions(
+                column_types=dict.fromkeys(numbers, pa.string()),
+                include_columns=list({*chosen, numbers[-1]}),
+            ),
+        )
+    except (pa.ArrowException, OverflowError):
+        return None
+    may_repeat_header = pc.any(pc.equal(pc.utf8_trim_whitespace(table[numbers[-1]]), names[-1]))
+    if len(table) != len(records) or may_repeat_header.as_py():
+        return None
+    return [table[number].combine_chunks() for number in chosen]
+
+
+def _split(header: Header, raw: list[bytes]) -> list[list[str]]:
+    """Splits records of one file into as many cells as it has columns."""
+    names = header["names"]
+    texts = [t.replace("\r\n", "\n") if "\r" in t else t for t in lines.decoded(raw)]
+    rows: list[list[str]] = []
+    try:
+        reader = csv_layout.cells(texts, header["delimiter"], header["spaced"], header["quoted"])
+        for row in reader:
+            if reader.line_num > len(rows) + 1:  # it must not run on into another record
+                raise csv.Error("unexpected end of data")
+            if len(row) != len(names) or "" in names:
+                row = _fitted(row, names, len(rows))
+            if (
+                len(row) > 1
+                and row[-1].strip() == names[-1]
+                and [c.strip("\ufeff ") for c in row] == names
+            ):
+                raise BadRecordError(len(rows), "it repeats the header. Remove that line")
+            rows.append(row)
+    except csv.Error as error:
+        why = f'its quotes are wrong ({error}). Within a quoted cell, write a quote as ""'
+        why += "; if quotes are only text in this file, pass quoted=False"
+        raise BadRecordError(len(rows), why) from None
+    return rows
+
+
+def _fitted(row: list[str], names: list[str], number: int) -> list[str]:
+    """Lets a line end with separators that the header lacks, and the reverse."""
+    padded = row + [""] * (len(names) - len(row))
+    unnamed = [cell for place, cell in enumerate(padded) if place >= len(names) or not names[place]]
+    if any(names[len(row) :]) or any(map(str.strip, unnamed)):
+        why = f"it has {len(row)} cell(s), for the {sum(map(bool, names))} columns of the header"
+        raise BadRecordError(number, f"{why}. Quote each cell that holds the separator")
+    return padded[: len(names)]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CsvDecoder:
+    """Gives each record as a dict. `guessed` has the columns whose types were inferred."""
+
+    layout: Layout
+    decimal: str
+    guessed: tuple[str, ...]
+    schema: Schema
+    leaves: tuple[Leaf, ...]
+
+    def options(self) -> Any:
+        fills = [repr(leaf.fill) for leaf in self.leaves]
+        return [repr(self.layout), self.decimal, self.guessed, fills]
+
+    def decode(
+        self, records: Fetched, headers: Iterable[tuple[Header, Array]], request: ReadRequest
+    ) -> list[Column]:
+        raw, parts, places, filled = records.strings(), [], [], list[Array]()
+        for header, where in headers:
+            filled_here: list[Array] = []
+            try:
+                cells = self._cells(header, list(map(raw.__getitem__, where.tolist())))
+                lists = (NestedColumn(leaf, [], filled_here) for leaf in self.leaves)
+                parts.append(list(map(self._typed, cells, lists)))
+            except BadRecordError as bad:
+                raise BadRecordError(where[bad.row], bad.why) from None
+            places.append(where)
+            filled += [where[rows] for rows in filled_here]
+        nested.count_filled(request, filled)
+        if len(parts) > 1:
+            parts = [
+                [columns.scatter(c, places, request.allocate) for c in zip(*parts, strict=True)]
+            ]
+        return request.answer(parts[0])
+
+    def _cells(self, header: Header, raw: list[bytes]) -> list[Any]:
+        """Returns the text of each column that is read, as an Arrow array or as a list."""
+        wanted = [leaf.keys[0] for leaf in self.leaves]
+        if missing := set(wanted).difference(header["names"]):
+            raise BadRecordError(0, f"its file has no column {min(missing)!r}. Pass columns=")
+        if len(raw) >= _FEWEST_FOR_ARROW and (cells := _split_regular(header, raw, wanted)):
+            return cells
+        by_name = dict(zip(header["names"], zip(*_split(header, raw), strict=True), strict=True))
+        return [list(by_name[name]) for name in wanted]
+
+    def _typed(self, cells: Any, lists: NestedColumn) -> Column:
+        spec = lists.leaf.spec
+        if not isinstance(cells, list):
+            if spec.is_text:
+                return cast(Array, cells.to_numpy(zero_copy_only=False, writable=True))
+            if spec.storage.kind != "b":
+                with contextlib.suppress(BadRecordError):  # raised again below, for the right row
+                    return self._numbers(cells, lists)
+            cells = cells.to_pylist()
+        if spec.is_text:
+            return nested.objects(cells, len(cells))
+        family, codes = spec.storage.kind, lists.leaf.keys[0] in self.guessed
+        return values.scalars(
+            [csv_cells.value(c, family, self.decimal, codes) for c in cells], lists
+        )
+
+    def _numbers(self, cells: Any, lists: NestedColumn) -> Array:
+        """Converts the plainly written numbers with pyarrow, and the other cells one by one."""
+        numbers, is_plain = csv_cells.plain_numbers(cells, lists.leaf.spec.storage, self.decimal)
+        numbers = nested.narrowed(numbers, lists)
+        if len(others := np.flatnonzero(~is_plain)):
+            numbers[others] = self._typed(
+                cells.take(others).to_pylist(), inner := NestedColumn(lists.leaf)
+            )
+            lists.filled += [others[rows] for rows in inner.filled]
+        return numbers
+
+
+def csv_format(
+    layout: Layout, decimal: str | None, names: Any, types: Any, nulls: Any
+) -> RecordFormat:
+    def decoder(samples: Iterable[Sample], headers: Mapping[str, Header]) -> CsvDecoder:
+        samples, headed = list(samples), {path: h for path, h in headers.items() if h["names"]}
+        if not headed:
+            why = next((why for sample in samples for why in sample.damage.values()), "it is empty")
+            raise DataError(f"read_csv: {next(iter(headers))!r} has no columns: {why}.")
+        chosen = _columns(headed, names)
+        cells, where = _sampled_cells(samples, chosen), f"read_csv: {next(iter(headed))!r}"
+        as_text = (Leaf((name,), Spec((), str)) for name in chosen)
+        typed = {leaf.keys[0]: leaf for leaf in values.with_types(as_text, types)}
+        for name, leaf in typed.items():
+            if leaf.spec.shape:
+                raise SpecError(
+                    f"types[{name!r}] is {leaf.spec}, but a cell is one value. Give a dtype."
+                )
+        guessed = dict.fromkeys(name for name in chosen if name not in (types or ()))
+        numeric = [cells[n] for n in chosen if n in guessed or not typed[n].spec.is_text]
+        delimiters = {header["delimiter"] for header in headed.values()}
+        mark = decimal or csv_cells.decimal_mark(numeric, delimiters, where)
+        for name in guessed:
+            typed[name] = Leaf((name,), csv_cells.infer(name, cells[name], mark, where))
+        described = nested.arranged(nested.with_fills(typed.values(), nulls))
+        return CsvDecoder(layout, mark, tuple(guessed), *described)
+
+    return RecordFormat("read_csv", layout, decoder)
+
+
+def _columns(headers: Mapping[str, Header], wanted: Any) -> list[str]:
+    """Returns the columns to read, which every file must have."""
+    available = {path: list(filter(None, header["names"])) for path, header in headers.items()}
+    first_path, first_names = next(iter(available.items()))
+    for path, names in available.items():
+        nested.chosen("read_csv", wanted, names, repr(path))
+        if wanted is None and set(names) != set(first_names):
+            raise DataError(
+                f"read_csv: {path!r} has the columns {names}, but {first_path!r} has "
+                f"{first_names}. List shared ones in columns=."
+            )
+    return nested.chosen("read_csv", wanted, first_names, "")
+
+
+def _sampled_cells(samples: Iterable[Sample], names: list[str]) -> dict[str, list[str]]:
+    """Bad records are passed over, so that their errors arrive when they are due."""
+    cells: dict[str, list[str]] = {name: [] for name in names}
+    for sample in samples:
+        for record in filter(None, sample.records):
+            with contextlib.suppress(BadRecordError):
+                (row,) = _split(sample.header, [record])
+                for name, cell in zip(sample.header["names"], row, strict=True):
+                    cells.get(name, []).append(cell)
+    return cells

@@ -1,0 +1,108 @@
+"""Groups a WebDataset tar's members into samples, by their names up to the first dot."""
+
+import dataclasses
+import posixpath
+import re
+import tarfile
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from jaxfeed.errors import DataError
+from jaxfeed.formats import framing
+from jaxfeed.storage import limits, paths
+from jaxfeed.storage.files import File
+from jaxfeed.storage.index import Advance
+
+
+class Archive(Protocol):
+    """A tar that is being read. `data` is its plain bytes, and `cut` says why they end early."""
+
+    file: File
+    data: File
+    cut: str | None
+    advance: Advance
+
+
+_LONGEST_HEADER = 1 << 20
+
+
+@dataclasses.dataclass(slots=True)
+class TarSample:
+    """A sample's key, the offset of its first member, and the span of each field's bytes."""
+
+    key: str
+    offset: int
+    spans: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    damage: str | None = None
+
+
+class _Header(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """tarfile would read a long name or an extended header of any size into memory."""
+        if self.type in b"LKxgX" and self.size > _LONGEST_HEADER:
+            raise tarfile.ReadError(f"a header of {self.size} bytes")
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
+def _members(tar: Archive) -> Iterator[tarfile.TarInfo]:
+    """Yields the members up to any damage, which it notes in `tar.cut`."""
+    done = end = 0
+    with tar.data.open() as raw:
+        try:
+            archive = tarfile.TarFile(fileobj=raw, tarinfo=_Header)
+            while member := archive.next():
+                yield member
+                end = archive.offset
+                tar.advance((end - done) * (tar.data is tar.file))
+                done = end
+        except (tarfile.TarError, ValueError, RecursionError) as error:
+            if not end and tar.cut:
+                raise DataError(f"read_webdataset: {tar.file.path!r}: {tar.cut}.") from None
+            if not end:
+                raise DataError(
+                    f"read_webdataset: {tar.file.path!r} is not a tar file ({error})."
+                ) from None
+    # At damage, tarfile stops as it does at the block of zeros that ends an archive.
+    if tar.data.read(end, end + tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        tar.cut = tar.cut or f"the file is cut short or damaged at offset {min(end, tar.data.size)}"
+    elif any(
+        tar.data.read(at, at + framing.SCAN_BYTES).strip(b"\0")
+        for at in range(end, tar.data.size, framing.SCAN_BYTES)
+    ):
+        tar.cut = (
+            f"more data follows the archive's end at offset {end}, as when tars are joined by cat"
+        )
+
+
+def samples(tar: Archive) -> list[TarSample]:
+    found: list[TarSample] = []
+    latest: dict[str, TarSample] = {}
+    contents: dict[str, tuple[int, int]] = {}
+    for member in _members(tar):
+        folder, name = posixpath.split(member.name)
+        stem, dot, field = name.partition(".")
+        # tar stores identical files once, and links the others to the first.
+        span = contents.get(posixpath.normpath(member.linkname)) if member.islnk() else None
+        if member.issym():
+            span = contents.get(posixpath.normpath(posixpath.join(folder, member.linkname)))
+        elif member.isreg():
+            span = member.offset_data, member.offset_data + member.size
+            contents[posixpath.normpath(member.name)] = span
+        is_metadata = re.match(r"__[^/]*__(/|$)", member.name)
+        is_link = member.issym() or member.islnk()
+        if not (span or is_link) or not dot or is_metadata or paths.is_litter(member.name):
+            continue
+        key, field = posixpath.join(folder, stem), field.lower()
+        if (sample := latest.get(key)) is None or field in sample.spans:
+            found.append(sample := TarSample(key, member.offset))
+            latest[key] = sample
+        sample.spans[field] = span or (0, 0)
+        if span is None:
+            sample.damage = f"{member.name!r} links to no earlier member. Make the tar with -h"
+        elif member.size > limits.RECORD_BYTES:
+            sample.damage = (
+                f"{member.name!r} has {member.size} bytes, over the limit of {limits.RECORD_BYTES}"
+            )
+        elif member.issparse():
+            sample.damage = f"{member.name!r} is stored sparsely. Make the tar without --sparse"
+    return found

@@ -1,0 +1,1 @@
+"""The operations, one to a file. Each is defined once, for Datasets and Streams alike."""

@@ -1,0 +1,57 @@
+"""`concatenate`: all rows of each part in turn."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.lazy import lazy
+from jaxfeed.ops.join import RowJoin
+from jaxfeed.plan.node import Node
+from jaxfeed.rows.indices import INDEX_LIMIT
+from jaxfeed.rows.spec import Array
+from jaxfeed.streams.cursor import Cursor, Traversal
+from jaxfeed.streams.in_turn import SequenceCursor, SequencePosition
+from jaxfeed.streams.windows import open_cursor, parse_position
+
+
+class Concatenate(RowJoin):
+    """The parts, end to end."""
+
+    name = "concatenate"
+
+    @classmethod
+    def of(cls, parts: tuple[Node, ...]) -> Concatenate:
+        """Flattens nested concatenations, except that of Datasets within that of Streams."""
+        random_access = all(part.random_access for part in parts)
+        nested = (
+            part.parts if isinstance(part, cls) and part.random_access == random_access else (part,)
+            for part in parts
+        )
+        return cls(tuple(itertools.chain.from_iterable(nested)))
+
+    @lazy
+    def _bounds(self) -> list[int]:
+        return [0, *itertools.accumulate(part.length for part in self.parts)]
+
+    @lazy
+    def _starts(self) -> Array:
+        return np.array([start for start in self._bounds[:-1] if start < INDEX_LIMIT], np.int64)
+
+    def locate(self, index: Array) -> tuple[Array, Array]:
+        part_of = np.searchsorted(self._starts, index, side="right") - 1
+        return part_of, index - self._starts[part_of]
+
+    def parent_rows_read(self, rows_read: int) -> list[int]:
+        return [rows_read - start if rows_read > start else 0 for start in self._bounds[:-1]]
+
+    def parse_position(self, stored: Any) -> SequencePosition:
+        return SequencePosition(stored[0], parse_position(self.parts[stored[0]], stored[1]))
+
+    def open(self, within: Traversal, position: Any) -> Cursor:
+        def open_part(number: int, inner: Any) -> Cursor:
+            return open_cursor(self.parts[number], within, inner)
+
+        return SequenceCursor(len(self.parts), open_part, position, refuse_empty=False)

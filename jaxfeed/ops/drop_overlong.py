@@ -1,0 +1,39 @@
+"""`overlong="drop"`: the step before a padded batch that leaves out the rows that are too long."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxfeed.algorithms import options
+from jaxfeed.algorithms.batching import BatchBuilder
+from jaxfeed.algorithms.options import Padding
+from jaxfeed.contracts.block_op import Block, BlockOp, Keep
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.lazy import lazy
+from jaxfeed.plan import measuring
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DropOverlong(BlockOp):
+    """Keeps the rows that fit the padded shapes."""
+
+    name = "drop overlong"
+    is_row_wise = True
+
+    padding: Padding
+
+    @lazy
+    def _builder(self) -> BatchBuilder:
+        return BatchBuilder(self.input.schema, self.padding, self.input.first_shapes)
+
+    def needs_values(self) -> bool:
+        return not measuring.has_shapes(self._builder, self.input, self._builder.limited)
+
+    def apply(self, block: Block) -> Keep:
+        builder = self._builder
+        dropped = builder.overlong(block.shapes(builder, builder.limited), refuse=False)
+        block.count("dropped_rows", dropped)
+        return Keep(np.delete(np.arange(len(block)), dropped))
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(lengths=options.canonical([self.padding.pad_to, self.padding.widths]))

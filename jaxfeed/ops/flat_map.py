@@ -1,0 +1,69 @@
+"""`flat_map`: a user's function turns each row into any number of rows."""
+
+import dataclasses
+import itertools
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.contracts.block_op import Block, BlockOp, Expand
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.errors import NoRowsError, SpecError
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.functions import Function
+from jaxfeed.rows import collate
+from jaxfeed.rows.indices import ENDLESS
+from jaxfeed.rows.spec import Schema
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FlatMap(BlockOp):
+    """Replaces each row with those that the function returns or yields."""
+
+    name = "flat_map"
+    is_row_wise = True
+
+    function: Function
+    window: int | None
+
+    def window_size(self) -> int | None:
+        return self.window
+
+    def _results(self, row: Any) -> Iterator[Any]:
+        results = self.function.call(row)
+        if isinstance(results, Mapping | str | bytes) or not isinstance(results, Iterable):
+            raise SpecError(
+                f"{self.function} returned {reprlib.repr(results)}. Return a list of rows, or "
+                "yield them; for one row each time, use map."
+            )
+        if getattr(results, "cardinality", 0) == ENDLESS:
+            raise SpecError(f"{self.function} returned an endless plan. Bound it with take(n).")
+        return iter(results)
+
+    @lazy
+    def _schema(self) -> Schema:
+        results = self.input.probe_rows(lambda row: list(self._results(row)), str(self.function))
+        rows = itertools.chain.from_iterable(results)
+        for first_row in rows:
+            return collate.infer(itertools.chain([first_row], rows))
+        raise NoRowsError(f"{self.function} gave nothing for the first rows. Pass spec=.")
+
+    def schema(self) -> Schema:
+        return self.function.declared or self._schema
+
+    def apply(self, block: Block) -> Expand:
+        collator, sources = collate.Collator(self.schema(), len(block)), []
+
+        def visit(number: int, row: Any) -> None:
+            for result in self._results(row):
+                block.check_open()  # the function may never stop yielding
+                collator.add(result)
+                sources.append(number)
+
+        block.each_row(visit)
+        return Expand(collator.columns(), np.array(sources, np.int64))
+
+    def fingerprint(self) -> Fingerprint:
+        return self.function.fingerprint()._replace(lengths=self.window)

@@ -1,0 +1,78 @@
+"""The bases of the operations that have several inputs."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxfeed.errors import NoRowsError
+from jaxfeed.lazy import lazy
+from jaxfeed.plan import routing
+from jaxfeed.plan.node import Node, Route
+from jaxfeed.plan.request import Request
+from jaxfeed.rows import spec
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import ENDLESS, groups
+from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.streams.cursor import HybridNode
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Join(HybridNode):
+    """A node whose parents are its `parts`."""
+
+    parts: tuple[Node, ...]
+
+    @property
+    def parents(self) -> Sequence[Node]:
+        return self.parts
+
+    def for_parts(self, request: Request) -> Request:
+        """Tells endless parts that a finite join reads only so far in each epoch."""
+        return request if self.length == ENDLESS else request.replace(reach=self.length)
+
+
+class RowJoin(Join):
+    """A join in which each row comes whole from one part."""
+
+    @lazy
+    def length(self) -> Any:
+        lengths = [part.length for part in self.parts]
+        return ENDLESS if ENDLESS in lengths else None if None in lengths else sum(lengths)
+
+    @lazy
+    def schema(self) -> Schema:
+        return common_schema(self.parts, self.name)
+
+    def locate(self, index: Array) -> tuple[Array, Array]:
+        """Returns the part that each position reads, and the row of that part."""
+        raise NotImplementedError
+
+    def routes(self, request: Request) -> list[Route]:
+        part_of, index = self.locate(request.index)
+        request = self.for_parts(request)
+        return [
+            Route(self.parts[part], request.select(rows, index=index[rows]), rows)
+            for part, rows in groups(part_of)
+        ]
+
+    def produce(self, request: Request) -> list[Column]:
+        routes = [(part.read, asked, rows) for part, asked, rows in self.routes(request)]
+        return routing.read_rows(routes, request)
+
+
+def common_schema(parts: Sequence[Node], by: str) -> Schema:
+    """Returns the schema that admits every part's rows. An empty part need not know its own."""
+    schemas = {}
+    for number, part in enumerate(parts):
+        try:
+            schemas[number] = part.schema
+        except NoRowsError:
+            if number == len(parts) - 1 and not schemas:
+                raise
+    return spec.joined(schemas, by)
+
+
+def check_parts(parts: Sequence[Node], by: str) -> None:
+    with contextlib.suppress(NoRowsError):
+        common_schema(parts, by)

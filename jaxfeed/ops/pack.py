@@ -1,0 +1,53 @@
+"""`pack`: examples joined into rows of one length."""
+
+import dataclasses
+from typing import Any
+
+from jaxfeed.algorithms import options
+from jaxfeed.algorithms.packing import Packer
+from jaxfeed.contracts.block_op import Block, BlockOp, PackRows
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.lazy import lazy
+from jaxfeed.plan import measuring
+from jaxfeed.rows.spec import Schema
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pack(BlockOp):
+    """Places each window's examples by their lengths alone. `Packer` holds the algorithm."""
+
+    name = "pack"
+    copies_input = True
+
+    row_length: Any
+    split: bool
+    fill: Any
+    overlong: str
+    window: int
+
+    @lazy
+    def _packer(self) -> Packer:
+        settings = self.row_length, self.split, self.fill, self.overlong
+        return Packer(self.input.schema, *settings, self.input.first_shapes)
+
+    def window_size(self) -> int:
+        return self.window
+
+    def schema(self) -> Schema:
+        return self._packer.schema
+
+    def needs_values(self) -> bool:
+        return not measuring.has_lengths(self.input, range(len(self.input.schema.fields)))
+
+    def apply(self, block: Block) -> PackRows:
+        layout, left_out = self._packer.plan(block.lengths())
+        for name, examples in left_out.items():
+            block.count(name, examples)
+        return PackRows(self._packer, layout)
+
+    def fingerprint(self) -> Fingerprint:
+        lengths = [options.canonical(self.row_length), self.window]
+        return Fingerprint(structure=[self.split, self.overlong], lengths=lengths)
+
+    def cache_key(self) -> Any:
+        return options.canonical(self.fill)

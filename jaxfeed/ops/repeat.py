@@ -1,0 +1,104 @@
+"""`repeat`, the one operation that numbers the epochs."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.contracts.block_op import ItemShapes
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.lazy import lazy
+from jaxfeed.ops.slice import Slice
+from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.request import Request
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
+from jaxfeed.streams.cursor import Cursor, HybridNode, Traversal
+from jaxfeed.streams.in_turn import SequenceCursor, SequencePosition, empty_pass
+from jaxfeed.streams.windows import open_cursor, parse_position
+
+# The epochs set aside for an endless repeat within each epoch of an outer one, if nothing says how
+# far it is read.
+_ENDLESS_PASSES = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Repeat(HybridNode, Unary):
+    """`count` passes over the parent, each in an epoch of its own."""
+
+    name = "repeat"
+
+    count: int
+
+    @classmethod
+    def of(cls, parent: Node, count: int) -> Node:
+        if parent.random_access and parent.length == ENDLESS:
+            return parent if count else Slice(parent, None, 0)
+        if parent.random_access and parent.length == 0 and count == ENDLESS:
+            raise empty_pass()
+        return cls(parent, count)
+
+    @lazy
+    def length(self) -> Any:
+        if self.count in (0, ENDLESS):
+            return self.count
+        return None if self.parent.length is None else self.parent.length * self.count
+
+    @property
+    def can_share(self) -> bool:
+        return self.parent.can_share
+
+    def upstream(self, request: Request) -> Request:
+        size = self.parent.length
+        if size >= INDEX_LIMIT:
+            passes, index = np.zeros_like(request.index), request.index
+        else:
+            passes, index = np.divmod(request.index, size)
+        count = self.count
+        if count == ENDLESS:
+            count = _ENDLESS_PASSES if request.reach is None else -(-request.reach // size)
+        # Numbering on from the outer epoch keeps every pass of nested repeats distinct.
+        count %= INDEX_LIMIT
+        return request.replace(
+            index=index,
+            order_epoch=request.order_epoch * count + passes,
+            random_epoch=request.random_epoch * count + passes,
+            reach=None,
+        )
+
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        if not self.random_access:
+            return self.parent.item_shapes(0, ENDLESS)
+        size, stop = self.parent.length, min(stop, self.length)
+        if start >= stop:
+            return []
+        if stop - start >= size:
+            return self.parent.item_shapes(0, size)
+        first, last = start % size, (stop - 1) % size
+        if first <= last:
+            return self.parent.item_shapes(first, last + 1)
+        return list(
+            dict.fromkeys(
+                self.parent.item_shapes(0, last + 1) + self.parent.item_shapes(first, size)
+            )
+        )
+
+    def fingerprint(self, rows_read: int) -> Fingerprint:
+        return Fingerprint(lengths=[None if self.count == ENDLESS else self.count])
+
+    def parse_position(self, stored: Any) -> SequencePosition:
+        return SequencePosition(stored[0], parse_position(self.parent, stored[1]))
+
+    def open(self, within: Traversal, position: Any) -> Cursor:
+        endless = self.count == ENDLESS
+        stride = _ENDLESS_PASSES if endless else self.count
+
+        def open_pass(number: int, inner: Any) -> Cursor:
+            order, random = (
+                (epoch * stride + number) % 2**63
+                for epoch in (within.order_epoch, within.random_epoch)
+            )
+            return open_cursor(
+                self.parent, within.replace(order_epoch=order, random_epoch=random), inner
+            )
+
+        return SequenceCursor(self.count, open_pass, position, refuse_empty=endless)

@@ -1,0 +1,128 @@
+"""`shuffle`. A Dataset's maps each position to a row, with no buffer. A Stream's is by window."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.algorithms import randomness
+from jaxfeed.contracts.block_op import Block, BlockOp, Keep
+from jaxfeed.contracts.column_source import Locality
+from jaxfeed.contracts.index_map import IndexMap
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.errors import SpecError
+from jaxfeed.lazy import lazy
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT, groups
+from jaxfeed.rows.spec import Array
+
+BLOCKS_PER_WINDOW = 32
+_ROWS_A_KEY = 2048  # from this many rows on, it pays to permute those that share a key apart
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shuffle(IndexMap):
+    """A new permutation of all rows in each epoch."""
+
+    name = "shuffle"
+    is_permutation = True
+
+    seed: int
+
+    def __post_init__(self) -> None:
+        if self.input_length == ENDLESS:
+            raise SpecError(
+                "shuffle needs a finite Dataset, but this one is endless. Shuffle first and then "
+                "repeat: each epoch gets a new order."
+            )
+        if self.input_length > INDEX_LIMIT:
+            raise SpecError(f"shuffle takes up to 2**63 rows, not {self.input_length}. Take fewer.")
+
+    @lazy
+    def _key(self) -> Array:
+        return randomness.key("shuffle", self.seed)
+
+    def length(self) -> int:
+        return self.input_length
+
+    def upstream(self, indices: Array, epochs: Array) -> Array:
+        if len(indices) > _ROWS_A_KEY and len(ends := np.flatnonzero(np.diff(epochs))) == 1:
+            halves = slice(ends[0] + 1), slice(ends[0] + 1, None)
+            return np.concatenate([self.upstream(indices[half], epochs[half]) for half in halves])
+        return self._permute(indices, randomness.fold_epochs(self._key, epochs))
+
+    def _permute(self, index: Array, keys: Array) -> Array:
+        return randomness.permute(index, self.input_length, keys)
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(seeds=self.seed)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BlockShuffle(Shuffle):
+    """Permutes runs of `block` rows, then the rows within each `window` of the result.
+
+    A window holds whole blocks, so each block is needed for one stretch of the epoch. The short
+    last block joins a window chosen by the key, which is that much longer than the others.
+    """
+
+    block: int
+    window: int
+
+    def locality(self, requested: Locality) -> Locality:
+        return self.block, self.window
+
+    def _permute(self, index: Array, keys: Array) -> Array:
+        blocks, tail = divmod(self.input_length, self.block)
+        whole = self.input_length - tail
+        if whole <= self.window:
+            return super()._permute(index, keys)
+        tail_key, block_key, row_key = randomness.fold(keys, np.arange(3)[:, None])
+        tail_window = (tail_key % np.uint64(-(-whole // self.window))).astype(np.int64)
+
+        window = index // self.window
+        window = np.where(
+            window > tail_window, np.maximum((index - tail) // self.window, tail_window), window
+        )
+        start = window * self.window
+        offset = index - start - tail * (window > tail_window)
+        size = np.minimum(self.window, whole - start)
+
+        row_key, counts = randomness.fold(row_key, window), size + tail * (window == tail_window)
+        # Rows that share a key are permuted far faster, so long runs of one window go apart.
+        is_run = len(keys) == 1 and len(index) > _ROWS_A_KEY * (np.ptp(window) + 1)
+        for _, rows in groups(window if is_run else counts):
+            own = row_key[rows[:1] if is_run else rows]
+            offset[rows] = randomness.permute(offset[rows], int(counts[rows[0]]), own)
+        in_tail = offset >= size
+        slot, within = np.divmod(np.where(in_tail, 0, start + offset), self.block)
+        placed = randomness.permute(slot, blocks, block_key) * self.block + within
+        result: Array = np.where(in_tail, whole + offset - size, placed)
+        return result
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(structure="block", seeds=self.seed, lengths=[self.block, self.window])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WindowShuffle(BlockOp):
+    """Permutes the rows within each window of a stream."""
+
+    name = "shuffle windows"
+
+    seed: int
+    window: int
+
+    def window_size(self) -> int:
+        return self.window
+
+    def length(self) -> Any:
+        return self.input.length
+
+    def needs_values(self) -> bool:
+        return False
+
+    def apply(self, block: Block) -> Keep:
+        return Keep(np.argsort(block.noise(self.seed), kind="stable"))
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(seeds=self.seed, lengths=self.window)

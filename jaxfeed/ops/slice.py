@@ -1,0 +1,143 @@
+"""Slices, `take` and `skip`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfeed import arguments
+from jaxfeed.contracts.block_op import ItemShapes
+from jaxfeed.contracts.column_source import SCATTERED
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.errors import SpecError
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.request import Request
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
+from jaxfeed.streams.cursor import Cursor, HybridNode, Position, Traversal
+from jaxfeed.streams.tables import Items
+from jaxfeed.streams.windows import open_cursor, parse_position
+
+
+class SlicePosition(NamedTuple):
+    """`passed` counts the parent's items so far, with those before the slice's start."""
+
+    passed: int
+    parent: Position
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slice(HybridNode, Unary):
+    """Items `start`, `start + stride`, ... of the parent's first epoch, up to `stop`.
+
+    The bounds are kept as the user gave them, so that they identify the plan whatever its length.
+    A missing `stop` is `ENDLESS`. A stream has no stride and no negative bounds.
+    """
+
+    name = "slice"
+
+    start: Any
+    stop: Any
+    stride: int = dataclasses.field(default=1, kw_only=True)
+
+    @classmethod
+    def of(cls, parent: Node, bounds: slice) -> Slice:
+        start, stop, stride = (
+            None if bound is None else arguments.integer("A slice's bound", bound)
+            for bound in (bounds.start, bounds.stop, bounds.step)
+        )
+        if stride == 0:
+            raise SpecError("A slice's step cannot be 0.")
+        if parent.length == ENDLESS and min(start or 0, stop or 0, stride or 0) < 0:
+            raise SpecError(
+                f"The slice [{start}:{stop}:{stride}] counts from the end of an endless plan. "
+                "Slice before repeat()."
+            )
+        return cls(parent, start, ENDLESS if stop is None else stop, stride=stride or 1)
+
+    @lazy
+    def _bounds(self) -> slice:
+        return slice(self.start, None if self.stop == ENDLESS else self.stop, self.stride)
+
+    def _first(self) -> int:
+        if self.parent.length in (ENDLESS, None):
+            return self.start or 0
+        return range(self.parent.length)[self._bounds].start
+
+    @lazy
+    def length(self) -> Any:
+        size = self.parent.length if self.stop or self.random_access else 0
+        if size is None or size == self.stop == ENDLESS:
+            return size
+        chosen = range(self.stop if size == ENDLESS else size)[self._bounds]
+        return max(0, -((chosen.start - chosen.stop) // chosen.step))  # `len` stops at 2**63
+
+    @property
+    def can_share(self) -> bool:
+        return self.parent.can_share
+
+    def _span(self, start: int, stop: int) -> tuple[int, int]:
+        """Returns the range of the parent that items `start` to `stop` lie in."""
+        ends = [self._first() + self.stride * at for at in (start, min(stop, self.length) - 1)]
+        return min(ends), max(ends) + 1
+
+    def upstream(self, request: Request) -> Request:
+        first = self._first()
+        if first + self.stride * int(request.index.max()) >= INDEX_LIMIT or first >= INDEX_LIMIT:
+            raise IndexError(f"A slice from {first} reaches past row 2**63, which cannot be read.")
+        stop = self.length if request.reach is None else min(self.length, request.reach)
+        return request.replace(
+            index=request.index * self.stride + first,
+            order_epoch=np.zeros_like(request.order_epoch),
+            reach=None if stop == ENDLESS else self._span(0, stop)[1],
+            locality=request.locality if abs(self.stride) == 1 else SCATTERED,
+        )
+
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        if not self.random_access:
+            return self.parent.item_shapes(self.start + start, min(self.start + stop, self.stop))
+        return self.parent.item_shapes(*self._span(start, stop)) if start < self.length else []
+
+    def fingerprint(self, rows_read: int) -> Fingerprint:
+        return Fingerprint(lengths=[self.start or 0, self._bounds.stop, self.stride])
+
+    def parent_rows_read(self, rows_read: int) -> list[int]:
+        from_end = min(self.start or 0, self.stride) < 0
+        return [ENDLESS if from_end else (self.start or 0) + rows_read * self.stride]
+
+    def parse_position(self, stored: Any) -> SlicePosition:
+        return SlicePosition(stored[0], parse_position(self.parent, stored[1]))
+
+    def open(self, within: Traversal, position: SlicePosition | None) -> Cursor:
+        passed, inner = position or (0, None)
+        parent = open_cursor(self.parent, within.replace(order_epoch=0), inner)
+        return _SliceCursor(self, parent, passed, position)
+
+
+class _SliceCursor(Cursor):
+    """Computes the items before the start too, and throws them away."""
+
+    def __init__(self, bounds: Slice, parent: Cursor, passed: int, position: Any) -> None:
+        self._bounds, self._parent, self._passed, self.position = bounds, parent, passed, position
+
+    def ready(self, wanted: int) -> int:
+        while (early := self._bounds.start - self._passed) > 0:
+            if not (ready := self._parent.ready(early)):
+                return 0
+            self._passed += len(self._parent.take(min(ready, early)))
+        left = self._bounds.stop - self._passed
+        return left and min(self._parent.ready(min(wanted, left)), left)
+
+    def take(self, count: int) -> Items:
+        table = self._parent.take(count)
+        self._passed += count
+        self.position = SlicePosition(self._passed, self._parent.position)
+        return table
+
+    def laps(self) -> int:
+        return self._parent.laps() if self._bounds.stop == ENDLESS else 0
+
+    def close(self) -> None:
+        self._parent.close()

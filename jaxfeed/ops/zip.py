@@ -1,0 +1,115 @@
+"""`zip`: parts side by side."""
+
+import dataclasses
+from typing import Any
+
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.errors import DataError, SpecError
+from jaxfeed.lazy import lazy
+from jaxfeed.ops.join import Join
+from jaxfeed.plan import routing
+from jaxfeed.plan.node import Route
+from jaxfeed.plan.request import Request
+from jaxfeed.rows import tree
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import ENDLESS
+from jaxfeed.rows.lookup import Lookup
+from jaxfeed.rows.spec import Schema
+from jaxfeed.streams import tables
+from jaxfeed.streams.cursor import Cursor, Position, Traversal
+from jaxfeed.streams.tables import Items
+from jaxfeed.streams.windows import open_cursor, parse_position
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Zip(Join):
+    """Each row is a tree like `structure` that holds one row of every part."""
+
+    name = "zip"
+
+    structure: tree.Structure
+
+    @lazy
+    def length(self) -> Any:
+        """The length that the finite parts share, or `None` if none of theirs is known."""
+        lengths, paths = [part.length for part in self.parts], self.structure.paths()
+        shortest = min((length for length in lengths if length is not None), default=ENDLESS)
+        for path, length in zip(paths, lengths, strict=True):
+            if length not in (shortest, ENDLESS, None):
+                raise SpecError(
+                    f"zip: parts{path} has {length} rows, but "
+                    f"parts{paths[lengths.index(shortest)]} has {shortest}. Cut the longer with "
+                    f"take({shortest}), or repeat() the shorter."
+                )
+        return None if shortest == ENDLESS and None in lengths else shortest
+
+    @lazy
+    def schema(self) -> Schema:
+        return Schema.of(self.structure.build([part.schema.field_tree() for part in self.parts]))
+
+    @lazy
+    def owners(self) -> list[tuple[int, int]]:
+        """For each field, the part that holds it and its number there."""
+        counts = (len(part.schema.fields) for part in self.parts)
+        return [(part, column) for part, count in enumerate(counts) for column in range(count)]
+
+    def knows_lengths(self, column: int) -> bool:
+        part, own = self.owners[column]
+        return self.parts[part].knows_lengths(own)
+
+    def routes(self, request: Request) -> list[Route]:
+        return super().routes(self.for_parts(request))
+
+    def produce(self, request: Request) -> list[Column]:
+        reads = [part.read for part in self.parts]
+        return routing.read_fields(self.owners, reads, self.for_parts(request))
+
+    @lazy
+    def has_lookups(self) -> bool:
+        return all(part.has_lookups for part in self.parts)
+
+    def lookups(self, request: Request) -> list[Lookup]:
+        return [found for part in self.parts for found in part.lookups(self.for_parts(request))]
+
+    def fingerprint(self, rows_read: int) -> Fingerprint:
+        return Fingerprint(structure=self.structure.paths())
+
+    def parse_position(self, stored: Any) -> list[Position]:
+        return list(map(parse_position, self.parts, stored))
+
+    def open(self, within: Traversal, position: Any) -> Cursor:
+        return _ZipCursor(self, within, position)
+
+
+class _ZipCursor(Cursor):
+    """Its position is the list of its parts' positions."""
+
+    def __init__(self, node: Zip, within: Traversal, position: Any) -> None:
+        self._node, self.position = node, position
+        pairs = zip(node.parts, position or [None] * len(node.parts), strict=True)
+        self._parts = [open_cursor(part, within, inner) for part, inner in pairs]
+
+    def ready(self, wanted: int) -> int:
+        counts = [part.ready(wanted) for part in self._parts]
+        if 0 in counts:
+            paths = self._node.structure.paths()
+            for path, part, count in zip(paths, self._node.parts, counts, strict=True):
+                if count and part.length != ENDLESS and not (part.is_live and part.length is None):
+                    raise DataError(
+                        f"zip: parts{paths[counts.index(0)]} has ended, but parts{path} has more "
+                        "rows. Cut the longer with take(n), or repeat() the shorter."
+                    )
+        return min(counts)
+
+    def take(self, count: int) -> Items:
+        found = [part.take(count) for part in self._parts]
+        self.position = [part.position for part in self._parts]
+        node = self._node
+        return tables.zipped(found, lambda: node.owners)
+
+    def laps(self) -> int:
+        return min(part.laps() for part in self._parts)
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()

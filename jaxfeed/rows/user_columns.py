@@ -1,0 +1,56 @@
+"""Converts between columns and the trees that users' functions take and return."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.rows import collate, columns, leaves, tree
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Field, Schema, Spec
+
+
+def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
+    """Returns columns as the rows that users see."""
+    if schema.structure.kind is None:
+        return columns.leaves(found[0])
+    return list(map(schema.structure.build, zip(*map(columns.leaves, found), strict=True)))
+
+
+def columns_tree(schema: Schema, found: list[Column]) -> Any:
+    """Returns columns as the tree that users see."""
+    return schema.structure.build(list(map(columns.presented, found, schema.fields)))
+
+
+def infer_from_columns(result: Any) -> Schema:
+    """Returns the schema of the rows in what a batched function returned."""
+    structure, values = tree.flatten(result)
+    fields = []
+    for path, value in zip(structure.paths(), values, strict=True):
+        _, spec = leaves.to_column(value, "result" + path)
+        free = None if spec.shape is None else [None] * len(spec.shape)
+        fields.append(Field(path, Spec(free, spec.dtype), guessed=spec.is_fixed))
+    return Schema.of(structure.build(fields))
+
+
+def checked_columns(schema: Schema, values: list[Any], noun: str) -> list[Column]:
+    """Returns the leaves of a user's tree of columns as columns, if they fit the schema."""
+    found = []
+    for field, value in zip(schema.fields, values, strict=True):
+        name, hint = noun + field.path, collate.hint(field)
+        column: Column
+        if type(value) is np.ndarray and value.dtype is field.spec.dtype and value.ndim:
+            column = value
+        elif isinstance(value, list):
+            rows = [leaves.conform(row, field.spec, name, hint) for row in value]
+            column = columns.from_rows(rows) if rows else rows
+        else:
+            column, spec = leaves.to_column(value, name)
+            if spec.dtype != field.spec.dtype and (len(column) or not field.spec.is_text):
+                raise leaves.wrong_dtype(name, spec.dtype, field.spec, hint)
+            if isinstance(column, np.ndarray) and column.dtype != field.spec.storage:
+                column = column.astype(field.spec.storage)
+        if (row := columns.first_misfit(column, field.spec)) is not None:
+            shape = columns.row_shape(column, row)
+            raise leaves.wrong_shape(f"A row of {name}", shape, field.spec, hint)
+        found.append(column)
+    return found

@@ -1,0 +1,117 @@
+"""Arrow IPC files and streams, which are mapped and never decoded.
+
+Their index has a row for each record batch, whose second entry is its number of rows. One that is
+compressed is written out plainly, as a stream, since a row cannot be taken from it in place.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.context import Context
+from jaxfeed.contracts.column_source import ReadRequest
+from jaxfeed.errors import DataError
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import locate
+from jaxfeed.sources import indexed, row_groups
+from jaxfeed.sources.indexed import Part, Scan
+from jaxfeed.sources.row_groups import Group, RowGroups, UnreadableError
+from jaxfeed.storage import compression, mapping
+from jaxfeed.storage.files import File
+
+
+def _open(data: Any) -> tuple[Any, Iterator[Any]]:
+    """Returns the schema and the record batches in an array of bytes."""
+    import pyarrow as pa
+
+    buffer, options = pa.py_buffer(data), pa.ipc.IpcReadOptions(use_threads=False)
+    if bytes(data[:6]) == b"ARROW1":
+        reader = pa.ipc.open_file(buffer, options=options)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    stream = pa.ipc.open_stream(buffer, options=options)
+    return stream.schema, iter(stream)
+
+
+def _scan(scan: Scan) -> None:
+    import pyarrow as pa
+
+    if scan.file.store is not None or compression.is_compressed(scan.file.read(0, 16)):
+        scan.unpack(compression.chunks(scan.file, scan.advance))
+    mapped = mapping.Mapped(scan.data)
+    try:
+        schema, batches = _open(mapped.bytes)
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(
+            f"read_arrow: {scan.file.path!r} is cut short or is not an Arrow file ({error}). Write "
+            "or copy it again."
+        ) from None
+    within, is_compressed = range(mapped.address, mapped.address + scan.data.size + 1), False
+    unpacked = 0
+    while True:
+        try:
+            if (batch := next(batches, None)) is None:
+                break
+            batch.validate(full=True)  # the copies that follow its offsets do not check bounds
+        except (pa.ArrowException, OSError) as error:
+            scan.cut = scan.cut or f"the file is cut short or damaged here ({error})"
+            break
+        buffers = itertools.chain.from_iterable(column.buffers() for column in batch.columns)
+        is_compressed |= any(b is not None and b.size and b.address not in within for b in buffers)
+        scan.add([0, batch.num_rows])
+        size = batch.get_total_buffer_size()
+        scan.advance(size * (scan.data is scan.file and not is_compressed))
+        if unpacked + size > compression.most_bytes(scan.file):
+            raise compression.too_large(scan.file)
+        unpacked += size * is_compressed
+    if is_compressed:
+        with pa.ipc.new_stream(str(scan.folder / "plain"), schema) as writer:
+            for batch in itertools.islice(_open(mapped.bytes)[1], scan.count):
+                writer.write_batch(batch)
+        (scan.folder / "plain").replace(scan.folder / "data")
+    if scan.cut:
+        scan.notes["damage"][str(scan.count)] = scan.cut
+        scan.add([0, 1])
+
+
+def _batches(part: Part, context: Context) -> list[Any]:
+    """Lists all of a file's record batches, since a stream has no directory. None is copied."""
+    good = part.count - len(part.entry.notes["damage"])
+    return list(itertools.islice(_open(mapping.shared(part.data, context).bytes)[1], good))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Arrow(RowGroups):
+    """Each record batch is a group, and its rows are copied straight from the mapping."""
+
+    name = "read_arrow"
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, files: list[File], columns: Any, nulls: Any) -> Arrow:
+        parts = indexed.parts(files, cls.name, "arrow", _scan)
+        schemas = [_open(mapping.Mapped(part.data).bytes)[0] for part in parts]
+        groups = (
+            Group(file, number, rows)
+            for file, part in enumerate(parts)
+            for number, rows in enumerate(part.table(Context())[:, 1].tolist())
+            if rows
+        )
+        described = row_groups.describe(cls.name, files, schemas, columns, nulls)
+        return cls(tuple(files), tuple(groups), *described, parts)
+
+    def load(self, group: Group, context: Context) -> tuple[Any, int]:
+        part = self.parts[group.file]
+        if why := part.entry.notes["damage"].get(str(group.number)):
+            raise UnreadableError(why)
+        return context.resource(part, lambda: _batches(part, context))[group.number], 0
+
+    def parse(self, request: ReadRequest) -> list[Column]:
+        touched = np.unique(locate(self.starts, request.index)[0])
+        for file in touched.tolist():  # the groups that are kept point into these mappings
+            mapping.shared(self.parts[file].data, request.context)
+        return super().parse(request)

@@ -1,0 +1,69 @@
+"""A Hugging Face dataset that only shows its Arrow table, read as Arrow and not as Python rows."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.contracts.column_source import ReadRequest
+from jaxfeed.errors import DataError
+from jaxfeed.formats import nested
+from jaxfeed.formats.framing import BadRecordError
+from jaxfeed.formats.nested import Leaf, NestedColumn
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Schema
+from jaxfeed.sources.indexable import UserSource
+
+
+def is_plain(source: Any) -> bool:
+    """Whether `source` is a `datasets.Dataset` with no format, transform or decoded feature."""
+    return (
+        type(source) is getattr(sys.modules.get("datasets"), "Dataset", None)
+        and source.format["type"] is None
+        and set(source.format["columns"]) == set(source.column_names)
+        and not any(
+            map(
+                sys.modules["datasets"].features.features.require_decoding, source.features.values()
+            )
+        )
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class HuggingFace(UserSource):
+    """Takes the requested rows from the dataset's Arrow table."""
+
+    schema: Schema
+    leaves: tuple[Leaf, ...]
+
+    @classmethod
+    def of(cls, source: Any, version: str | None) -> HuggingFace:
+        from jaxfeed.formats import arrow_values
+
+        fields = source.data.schema
+        schema, leaves = nested.arranged(
+            f for c in fields for f in arrow_values.leaves(c.type, (c.name,))
+        )
+        return cls(source.with_format("arrow"), len(source), None, version, schema, leaves)
+
+    def read(self, request: ReadRequest) -> list[Column]:
+        from jaxfeed.formats import arrow_values
+
+        table = self.source[request.index.tolist()]
+        wanted = [self.leaves[number] for number in request.wanted(len(self.leaves))]
+        arrays = {name: arrow_values.whole(table[name]) for name in {f.keys[0] for f in wanted}}
+        try:
+            found = [
+                arrow_values.column(arrays[leaf.keys[0]], NestedColumn(leaf)) for leaf in wanted
+            ]
+        except BadRecordError as bad:
+            error = DataError(
+                f"{bad.why.partition('. ')[0]}. Mend or remove that column in the dataset."
+            )
+            raise self.failed(request, bad.row, error) from None
+        every_row = np.arange(len(request))
+        return [columns.take(column, every_row, request.allocate) for column in found]  # writable

@@ -1,0 +1,226 @@
+"""Random access to files whose records are found by a scan, which is kept in the index cache.
+
+An entry has `table`, a row of little-endian int64 for each record, starting with its first byte
+and the byte after its last; and `data`, the plain bytes, if the file itself does not hold them. Its
+notes give the `width` of a row, and under `damage`, by row, why that stretch is no record.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import pathlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+
+from jaxfeed.context import Context
+from jaxfeed.contracts.column_source import ReadRequest
+from jaxfeed.formats import framing
+from jaxfeed.formats.framing import (
+    SAMPLE_BYTES,
+    SAMPLE_ROWS,
+    SCAN_BYTES,
+    BadRecordError,
+    Decoder,
+    Framing,
+    Header,
+    RecordFormat,
+    Sample,
+)
+from jaxfeed.lazy import lazy
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import first, groups, locate
+from jaxfeed.rows.spec import Array
+from jaxfeed.sources.files import FileSource
+from jaxfeed.storage import compression, index, mapping
+from jaxfeed.storage.files import File
+from jaxfeed.storage.records import Fetched, Records
+
+
+class Scan:
+    """One pass over a file, and the entry that it writes.
+
+    Attributes:
+        data: What to scan: the file, or after `unpack`, its plain bytes.
+        cut: Why `data` ends before it should, if it does.
+    """
+
+    def __init__(self, file: File, folder: pathlib.Path, advance: index.Advance) -> None:
+        self.file, self.data, self.folder, self.advance = file, file, folder, advance
+        self.path, self.cut = file.path, cast("str | None", None)
+        self.count = self._bytes = 0
+        self.notes: dict[str, Any] = {"width": 2, "damage": {}}
+        (folder / "table").touch()
+
+    def unpack(self, chunks: Iterable[bytes]) -> None:
+        self.data, self.cut = compression.write(self.file, chunks, self.folder / "data")
+
+    def read(self, start: int, stop: int) -> bytes:
+        chunk = self.data.read(start, stop)
+        self.advance(len(chunk) if self.data is self.file else 0)
+        return chunk
+
+    def add(self, rows: Any) -> None:
+        table = np.asarray(rows, "<i8").reshape(-1, self.notes["width"])
+        self.count, self._bytes = self.count + len(table), self._bytes + table.nbytes
+        if self._bytes > compression.most_bytes(self.file):
+            raise compression.too_large(self.file)
+        with (self.folder / "table").open("ab") as out:
+            out.write(table.tobytes())
+
+    def add_damage(self, start: int, why: str, *rest: int) -> None:
+        """Notes a stretch that counts as one bad record."""
+        self.notes["damage"][str(self.count)] = why
+        self.add([start, start, *rest, *[-1] * (self.notes["width"] - 2 - len(rest))])
+
+
+Scanner: TypeAlias = Callable[[Scan], None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """One file with its index."""
+
+    file: File
+    entry: index.Entry
+
+    @lazy
+    def data(self) -> File:
+        return self.entry.files.get("data", self.file)
+
+    @lazy
+    def count(self) -> int:
+        return int(self.entry.files["table"].size // (8 * self.entry.notes["width"]))
+
+    @lazy
+    def header(self) -> Header:
+        notes = self.entry.notes
+        return {key: notes[key] for key in notes if key not in ("width", "damage", "empty_rows")}
+
+    def table(self, context: Context) -> Array:
+        mapped = mapping.shared(self.entry.files["table"], context)
+        return mapped.bytes.view("<i8").reshape(-1, self.entry.notes["width"])
+
+    def spans(self, rows: Array, context: Context) -> Array:
+        return self.table(context)[rows, None, :2]
+
+
+def parts(found: Sequence[File], reader: str, how: Any, scanner: Scanner) -> tuple[Part, ...]:
+    """Indexes the files. `how` holds all that, besides a file, decides what `scanner` writes."""
+
+    def job(file: File) -> index.Job:
+        def build(folder: pathlib.Path, advance: index.Advance) -> dict[str, Any]:
+            scanner(scan := Scan(file, folder, advance))
+            if file.store is None:
+                file.check_unchanged()
+            return scan.notes
+
+        return index.Job.of(file, how, build)
+
+    return tuple(map(Part, found, index.entries(list(map(job, found)), f"{reader}: indexing")))
+
+
+def downloaded(found: Sequence[File], reader: str) -> list[File]:
+    """Returns local files, with a copy in the cache standing for each remote one."""
+
+    def copy(scan: Scan) -> None:
+        scan.unpack(scan.read(at, at + SCAN_BYTES) for at in range(0, scan.file.size, SCAN_BYTES))
+
+    copies = iter(parts([file for file in found if file.store], reader, "copy", copy))
+    return [next(copies).data if file.store else file for file in found]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class IndexedSource(FileSource):
+    """Files whose records are fetched by the offsets in their indexes."""
+
+    parts: tuple[Part, ...]
+
+    def contents(self) -> list[tuple[File, int]]:
+        return [(part.file, part.count) for part in self.parts]
+
+    @lazy
+    def records(self) -> Records:
+        return Records(self.parts, tables=[part.entry.files["table"] for part in self.parts])
+
+    @lazy
+    def _damage(self) -> dict[int, str]:
+        return {
+            start + int(row): why
+            for start, part in zip(self.starts.tolist(), self.parts, strict=False)
+            for row, why in part.entry.notes["damage"].items()
+        }
+
+    @lazy
+    def _damaged(self) -> Array:
+        return np.fromiter(self._damage, np.int64)
+
+    def fetch(self, request: ReadRequest) -> Fetched:
+        if self._damage and (row := first(np.isin(request.index, self._damaged))) is not None:
+            raise BadRecordError(row, self._damage[int(request.index[row])])
+        return self.records.fetch(request)
+
+    def position(self, file: int, row: int) -> str:
+        part = self.parts[file]
+        return framing.where_is(part.table(Context())[row].tolist(), part.data is not part.file)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class IndexedRecords(IndexedSource):
+    """Random access to any `RecordFormat`."""
+
+    reader: str
+    decoder: Decoder
+
+    @classmethod
+    def of(cls, files: Sequence[File], form: RecordFormat) -> IndexedRecords:
+        scanner = functools.partial(index_frames, framing=form.framing)
+        found = parts(files, form.name, form.framing.key(), scanner)
+        samples = map(_sample, framing.sampled([part for part in found if part.count]))
+        return cls(found, form.name, form.decoder(samples, {p.file.path: p.header for p in found}))
+
+    def __post_init__(self) -> None:
+        vars(self).update(name=self.reader, schema=self.decoder.schema)
+
+    def options(self) -> Any:
+        return self.decoder.options()
+
+    def left_out(self) -> dict[str, int]:
+        return {"empty_rows": sum(part.entry.notes.get("empty_rows", 0) for part in self.parts)}
+
+    def parse(self, request: ReadRequest) -> list[Column]:
+        return self.decoder.decode(self.fetch(request), self._headers(request.index), request)
+
+    @lazy
+    def _first_alike(self) -> Array:
+        """For each file, the number of the first that has the same header."""
+        firsts: dict[str, int] = {}
+        return np.array([firsts.setdefault(repr(p.header), n) for n, p in enumerate(self.parts)])
+
+    def _headers(self, rows: Array) -> Iterator[tuple[Header, Array]]:
+        for number, where in groups(self._first_alike[locate(self.starts, rows)[0]]):
+            yield self.parts[number].header, where
+
+
+def index_frames(scan: Scan, framing: Framing) -> None:
+    """Writes all of a file's frames into its index."""
+    if (chunks := framing.converted(scan.file, scan.advance)) is not None:
+        scan.unpack(chunks)
+    header, start = framing.read_header(scan)
+    scan.notes |= {"width": framing.width, "empty_rows": 0, **header}
+    for frames in framing.frames(scan, header, start):
+        if frames.damage:
+            scan.notes["damage"][str(scan.count)] = frames.damage
+        scan.notes["empty_rows"] += frames.empty_rows
+        scan.add(frames.table)
+
+
+def _sample(part: Part) -> Sample:
+    with contextlib.closing(Context()) as context:
+        ends = part.table(context)[:SAMPLE_ROWS, 1]
+        rows = np.arange(max(int(ends.searchsorted(SAMPLE_BYTES)), 1))
+        records = Records([part]).fetch(ReadRequest(rows, context)).strings()
+    return Sample(part.file.path, part.header, records, part.entry.notes["damage"])

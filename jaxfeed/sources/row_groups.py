@@ -1,0 +1,199 @@
+"""Formats that hold Arrow columns in groups of rows, each of which is loaded whole and kept."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfeed.context import Context
+from jaxfeed.contracts.column_source import ReadRequest
+from jaxfeed.errors import SpecError
+from jaxfeed.formats import nested
+from jaxfeed.formats.framing import BadRecordError
+from jaxfeed.formats.nested import Leaf, NestedColumn
+from jaxfeed.lazy import lazy
+from jaxfeed.rows import columns, ragged
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import groups, locate
+from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.sources.files import FileSource
+from jaxfeed.storage.chunks import Chunk, Chunks
+from jaxfeed.storage.files import File
+
+_REMOTE_LOADS = 8
+
+
+class Group(NamedTuple):
+    """A Parquet row group or an Arrow record batch."""
+
+    file: int
+    number: int  # within the file
+    rows: int
+
+
+class _Kept(NamedTuple):
+    """A group that has been loaded, or why it could not be."""
+
+    leaves: list[Any]
+    nbytes: int
+    damage: str = ""
+
+
+class UnreadableError(Exception):
+    """A group's bytes are damaged."""
+
+
+def _kind(name: str, schema: Any, schemas: Sequence[Any]) -> Any:
+    """A column that one file has only nulls in takes its type from another."""
+    kinds = (each.field(name).type for each in (schema, *schemas) if name in each.names)
+    telling = (kind for kind in kinds if not re.fullmatch(r"(\w*list<\w+: )*null>*", str(kind)))
+    return next(telling, schema.field(name).type)
+
+
+def describe(
+    reader: str, files: Sequence[File], schemas: Sequence[Any], names: Any, nulls: Any
+) -> tuple[Schema, tuple[Leaf, ...]]:
+    """Returns the schema and the leaves of the named columns, which all files must agree on."""
+    from jaxfeed.formats import arrow_values
+
+    first: dict[tuple[str, ...], Leaf] | None = None
+    for file, schema in zip(files, schemas, strict=True):
+        if first is not None and schema.equals(schemas[0]):
+            continue
+        own = nested.chosen(reader, names, schema.names, repr(file.path))
+        if twice := [name for name in own if schema.names.count(name) > 1]:
+            raise SpecError(
+                f"{reader}: {file.path!r} has two columns named {twice[0]!r}. Omit them."
+            )
+        kinds = {name: _kind(name, schema, schemas) for name in own}
+        found = {f.keys: f for n in own for f in arrow_values.leaves(kinds[n], (n,))}
+        first = found if first is None else first
+        for keys in sorted(first.keys() | found.keys()):
+            if first.get(keys) != found.get(keys):
+                ours, theirs = (e[keys].spec if keys in e else "missing" for e in (found, first))
+                raise SpecError(
+                    f"{reader}: {'.'.join(keys)!r} is {ours} in {file.path!r}, but {theirs} in "
+                    f"{files[0].path!r}. Leave it out of columns=, or read the files apart."
+                )
+    return nested.arranged(nested.with_fills((first or {}).values(), nulls))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RowGroups(FileSource):
+    """Gathers the requested rows from their groups. A subclass loads one group."""
+
+    noun = "row"
+    sources: tuple[File, ...]
+    groups: tuple[Group, ...]
+    schema: Schema
+    leaves: tuple[Leaf, ...]
+
+    def load(self, group: Group, context: Context) -> tuple[Any, int]:
+        """Returns the group as an Arrow table or batch, and the memory that it holds."""
+        raise NotImplementedError
+
+    @property
+    def is_remote(self) -> bool:
+        return False
+
+    @lazy
+    def _group_starts(self) -> Array:
+        return ragged.offsets_of([group.rows for group in self.groups])
+
+    def contents(self) -> list[tuple[File, int]]:
+        counts = [0] * len(self.sources)
+        for group in self.groups:
+            counts[group.file] += group.rows
+        return list(zip(self.sources, counts, strict=True))
+
+    def options(self) -> Any:
+        return [repr(leaf.fill) for leaf in self.leaves]
+
+    def knows_lengths(self, column: int) -> bool:
+        return True  # it loads only groups that the host needs for its own rows anyway
+
+    def _decode(self, context: Context, key: tuple[RowGroups, int]) -> Chunk:
+        """A leaf is kept as a column if that costs nothing, and otherwise as its Arrow array."""
+        from jaxfeed.formats import arrow_values
+
+        context.check_open()
+        group = self.groups[key[1]]
+        try:
+            table, nbytes = self.load(group, context)
+        except UnreadableError as error:
+            return Chunk(_Kept([], 0, str(error)), 1024, group.rows)
+        arrays = {
+            name: arrow_values.whole(table[name]) for name in {f.keys[0] for f in self.leaves}
+        }
+        found = []
+        for leaf in self.leaves:
+            plain = arrow_values.plain(arrays[leaf.keys[0]], leaf)
+            found.append(arrays[leaf.keys[0]] if plain is None else plain)
+            nbytes += 1024 + getattr(getattr(plain, "offsets", None), "nbytes", 0)
+        return Chunk(_Kept(found, nbytes), nbytes, group.rows)
+
+    def parse(self, request: ReadRequest) -> list[Column]:
+        group_of, rows = locate(self._group_starts, request.index)
+        numbers, counts = np.unique(group_of, return_counts=True)
+        keys = [(self, number) for number in numbers.tolist()]
+        served = dict(zip(keys, (counts * (not request.lengths)).tolist(), strict=True))
+        load = functools.partial(self._decode, request.context)
+        threads = _REMOTE_LOADS if self.is_remote else 1
+        answers, places = [], []
+        held: dict[int, _Kept] = {}
+
+        def gather(part: ReadRequest) -> None:
+            where = np.flatnonzero(np.isin(group_of, list(held)))
+            kept = [held.pop(number) for number in sorted(held)]
+            which = np.unique(group_of[where], return_inverse=True)[1]
+            try:
+                answers.append(self._gather(kept, which, rows[where], part.select(where)))
+            except BadRecordError as bad:
+                raise BadRecordError(where[bad.row], bad.why) from None
+            places.append(where)
+
+        pinned, scratch = 0, request.replace(allocate=request.context.scratch)
+        for (_, number), kept in Chunks.of(request.context).each(served, load, threads):
+            if kept.damage:
+                lost = range(*self._group_starts[number : number + 2])
+                raise BadRecordError(int((group_of == number).argmax()), kept.damage, lost)
+            held[number], pinned = kept, pinned + kept.nbytes
+            if pinned > request.context.room() / 4:  # or groups that the cache lets go would stay
+                pinned = 0
+                gather(scratch)
+        if held:
+            gather(scratch if answers else request)
+        if len(answers) == 1:
+            return answers[0]
+        return [columns.scatter(c, places, request.allocate) for c in zip(*answers, strict=True)]
+
+    def _gather(
+        self, kept: list[_Kept], which: Array, rows: Array, request: ReadRequest
+    ) -> list[Column]:
+        from jaxfeed.formats import arrow_values
+
+        found, filled = [], []
+        for number in request.wanted(len(self.leaves)):
+            parts, own = [group.leaves[number] for group in kept], rows.copy()
+            plain = [isinstance(part, np.ndarray | ragged.Ragged | list) for part in parts]
+            for part, where in () if all(plain) and not request.lengths else groups(which):
+                if not plain[part]:
+                    lists = NestedColumn(self.leaves[number])
+                    try:
+                        taken = arrow_values.take(parts[part], rows[where])
+                        parts[part] = arrow_values.column(taken, lists)
+                    except BadRecordError as bad:
+                        raise BadRecordError(where[bad.row], bad.why) from None
+                    filled += [where[each] for each in lists.filled]
+                    own[where] = np.arange(len(where))
+                if request.lengths:
+                    parts[part] = columns.lengths(parts[part], own[where])
+                    own[where] = np.arange(len(where))
+            found.append(columns.take_from(parts, which, own, request.allocate))
+        nested.count_filled(request, filled)
+        return found
