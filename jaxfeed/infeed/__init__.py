@@ -4,6 +4,8 @@ import enum
 
 
 class _Host(enum.Enum):
+    """The type of `HOST`. It is an enum so that a copied or unpickled `HOST` is still `HOST`."""
+
     HOST = enum.auto()
 
     def __repr__(self) -> str:
@@ -11,4 +13,4 @@ class _Host(enum.Enum):
 
 
 HOST = _Host.HOST
-"""In place of a sharding, leaves that field on the host."""
+"""Pass this in place of a field's sharding to keep that field on the host."""

@@ -1,7 +1,5 @@
 """Reads batches from an iterable that is not a plan, such as another library's loader."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -12,9 +10,9 @@ import numpy as np
 
 from jaxfeed.errors import ClosedError, SpecError
 from jaxfeed.execution.arena import Arena
-from jaxfeed.infeed import HOST, shardings
+from jaxfeed.infeed import HOST
 from jaxfeed.infeed.placement import Placement
-from jaxfeed.infeed.shardings import Shardings
+from jaxfeed.infeed.shardings import KeyPath, Shardings, path_text
 from jaxfeed.iteration.reader import END, Delivery
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Sampler, Totals
@@ -22,15 +20,17 @@ from jaxfeed.plan.stage import ItemShapes, NoRowsError
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Schema, Spec
 
-Place: TypeAlias = Callable[
-    [Any, list[ItemShapes], int], Placement
-]  # of specs, forms and the row axis
+# Takes a tree of specs, the shapes that a batch may have, and the row axis.
+MakePlacement: TypeAlias = Callable[[Any, list[ItemShapes], int], Placement]
 
-_ANY = Spec(None, bytes)  # stands for what stays on the host and is not an array
+_OPAQUE = Spec(None, bytes)  # the spec of a value that stays on the host and is not an array
 
 
 def _is_leaf(value: Any) -> bool:
-    """A list of numbers is one array, but PyTorch hands over a tuple of arrays as a list too."""
+    """Whether a list or tuple is one leaf: a list of scalars, or a tuple of strings.
+
+    A list of arrays is a container, because PyTorch turns a tuple of arrays into one.
+    """
     if type(value) is tuple:
         return bool(value) and all(isinstance(entry, str | bytes) for entry in value)
     while type(value) is list and value:
@@ -40,45 +40,50 @@ def _is_leaf(value: Any) -> bool:
     return False
 
 
-def _flatten(batch: Any, given: Shardings) -> tuple[list[Any], Any]:
-    """What stays on the host is one leaf, whatever it holds. Every mapping becomes a dict."""
+def _flatten(batch: Any, shardings: Shardings) -> tuple[list[Any], Any]:
+    """Flattens a batch, turning each mapping into a dict. A `jf.HOST` subtree is one leaf."""
 
-    def is_leaf(path: shardings.KeyPath, value: Any) -> bool:
-        return given.stays_on_host(path) or _is_leaf(value) or _is_odd_mapping(value)
+    def is_leaf(path: KeyPath, value: Any) -> bool:
+        return shardings.stays_on_host(path) or _is_leaf(value) or _is_custom_mapping(value)
 
     treedef: Any
     pairs, treedef = jax.tree.flatten_with_path(batch, is_leaf, is_leaf_takes_path=True)
     values = [value for _, value in pairs]
-    if odd := [
-        n for n, (p, v) in enumerate(pairs) if _is_odd_mapping(v) and not given.stays_on_host(p)
-    ]:
-        plain = [dict(value) if n in odd else value for n, value in enumerate(values)]
-        return _flatten(treedef.unflatten(plain), given)
+    is_custom = [_is_custom_mapping(v) and not shardings.stays_on_host(p) for p, v in pairs]
+    if any(is_custom):
+        plain = [dict(v) if custom else v for v, custom in zip(values, is_custom, strict=True)]
+        return _flatten(treedef.unflatten(plain), shardings)
     return values, treedef
 
 
-def _is_odd_mapping(value: Any) -> bool:
+def _is_custom_mapping(value: Any) -> bool:
     return type(value) is not dict and isinstance(value, Mapping)
 
 
 class IterableReader:
     """Checks and copies each batch before asking for the next, so the source may reuse buffers.
 
-    The first batch decides the form, unless a spec does. Only the last may have fewer rows.
+    Without a spec, the first batch sets the shapes, and only the last batch may have fewer rows.
     """
 
     def __init__(
-        self, iterable: Any, spec: Any, given: Shardings, place: Place, arena: Arena, totals: Totals
+        self,
+        iterable: Any,
+        spec: Any,
+        shardings: Shardings,
+        make_placement: MakePlacement,
+        arena: Arena,
+        totals: Totals,
     ) -> None:
-        self._given, self._make_placement, self._arena = given, place, arena
+        self._shardings, self._make_placement, self._arena = shardings, make_placement, arena
         self._placement: Placement | None = None
         self._next = Sampler(totals).stage(advice.ITERABLE, next)
         self._stage = Sampler(totals).stage(advice.STAGING, Placement.stage)
-        self._declared = spec is not None
+        self._has_spec = spec is not None
         if spec is not None:
-            described, treedef = _flatten(Schema.of(spec).spec_tree(), given)
-            self._placement = self._place(
-                treedef, [s if isinstance(s, Spec) else _ANY for s in described]
+            described, treedef = _flatten(Schema.of(spec).spec_tree(), shardings)
+            self._placement = self._placement_of(
+                treedef, [s if isinstance(s, Spec) else _OPAQUE for s in described]
             )
         self._iterator: Iterator[Any] | None = iter(iterable)
         self._owns_iterator = self._iterator is not iterable
@@ -91,7 +96,7 @@ class IterableReader:
         if self._placement is None:
             with self._lock:
                 if self._placement is None:
-                    self._placement = self._learn(self._peek())
+                    self._placement = self._infer_placement(self._peek())
         return self._placement
 
     def read(self) -> Delivery:
@@ -100,8 +105,8 @@ class IterableReader:
                 return END, None, None
             placement = self.placement()
             arrays = placement.conform(self._values(self._peeked.pop(), placement))
-            error = placement.mismatch(arrays, placement.forms)
-            if error and placement.mismatch(arrays, [self._shorter_form(arrays, placement)]):
+            error = placement.mismatch(arrays, placement.batch_shapes)
+            if error and placement.mismatch(arrays, [self._short_batch_shapes(arrays, placement)]):
                 raise error
             staged = self._stage(placement, arrays, self._arena)
             if error and not self._is_last():
@@ -115,7 +120,7 @@ class IterableReader:
             return True  # the next read raises it
 
     def stop(self) -> None:
-        """Nothing can interrupt another library's `next`."""
+        """Does nothing, because another library's `next` cannot be interrupted."""
 
     def close(self, until: float) -> None:
         iterator, self._iterator, self._peeked = self._iterator, None, []
@@ -138,56 +143,51 @@ class IterableReader:
                 raise
         return self._peeked[0]
 
-    def _learn(self, first: Any) -> Placement:
+    def _infer_placement(self, first: Any) -> Placement:
         if first is END:
             raise NoRowsError("The input has no batches to take a spec from. Pass spec=.")
-        values, treedef = _flatten(first, self._given)
+        values, treedef = _flatten(first, self._shardings)
         paths = _paths(treedef)
-        specs = []
-        for path, value, entry in zip(paths, values, self._given.entries_for(paths), strict=True):
+        entries, specs = self._shardings.entries_for(paths), []
+        for path, value, entry in zip(paths, values, entries, strict=True):
             try:
-                array, dtype = leaves.to_array(value, "batch" + shardings.path_text(path))
+                array, dtype = leaves.to_array(value, "batch" + path_text(path))
                 specs.append(Spec(array.shape, dtype))
             except SpecError:
                 if entry is not HOST:
                     raise
-                specs.append(_ANY)
-        return self._place(treedef, specs)
+                specs.append(_OPAQUE)
+        return self._placement_of(treedef, specs)
 
-    def _place(self, treedef: Any, specs: list[Spec]) -> Placement:
-        form = tuple(spec.shape for spec in specs)
-        return self._make_placement(treedef.unflatten(specs), [form], 0)
+    def _placement_of(self, treedef: Any, specs: list[Spec]) -> Placement:
+        return self._make_placement(treedef.unflatten(specs), [tuple(s.shape for s in specs)], 0)
 
     def _values(self, batch: Any, placement: Placement) -> list[Any]:
-        values, treedef = _flatten(batch, self._given)
+        values, treedef = _flatten(batch, self._shardings)
         if treedef != placement.treedef:
-            found, expected = _names(treedef), _names(placement.treedef)
-            if found != expected:
+            actual, expected = _names(treedef), _names(placement.treedef)
+            if actual != expected:
                 raise SpecError(
-                    f"The batch has the fields {found}, but {expected} are expected. Give every "
+                    f"The batch has the fields {actual}, but {expected} are expected. Give every "
                     "batch the same fields."
                 )
         return values
 
-    def _shorter_form(self, arrays: list[Any], placement: Placement) -> ItemShapes:
-        """Returns the usual form with as few rows as the first leaf that has fewer than usual."""
-        (form,) = placement.forms
-        for want, leaf, array in zip(form, placement.leaves, arrays, strict=True):
-            if (
-                leaf.sharding
-                and want
-                and array.ndim
-                and len(array) < (want[0] or 0)
-                and not self._declared
-            ):
-                return tuple((len(array), *s[1:]) if s and s[0] == want[0] else s for s in form)
-        return form
+    def _short_batch_shapes(self, arrays: list[Any], placement: Placement) -> ItemShapes:
+        """Returns the expected shapes, with the batch size of the first leaf that is short."""
+        (shapes,) = placement.batch_shapes
+        if self._has_spec:
+            return shapes
+        for shape, leaf, array in zip(shapes, placement.leaves, arrays, strict=True):
+            if leaf.sharding and shape and array.ndim and len(array) < (shape[0] or 0):
+                return tuple((len(array), *s[1:]) if s and s[0] == shape[0] else s for s in shapes)
+        return shapes
 
 
-def _paths(treedef: Any) -> list[shardings.KeyPath]:
+def _paths(treedef: Any) -> list[KeyPath]:
     numbered = treedef.unflatten(range(treedef.num_leaves))
     return [path for path, _ in jax.tree.flatten_with_path(numbered)[0]]
 
 
 def _names(treedef: Any) -> list[str]:
-    return ["batch" + shardings.path_text(path) for path in _paths(treedef)]
+    return ["batch" + path_text(path) for path in _paths(treedef)]

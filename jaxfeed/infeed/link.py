@@ -1,6 +1,4 @@
-"""The calls that cross from host memory to the devices."""
-
-from __future__ import annotations
+"""The JAX calls that copy host memory to the devices."""
 
 import contextlib
 import mmap
@@ -9,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxfeed.execution.arena import Block
-from jaxfeed.infeed.placement import Pieces, Placement, index_key
+from jaxfeed.infeed.placement import Placement, Shards, index_key
 from jaxfeed.infeed.shardings import Shardings
 
 
@@ -17,13 +15,13 @@ class Link:
     """Starts and awaits transfers, and registers memory for DMA where the backend can.
 
     Attributes:
-        refusal: Why memory could not be registered, once that has happened.
+        refusal: The backend's error if it refused to register memory, or else `None`.
     """
 
-    def __init__(self, given: Shardings) -> None:
-        self._client, self._x64 = given.any_device().client, given.x64
+    def __init__(self, shardings: Shardings) -> None:
+        self._client, self._x64 = shardings.local_device().client, shardings.x64
         self.refusal: str | None = None
-        # The method is undocumented, and exists on backends where it only raises: try it.
+        # `dma_map` is undocumented, and on some backends it always raises, so try it on one page.
         page = Block(-1, mmap.PAGESIZE)
         if self.register(page):
             self.unregister(page)
@@ -37,21 +35,21 @@ class Link:
         return True
 
     def unregister(self, block: Block) -> None:
-        with contextlib.suppress(RuntimeError):  # the device has failed, and has said so elsewhere
+        with contextlib.suppress(RuntimeError):  # a failed device has already raised its error
             self._client.dma_unmap(block.address)
 
     def start(self, placement: Placement, staged: list[Any]) -> Any:
         """Starts moving a batch. Its memory must stay as it is until `finish` has returned."""
-        moved, whole = list(staged), []
+        moved, unsplit = list(staged), []
         with jax.enable_x64(self._x64):  # the setting is per thread
             for number, (leaf, value) in enumerate(zip(placement.leaves, staged, strict=True)):
-                if leaf.sharding is not None and isinstance(value, Pieces):
-                    moved[number] = _from_pieces(value, leaf.sharding, leaf.device_dtype)
+                if leaf.sharding is not None and isinstance(value, Shards):
+                    moved[number] = _from_shards(value, leaf.sharding, leaf.device_dtype)
                 elif leaf.sharding is not None:
-                    whole.append(number)
-            targets = [placement.leaves[number].sharding for number in whole]
-            arrays = jax.device_put([staged[number] for number in whole], targets)
-        for number, array in zip(whole, arrays, strict=True):
+                    unsplit.append(number)
+            targets = [placement.leaves[number].sharding for number in unsplit]
+            arrays = jax.device_put([staged[number] for number in unsplit], targets)
+        for number, array in zip(unsplit, arrays, strict=True):
             moved[number] = array
         return moved
 
@@ -63,10 +61,8 @@ class Link:
         return list(started)
 
 
-def _from_pieces(pieces: Pieces, sharding: jax.sharding.Sharding, dtype: Any) -> jax.Array:
+def _from_shards(shards: Shards, sharding: jax.sharding.Sharding, dtype: Any) -> jax.Array:
+    shape, by_index = shards
     return jax.make_array_from_callback(
-        pieces.shape,
-        sharding,
-        lambda index: pieces.by_index[index_key(index, pieces.shape)],
-        dtype,
+        shape, sharding, lambda index: by_index[index_key(index, shape)], dtype
     )

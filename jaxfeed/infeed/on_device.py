@@ -1,6 +1,4 @@
-"""The work on a batch that is done on the devices: relayout, and the user's function."""
-
-from __future__ import annotations
+"""Finishes a batch on the devices: applies each `Format`, and then the `on_device` function."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,46 +7,45 @@ import jax
 import numpy as np
 
 from jaxfeed.errors import SpecError
-from jaxfeed.infeed import shardings
 from jaxfeed.infeed.placement import Leaf, Placement
-from jaxfeed.infeed.shardings import Shardings
+from jaxfeed.infeed.shardings import Shardings, key_of
 
 
 class OnDevice:
-    """Runs on the consumer's thread, so all hosts launch their programs in the same order."""
+    """Runs device programs from the consumer's thread, so all hosts run them in the same order."""
 
     def __init__(
-        self, function: Callable[..., Any] | None, seed: int | None, given: Shardings
+        self, function: Callable[..., Any] | None, seed: int | None, shardings: Shardings
     ) -> None:
-        self._given = given
+        self._shardings = shardings
         self._jitted = None if function is None else jax.jit(_with_key(function, seed))
 
     def apply(self, placement: Placement, leaves: list[Any], step: int) -> Any:
         leaves = list(leaves)
         for number, leaf in enumerate(placement.leaves):
             if leaf.format is not None:
-                with jax.enable_x64(self._given.x64):
+                with jax.enable_x64(self._shardings.x64):
                     leaves[number] = jax.device_put(leaves[number], leaf.format)
         if (jitted := self._jitted) is None:
             return placement.treedef.unflatten(leaves)
-        return self._around(placement, leaves, lambda batch: jitted(batch, np.uint32(step % 2**32)))
+        return self._bypass(placement, leaves, lambda batch: jitted(batch, np.uint32(step % 2**32)))
 
     def describe(self, placement: Placement, structs: list[Any]) -> Any:
-        """Returns what `apply` gives for leaves like `structs`. Only compiling tells shardings."""
+        """Returns the specs of `apply`'s result. Finding its shardings takes a compilation."""
         if (jitted := self._jitted) is None:
             return placement.treedef.unflatten(structs)
-        return self._around(
+        return self._bypass(
             placement, structs, lambda batch: jitted.lower(batch, np.uint32(0)).compile().out_info
         )
 
-    def _around(self, placement: Placement, values: list[Any], call: Callable[[Any], Any]) -> Any:
-        """Calls `call` without the host's fields, and puts them back into its result."""
+    def _bypass(self, placement: Placement, values: list[Any], call: Callable[[Any], Any]) -> Any:
+        """Calls `call` without the fields that stay on the host, and adds them to its result."""
         pairs = list(zip(placement.leaves, values, strict=True))
-        kept = [(leaf, value) for leaf, value in pairs if leaf.sharding is None]
+        on_host = [(leaf, value) for leaf, value in pairs if leaf.sharding is None]
         batch = placement.treedef.unflatten([None if p.sharding is None else v for p, v in pairs])
-        with self._given.in_force():
-            result = call(_pruned(batch) if kept else batch)
-        for leaf, value in kept:
+        with self._shardings.user_settings():
+            result = call(_pruned(batch) if on_host else batch)
+        for leaf, value in on_host:
             result = _inserted(result, leaf, 0, value)
         return result
 
@@ -63,7 +60,7 @@ def _with_key(function: Callable[..., Any], seed: int | None) -> Callable[[Any, 
 
 
 def _pruned(tree: Any) -> Any:
-    """Removes the dict entries that hold no leaf. Other places keep their `None`."""
+    """Removes the dict entries that hold no leaf. A `None` in any other container stays."""
 
     def prune(node: Any) -> Any:
         if not isinstance(node, dict):
@@ -74,10 +71,11 @@ def _pruned(tree: Any) -> Any:
 
 
 def _inserted(node: Any, leaf: Leaf, depth: int, value: Any) -> Any:
+    """Returns a copy of `node` with `value` at `leaf.path[depth:]`, unless a value is there."""
     if depth == len(leaf.path):
         return value if node is None else node
     entry = leaf.path[depth]
-    key = shardings.key_of(entry)
+    key = key_of(entry)
     if isinstance(entry, jax.tree_util.DictKey) and (node is None or isinstance(node, dict)):
         node = node or {}
         return {**node, key: _inserted(node.get(key), leaf, depth + 1, value)}

@@ -1,6 +1,4 @@
-"""The one validator of batches, which also lays them out in staging memory."""
-
-from __future__ import annotations
+"""Checks the dtypes and shapes of each batch, and lays its leaves out in staging memory."""
 
 import copy
 import dataclasses
@@ -16,163 +14,167 @@ from jax.sharding import Sharding
 from jaxfeed.algorithms.share import WHOLE, Share
 from jaxfeed.errors import SpecError
 from jaxfeed.execution.arena import Arena
-from jaxfeed.infeed import HOST, hosts, shardings
+from jaxfeed.infeed import HOST, hosts
 from jaxfeed.infeed.host_rows import HostRows
-from jaxfeed.infeed.shardings import Shardings
+from jaxfeed.infeed.shardings import KeyPath, Shardings, check_fits, describe_sharding, path_text
 from jaxfeed.plan.stage import ItemShapes
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Array, Shape, Spec, dtype_name
 
-_WIDER = "Cast it in a map, leave it on the host with jf.HOST, or turn on jax_enable_x64."
+_OVERFLOW_ADVICE = "Cast it in a map, leave it on the host with jf.HOST, or turn on jax_enable_x64."
 
 
-class Pieces(NamedTuple):
-    """A leaf whose shards are not runs of its memory, with each shard laid out by itself."""
+class Shards(NamedTuple):
+    """A leaf whose shards are strided, split into one array (or list of slices) for each shard."""
 
     shape: tuple[int, ...]
     by_index: dict[tuple[Any, ...], Any]
 
 
 def index_key(index: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """Returns a hashable key for a shard's slices, the same however they were spelled."""
     return tuple(part.indices(size) for part, size in zip(index, shape, strict=True))
 
 
 @dataclasses.dataclass
 class Leaf:
-    """Where one leaf goes. `sharding` is `None` for one that stays on the host."""
+    """Describes where one leaf goes. `sharding` is `None` if it stays on the host."""
 
     name: str
-    path: shardings.KeyPath
+    path: KeyPath
     dtype: Any
     device_dtype: Any = None
     sharding: Sharding | None = None
     format: Format | None = None
     share: Share = WHOLE
-    # For each shape supplied whose shards need laying out one by one, their slices in it.
-    splits: dict[tuple[int, ...], Pieces | None] = dataclasses.field(default_factory=dict)
+    # Caches `Placement._slice_shards` for each shape that this leaf has had.
+    shard_slices: dict[tuple[int, ...], Shards | None] = dataclasses.field(default_factory=dict)
 
 
 class Placement:
-    """The forms that a feed's batches may take, and where their leaves go.
+    """Knows the shapes that a feed's batches may have, and where each of their leaves goes.
 
     Args:
-        specs: The tree of one batch, with a `Spec` for each leaf. Only the dtypes are read.
-        forms: Each combination of leaf shapes that may occur, with `None` for a free axis.
+        specs: A tree like one batch, with a `Spec` for each leaf.
+        batch_shapes: Each combination of leaf shapes that may occur. `None` is a free axis.
 
     Attributes:
-        forms: Those combinations, as this host supplies them.
-        first_sums: With `sums`, a checksum of each leaf of the first batch, once it is staged.
+        batch_shapes: The same combinations, for the rows that this host supplies.
+        first_sums: If `with_checksums`, the checksum of each leaf of the first staged batch.
     """
 
     def __init__(
         self,
-        given: Shardings,
-        supply: HostRows,
-        sums: bool,
+        shardings: Shardings,
+        host_rows: HostRows,
+        with_checksums: bool,
         specs: Any,
-        forms: list[ItemShapes],
+        batch_shapes: list[ItemShapes],
         row_axis: int,
     ) -> None:
         self.treedef: Any
         pairs, self.treedef = jax.tree.flatten_with_path(specs)
-        self.row_axis, self._host_rows = row_axis, supply
-        self.first_sums: dict[str, int] | None = {} if sums else None
-        self.leaves = [
-            Leaf("batch" + shardings.path_text(path), path, spec.dtype) for path, spec in pairs
-        ]
-        entries = given.entries_for([leaf.path for leaf in self.leaves])
+        self.row_axis, self._host_rows = row_axis, host_rows
+        self.first_sums: dict[str, int] | None = {} if with_checksums else None
+        self.leaves = [Leaf("batch" + path_text(path), path, spec.dtype) for path, spec in pairs]
+        entries = shardings.entries_for([leaf.path for leaf in self.leaves])
         for number, (leaf, entry) in enumerate(zip(self.leaves, entries, strict=True)):
             if entry is not HOST:
-                shapes = [form[number] for form in forms] or [pairs[number][1].shape]
-                self._place(leaf, entry, shapes, given, check=bool(forms))
+                options = [shapes[number] for shapes in batch_shapes] or [pairs[number][1].shape]
+                self._resolve_sharding(leaf, entry, options, shardings, check=bool(batch_shapes))
         self._placed = [n for n, leaf in enumerate(self.leaves) if leaf.sharding is not None]
-        self._guide = next((n for n in self._placed if self.leaves[n].share != WHOLE), None)
-        if self._guide is not None and supply in (HostRows.SHARE, HostRows.COMPUTED_WHOLE):
+        # Fields that stay on the host take the share of the first leaf that hosts divide.
+        self._split_leaf = next((n for n in self._placed if self.leaves[n].share != WHOLE), None)
+        if self._split_leaf is not None and host_rows in (HostRows.SHARE, HostRows.COMPUTED_WHOLE):
             for number, leaf in enumerate(self.leaves):
-                if leaf.sharding is None and all(self._has_rows(f, number) for f in forms):
-                    leaf.share = self.leaves[self._guide].share
-        self._given_forms = forms
-        self.forms = list(map(self._narrowed, forms)) if supply is HostRows.SHARE else forms
+                if leaf.sharding is None and all(self._has_rows(s, number) for s in batch_shapes):
+                    leaf.share = self.leaves[self._split_leaf].share
+        self._declared_shapes = batch_shapes
+        if host_rows is HostRows.SHARE:
+            batch_shapes = list(map(self._share_shapes, batch_shapes))
+        self.batch_shapes = batch_shapes
 
-    def _place(
-        self, leaf: Leaf, entry: Any, shapes: list[Shape | None], given: Shardings, check: bool
+    def _resolve_sharding(
+        self, leaf: Leaf, entry: Any, shapes: list[Shape | None], shardings: Shardings, check: bool
     ) -> None:
-        leaf.device_dtype = _device_dtype(leaf, given.x64)
+        leaf.device_dtype = _device_dtype(leaf, shardings.x64)
         ranks = {None if shape is None else len(shape) for shape in shapes}
         if len(ranks) > 1 or (rank := ranks.pop()) is None:
             raise SpecError(f"{leaf.name} has no single rank. Reshape it in a map.")
-        leaf.sharding, leaf.format = given.resolve(entry, rank, self.row_axis)
-        order = getattr(leaf.format and leaf.format.layout, "major_to_minor", range(rank))
-        if leaf.format and (sorted(order) != list(range(rank)) or _is_auto(leaf.format)):
+        leaf.sharding, leaf.format = shardings.resolve(entry, rank, self.row_axis)
+        order = getattr(leaf.format and leaf.format.layout, "major_to_minor", None)  # AUTO has none
+        if leaf.format and (order is None or sorted(order) != list(range(rank))):
             raise SpecError(
                 f"{leaf.name} has {rank} axes, which {leaf.format.layout} does not put in order. "
                 "Give this field a Format of its own, whose Layout lists each axis once."
             )
-        if len(getattr(leaf.sharding, "spec", ())) <= rank:  # or else `check_fits` says so
+        if len(getattr(leaf.sharding, "spec", ())) <= rank:  # otherwise `check_fits` raises
             leaf.share = hosts.own_share(leaf.sharding, rank, self.row_axis)
         for shape in shapes if check else ():
             assert shape is not None
-            shardings.check_fits(leaf.name, self._global(leaf, shape), leaf.sharding, self.row_axis)
+            check_fits(leaf.name, self._global_shape(leaf, shape), leaf.sharding, self.row_axis)
 
     def _has_rows(self, shapes: Sequence[Any], number: int) -> bool:
-        """Whether a host field has an entry for each row."""
-        assert self._guide is not None
-        own, axis = shapes[number] or (), self.row_axis
-        return len(own) > axis and own[axis] == shapes[self._guide][axis]
+        """Whether the field `number`, which stays on the host, has an entry for each row."""
+        assert self._split_leaf is not None
+        shape, axis = shapes[number] or (), self.row_axis
+        return len(shape) > axis and shape[axis] == shapes[self._split_leaf][axis]
 
-    def _global(self, leaf: Leaf, shape: Shape) -> Shape:
-        """Returns the whole shape of a leaf that one of the given forms describes."""
+    def _global_shape(self, leaf: Leaf, shape: Shape) -> Shape:
+        """Returns a leaf's shape over all hosts, given its declared shape."""
         local = self._host_rows is HostRows.LOCAL
         return leaf.share.widened(shape, self.row_axis, leaf.name) if local else shape
 
-    def _narrowed(self, form: ItemShapes) -> ItemShapes:
-        pairs = zip(self.leaves, form, strict=True)
+    def _share_shapes(self, shapes: ItemShapes) -> ItemShapes:
+        pairs = zip(self.leaves, shapes, strict=True)
         return tuple(shape and leaf.share.narrowed(shape, self.row_axis) for leaf, shape in pairs)
 
     def structs(self) -> list[list[Any]]:
-        """Returns, for each form, what each leaf will be when it has been placed."""
-        return [list(map(self._struct, self.leaves, form)) for form in self._given_forms]
+        """Returns, for each combination of shapes, the spec of each leaf after its transfer."""
+        return [list(map(self._struct, self.leaves, shapes)) for shapes in self._declared_shapes]
 
     def _struct(self, leaf: Leaf, shape: Shape | None) -> Any:
         if leaf.sharding is None:
             return Spec(shape and leaf.share.narrowed(shape, self.row_axis), leaf.dtype)
         if shape is None or None in shape:
             raise SpecError(
-                f"{leaf.name} has the shape {shape}, with a free axis, so its forms cannot be "
+                f"{leaf.name} has the shape {shape}, with a free axis, so its shapes cannot be "
                 'listed. Give pad_to or widths and, if a Stream can end, remainder="drop" or "pad".'
             )
         where = leaf.format or leaf.sharding
-        return jax.ShapeDtypeStruct(self._global(leaf, shape), leaf.device_dtype, sharding=where)
+        return jax.ShapeDtypeStruct(
+            self._global_shape(leaf, shape), leaf.device_dtype, sharding=where
+        )
 
     def describe(self) -> dict[str, str]:
         """Returns what all hosts must agree on about each leaf."""
-        found = {"the fields": ", ".join(leaf.name for leaf in self.leaves)}
+        description = {"the fields": ", ".join(leaf.name for leaf in self.leaves)}
         for number in self._placed:
             leaf = self.leaves[number]
-            shapes = [self._global(leaf, form[number] or ()) for form in self._given_forms]
-            found[f"the type of {leaf.name}"] = f"{leaf.device_dtype} {shapes}"
-            found[f"the sharding of {leaf.name}"] = shardings.describe(leaf.sharding)
-        return found
+            shapes = [self._global_shape(leaf, s[number] or ()) for s in self._declared_shapes]
+            description[f"the type of {leaf.name}"] = f"{leaf.device_dtype} {shapes}"
+            description[f"the sharding of {leaf.name}"] = describe_sharding(leaf.sharding)
+        return description
 
     def conform(self, values: Sequence[Any]) -> list[Any]:
-        """Returns a batch's leaves as arrays, if they have the right dtypes."""
-        found = list(values)
+        """Converts the leaves that go to devices into arrays. Raises if a dtype is wrong."""
+        arrays = list(values)
         for number in self._placed:
             leaf, value = self.leaves[number], values[number]
             if type(value) is not np.ndarray or value.dtype != leaf.dtype:
-                found[number] = _with_dtype(value, leaf)
-        return found
+                arrays[number] = _with_dtype(value, leaf)
+        return arrays
 
-    def mismatch(self, arrays: Sequence[Any], forms: list[ItemShapes]) -> SpecError | None:
-        """Returns the error for a batch that has none of the given forms."""
-        fewest: list[int] | None = None
-        for form in forms:
-            wrong = [n for n in self._placed if not _admits(form[n], arrays[n].shape)]
+    def mismatch(self, arrays: Sequence[Any], batch_shapes: list[ItemShapes]) -> SpecError | None:
+        """Returns an error if the arrays match none of `batch_shapes`, or else `None`."""
+        closest: list[int] | None = None
+        for shapes in batch_shapes:
+            wrong = [n for n in self._placed if not _admits(shapes[n], arrays[n].shape)]
             if not wrong:
                 return None
-            fewest = wrong if fewest is None or len(wrong) < len(fewest) else fewest
-        number = (fewest or self._placed)[0]
-        expected = " or ".join(dict.fromkeys(str(form[number]) for form in forms))
+            closest = wrong if closest is None or len(wrong) < len(closest) else closest
+        number = (closest or self._placed)[0]
+        expected = " or ".join(dict.fromkeys(str(shapes[number]) for shapes in batch_shapes))
         return SpecError(
             f"{self.leaves[number].name} has shape {arrays[number].shape}, but {expected} is "
             "expected. Each new shape makes JAX compile again: pad to a fixed size, or, for an "
@@ -182,72 +184,70 @@ class Placement:
     def prepare(self, values: Sequence[Any], arena: Arena) -> list[Any]:
         """Checks a whole batch, and returns its leaves in memory that nothing else will write."""
         arrays = self.conform(values)
-        if error := self.mismatch(arrays, self.forms):
+        if error := self.mismatch(arrays, self.batch_shapes):
             raise error
         return self.stage(arrays, arena)
 
     def stage(self, arrays: Sequence[Any], arena: Arena) -> list[Any]:
+        """Lays out checked leaves in the arena, and copies those that stay on the host."""
         if self.first_sums == {}:
             self.first_sums = dict(self._checksum(self.leaves[n], arrays[n]) for n in self._placed)
         return [
-            self._kept(arrays, number)
+            self._host_copy(arrays, number)
             if leaf.sharding is None
-            else self._staged(leaf, array, arena)
+            else self._stage_leaf(leaf, array, arena)
             for number, (leaf, array) in enumerate(zip(self.leaves, arrays, strict=True))
         ]
 
     def _checksum(self, leaf: Leaf, array: Array) -> tuple[str, int]:
-        """Hosts that supply the same rows give the same name."""
+        """Returns a label and a checksum. Hosts that supply the same rows use the same label."""
         name = f"the first batch's values of {leaf.name}, which each must supply whole"
         if self._host_rows is HostRows.LOCAL and leaf.share != WHOLE:
             name = f"the first batch's values of {leaf.name}, of which they hold part {leaf.share}"
         return name, zlib.crc32(array.tobytes())
 
-    def _kept(self, arrays: Sequence[Any], number: int) -> Any:
+    def _host_copy(self, arrays: Sequence[Any], number: int) -> Any:
+        """Copies a field that stays on the host, keeping only this host's share of its rows."""
         value, share = arrays[number], self.leaves[number].share
-        whole = share != WHOLE and self._host_rows is HostRows.COMPUTED_WHOLE
-        if whole and self._has_rows(list(map(np.shape, arrays)), number):
+        has_other_rows = share != WHOLE and self._host_rows is HostRows.COMPUTED_WHOLE
+        if has_other_rows and self._has_rows(list(map(np.shape, arrays)), number):
             return value.take(share.rows(value.shape[self.row_axis]), self.row_axis)
         return value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
 
-    def _staged(self, leaf: Leaf, array: Array, arena: Arena) -> Any:
-        if array.shape not in leaf.splits:
-            leaf.splits[array.shape] = self._split(leaf, array.shape)
-        if (split := leaf.splits[array.shape]) is None:
+    def _stage_leaf(self, leaf: Leaf, array: Array, arena: Arena) -> Any:
+        if array.shape not in leaf.shard_slices:
+            leaf.shard_slices[array.shape] = self._slice_shards(leaf, array.shape)
+        if (slices := leaf.shard_slices[array.shape]) is None:
             return _laid_out(array, leaf, arena)
-        pieces = split.by_index.items()
-        return Pieces(split.shape, {k: _laid_out(array[(*i, ...)], leaf, arena) for k, i in pieces})
+        shards = {k: _laid_out(array[(*i, ...)], leaf, arena) for k, i in slices.by_index.items()}
+        return Shards(slices.shape, shards)
 
-    def _split(self, leaf: Leaf, supplied: tuple[int, ...]) -> Pieces | None:
-        """Returns the distinct local shards, or nothing if JAX can take them as views of the whole.
+    def _slice_shards(self, leaf: Leaf, supplied: tuple[int, ...]) -> Shards | None:
+        """Returns the slices of each distinct local shard, or `None` if JAX can send views.
 
-        JAX copies a strided shard through a buffer of its own, which forgoes DMA.
+        JAX copies a strided shard through its own buffer, which cannot use DMA.
         """
         sharding, axis = leaf.sharding, self.row_axis
         assert sharding is not None
-        held = leaf.share if self._host_rows in (HostRows.SHARE, HostRows.LOCAL) else WHOLE
-        shape: Any = held.widened(supplied, axis, leaf.name)
-        shardings.check_fits(leaf.name, shape, sharding, axis)
+        share = leaf.share if self._host_rows in (HostRows.SHARE, HostRows.LOCAL) else WHOLE
+        shape: Any = share.widened(supplied, axis, leaf.name)
+        check_fits(leaf.name, shape, sharding, axis)
         shard = sharding.shard_shape(shape)
         leading = next((number for number, size in enumerate(shard) if size != 1), len(shard))
         if sharding.is_fully_addressable and shard[leading + 1 :] == shape[leading + 1 :]:
             return None
         slices = {}
         for index in sharding.addressable_devices_indices_map(shape).values():
-            own = list(index or ())
-            if held != WHOLE:
-                start = held.place(own[axis].start or 0, shape[axis])
-                own[axis] = slice(start, start + shard[axis])
-            slices[index_key(index, shape)] = own
-        return Pieces(shape, slices)
+            local_index = list(index or ())
+            if share != WHOLE:
+                start = share.place(local_index[axis].start or 0, shape[axis])
+                local_index[axis] = slice(start, start + shard[axis])
+            slices[index_key(index, shape)] = local_index
+        return Shards(shape, slices)
 
 
-def _is_auto(format: Format) -> bool:
-    return not hasattr(format.layout, "major_to_minor")
-
-
-def _admits(want: Shape | None, shape: tuple[int, ...]) -> bool:
-    return want == shape or Spec(want, bool).admits(shape)
+def _admits(expected: Shape | None, shape: tuple[int, ...]) -> bool:
+    return expected == shape or Spec(expected, bool).admits(shape)
 
 
 def _with_dtype(value: Any, leaf: Leaf) -> Array:
@@ -274,10 +274,10 @@ def _device_dtype(leaf: Leaf, x64: bool) -> Any:
 
 
 def _laid_out(array: Array, leaf: Leaf, arena: Arena) -> Array:
-    """Returns `array` row-major in the arena, as the device's dtype; often it is there already."""
+    """Returns `array` in the arena, row-major and in the device's dtype. Copies only if needed."""
     if array.dtype != leaf.device_dtype:
         return leaves.narrowed(
-            array, arena.empty(array.shape, leaf.device_dtype), leaf.name, _WIDER
+            array, arena.empty(array.shape, leaf.device_dtype), leaf.name, _OVERFLOW_ADVICE
         )
     if arena.owns(array) and array.flags.c_contiguous:
         return array

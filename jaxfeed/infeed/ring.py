@@ -1,7 +1,5 @@
 """Staging memory that a device can read by DMA."""
 
-from __future__ import annotations
-
 import mmap
 import threading
 
@@ -12,9 +10,9 @@ from jaxfeed.infeed.link import Link
 
 
 class Ring(Arena):
-    """An arena of registered blocks, which rows are gathered into and devices read from.
+    """An arena whose blocks are registered for DMA. Rows are gathered into it and sent from it.
 
-    A transfer holds its views until it has finished, so a block comes round again only then.
+    A transfer holds views of its blocks until it finishes, so they cannot be reused before then.
     """
 
     def __init__(self, link: Link) -> None:
@@ -28,10 +26,10 @@ class Ring(Arena):
         if self._link.refusal is not None:
             return block
         if self.create is None and hasattr(mmap, "MADV_DONTFORK"):
-            # A fork elsewhere in the program must not part the pages that we write from those that
-            # the device reads.
+            # After a fork, copy-on-write would move our writes to new pages, while the device
+            # kept reading the old ones.
             block.madvise(mmap.MADV_DONTFORK)
-        # Registering would fault the pages in too, but one block at a time, and holding the GIL.
+        # Touch every page now. Registering would do it too, but under the lock and the GIL.
         np.frombuffer(block, np.uint8)[:: mmap.PAGESIZE] = 0
         with self._registry_lock:
             if not self._closed and self._link.register(block):

@@ -1,6 +1,4 @@
-"""Works out where each leaf of a batch goes, and whether its shape can go there."""
-
-from __future__ import annotations
+"""Finds the sharding of each leaf of a batch, and checks that the leaf's shape divides evenly."""
 
 import contextlib
 import math
@@ -27,23 +25,25 @@ def key_of(entry: Any) -> Any:
 
 
 def path_text(path: KeyPath) -> str:
+    """Returns a JAX key path as Python would spell it, such as `["image"][0]`."""
     attribute = jax.tree_util.GetAttrKey
     return "".join(str(e) if isinstance(e, attribute) else tree.subscript(key_of(e)) for e in path)
 
 
 def _is_entry(value: Any) -> bool:
+    """Whether `value` is a leaf of the `sharding` argument. `None` asks for the default."""
     kinds = (Sharding, Format, PartitionSpec, jax.Device)
     return value is None or value is HOST or isinstance(value, kinds)
 
 
 class Shardings:
-    """An `Infeed`'s `sharding` argument, with the thread's mesh and 64-bit mode at that moment."""
+    """An `Infeed`'s `sharding` argument, with the mesh and 64-bit mode that it was built under."""
 
-    def __init__(self, given: Any) -> None:
-        self._given = given
+    def __init__(self, sharding: Any) -> None:
+        self._tree = sharding
         self.x64 = bool(jax.enable_x64.value)
-        self._ambient = jax.sharding.get_mesh()
-        self._entries = jax.tree.flatten_with_path(given, is_leaf=_is_entry)[0]
+        self._mesh = jax.sharding.get_mesh()
+        self._entries = jax.tree.flatten_with_path(sharding, is_leaf=_is_entry)[0]
         self._host_paths = {tuple(map(key_of, p)) for p, entry in self._entries if entry is HOST}
         for path, entry in self._entries:
             if not _is_entry(entry):
@@ -51,41 +51,41 @@ class Shardings:
                     f"sharding{path_text(path)} is {entry!r}. Pass a Sharding, a Format, a Device "
                     "or jf.HOST, or a tree of them."
                 )
-            if isinstance(entry, PartitionSpec) and self._ambient.empty:
+            if isinstance(entry, PartitionSpec) and self._mesh.empty:
                 raise SpecError(
                     f"sharding{path_text(path)} is {entry}, which names no mesh. Pass "
                     f"NamedSharding(mesh, {entry}), or call jax.set_mesh first."
                 )
 
     def resolved(self, row_axis: int = 0) -> list[Sharding]:
-        """Returns the shardings that were given, or stand for the default."""
-        chosen = [entry for _, entry in self._entries if entry is not HOST]
-        return [self.resolve(entry, row_axis + 1, row_axis)[0] for entry in chosen]
+        """Returns a `Sharding` for each entry other than `jf.HOST`."""
+        entries = [entry for _, entry in self._entries if entry is not HOST]
+        return [self.resolve(entry, row_axis + 1, row_axis)[0] for entry in entries]
 
     def devices(self) -> list[Any]:
-        """Returns the devices that batches go to, on all hosts."""
-        found = set().union(*(sharding.device_set for sharding in self.resolved()))
-        return sorted(found, key=lambda device: (device.platform == "cpu", device.id))
+        """Returns the devices that batches go to, on all hosts, with accelerators first."""
+        devices = set().union(*(sharding.device_set for sharding in self.resolved()))
+        return sorted(devices, key=lambda device: (device.platform == "cpu", device.id))
 
-    def any_device(self) -> Any:
-        """Returns a local device that batches will go to: an accelerator, if any is."""
-        own = (device for device in self.devices() if device.process_index == jax.process_index())
-        return next(own, jax.local_devices()[0])
+    def local_device(self) -> Any:
+        """Returns a local device that batches go to, preferring an accelerator."""
+        local = (d for d in self.devices() if d.process_index == jax.process_index())
+        return next(local, jax.local_devices()[0])
 
     def stays_on_host(self, path: KeyPath) -> bool:
-        """Whether `jf.HOST` was given for exactly this place."""
+        """Whether the entry at exactly this path is `jf.HOST`."""
         return tuple(map(key_of, path)) in self._host_paths
 
     @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
-        """Brings back the 64-bit mode, and the mesh if there was one."""
-        mesh = contextlib.nullcontext() if self._ambient.empty else jax.set_mesh(self._ambient)
+    def user_settings(self) -> Iterator[None]:
+        """Enters the 64-bit mode and the mesh, if any, that the `Infeed` was built under."""
+        mesh = contextlib.nullcontext() if self._mesh.empty else jax.set_mesh(self._mesh)
         with jax.enable_x64(self.x64), mesh:
             yield
 
     @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """For our own programs, to which the caller's mesh and debugging checks do not apply."""
+    def internal_settings(self) -> Iterator[None]:
+        """Turns off the caller's mesh and debugging checks, for jaxfeed's own device programs."""
         with (
             jax.enable_x64(self.x64),
             jax.set_mesh(None),
@@ -96,29 +96,31 @@ class Shardings:
             yield
 
     def entries_for(self, paths: Sequence[KeyPath]) -> list[Any]:
-        """Returns the entry that covers each leaf. Lists and tuples stand in for one another."""
-        found, used = [], set()
+        """Returns the entry that covers each leaf. A list matches a tuple, and the reverse."""
+        entries, used = [], set()
         for path in paths:
-            node, depth = self._given, 0
+            node, depth = self._tree, 0
             while not _is_entry(node):
                 try:
-                    node = _child(node, path, depth)
+                    key = key_of(path[depth])
+                    is_indexed = isinstance(node, Mapping) or isinstance(key, int)
+                    node = node[key] if is_indexed else getattr(node, key)
                 except (LookupError, AttributeError, TypeError):
                     raise SpecError(
                         f"sharding has no entry for batch{path_text(path)}. Add one (jf.HOST "
                         "leaves it on the host), or pass one sharding for the whole batch."
                     ) from None
                 depth += 1
-            found.append(node)
+            entries.append(node)
             used.add(path[:depth])
         if len(used) < sum(entry is not None for _, entry in self._entries):
             covered = {path_text(path) for path in used}
-            spare = [path_text(p) for p, _ in self._entries if path_text(p) not in covered]
+            unused = [path_text(p) for p, _ in self._entries if path_text(p) not in covered]
             raise SpecError(
-                f"sharding{spare[-1]} matches no field of the batch, which has "
+                f"sharding{unused[-1]} matches no field of the batch, which has "
                 f"{', '.join('batch' + path_text(path) for path in paths)}. Remove that entry."
             )
-        return found
+        return entries
 
     def resolve(self, entry: Any, rank: int, row_axis: int) -> tuple[Sharding, Format | None]:
         """Returns a leaf's sharding, and the format to give it on the device if it has one."""
@@ -128,23 +130,16 @@ class Shardings:
         if isinstance(entry, Sharding):
             return entry, None
         if isinstance(entry, PartitionSpec):
-            return NamedSharding(self._ambient, entry), None
+            return NamedSharding(self._mesh, entry), None
         if entry is not None:
             return jax.sharding.make_single_device_sharding(entry), None
-        mesh = Mesh(np.array(jax.devices()), ("data",)) if self._ambient.empty else self._ambient
+        mesh = Mesh(np.array(jax.devices()), ("data",)) if self._mesh.empty else self._mesh
         axes = [*[None] * row_axis, mesh.axis_names] if rank > row_axis else []
         return NamedSharding(mesh, PartitionSpec(*axes)), None
 
 
-def _child(node: Any, path: KeyPath, depth: int) -> Any:
-    key = key_of(path[depth])
-    if isinstance(node, Mapping) or isinstance(key, int):
-        return node[key]
-    return getattr(node, key)
-
-
-def describe(sharding: Any) -> str:
-    """Returns text that is the same on all hosts if and only if the sharding is."""
+def describe_sharding(sharding: Any) -> str:
+    """Returns a description that hosts can compare to check that they use the same sharding."""
     mesh = getattr(sharding, "mesh", None)
     if mesh is None or sharding.is_fully_addressable:
         return type(sharding).__name__

@@ -1,6 +1,4 @@
-"""Keeps a few batches on their way to the devices while the step runs."""
-
-from __future__ import annotations
+"""Prefetches batches to the devices while the training step runs."""
 
 import collections
 import contextlib
@@ -17,15 +15,17 @@ from jaxfeed.metering.totals import Sampler, Totals
 
 
 class _InFlight(NamedTuple):
+    """A transfer that has started. Its `delivery` keeps the staging memory from being reused."""
+
     started: Any
-    delivery: Delivery  # holds the staging memory, which keeps it from being reused
+    delivery: Delivery
 
 
 class Transfers:
-    """Reads staged batches, `(placement, leaves)`, and yields their leaves on the devices.
+    """Reads staged batches, as `(placement, leaves)`, and yields their leaves on the devices.
 
-    At most `depth` batches are in flight or waiting, besides one that the consumer is waiting for.
-    With a depth of 0 there is no thread.
+    A thread keeps up to `depth` batches in flight or ready, not counting one that the consumer is
+    waiting for. With a depth of 0 there is no thread, and `read` starts each transfer.
     """
 
     def __init__(self, staged: Reader, link: Link, ring: Ring, depth: int, totals: Totals) -> None:
@@ -34,17 +34,17 @@ class Transfers:
         self._finish = Sampler(totals).stage(advice.TRANSFER, link.finish)
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._starting = threading.Lock()
+        self._start_lock = threading.Lock()
         self._queue: collections.deque[_InFlight] = collections.deque()
         self._ended = self._stopped = self._is_awaited = False
         self._end: Delivery = END, None, None
         self._error: BaseException | None = None
-        self._thread = lifetime.Thread("infeed", self._run_ahead)
+        self._thread = lifetime.Thread("infeed", self._prefetch)
 
     def read(self) -> Delivery:
         if self._depth == 0:
             if not self._queue and not self._ended:
-                self._ended = not self._advance()
+                self._ended = not self._start_next()
         elif self._thread.ident is None:
             self._thread.start()
         with self._lock:
@@ -74,10 +74,10 @@ class Transfers:
         self.stop()
         lifetime.join([self._thread], until)
         self._staged.close(until)
-        with self._starting:
-            for flight in list(self._queue):
-                with contextlib.suppress(RuntimeError):  # a failed transfer has also ended
-                    self._link.finish(flight.started)
+        with self._start_lock:
+            for transfer in list(self._queue):
+                with contextlib.suppress(RuntimeError):  # a failed transfer reads no more memory
+                    self._link.finish(transfer.started)
             self._queue.clear()
         self._ring.close()
 
@@ -85,15 +85,15 @@ class Transfers:
         if self._stopped:
             raise ClosedError("The infeed was closed.")
 
-    def _may_advance(self) -> bool:
+    def _has_room_or_stopped(self) -> bool:
         return len(self._queue) - self._is_awaited < self._depth or self._stopped
 
-    def _run_ahead(self) -> None:
+    def _prefetch(self) -> None:
         try:
             while True:
                 with self._lock:
-                    self._changed.wait_for(self._may_advance)
-                if self._stopped or not self._advance():
+                    self._changed.wait_for(self._has_room_or_stopped)
+                if self._stopped or not self._start_next():
                     return
         except BaseException as error:
             self._error = error
@@ -102,16 +102,16 @@ class Transfers:
                 self._ended = True
                 self._changed.notify_all()
 
-    def _advance(self) -> bool:
+    def _start_next(self) -> bool:
         """Starts the next transfer, and returns whether there was one."""
         delivery = self._staged.read()
         if delivery[0] is END:
             self._end = delivery
             return False
-        with self._starting:
+        with self._start_lock:
             self._check_running()
-            flight = _InFlight(self._start(*delivery[0]), delivery)
+            transfer = _InFlight(self._start(*delivery[0]), delivery)
             with self._lock:
-                self._queue.append(flight)
+                self._queue.append(transfer)
                 self._changed.notify_all()
         return True

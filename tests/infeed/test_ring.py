@@ -13,7 +13,7 @@ import jaxfeed as jf
 from jaxfeed.infeed import feed as feed_module
 from jaxfeed.infeed import transfers
 from jaxfeed.infeed.link import Link
-from jaxfeed.infeed.placement import Pieces
+from jaxfeed.infeed.placement import Shards
 from jaxfeed.infeed.ring import Ring
 from jaxfeed.rows import columns
 from tests.support import WAIT
@@ -67,8 +67,8 @@ def driver(monkeypatch):
         return np.frombuffer(data, dtype).reshape(shape)
 
     def each(function, leaf):
-        if isinstance(leaf, Pieces):
-            return Pieces(leaf.shape, {key: function(p) for key, p in leaf.by_index.items()})
+        if isinstance(leaf, Shards):
+            return Shards(leaf.shape, {key: function(p) for key, p in leaf.by_index.items()})
         return function(leaf)
 
     class LateLink(Link):
