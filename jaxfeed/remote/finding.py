@@ -1,6 +1,4 @@
-"""Finds the workers behind some addresses, and checks that they are replicas."""
-
-from __future__ import annotations
+"""Resolves addresses to workers, and checks that they all serve the same plan and data."""
 
 import contextlib
 import dataclasses
@@ -21,9 +19,9 @@ from jaxfeed.remote.transport import Call, CallError, Connection, Settings
 
 Addresses: TypeAlias = str | Iterable[str] | Callable[[], Iterable[str]]
 
-_PAUSE_SECONDS = 0.2
+_RETRY_SECONDS = 0.2
 _STRAGGLER_SECONDS = 1.0  # how long to wait for the rest, once enough have answered
-_MAY_PASS = (
+_TRANSIENT_CODES = (
     StatusCode.UNAVAILABLE,
     StatusCode.DEADLINE_EXCEEDED,
     StatusCode.CANCELLED,
@@ -32,93 +30,89 @@ _MAY_PASS = (
 
 
 class Target(NamedTuple):
+    """One worker's `IP:PORT`, and the DNS name that resolved to it, if any."""
+
     address: str
-    name: str | None = None  # the DNS name that led to it
+    name: str | None = None
 
 
-def _targets(address: str) -> list[Target]:
+def _resolve(address: str) -> list[Target]:
     host, port = security.host_and_port(address)
     if security.ip_of(host):
         return [Target(f"{host}:{port}")]
-    with contextlib.suppress(socket.gaierror):
-        found = {
-            str(entry[4][0]) for entry in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        }
-        return [
-            Target(f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}", host) for ip in sorted(found)
-        ]
-    return []
+    try:
+        entries = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        return []
+    ips = sorted({str(entry[4][0]) for entry in entries})
+    return [Target(f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}", host) for ip in ips]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Replicas:
-    """Workers that serve one plan. It holds no connection, so plans that use it stay values.
+    """Lists the workers that serve one plan. It holds no connection, so a plan can contain it.
 
     Attributes:
-        first: The workers that were found at the start, with the concurrency of each.
+        initial: The workers that were listed at the start, with the concurrency of each.
     """
 
-    given: tuple[str, ...] | Callable[[], Iterable[str]]
+    addresses: tuple[str, ...] | Callable[[], Iterable[str]]
     settings: Settings
     identity: str = ""
-    first: dict[Target, int] = dataclasses.field(default_factory=dict)
+    initial: dict[Target, int] = dataclasses.field(default_factory=dict)
 
     @property
     def may_change(self) -> bool:
-        return callable(self.given) or not all(
-            security.ip_of(a.rpartition(":")[0]) for a in self.given
-        )
+        if callable(self.addresses):
+            return True
+        return not all(security.ip_of(address.rpartition(":")[0]) for address in self.addresses)
 
     def names(self) -> list[str]:
-        return list(self.given() if callable(self.given) else self.given)
+        return list(self.addresses() if callable(self.addresses) else self.addresses)
 
     def look_up(self) -> list[Target]:
-        return list(dict.fromkeys(target for name in self.names() for target in _targets(name)))
+        return list(dict.fromkeys(target for name in self.names() for target in _resolve(name)))
 
 
-def find(addresses: Addresses, settings: Settings, fewest: int | None) -> tuple[Replicas, str]:
-    """Returns the replicas and their description, once `fewest`, or each name, has answered."""
-    given = addresses.split(",") if isinstance(addresses, str) else addresses
-    if not callable(given):
-        given = tuple(map(security.normalised, given))
-        if not given:
+def find(addresses: Addresses, settings: Settings, min_workers: int | None) -> tuple[Replicas, str]:
+    """Waits for `min_workers`, or one at each address. Returns the replicas and their plan."""
+    if not callable(addresses):
+        names = addresses.split(",") if isinstance(addresses, str) else addresses
+        addresses = tuple(map(security.normalised, names))
+        if not addresses:
             raise SpecError("connect was given no address. Pass at least one.")
-    replicas, until = Replicas(given, settings), time.monotonic() + settings.timeout
+    replicas, until = Replicas(addresses, settings), time.monotonic() + settings.timeout
     answers: dict[Target, Any] = {}
     faults: dict[Target, str] = {}
     while True:
-        listed = {name: _targets(name) for name in replicas.names()}
+        listed = {name: _resolve(name) for name in replicas.names()}
 
         def is_enough(listed: dict[str, list[Target]] = listed) -> bool:
-            if fewest is not None:
-                return len(answers) >= fewest
+            if min_workers is not None:
+                return len(answers) >= min_workers
             return bool(listed) and all(answers.keys() & targets for targets in listed.values())
 
         waiting = {target for targets in listed.values() for target in targets} - answers.keys()
-        _ask_all(waiting, settings, until, answers, faults, is_enough)
+        _describe_all(waiting, settings, until, answers, faults, is_enough)
         if is_enough():
             break
-        if time.monotonic() + _PAUSE_SECONDS >= until:
+        if time.monotonic() + _RETRY_SECONDS >= until:
             silent = [name for name, targets in listed.items() if not answers.keys() & targets]
-            causes = "".join(
-                f"\n  {fault}" for t, fault in list(faults.items())[:16] if t not in answers
-            )
-            causes += "".join(
-                f"\n  {name} is not a known name." for name in silent if not listed[name]
-            )
+            causes = [fault for t, fault in list(faults.items())[:16] if t not in answers]
+            causes += [f"{name} is not a known name." for name in silent if not listed[name]]
             raise WorkerError(
                 f"Only {len(answers)} worker(s) answered within {settings.timeout:g} s, and none "
                 f"at {silent}. Check each address, its TLS, and that its worker has started. To "
-                f"begin without some, pass min_workers=.{causes}"
+                "begin without some, pass min_workers=." + "".join(f"\n  {c}" for c in causes)
             )
-        time.sleep(_PAUSE_SECONDS)
-    _check_alike(answers)
+        time.sleep(_RETRY_SECONDS)
+    _check_replicas(answers)
     one = next(iter(answers.values()))
-    first = {t: max(answers.get(t, one).concurrency, 1) for ts in listed.values() for t in ts}
-    return dataclasses.replace(replicas, identity=one.identity, first=first), one.plan
+    initial = {t: max(answers.get(t, one).concurrency, 1) for ts in listed.values() for t in ts}
+    return dataclasses.replace(replicas, identity=one.identity, initial=initial), one.plan
 
 
-def _ask_all(
+def _describe_all(
     targets: set[Target],
     settings: Settings,
     until: float,
@@ -126,17 +120,16 @@ def _ask_all(
     faults: dict[Target, str],
     is_enough: Callable[[], bool],
 ) -> None:
+    """Asks each target for its description, and records the result in `answers` or `faults`."""
     done: queue.SimpleQueue[Call[Any]] = queue.SimpleQueue()
     calls: dict[Call[Any], Target] = {}
     with contextlib.ExitStack() as stack:
         for target in sorted(targets, key=lambda target: target.address):
-            connection = stack.enter_context(
-                contextlib.closing(Connection(target.address, settings, target.name))
-            )
-            ask = functools.partial(
-                connection.describe, timeout=max(until - time.monotonic(), 0.01)
-            )
-            calls[call := Call(ask, done.put)] = target
+            connection = Connection(target.address, settings, target.name)
+            stack.callback(connection.close)
+            timeout = max(until - time.monotonic(), 0.01)
+            call = Call(functools.partial(connection.describe, timeout=timeout), done.put)
+            calls[call] = target
             call.thread.start()
         for _ in calls:
             try:
@@ -145,28 +138,23 @@ def _ask_all(
                 return
             if call.error is None:
                 answers[calls[call]] = call.value
-            elif isinstance(call.error, CallError) and call.error.code in _MAY_PASS:
+            elif isinstance(call.error, CallError) and call.error.code in _TRANSIENT_CODES:
                 faults[calls[call]] = str(call.error)
             else:
                 raise call.error
 
 
-def _check_alike(answers: dict[Target, Any]) -> None:
+def _check_replicas(answers: dict[Target, Any]) -> None:
     (first, ours), *others = sorted(answers.items(), key=lambda pair: pair[0].address)
     for target, theirs in others:
         if theirs.identity != ours.identity:
             parts = (json.loads(answer.plan)["parts"] for answer in (ours, theirs))
-            pairs = [
-                (a["digests"][-1][1], b["digests"][-1][1]) for a, b in zip(*parts, strict=False)
-            ]
-            differing = [
-                what for name, what in DIGESTS.items() if any(a[name] != b[name] for a, b in pairs)
-            ]
-            rest = (
-                "the values of their first items"
-                if theirs.plan == ours.plan
-                else "their specs or later stages"
-            )
+            digests = ([part["digests"][-1][1] for part in each] for each in parts)
+            pairs = list(zip(*digests, strict=False))
+            differing = [what for k, what in DIGESTS.items() if any(a[k] != b[k] for a, b in pairs)]
+            rest = "their specs or later stages"
+            if theirs.plan == ours.plan:
+                rest = "the values of their first items"
             raise WorkerError(
                 f"The workers {first.address} and {target.address} are not replicas: they differ "
                 f"in {'; and in '.join(differing) or rest}. Give them the same config and data. If "

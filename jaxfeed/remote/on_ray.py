@@ -1,9 +1,7 @@
-"""Workers as Ray actors, which Ray places and restarts."""
-
-from __future__ import annotations
+"""Runs workers as Ray actors, so that Ray schedules and restarts them."""
 
 import contextlib
-import dataclasses
+import functools
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -18,6 +16,8 @@ from jaxfeed.remote.worker import Worker
 
 
 class _Actor:
+    """A Ray actor that runs one `Worker` on a free port of its node."""
+
     def __init__(self, make_plan: Callable[[], Plan], options: dict[str, Any]) -> None:
         host = extras.load("ray", "ray", "ray_workers").util.get_node_ip_address()
         self._worker = Worker(make_plan(), f"[{host}]:0" if ":" in host else f"{host}:0", **options)
@@ -26,20 +26,13 @@ class _Actor:
         return self._worker.address
 
 
-@dataclasses.dataclass(frozen=True)
-class _Addresses:
-    """Lists the actors that are up. One that has been restarted has a new address."""
-
-    ray: Any
-    actors: list[Any]
-
-    def __call__(self) -> list[str]:
-        asked = [actor.address.remote() for actor in self.actors]
-        found = []
-        for answer in self.ray.wait(asked, num_returns=len(asked), timeout=1)[0]:
-            with contextlib.suppress(self.ray.exceptions.RayError):
-                found.append(self.ray.get(answer))
-        return found
+def _live_addresses(ray: Any, actors: list[Any]) -> list[str]:
+    """Returns the addresses of the actors that are up. A restarted actor has a new address."""
+    pending, addresses = [actor.address.remote() for actor in actors], []
+    for answer in ray.wait(pending, num_returns=len(pending), timeout=1)[0]:
+        with contextlib.suppress(ray.exceptions.RayError):
+            addresses.append(ray.get(answer))
+    return addresses
 
 
 @contextlib.contextmanager
@@ -51,41 +44,44 @@ def ray_workers(
     actor_options: Mapping[str, Any] | None = None,
     timeout: float = 300,
 ) -> Iterator[Any]:
-    """Starts `n` workers, each of which calls `make_plan`, and yields what `connect` returns.
+    """Runs `n` workers as Ray actors for the length of a `with` block.
 
-    They demand a random token, and end with the `with` block.
+    Ray restarts a worker that dies. The workers accept only a random token that is made here.
 
     Args:
-        executor: Each worker's. By default, as many threads as its actor has CPUs.
-        actor_options: For Ray, such as `{"num_cpus": 4}`. By default each has one CPU.
-        timeout: The seconds to wait for the first worker now, and later whenever all are lost.
+        make_plan: Builds the Dataset, Stream or Batches to serve. Each worker calls it.
+        n: The number of workers.
+        executor: Each worker's executor. The default has a thread for each of the actor's CPUs.
+        actor_options: Ray's options for each actor, such as `{"num_cpus": 4}`. The default is one
+            CPU.
+        timeout: The seconds to wait for the first worker, and again whenever all are lost.
+
+    Yields:
+        The plan that reads from the workers, as `connect` returns it.
     """
     arguments.function("ray_workers", make_plan)
     n, ray = arguments.integer("n", n, 1), extras.load("ray", "ray", "ray_workers")
-    placing: dict[str, Any] = {"num_cpus": 1, "max_restarts": -1, **(actor_options or {})}
+    ray_options: dict[str, Any] = {"num_cpus": 1, "max_restarts": -1, **(actor_options or {})}
     # Unpickling `make_plan` may import JAX, so the actor cannot set this itself.
-    environment = dict(placing.get("runtime_env") or {})
+    environment = dict(ray_options.get("runtime_env") or {})
     environment["env_vars"] = {"JAX_PLATFORMS": "cpu", **environment.get("env_vars", {})}
-    if not placing.get("num_gpus"):
+    if not ray_options.get("num_gpus"):
         environment["env_vars"].setdefault("CUDA_VISIBLE_DEVICES", "")
     credentials = Credentials(token=secrets.token_hex(16))
-    executor = executor or executors.Threads(max(int(placing["num_cpus"]), 1))
-    options = {"executor": executors.checked(executor), "credentials": credentials}
-    actors = [
-        ray.remote(_Actor)
-        .options(**placing | {"runtime_env": environment})
-        .remote(make_plan, options)
-        for _ in range(n)
-    ]
+    executor = executor or executors.Threads(max(int(ray_options["num_cpus"]), 1))
+    worker_options = {"executor": executors.checked(executor), "credentials": credentials}
+    actor_class = ray.remote(_Actor).options(**ray_options | {"runtime_env": environment})
+    actors = [actor_class.remote(make_plan, worker_options) for _ in range(n)]
     try:
         started, _ = ray.wait([actor.address.remote() for actor in actors], timeout=timeout)
         if not started:
             raise WorkerError(
                 f"Ray has started no worker within {timeout:g} s. Check that the cluster has room "
-                f"for {placing}, or raise timeout=."
+                f"for {ray_options}, or raise timeout=."
             )
         ray.get(started)  # raises what `make_plan` raised
-        yield connect(_Addresses(ray, actors), timeout, credentials, min_workers=1)
+        addresses = functools.partial(_live_addresses, ray, actors)
+        yield connect(addresses, timeout, credentials, min_workers=1)
     finally:
         for actor in actors:
             ray.kill(actor)

@@ -1,6 +1,4 @@
-"""What a worker has computed, kept so that hosts and trainers share one computation."""
-
-from __future__ import annotations
+"""A worker's cache of results, which lets several hosts or trainers share one computation."""
 
 import collections
 import threading
@@ -11,52 +9,54 @@ K = TypeVar("K", bound=Hashable)
 
 
 class Results:
-    """The least recently used go first. A miss is computed again, so nobody ever skips."""
+    """A thread-safe LRU cache with a limit in bytes. An evicted value is computed again."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self._most = most_bytes
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
         self._changed = threading.Condition()
-        self._kept: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()
-        self._claimed: set[Hashable] = set()
+        self._entries = collections.OrderedDict[Hashable, tuple[Any, int]]()  # values and sizes
+        self._in_progress: set[Hashable] = set()
         self.nbytes = self.hits = self.misses = 0
 
     def get(
         self, keys: Sequence[K], compute: Callable[[list[K]], list[tuple[Any, int]]]
     ) -> list[Any]:
-        """Returns each key's value. `compute` gives the values and sizes of those that are missing.
+        """Returns each key's value. `compute` returns a value and a size for each missing key.
 
-        It waits for those that another call is computing, holding no claim of its own meanwhile.
+        If another call is computing a key, this one waits for it. It claims no key while it waits,
+        so two calls cannot deadlock.
         """
-        found: dict[K, Any] = {}
-        while missing := [key for key in dict.fromkeys(keys) if key not in found]:
+        values: dict[K, Any] = {}
+        while missing := [key for key in dict.fromkeys(keys) if key not in values]:
             with self._changed:
-                self._changed.wait_for(lambda keys=missing: not self._claimed.issuperset(keys))  # type: ignore[misc]
-                for key in filter(self._kept.__contains__, missing):
-                    self._kept.move_to_end(key)
-                    found[key] = self._kept[key][0]
+                while self._in_progress.issuperset(missing):
+                    self._changed.wait()
+                for key in filter(self._entries.__contains__, missing):
+                    self._entries.move_to_end(key)
+                    values[key] = self._entries[key][0]
                     self.hits += 1
-                own = [key for key in missing if key not in found and key not in self._claimed]
-                self._claimed.update(own)
-                self.misses += len(own)
-            made: dict[K, tuple[Any, int]] = {}
+                claimed = [k for k in missing if k not in values and k not in self._in_progress]
+                self._in_progress.update(claimed)
+                self.misses += len(claimed)
+            computed: dict[K, tuple[Any, int]] = {}
             try:
-                made = dict(zip(own, compute(own) if own else (), strict=True))
+                computed = dict(zip(claimed, compute(claimed) if claimed else (), strict=True))
             finally:
-                self._keep(own, made)
-            found |= {key: value for key, (value, _) in made.items()}
-        return [found[key] for key in keys]
+                self._store(claimed, computed)
+            values |= {key: value for key, (value, _) in computed.items()}
+        return [values[key] for key in keys]
 
-    def _keep(self, claimed: list[K], made: dict[K, tuple[Any, int]]) -> None:
+    def _store(self, claimed: list[K], computed: dict[K, tuple[Any, int]]) -> None:
         with self._changed:
-            for key, (value, nbytes) in made.items():
-                self._kept[key] = value, nbytes
+            for key, (value, nbytes) in computed.items():
+                self._entries[key] = value, nbytes
                 self.nbytes += nbytes
-            while self.nbytes > self._most:
-                self.nbytes -= self._kept.popitem(last=False)[1][1]
-            self._claimed.difference_update(claimed)
+            while self.nbytes > self._max_bytes:
+                self.nbytes -= self._entries.popitem(last=False)[1][1]
+            self._in_progress.difference_update(claimed)
             self._changed.notify_all()
 
     def clear(self) -> None:
         with self._changed:
-            self._kept.clear()
+            self._entries.clear()
             self.nbytes = 0

@@ -1,6 +1,4 @@
-"""Who may talk to a worker, and where it may listen."""
-
-from __future__ import annotations
+"""Tokens and TLS settings for workers, and the checks on the addresses that they use."""
 
 import dataclasses
 import hmac
@@ -16,14 +14,16 @@ from jaxfeed.storage.paths import Path
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Credentials:
-    """For a worker and for its clients alike. The three files are PEM.
+    """The token and TLS files that secure a connection between a client and a worker.
+
+    Pass one to `Worker` and one to `connect`. The three files must be in PEM format.
 
     Attributes:
-        token: A shared secret, which the worker demands and the client sends.
-        certificate: This side's certificate chain. On a worker, it turns on TLS.
-        key: Its private key.
-        authority: Signs the other side's certificates. On a client it turns on TLS, and on a
-            worker mutual TLS.
+        token: A shared secret. The client sends it, and the worker refuses calls without it.
+        certificate: The path of this side's certificate chain. On a worker, it turns on TLS.
+        key: The path of the private key for `certificate`.
+        authority: The path of the CA certificate that verifies the other side. On a client it turns
+            on TLS, and on a worker it turns on mutual TLS.
     """
 
     token: str | None = dataclasses.field(default=None, repr=False)
@@ -46,7 +46,7 @@ def checked(credentials: Any) -> Credentials:
     return credentials or Credentials()
 
 
-def pem(path: Path | None) -> bytes | None:
+def read_pem(path: Path | None) -> bytes | None:
     if path is None:
         return None
     if b"-----BEGIN " not in (data := pathlib.Path(path).expanduser().read_bytes()):
@@ -54,22 +54,23 @@ def pem(path: Path | None) -> bytes | None:
     return data
 
 
-def metadata(credentials: Credentials) -> tuple[tuple[str, str], ...]:
+def token_metadata(credentials: Credentials) -> tuple[tuple[str, str], ...]:
     return () if credentials.token is None else (("authorization", f"Bearer {credentials.token}"),)
 
 
-def admits(credentials: Credentials, given: Any) -> bool:
-    shown = str(dict(given).get("authorization", "")).encode()
-    return all(hmac.compare_digest(shown, wanted.encode()) for _, wanted in metadata(credentials))
+def has_valid_token(credentials: Credentials, metadata: Any) -> bool:
+    sent = str(dict(metadata).get("authorization", "")).encode()
+    expected = token_metadata(credentials)
+    return all(hmac.compare_digest(sent, value.encode()) for _, value in expected)
 
 
 def host_and_port(address: Any) -> tuple[str, int]:
-    found = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", str(address).strip())
-    if not found or int(found[2]) > 65535:
+    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", str(address).strip())
+    if not match or int(match[2]) > 65535:
         raise SpecError(
             f'The address {address!r} is not HOST:PORT. Write it like "127.0.0.1:5050".'
         )
-    return found[1], int(found[2])
+    return match[1], int(match[2])
 
 
 def normalised(address: Any) -> str:
@@ -84,7 +85,7 @@ def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def check_may_listen(address: str, credentials: Credentials, insecure: bool) -> None:
-    """TLS alone does not count: it would still let anyone read the data."""
+    """Requires a token or mutual TLS beyond loopback. Plain TLS would still admit any client."""
     if credentials.authority and not credentials.certificate:
         raise SpecError("Mutual TLS needs the worker's own certificate and key too. Give them.")
     if (ip := ip_of(host_and_port(address)[0])) and ip.is_loopback:

@@ -1,4 +1,4 @@
-"""A worker's two calls, as functions of bytes. gRPC and clients in this process both use them."""
+"""Implements a worker's `Describe` and `Fetch` calls, for gRPC and for in-process clients."""
 
 from __future__ import annotations
 
@@ -26,38 +26,34 @@ from jaxfeed.remote.parts import InvalidError, Part
 from jaxfeed.remote.results import Results
 from jaxfeed.remote.security import Credentials
 
-BY_ADDRESS: dict[str, Service] = {}  # the workers of this process
+BY_ADDRESS: dict[str, Service] = {}  # this process's workers, which its clients call directly
 
 
 class RefusedError(Exception):
+    """The worker rejects a call. The client receives `code` as the gRPC status."""
+
     def __init__(self, code: StatusCode, details: str) -> None:
         super().__init__(details)
         self.code = code
 
 
 class Service:
-    """Serves a plan.
-
-    Attributes:
-        concurrency: How many requests are computed at once.
-    """
+    """Answers serialised requests for the parts of a plan, `concurrency` of them at a time."""
 
     def __init__(
         self, plan: Stage, kind: str, executor: Executor, credentials: Credentials, cache_bytes: int
     ) -> None:
         stages, whole = description.split(plan)
         self._parts, self._credentials = list(map(Part, stages)), credentials
-        text = json.dumps(
-            {"kind": kind, "parts": [part.told for part in self._parts], "whole": whole}
-        )
+        parts = [part.told for part in self._parts]
+        text = json.dumps({"kind": kind, "parts": parts, "whole": whole})
         samples = "".join(part.sample for part in self._parts)
         self._identity = hashlib.blake2b((text + samples).encode(), digest_size=8).hexdigest()
         self.concurrency = cores.usable() if executor.n is None else max(executor.n, 1)
-        described = messages.Description(
+        self._description: bytes = messages.Description(
             identity=self._identity, plan=text, concurrency=self.concurrency
-        )
-        self._description: bytes = described.SerializeToString()
-        self._turns = threading.Semaphore(self.concurrency)
+        ).SerializeToString()
+        self._compute_slots = threading.Semaphore(self.concurrency)
         self._results = Results(cache_bytes)
         self._lock = threading.Lock()
         self._counts: collections.Counter[str] = collections.Counter()
@@ -65,67 +61,67 @@ class Service:
         self._run = Run(executor, plan)
 
     def describe(self, request: bytes, metadata: Any) -> bytes:
-        self._admit(metadata)
+        self._check_access(metadata)
         return self._description
 
     def fetch(
         self,
-        request: bytes,
+        payload: bytes,
         metadata: Any,
-        started: Callable[[], None],
+        on_start: Callable[[], None],
         is_wanted: Callable[[], bool],
     ) -> Iterator[bytes]:
-        self._admit(metadata)
+        self._check_access(metadata)
         try:
-            asked = messages.FetchRequest.FromString(request)
+            request = messages.FetchRequest.FromString(payload)
         except DecodeError as error:
             raise self._refusal(
                 StatusCode.INVALID_ARGUMENT, f"It is no FetchRequest ({error})."
             ) from None
-        if asked.identity != self._identity:
+        if request.identity != self._identity:
             raise self._refusal(
                 StatusCode.FAILED_PRECONDITION, "It serves another plan or other data."
             )
-        if asked.part >= len(self._parts):
-            raise self._refusal(StatusCode.INVALID_ARGUMENT, f"There is no part {asked.part}.")
+        if request.part >= len(self._parts):
+            raise self._refusal(StatusCode.INVALID_ARGUMENT, f"There is no part {request.part}.")
         report, context = Report(), self._run.context.for_one_call(is_wanted)
-        with self._turns:
-            started()
-            responses = self._answer(asked, context, report)
+        with self._compute_slots:
+            on_start()
+            responses = self._answer(request, context, report)
         for response in responses:
             self._count(sent_bytes=len(response))
             yield response
 
-    def _answer(self, asked: Any, context: Context, report: Report) -> Iterator[bytes]:
+    def _answer(self, request: Any, context: Context, report: Report) -> Iterator[bytes]:
         began = time.perf_counter()
         try:
             context.check_open()
-            found = self._parts[asked.part].answer(asked, self._run, context, report, self._results)
+            columns = self._parts[request.part].answer(
+                request, self._run, context, report, self._results
+            )
         except InvalidError as error:
             raise self._refusal(
                 StatusCode.INVALID_ARGUMENT, f"The request is wrong: {error}."
             ) from None
         except (Exception, SystemExit) as error:
             with contextlib.suppress(ClosedError):
-                context.check_open()
+                context.check_open()  # an error that stopping caused is not the plan's failure
                 self._count(failures=1)
-                return wire.write([], False, failure=messages.failure(error, report.failed_step))
+                failure = messages.encode_failure(error, report.failed_step)
+                return wire.write([], False, failure=failure)
             raise RefusedError(
                 StatusCode.CANCELLED, "The call or the worker has stopped."
             ) from None
         self._count(requests=1, compute_seconds=time.perf_counter() - began)
         counts = [{"name": n, "places": at.tolist(), "amount": k} for n, at, k in report.counted]
-        return wire.write(found, asked.compress, counts=counts)
+        return wire.write(columns, request.compress, counts=counts)
 
     def stats(self) -> dict[str, float]:
         names = ("requests", "failures", "refusals", "sent_bytes", "compute_seconds")
-        cache = {
-            "hits": self._results.hits,
-            "misses": self._results.misses,
-            "bytes": self._results.nbytes,
-        }
         return {name: self._counts[name] for name in names} | {
-            f"cache_{k}": v for k, v in cache.items()
+            "cache_hits": self._results.hits,
+            "cache_misses": self._results.misses,
+            "cache_bytes": self._results.nbytes,
         }
 
     def close(self) -> None:
@@ -133,10 +129,10 @@ class Service:
         self._run.close(lifetime.deadline())
         self._results.clear()
 
-    def _admit(self, metadata: Any) -> None:
+    def _check_access(self, metadata: Any) -> None:
         if self._is_closed:
             raise RefusedError(StatusCode.CANCELLED, "The worker has stopped.")
-        if not security.admits(self._credentials, metadata):
+        if not security.has_valid_token(self._credentials, metadata):
             raise self._refusal(StatusCode.UNAUTHENTICATED, "The token is missing or wrong.")
 
     def _refusal(self, code: StatusCode, details: str) -> RefusedError:

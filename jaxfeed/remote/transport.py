@@ -1,4 +1,4 @@
-"""One connection to one worker. It never retries."""
+"""A client's connection to one worker, and cancellable calls on it. Nothing here retries."""
 
 from __future__ import annotations
 
@@ -21,12 +21,7 @@ T = TypeVar("T")
 
 
 class CallError(WorkerError):
-    """A call to a worker has failed.
-
-    Attributes:
-        code: gRPC's status code.
-        had_started: The worker had begun to compute.
-    """
+    """A call failed with the gRPC status `code`. If `had_started`, the worker was computing it."""
 
     def __init__(
         self, address: str, code: StatusCode, details: str, had_started: bool = False
@@ -37,10 +32,10 @@ class CallError(WorkerError):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """How a client connects.
+    """The options of a client's connections.
 
     Attributes:
-        timeout: The seconds that a worker may go without any sign of life.
+        timeout: The seconds after which a silent worker counts as lost.
         deadline: The seconds that one fetch may take.
     """
 
@@ -50,7 +45,7 @@ class Settings:
 
 
 class Call(Generic[T]):
-    """Runs on a thread of its own, so that its caller can stop waiting whatever it is doing."""
+    """Runs `work` on its own thread, and then `ended`, so the caller can always stop waiting."""
 
     def __init__(self, work: Callable[[Call[T]], T], ended: Callable[[Call[T]], None]) -> None:
         self._lock = threading.Lock()
@@ -72,7 +67,7 @@ class Call(Generic[T]):
         self.thread = lifetime.Thread("call", run)
 
     def attach(self, rpc: Any) -> None:
-        """With `cancel` it is one step, so that no cancellation is missed."""
+        """Records the RPC for `cancel` to stop, or stops it now if `cancel` came first."""
         with self._lock:
             self._rpc = rpc
             if self.is_cancelled:
@@ -86,76 +81,76 @@ class Call(Generic[T]):
 
 
 class Connection:
-    """A worker in this process is called directly, for good: once it has stopped, calls fail.
+    """A gRPC channel to one worker, or a direct reference to a worker in this process.
+
+    A direct reference never reconnects: once that worker has stopped, every call fails.
 
     Args:
-        name: The host that the worker's certificate must be for, if not the address's.
+        name: The host name that the worker's certificate must have, if not the one in `address`.
     """
 
     def __init__(self, address: str, settings: Settings, name: str | None = None) -> None:
         self.address, self._settings = address, settings
-        self._metadata = security.metadata(credentials := settings.credentials)
+        self._metadata = security.token_metadata(credentials := settings.credentials)
         is_tls = bool(credentials.authority or credentials.certificate)
-        self._near = None if is_tls else service.BY_ADDRESS.get(address)
-        if self._near is not None:
+        self._local = None if is_tls else service.BY_ADDRESS.get(address)
+        if self._local is not None:
             return
-        pause = min(max(int(settings.timeout * 250), 250), 2**29)  # options have 32 bits
+        ping_ms = min(max(int(settings.timeout * 250), 250), 2**29)  # gRPC takes int32
         options: list[tuple[str, Any]] = [
-            ("grpc.max_receive_message_length", wire.MOST_MESSAGE_BYTES),
-            ("grpc.http2.max_frame_size", 2 * wire.CHUNK),
+            ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
+            ("grpc.http2.max_frame_size", 2 * wire.DATA_BYTES),
             ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),
-            ("SingleThreadedUnaryStream", 1),  # spares each chunk a hand-off between threads
-            ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old back-off
+            ("SingleThreadedUnaryStream", 1),  # avoids a thread switch for each message
+            ("grpc.use_local_subchannel_pool", 1),  # so no old channel's back-off is inherited
             ("grpc.service_config_disable_resolution", 1),
-            ("grpc.keepalive_time_ms", pause),
-            ("grpc.keepalive_timeout_ms", 3 * pause),
-            ("grpc.http2.ping_timeout_ms", 3 * pause),
+            ("grpc.keepalive_time_ms", ping_ms),
+            ("grpc.keepalive_timeout_ms", 3 * ping_ms),
+            ("grpc.http2.ping_timeout_ms", 3 * ping_ms),
             ("grpc.http2.max_pings_without_data", 0),
             *[("grpc.ssl_target_name_override", name)] * (is_tls and name is not None),
         ]
-        files = map(security.pem, (credentials.authority, credentials.key, credentials.certificate))
-        self._channel = (
-            grpc.secure_channel(address, grpc.ssl_channel_credentials(*files), options)
-            if is_tls
-            else grpc.insecure_channel(address, options)
-        )
+        if is_tls:
+            paths = credentials.authority, credentials.key, credentials.certificate
+            tls = grpc.ssl_channel_credentials(*map(security.read_pem, paths))
+            self._channel = grpc.secure_channel(address, tls, options)
+        else:
+            self._channel = grpc.insecure_channel(address, options)
         self._describe = self._channel.unary_unary(f"/{messages.SERVICE}/Describe")
         self._fetch = self._channel.unary_stream(f"/{messages.SERVICE}/Fetch")
 
     def describe(self, call: Call[Any], timeout: float) -> Any:
         def ask() -> Any:
-            if self._near is not None:
-                return messages.Description.FromString(self._near.describe(b"", self._metadata))
+            if self._local is not None:
+                return messages.Description.FromString(self._local.describe(b"", self._metadata))
             call.attach(rpc := self._describe.future(b"", timeout, self._metadata))
             return messages.Description.FromString(rpc.result())
 
-        return self._translated(call, ask)
+        return self._translate_errors(call, ask)
 
     def fetch(self, call: Call[Any], request: bytes, read: Callable[[wire.Reader, str], T]) -> T:
-        """Returns what `read` makes of the answer and this address."""
+        """Sends `request`, and returns `read(answer, address)`."""
 
         def ask() -> T:
             responses: Iterator[bytes]
-            if self._near is not None:
-                responses = self._near.fetch(
+            if self._local is not None:
+                responses = self._local.fetch(
                     request, self._metadata, lambda: None, lambda: not call.is_cancelled
                 )
             else:
                 call.attach(rpc := self._fetch(request, self._settings.deadline, self._metadata))
-                call.has_started, responses = (
-                    messages.STARTED in (rpc.initial_metadata() or ()),
-                    rpc,
-                )
+                call.has_started = messages.STARTED in (rpc.initial_metadata() or ())
+                responses = rpc
             return read(wire.Reader(responses), self.address)
 
-        return self._translated(call, ask)
+        return self._translate_errors(call, ask)
 
     def close(self) -> None:
-        if self._near is None:
+        if self._local is None:
             self._channel.close()
 
-    def _translated(self, call: Call[Any], ask: Callable[[], T]) -> T:
+    def _translate_errors(self, call: Call[Any], ask: Callable[[], T]) -> T:
         try:
             return ask()
         except grpc.RpcError as error:

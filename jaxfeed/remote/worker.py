@@ -1,6 +1,4 @@
-"""The gRPC server of a plan."""
-
-from __future__ import annotations
+"""`Worker`, the gRPC server that computes a plan's items for remote clients."""
 
 import concurrent.futures
 import contextlib
@@ -20,11 +18,11 @@ from jaxfeed.remote import messages, security, service
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.service import RefusedError, Service
 
-_MOST_CALLS = 256  # at once; more are refused, and their clients try elsewhere or later
+_MAX_CALLS = 256  # at once; a client whose call is refused tries another worker, or later
 _FLUSH_SECONDS = 0.3
 _OPTIONS = [
-    ("grpc.max_receive_message_length", messages.MOST_REQUEST_BYTES),
-    ("grpc.so_reuseport", 0),  # or two workers could share a port without a word
+    ("grpc.max_receive_message_length", messages.MAX_REQUEST_BYTES),
+    ("grpc.so_reuseport", 0),  # otherwise two workers could silently share a port
     ("grpc.http2.min_ping_interval_without_data_ms", 100),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_time_ms", 60_000),  # frees the calls of a trainer that has vanished
@@ -32,17 +30,22 @@ _OPTIONS = [
 
 
 class Worker:
-    """Serves a plan to `connect`, from the moment that it is made.
+    """A gRPC server that computes a plan's items for clients that call `connect`.
+
+    It starts serving on background threads as soon as it is built, and runs until `stop` is called
+    or its `with` block ends.
 
     Args:
-        address: `HOST:PORT`; port 0 takes a free one.
-        executor: Computes the requests. `Processes` suits functions that hold the GIL.
-        credentials: What clients must show. Beyond loopback, a token or mutual TLS is needed.
-        insecure: Listen beyond loopback without them.
-        cache_bytes: How much to keep of the latest batches and windows, for other clients.
+        plan: The Dataset, Stream or Batches to serve.
+        address: The `HOST:PORT` to listen on. Port 0 picks a free port.
+        executor: Computes the requests. Use `Processes` for functions that hold the GIL.
+        credentials: The token and TLS files. Any address other than loopback needs a token or
+            mutual TLS.
+        insecure: Allows such an address with neither, so anyone on the network can read the data.
+        cache_bytes: The size of the cache of recent batches and windows, which clients share.
 
     Attributes:
-        address: With the port that it has taken.
+        address: The `HOST:PORT` that it listens on, with the port that was picked.
     """
 
     def __init__(
@@ -60,23 +63,28 @@ class Worker:
         credentials = security.checked(credentials)
         security.check_may_listen(address, credentials, insecure)
         cache_bytes = arguments.integer("cache_bytes", cache_bytes, 0)
-        given = node_of(plan), type(plan).__name__, executors.checked(executor), credentials
-        self._server = _Server(Service(*given, cache_bytes), address, credentials)
+        kind, executor = type(plan).__name__, executors.checked(executor)
+        served = Service(node_of(plan), kind, executor, credentials, cache_bytes)
+        self._server = _Server(served, address, credentials)
         self.address = self._server.address
-        # A worker serves until it is stopped, whether or not anyone holds it.
+        # The guard watches the server, so dropping the last reference to `self` does not stop it.
         self._guard = lifetime.Guard(self._server, self._server.stop)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Returns whether the worker has stopped, having waited for that."""
+        """Blocks until the worker stops or `timeout` seconds pass. Returns whether it stopped."""
         return self._server.stopped.wait(arguments.timeout(timeout))
 
     def stop(self, grace: float = 0) -> None:
-        """Refuses new calls, gives those under way `grace` seconds, and frees everything."""
+        """Refuses new calls, gives running calls `grace` seconds, and frees all resources."""
         self._server.stop(arguments.timeout(grace) or 0)
         self._guard.close()
 
     def stats(self) -> dict[str, float]:
-        """Returns totals since the start, and `cache_bytes` as it is now."""
+        """Returns the worker's counters.
+
+        `requests`, `failures`, `refusals`, `sent_bytes`, `compute_seconds`, `cache_hits` and
+        `cache_misses` are totals since it started. `cache_bytes` is the cache's current size.
+        """
         return self._server.service.stats()
 
     def __enter__(self) -> Self:
@@ -86,8 +94,8 @@ class Worker:
         self.stop()
 
 
-class _Threads(concurrent.futures.ThreadPoolExecutor):
-    """gRPC wants this class, whose own threads Python would wait for at exit, however stuck."""
+class _ThreadPerCall(concurrent.futures.ThreadPoolExecutor):
+    """Gives gRPC daemon threads. Python joins a real pool's threads at exit, even stuck ones."""
 
     def __init__(self) -> None:
         super().__init__(1)
@@ -110,11 +118,13 @@ class _Threads(concurrent.futures.ThreadPoolExecutor):
 
 
 class _Server:
+    """Exposes a `Service` over gRPC, along with the standard health check."""
+
     def __init__(self, served: Service, address: str, credentials: Credentials) -> None:
         self.service, self.stopped = served, threading.Event()
-        self._threads, self._health = _Threads(), health.HealthServicer()
+        self._threads, self._health = _ThreadPerCall(), health.HealthServicer()
         self._grpc = grpc.server(
-            self._threads, options=_OPTIONS, maximum_concurrent_rpcs=_MOST_CALLS
+            self._threads, options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
         )
         handlers = {
             "Describe": grpc.unary_unary_rpc_method_handler(self._describe),
@@ -126,22 +136,21 @@ class _Server:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         self._health.set(messages.SERVICE, "SERVING")
         try:
-            self.address = (
-                f"{security.host_and_port(address)[0]}:{self._listen(address, credentials)}"
-            )
+            host, _ = security.host_and_port(address)
+            self.address = f"{host}:{self._listen(address, credentials)}"
         except BaseException:
             served.close()
             raise
         self._grpc.start()
-        if not credentials.certificate:  # or a call from this process would pass by TLS's checks
+        if not credentials.certificate:  # a direct call would bypass the TLS checks
             service.BY_ADDRESS[self.address] = served
 
     def _listen(self, address: str, credentials: Credentials) -> int:
         try:
             if credentials.certificate is None:
                 return int(self._grpc.add_insecure_port(address))
-            pair = security.pem(credentials.key), security.pem(credentials.certificate)
-            authority = security.pem(credentials.authority)
+            pair = security.read_pem(credentials.key), security.read_pem(credentials.certificate)
+            authority = security.read_pem(credentials.authority)
             tls = grpc.ssl_server_credentials([pair], authority, authority is not None)
             return int(self._grpc.add_secure_port(address, tls))
         except RuntimeError:
@@ -154,12 +163,11 @@ class _Server:
         if service.BY_ADDRESS.get(self.address) is self.service:
             del service.BY_ADDRESS[self.address]
         self._health.enter_graceful_shutdown()
-        with contextlib.suppress(
-            RuntimeError
-        ):  # it starts a thread, which Python may refuse at exit
+        # gRPC starts a thread to stop, which Python may refuse at exit.
+        with contextlib.suppress(RuntimeError):
             drained = self._grpc.stop(grace)
             lifetime.join(list(self._threads.running), time.monotonic() + grace)
-            drained.wait(_FLUSH_SECONDS)  # a watcher of our health would stay for all of `grace`
+            drained.wait(_FLUSH_SECONDS)  # briefly, since a health watch never drains
             self._grpc.stop(0)
         self.service.close()
         lifetime.join(list(self._threads.running), lifetime.deadline())

@@ -62,7 +62,7 @@ def test_bad_requests_get_errors_and_the_worker_goes_on(raw):
     ]
     codes = dict.fromkeys(wrong, "INVALID_ARGUMENT") | {
         request(top={"identity": "other"}): "FAILED_PRECONDITION",
-        bytes(messages.MOST_REQUEST_BYTES + 1): "RESOURCE_EXHAUSTED",
+        bytes(messages.MAX_REQUEST_BYTES + 1): "RESOURCE_EXHAUSTED",
     }
     for message, code in codes.items():
         with pytest.raises(grpc.RpcError) as raised:
