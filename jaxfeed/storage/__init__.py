@@ -1,1 +1,1 @@
-"""Bytes: where files are, how ranges of them are read, and the cache of their indexes."""
+"""Finds files, reads ranges of their bytes from disks and object stores, and caches indexes."""

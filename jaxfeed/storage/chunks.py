@@ -1,24 +1,24 @@
-"""Keeps what was costly to load, such as a row group, within a run's byte budget."""
-
-from __future__ import annotations
+"""Caches chunks, such as Parquet row groups, within a run's memory budget."""
 
 import collections
 import dataclasses
 import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from jaxfeed.context import Context
 from jaxfeed.storage import parallel
 
 K = TypeVar("K", bound=Hashable)
 
-_SPENT_BYTES = 32 << 20  # so that small data is not loaded again in every epoch
-_REMEMBERED, _RELOADS_TO_WARN = 4096, 64
+_FINISHED_BYTES = 32 << 20  # keeping some finished chunks spares small data a reload each epoch
+_EVICTIONS_REMEMBERED, _RELOADS_TO_WARN = 4096, 64
 
 
 class Chunk(NamedTuple):
+    """Stored rows that were loaded together, with their size in memory and their number."""
+
     value: Any
     nbytes: int
     rows: int
@@ -26,54 +26,55 @@ class Chunk(NamedTuple):
 
 @dataclasses.dataclass
 class _Slot:
+    """One cache entry: the lock held while it loads, and how many of its rows were served."""
+
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
     chunk: Chunk | None = None
     served: int = 0
 
 
 class Chunks:
-    """A chunk goes when all its rows have been served, or is the least recent and room is short."""
+    """An LRU cache of chunks. Finished ones, whose rows have all been served, are evicted first."""
 
-    def __init__(self, room: Callable[[], int]) -> None:
-        self._room = room
+    def __init__(self, budget: Callable[[], int]) -> None:
+        self._budget = budget
         self._lock = threading.Lock()
         self._slots: dict[Hashable, _Slot] = {}
-        self._held: collections.OrderedDict[Hashable, int] = collections.OrderedDict()
-        self._spent: collections.OrderedDict[Hashable, int] = collections.OrderedDict()
-        self._held_bytes = self._spent_bytes = self._reloads = 0
-        self._pushed_out: collections.OrderedDict[Hashable, None] = collections.OrderedDict()
+        self._active: collections.OrderedDict[Hashable, int] = collections.OrderedDict()
+        self._finished: collections.OrderedDict[Hashable, int] = collections.OrderedDict()
+        self._active_bytes = self._finished_bytes = self._reloads = 0
+        self._evicted: collections.OrderedDict[Hashable, None] = collections.OrderedDict()
 
     @classmethod
-    def of(cls, context: Context) -> Chunks:
+    def of(cls, context: Context) -> Self:
         return context.resource("chunks", lambda: cls(context.room), lasting=True)
 
     def each(
         self, wanted: Mapping[K, int], load: Callable[[K], Chunk], threads: int = 1
     ) -> Iterator[tuple[K, Any]]:
-        """Yields chunks in any order, a few at a time. `wanted` counts the rows to serve of each.
+        """Yields each key and its chunk's value, in any order. `wanted` maps keys to row counts.
 
-        One that another thread is loading is left until last, so threads share the loading.
+        A chunk that another thread is loading comes last, so that threads load different chunks.
         """
+
+        def try_get(key: K) -> Chunk | None:
+            return self._get(key, wanted[key], load, wait=False)
+
         missing, busy = [], []
         for key in wanted:
-            if (key in self._held or key in self._spent) and (
-                got := self._get(key, wanted[key], load, False)
-            ):
-                yield key, got.value
+            if (key in self._active or key in self._finished) and (chunk := try_get(key)):
+                yield key, chunk.value
             else:
                 missing.append(key)
         for start in range(0, len(missing), threads):
             keys = missing[start : start + threads]
-            found = parallel.each(
-                lambda key: self._get(key, wanted[key], load, False), keys, threads
-            )
-            for key, chunk in zip(keys, found, strict=True):
+            for key, chunk in zip(keys, parallel.each(try_get, keys, threads), strict=True):
                 if chunk is None:
                     busy.append(key)
                 else:
                     yield key, chunk.value
         for key in busy:
-            chunk = self._get(key, wanted[key], load, True)
+            chunk = self._get(key, wanted[key], load, wait=True)
             assert chunk is not None
             yield key, chunk.value
 
@@ -89,36 +90,35 @@ class Chunks:
                 slot.lock.release()
         with self._lock:
             if self._slots.get(key) is slot:
-                self._account(key, slot, slot.chunk, rows)
+                self._record_use(key, slot, slot.chunk, rows)
         return slot.chunk
 
-    def _account(self, key: Hashable, slot: _Slot, chunk: Chunk, rows: int) -> None:
-        if key in self._pushed_out:
-            del self._pushed_out[key]
+    def _record_use(self, key: Hashable, slot: _Slot, chunk: Chunk, rows: int) -> None:
+        if key in self._evicted:
+            del self._evicted[key]
             self._note_reload()
-        self._held_bytes -= self._held.pop(key, 0)
-        self._spent_bytes -= self._spent.pop(key, 0)
-        slot.served += rows
-        if slot.served >= chunk.rows:
-            slot.served %= max(chunk.rows, 1)
+        self._active_bytes -= self._active.pop(key, 0)
+        self._finished_bytes -= self._finished.pop(key, 0)
+        slot.served = (slot.served + rows) % max(chunk.rows, 1)
         if rows and not slot.served:
-            self._spent[key] = chunk.nbytes
-            self._spent_bytes += chunk.nbytes
+            self._finished[key] = chunk.nbytes
+            self._finished_bytes += chunk.nbytes
         else:
-            self._held[key] = chunk.nbytes
-            self._held_bytes += chunk.nbytes
-        room = self._room()
-        while self._spent and self._spent_bytes > min(_SPENT_BYTES, room - self._held_bytes):
-            old, nbytes = self._spent.popitem(last=False)
-            self._spent_bytes -= nbytes
+            self._active[key] = chunk.nbytes
+            self._active_bytes += chunk.nbytes
+        budget = self._budget()
+        finished_budget = min(_FINISHED_BYTES, budget - self._active_bytes)
+        while self._finished and self._finished_bytes > finished_budget:
+            old, nbytes = self._finished.popitem(last=False)
+            self._finished_bytes -= nbytes
             del self._slots[old]
-        while len(self._held) > 1 and self._held_bytes > room:  # reading in order needs one
-            old, nbytes = self._held.popitem(last=False)
-            self._held_bytes -= nbytes
+        while len(self._active) > 1 and self._active_bytes > budget:  # always keep the newest
+            old, nbytes = self._active.popitem(last=False)
+            self._active_bytes -= nbytes
             del self._slots[old]
-            self._pushed_out[old] = None
-            if len(self._pushed_out) > _REMEMBERED:
-                self._pushed_out.popitem(last=False)
+            self._evicted[old] = None
+            if len(self._evicted) > _EVICTIONS_REMEMBERED:
+                self._evicted.popitem(last=False)
 
     def _note_reload(self) -> None:
         self._reloads += 1

@@ -1,6 +1,4 @@
-"""A file on a disk or in an object store."""
-
-from __future__ import annotations
+"""Reads byte ranges of a local or remote file, and detects that the file has changed."""
 
 import dataclasses
 import hashlib
@@ -19,12 +17,12 @@ _SAMPLED_FILES = 4
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class File:
-    """A file as it was when the plan was built.
+    """A file, with the size and version that it had when the plan was built.
 
     Attributes:
-        path: Absolute, or a URL.
-        stamp: Changes when the file is written. It is empty for the library's own files.
-        name: The path within `store`.
+        path: An absolute path, or a URL.
+        stamp: Its modification time or ETag. It is empty for files that jaxfeed wrote.
+        name: Its path within `store`, if it is remote.
     """
 
     path: str
@@ -34,7 +32,7 @@ class File:
     name: str = ""
 
     def read(self, start: int, stop: int) -> bytes:
-        """Returns a range of the bytes, cut at the file's end."""
+        """Returns the bytes from `start` to `stop`, or to the end of the file if that is sooner."""
         stop = min(stop, self.size)
         if self.store is not None:
             return self.store.read(self.name, start, stop)
@@ -49,7 +47,7 @@ class File:
         return data
 
     def read_all(self) -> bytes:
-        """Returns the bytes of a small file. A local one takes as few system calls as it can."""
+        """Returns all of a small file, using as few system calls as possible if it is local."""
         if self.store is not None:
             return self.read(0, self.size)
         try:
@@ -66,13 +64,13 @@ class File:
         return self.read(0, self.size)
 
     def open(self, buffer: int = 1 << 22) -> BinaryIO:
-        """Opens the file for reading in order. A remote one comes `buffer` bytes at a time."""
+        """Opens the file for sequential reading. A remote file is read `buffer` bytes at a time."""
         if self.store is None:
             return open(self.path, "rb")
         return io.BufferedReader(Ranges(self), buffer)
 
     def check_once(self, context: Context) -> None:
-        """Checks a remote file at a run's first read of it. Each time would double the requests."""
+        """Calls `check_unchanged` once in a run. A check per read would double the requests."""
 
         def check() -> bool:
             self.check_unchanged()
@@ -102,10 +100,10 @@ class File:
 
 
 class Ranges(io.RawIOBase):
-    """Shows ranged reads as a file. `held` lists ranges, by their start, that need no read."""
+    """A seekable file object over a `File`. `prefetched` holds `(start, bytes)` read earlier."""
 
-    def __init__(self, file: File, held: Sequence[tuple[int, bytes]] = ()) -> None:
-        self._file, self._held, self._at = file, held, 0
+    def __init__(self, file: File, prefetched: Sequence[tuple[int, bytes]] = ()) -> None:
+        self._file, self._prefetched, self._position = file, prefetched, 0
 
     def readable(self) -> bool:
         return True
@@ -114,24 +112,24 @@ class Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = (0, self._at, self._file.size)[whence] + offset
-        return self._at
+        self._position = (0, self._position, self._file.size)[whence] + offset
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        start, stop = self._at, min(self._at + len(buffer), self._file.size)
-        for first, held in self._held:
-            if first <= start and stop <= first + len(held):
-                data: bytes | memoryview = memoryview(held)[start - first : stop - first]
+        start, stop = self._position, min(self._position + len(buffer), self._file.size)
+        for offset, cached in self._prefetched:
+            if offset <= start and stop <= offset + len(cached):
+                data: bytes | memoryview = memoryview(cached)[start - offset : stop - offset]
                 break
         else:
             data = self._file.read(start, stop)
         buffer[: len(data)] = data
-        self._at += len(data)
+        self._position += len(data)
         return len(data)
 
 
 def identity(files: Sequence[File]) -> list[tuple[str, int]]:
-    """Returns names and sizes that stay the same when the files are moved or uploaded together."""
+    """Returns relative names and sizes, which stay the same if the files are moved together."""
     names = [
         "/" + file.path.rpartition("://")[2].partition("?" if file.store else "\0")[0]
         for file in files
@@ -143,7 +141,7 @@ def identity(files: Sequence[File]) -> list[tuple[str, int]]:
 
 
 def sample(files: Sequence[File]) -> str:
-    """Hashes the middle of a few of the files, to tell apart files of the same names and sizes."""
+    """Hashes the middle of a few files, to tell apart datasets with the same names and sizes."""
     digest, last = hashlib.blake2b(digest_size=8), len(files) - 1
     for number in sorted({last * n // (_SAMPLED_FILES - 1) for n in range(_SAMPLED_FILES)}):
         start = max((files[number].size - _SAMPLE_BYTES) // 2, 0)

@@ -1,10 +1,8 @@
-"""The cache of what is learned by reading a file through: its offsets, and its unpacked bytes.
+"""The disk cache of what scanning a file produces: record offsets and decompressed bytes.
 
-An entry is the folder `v1/<what it is of>/<the version of that>`, holding `entry.json` and the
-files that it lists. It is built under another name and then renamed, so one that exists is whole.
+An entry is the folder `v1/<hash of subject>/<hash of version>`. It holds `entry.json` and the files
+listed there. It is built under a temporary name and then renamed, so it is never incomplete.
 """
-
-from __future__ import annotations
 
 import contextlib
 import dataclasses
@@ -19,7 +17,7 @@ import threading
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from jaxfeed.errors import ClosedError
 from jaxfeed.storage import parallel, writing
@@ -27,22 +25,23 @@ from jaxfeed.storage.files import File
 
 FORMAT_VERSION = 1
 _MANIFEST = "entry.json"
-_ENDS = 4096
-_MOST_THREADS = 32
+_END_BYTES = 4096  # checksummed at each end of a file
+_MAX_THREADS = 32
+_log = logging.getLogger("jaxfeed")
 
-Advance: TypeAlias = Callable[[int], None]  # reports so many more bytes as done
-# Fills a folder, and returns its notes.
+Advance: TypeAlias = Callable[[int], None]  # adds a number of bytes to the progress bar
+# Writes an entry's files into a folder, and returns the JSON notes to store with them.
 Build: TypeAlias = Callable[[pathlib.Path, Advance], dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """One entry.
+    """Identifies one cache entry, and says how to build it.
 
     Attributes:
-        subject: What is indexed, and how. A JSON value, like `version`.
-        version: Changes with the subject's contents. Entries of other versions are removed.
-        size: The bytes that `build` reports in all.
+        subject: A JSON list of the path that is indexed and the options that affect its index.
+        version: A JSON value that changes with the contents. Other versions' entries are removed.
+        size: The total number of bytes that `build` reports as progress.
     """
 
     subject: Any
@@ -51,10 +50,12 @@ class Job:
     build: Build
 
     @classmethod
-    def of(cls, file: File, how: Any, build: Build) -> Job:
+    def of(cls, file: File, how: Any, build: Build) -> Self:
         version: list[Any] = [file.size, file.stamp]
-        if file.store is None or not file.stamp:  # a clock's tick can hide a write
-            ends = file.read(0, _ENDS) + file.read(max(file.size - _ENDS, _ENDS), file.size)
+        if file.store is None or not file.stamp:  # a coarse mtime can miss a write
+            ends = file.read(0, _END_BYTES) + file.read(
+                max(file.size - _END_BYTES, _END_BYTES), file.size
+            )
             version.append(zlib.crc32(ends))
         return cls([file.path, how], version, file.size, build)
 
@@ -65,32 +66,31 @@ class Job:
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """A built cache entry: the notes that `Job.build` returned, and its files by name."""
+
     notes: dict[str, Any]
     files: dict[str, File]
 
 
 def root() -> pathlib.Path:
-    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxfeed")
-    return pathlib.Path(
-        os.path.abspath(os.path.expanduser(os.environ.get("JAXFEED_CACHE") or usual))
-    )
+    default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "jaxfeed")
+    folder = os.environ.get("JAXFEED_CACHE") or default
+    return pathlib.Path(os.path.abspath(os.path.expanduser(folder)))
 
 
 def entries(jobs: Sequence[Job], what: str) -> list[Entry]:
     """Opens the entries, building in parallel those that are missing."""
-    found = [_open(job.folder) for job in jobs]
-    if missing := [job for job, entry in zip(jobs, found, strict=True) if entry is None]:
-        logging.getLogger("jaxfeed").info(
-            "%s: %d file(s), once, into %s", what, len(missing), root()
-        )
+    opened = [_open(job.folder) for job in jobs]
+    if missing := [job for job, entry in zip(jobs, opened, strict=True) if entry is None]:
+        _log.info("%s: %d file(s), once, into %s", what, len(missing), root())
         with _progress(what, sum(job.size for job in missing)) as advance:
-            threads = min(max(os.cpu_count() or 1, 4), _MOST_THREADS)
-            # Leaving until last what another process is building lets hosts share the work.
-            first = parallel.each(lambda job: _built(job, advance, wait=False), missing, threads)
+            threads = min(max(os.cpu_count() or 1, 4), _MAX_THREADS)
+            # Skip at first what another process is building, so that hosts divide the work.
+            first = parallel.each(lambda job: _build(job, advance, wait=False), missing, threads)
             pairs = zip(missing, first, strict=True)
-            built = iter([entry or _built(job, advance, wait=True) for job, entry in pairs])
-        found = [entry or next(built) for entry in found]
-    return [entry for entry in found if entry is not None]
+            built = iter([entry or _build(job, advance, wait=True) for job, entry in pairs])
+        opened = [entry or next(built) for entry in opened]
+    return [entry for entry in opened if entry is not None]
 
 
 def _hashed(value: Any) -> str:
@@ -98,7 +98,7 @@ def _hashed(value: Any) -> str:
 
 
 def _open(folder: pathlib.Path) -> Entry | None:
-    """Returns nothing for an entry that is missing or has been damaged."""
+    """Returns the entry in `folder`, or `None` if it is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         files = {name: File(str(folder / name), size) for name, size in manifest["files"].items()}
@@ -107,7 +107,8 @@ def _open(folder: pathlib.Path) -> Entry | None:
     return None
 
 
-def _built(job: Job, advance: Advance, wait: bool) -> Entry | None:
+def _build(job: Job, advance: Advance, wait: bool) -> Entry | None:
+    """Builds an entry under a file lock. Without `wait`, returns `None` if the lock is taken."""
     folder, what = job.folder, f"indexing {job.subject[0]!r} into {str(root())!r}"
     with writing.explaining(what, "set JAXFEED_CACHE"):
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -116,21 +117,20 @@ def _built(job: Job, advance: Advance, wait: bool) -> Entry | None:
                 fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             except BlockingIOError:
                 return None
-            except OSError:  # this file system has no locks, so racers each build a copy
-                alone = False
+            except OSError:  # this file system has no locks, so each process builds its own copy
+                is_locked = False
             else:
-                alone = True
+                is_locked = True
             if entry := _open(folder):
                 advance(job.size)
                 return entry
-            for old in folder.parent.iterdir() if alone else ():  # stale, damaged or half-built
-                shutil.rmtree(old, ignore_errors=True)
+            if is_locked:
+                for old in folder.parent.iterdir():  # stale, damaged or half-built
+                    shutil.rmtree(old, ignore_errors=True)
             _write(job, folder, advance)
-            return _open(folder) or _unreadable(folder)
-
-
-def _unreadable(folder: pathlib.Path) -> Entry:
-    raise OSError(f"{str(folder)!r} is damaged. Delete it.")
+            if entry := _open(folder):
+                return entry
+            raise OSError(f"{str(folder)!r} is damaged. Delete it.")
 
 
 def _write(job: Job, folder: pathlib.Path, advance: Advance) -> None:
@@ -144,10 +144,10 @@ def _write(job: Job, folder: pathlib.Path, advance: Advance) -> None:
 
 @contextlib.contextmanager
 def _progress(what: str, total: int) -> Iterator[Advance]:
-    """The bar shows on a terminal, after a second. Once it has ended, advancing it raises."""
+    """Shows a progress bar on a terminal. Advancing it after exit raises, which stops builders."""
     import tqdm
 
-    kind: Any = type("Bar", (tqdm.tqdm,), {"monitor_interval": 0})  # no thread of its own
+    kind: Any = type("Bar", (tqdm.tqdm,), {"monitor_interval": 0})  # no monitor thread
     kind.set_lock(threading.RLock())
     bar = kind(
         desc=what, total=total, unit="B", unit_scale=True, delay=1, disable=None, leave=False

@@ -1,6 +1,4 @@
-"""Overlaps calls that wait on storage. The threads last only as long as the calls."""
-
-from __future__ import annotations
+"""Runs blocking storage calls in parallel, on threads that end when the calls do."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +9,7 @@ R = TypeVar("R")
 
 
 def each(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """Returns the results in order, or raises the error of the earliest item that has one."""
+    """Maps `function` over `items` in order. If some fail, raises the earliest item's error."""
     if threads < 2 or len(items) < 2:
         return list(map(function, items))
     results: list[Any] = [None] * len(items)
@@ -25,21 +23,21 @@ def each(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R
             except BaseException as error:
                 errors[number] = error
 
-    # Daemons, so that Ctrl-C does not have to wait for a stalled connection.
-    helpers = [
+    # `ThreadPoolExecutor` has no daemon threads, so Ctrl-C would wait for a stalled connection.
+    pool = [
         threading.Thread(target=work, name="jaxfeed-storage", daemon=True)
         for _ in range(min(threads, len(items)))
     ]
     try:
-        for helper in helpers:
-            helper.start()
-        for helper in helpers:
-            helper.join()
+        for thread in pool:
+            thread.start()
+        for thread in pool:
+            thread.join()
     except BaseException as error:
         errors[-1] = error
     if errors:
         try:
             raise errors[min(errors)]
         finally:
-            errors = dict.fromkeys(errors, Exception())  # a cycle would keep the results alive
+            errors = dict.fromkeys(errors, Exception())  # break the cycle that holds the results
     return results

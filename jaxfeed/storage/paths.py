@@ -1,7 +1,5 @@
 """Turns the `paths` argument of a reader into files."""
 
-from __future__ import annotations
-
 import dataclasses
 import glob
 import os
@@ -20,38 +18,39 @@ Paths: TypeAlias = Path | Iterable[Path]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 PACKED = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
-_LITTER = re.compile(r"(^|/)(\.[^/.][^/]*|__MACOSX|Thumbs\.db|desktop\.ini|_SUCCESS)(/|$)", re.I)
-_BY_PRODUCT = re.compile(
-    r"(^|/)(_[^/=]*/|cache-[0-9a-f]{16}[^/]*\.arrow$)"
-)  # Spark's; Hugging Face's
+_JUNK = re.compile(r"(^|/)(\.[^/.][^/]*|__MACOSX|Thumbs\.db|desktop\.ini|_SUCCESS)(/|$)", re.I)
+# Spark's bookkeeping folders, and the cache files of Hugging Face Datasets.
+_BY_PRODUCT = re.compile(r"(^|/)(_[^/=]*/|cache-[0-9a-f]{16}[^/]*\.arrow$)")
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=(\.\w+)?$)")
-_NUMBERS = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_BRACE_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _EXTENSION = re.compile(r"(\.[A-Za-z]\w*)+$")
-_MOST_IN_BRACES = 1 << 20
+_MAX_BRACE_RANGE = 1 << 20
 
 
 def is_litter(relative: str) -> bool:
-    """Whether a path is hidden, or is one that an operating system or a job leaves beside data."""
-    return _LITTER.search(relative) is not None
+    """Whether a path is hidden, or is junk such as `Thumbs.db` or `_SUCCESS`."""
+    return _JUNK.search(relative) is not None
 
 
 def entries(paths: Paths, reader: str) -> list[str]:
+    """Returns the `paths` argument as a list of strings. `reader` names the caller in errors."""
     if not isinstance(paths, str | bytes | os.PathLike | Iterable):
         raise TypeError(
             f"{reader} takes a path, a pattern, a URL or a list of them: not {paths!r}."
         )
-    given = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
-    if not given:
+    listed = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
+    if not listed:
         raise MissingFileError(f"{reader} was given an empty list. Pass at least one path.")
-    return [os.path.expanduser(os.fsdecode(entry).removeprefix("file://")) for entry in given]
+    return [os.path.expanduser(os.fsdecode(entry).removeprefix("file://")) for entry in listed]
 
 
 @dataclasses.dataclass(frozen=True)
 class Finder:
-    """Finds a reader's files.
+    """Expands paths, folders, patterns and URLs into the files that a reader will read.
 
     Attributes:
-        suffixes: Those of the files to take from a folder. With none, a folder is refused.
+        reader: The name of the reader, for error messages.
+        suffixes: The suffixes of the files to take from a folder. If empty, a folder is refused.
     """
 
     reader: str
@@ -60,9 +59,11 @@ class Finder:
 
     def files(self, paths: Paths) -> list[File]:
         """Returns the files named, in the order given, with each pattern's matches sorted."""
-        names = [name for entry in entries(paths, self.reader) for name in self._numbered(entry)]
+        names = [
+            name for entry in entries(paths, self.reader) for name in self._expand_braces(entry)
+        ]
         threads = stores.CONNECTIONS if "://" in names[0] else 1
-        return [file for found in parallel.each(self._expand, names, threads) for file in found]
+        return [file for files in parallel.each(self._expand, names, threads) for file in files]
 
     def is_folder(self, path: str) -> bool:
         if "://" not in path:
@@ -73,19 +74,19 @@ class Finder:
         return bool(store.retrying(f"looking up {path!r}", lambda: store.fs.isdir(store.root)))
 
     def under(self, folder: str) -> list[tuple[str, File]]:
-        """Returns all that is not litter in a folder and below, by sorted relative path."""
+        """Returns the files in a folder and below it, without junk, sorted by relative path."""
         if "://" not in folder:
-            found = list(self._walk(os.path.abspath(folder), "", ()))
+            files = list(self._walk(os.path.abspath(folder), "", ()))
         else:
             store = Store(folder, self.options)
             listed = store.retrying(
                 f"listing {folder!r}", lambda: store.fs.find(store.root, detail=True)
             )
-            skipped = len(store.root.rstrip("/")) + 1
-            found = [
-                (name[skipped:], self._remote(store, name, info)) for name, info in listed.items()
+            prefix = len(store.root.rstrip("/")) + 1
+            files = [
+                (name[prefix:], self._remote(store, name, info)) for name, info in listed.items()
             ]
-        return sorted((pair for pair in found if not is_litter(pair[0])), key=lambda pair: pair[0])
+        return sorted((pair for pair in files if not is_litter(pair[0])), key=lambda pair: pair[0])
 
     def _has_suffix(self, name: str) -> bool:
         return _SHARD_NUMBER.sub("", name.lower()).endswith(self.suffixes)
@@ -93,41 +94,43 @@ class Finder:
     def _is_data(self, relative: str) -> bool:
         return self._has_suffix(relative) and not _BY_PRODUCT.search(relative)
 
-    def _walk(self, folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, File]]:
-        if (real := os.path.realpath(folder)) in above:  # a link that leads back up
+    def _walk(
+        self, folder: str, prefix: str, ancestors: tuple[str, ...]
+    ) -> Iterator[tuple[str, File]]:
+        if (real := os.path.realpath(folder)) in ancestors:  # a symlink cycle
             return
         with os.scandir(folder) as listing:
-            found = [entry for entry in listing if not is_litter(entry.name)]
-        for entry in found:
+            children = [entry for entry in listing if not is_litter(entry.name)]
+        for entry in children:
             if entry.is_dir():
-                yield from self._walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+                yield from self._walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, real))
             elif not self.suffixes or self._has_suffix(entry.name):
                 yield prefix + entry.name, self._local(entry.path)
 
-    def _numbered(self, entry: str) -> list[str]:
+    def _expand_braces(self, entry: str) -> list[str]:
         """Expands `{000..127}`, as a shell does."""
-        if not (found := _NUMBERS.search(entry)) or os.path.exists(entry):
+        if not (match := _BRACE_RANGE.search(entry)) or os.path.exists(entry):
             return [entry]
-        numbers = range(int(found[1]), int(found[2]) + 1)
-        if not 0 < numbers.stop - numbers.start <= _MOST_IN_BRACES:
-            raise DataError(f"{self.reader}: {found[0]} must rise, by at most {_MOST_IN_BRACES}.")
-        width = len(found[1]) if found[1].startswith("0") else 0
-        tails = self._numbered(entry[found.end() :])
-        return [f"{entry[: found.start()]}{n:0{width}}{tail}" for n in numbers for tail in tails]
+        numbers = range(int(match[1]), int(match[2]) + 1)
+        if not 0 < numbers.stop - numbers.start <= _MAX_BRACE_RANGE:
+            raise DataError(f"{self.reader}: {match[0]} must rise, by at most {_MAX_BRACE_RANGE}.")
+        width = len(match[1]) if match[1].startswith("0") else 0
+        tails = self._expand_braces(entry[match.end() :])
+        return [f"{entry[: match.start()]}{n:0{width}}{tail}" for n in numbers for tail in tails]
 
     def _expand(self, path: str) -> list[File]:
         if self.is_folder(path):
             return self._in_folder(path)
         if "://" in path:
             return self._expand_url(path)
-        if os.path.exists(path):  # a real name wins, even if it holds brackets
+        if os.path.exists(path):  # an existing name is never a pattern, even with brackets
             return [self._local(path)]
         where = f"a relative one starts from {os.getcwd()!r}"
         if glob.escape(path) == path:
             raise MissingFileError(
                 f"{self.reader}: {path!r} does not exist. Check the path; {where}."
             )
-        matches = _without_litter(path, glob.glob(_any_case(path), recursive=True))
+        matches = _without_junk(path, glob.glob(_any_case(path), recursive=True))
         if not (matches := [match for match in matches if not os.path.isdir(match)]):
             raise MissingFileError(
                 f"{self.reader}: the pattern {path!r} matches no file. Check it; {where}."
@@ -141,14 +144,14 @@ class Finder:
             try:
                 info = store.retrying(what, lambda: store.fs.info(store.root))
             except FileNotFoundError as error:
-                if hasattr(error, "__notes__"):  # it was retried in vain
+                if hasattr(error, "__notes__"):  # retries ran out, so the file may well exist
                     raise
                 raise MissingFileError(
                     f"{self.reader}: {url!r} does not exist. Check it."
                 ) from None
             return [self._remote(store, store.root, info)]
         listed = store.retrying(what, lambda: store.fs.glob(_any_case(store.root), detail=True))
-        names = [n for n in _without_litter(store.root, listed) if listed[n]["type"] == "file"]
+        names = [n for n in _without_junk(store.root, listed) if listed[n]["type"] == "file"]
         if not names:
             raise MissingFileError(f"{self.reader}: the pattern {url!r} matches no file. Check it.")
         return [self._remote(store, name, listed[name]) for name in names]
@@ -159,13 +162,13 @@ class Finder:
             raise DataError(
                 f"{self.reader}: {folder!r} is a directory. Pass a pattern such as {pattern!r}."
             )
-        found = [file for name, file in self.under(folder) if self._is_data(name)]
-        if not found:
+        files = [file for name, file in self.under(folder) if self._is_data(name)]
+        if not files:
             raise MissingFileError(
                 f"{self.reader}: {folder!r} holds no {self.suffixes[0]} file. For other names, "
                 f"pass a pattern such as {pattern!r}."
             )
-        return found
+        return files
 
     def _local(self, path: str) -> File:
         try:
@@ -188,14 +191,14 @@ class Finder:
 
 def _any_case(pattern: str) -> str:
     """Lets `*.jpg` match `A.JPG`."""
-    return _EXTENSION.sub(
-        lambda found: re.sub("[A-Za-z]", lambda c: f"[{c[0].lower()}{c[0].upper()}]", found[0]),
-        pattern,
-    )
+    if not (match := _EXTENSION.search(pattern)):
+        return pattern
+    extension = re.sub("[A-Za-z]", lambda c: f"[{c[0].lower()}{c[0].upper()}]", match[0])
+    return pattern[: match.start()] + extension + pattern[match.end() :]
 
 
-def _without_litter(pattern: str, matches: Iterable[str]) -> list[str]:
-    """Sorts the matches. Folders that the pattern spells out may be hidden ones."""
-    spelled = re.split(r"[*?\[]", pattern)[0].rfind("/") + 1
-    wants_litter = is_litter(pattern[spelled:])
-    return sorted(match for match in set(matches) if wants_litter or not is_litter(match[spelled:]))
+def _without_junk(pattern: str, matches: Iterable[str]) -> list[str]:
+    """Sorts the matches and drops junk, except for any that the pattern names explicitly."""
+    prefix = re.split(r"[*?\[]", pattern)[0].rfind("/") + 1
+    wants_junk = is_litter(pattern[prefix:])
+    return sorted(match for match in set(matches) if wants_junk or not is_litter(match[prefix:]))

@@ -1,6 +1,4 @@
-"""Object stores, through fsspec."""
-
-from __future__ import annotations
+"""Reads from object stores and other URLs through fsspec, and retries transient errors."""
 
 import contextlib
 import logging
@@ -14,20 +12,20 @@ from jaxfeed.errors import DataError
 
 T = TypeVar("T")
 
-CONNECTIONS = 16  # for each thread that reads
+CONNECTIONS = 16  # parallel requests for each thread that reads
 _ATTEMPTS = 6
 _FIRST_PAUSE_SECONDS = 0.1
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, TypeError, ValueError)
+_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, TypeError, ValueError)
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-# The first three change only with the contents.
-_STAMPS = ("ETag", "etag", "generation", "md5Hash", "LastModified", "updated", "mtime", "created")
+_CONTENT_STAMPS = ("ETag", "etag", "generation")  # these change only when the contents do
+_STAMPS = (*_CONTENT_STAMPS, "md5Hash", "LastModified", "updated", "mtime", "created")
 _ONE_HANDLE = {"tar", "zip", "libarchive", "ftp", "sftp", "ssh"}
-_ONE_AT_A_TIME = threading.RLock()
+_ONE_HANDLE_LOCK = threading.RLock()
 _jitter = random.Random()
 
 
 class Store:
-    """A file system that is reached by URL."""
+    """The fsspec file system of a URL, and the URL's path within it, `root`."""
 
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         import fsspec
@@ -43,32 +41,32 @@ class Store:
         self.fs.invalidate_cache()  # an old listing would hide that a file has changed
 
     def url(self, name: str) -> str:
-        found: str = self.fs.unstrip_protocol(name)
-        return found
+        return str(self.fs.unstrip_protocol(name))
 
     def retrying(self, what: str, call: Callable[[], T]) -> T:
-        """Each library has errors of its own, so all but those that cannot pass are retried."""
-        turn = _ONE_AT_A_TIME if _has_one_handle(self.fs) else contextlib.nullcontext()
-        for attempt in range(_ATTEMPTS - 1):
+        """Calls `call` with back-off. Back ends raise many types, so unknown errors are retried."""
+        lock = _ONE_HANDLE_LOCK if _has_one_handle(self.fs) else contextlib.nullcontext()
+        attempt = 0
+        while True:
             try:
-                with turn:
+                with lock:
                     return call()
             except Exception as error:
-                if isinstance(error, _LASTING) and not _may_pass(error.__cause__):
+                if attempt == _ATTEMPTS - 1:
+                    error.add_note(f"jaxfeed: {what} failed {_ATTEMPTS} times.")
+                    raise
+                if isinstance(error, _PERMANENT_ERRORS) and not _is_transient(error.__cause__):
                     raise
                 logging.getLogger("jaxfeed").warning("Retrying %s after: %r", what, error)
                 time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt * _jitter.uniform(0.5, 1.5))
-        try:
-            with turn:
-                return call()
-        except Exception as error:
-            error.add_note(f"jaxfeed: {what} failed {_ATTEMPTS} times.")
-            raise
+            attempt += 1
 
-    def check_unchanged(self, name: str, size: int, stamped: str) -> None:
+    def check_unchanged(self, name: str, size: int, expected_stamp: str) -> None:
         self.fs.invalidate_cache()
         info = self.retrying(f"looking up {self.url(name)!r}", lambda: self.fs.info(name))
-        if info["size"] != size or (info.keys() & _STAMPS[:3] and stamp(info) != stamped):
+        if info["size"] != size or (
+            info.keys() & _CONTENT_STAMPS and stamp(info) != expected_stamp
+        ):
             raise DataError(
                 f"{self.url(name)!r} has changed since the plan was built. Build it again."
             )
@@ -94,8 +92,8 @@ def _has_one_handle(fs: Any) -> bool:
     return bool(names & _ONE_HANDLE) or (hasattr(inner, "protocol") and _has_one_handle(inner))
 
 
-def _may_pass(cause: BaseException | None) -> bool:
-    """fsspec's HTTP back end calls every failed lookup a missing file; this is the real reason."""
+def _is_transient(cause: BaseException | None) -> bool:
+    """Whether an error's cause may clear. fsspec reports any HTTP failure as a missing file."""
     status = getattr(cause, "status", None)
     if isinstance(status, int):
         return status == 429 or status >= 500
@@ -103,5 +101,5 @@ def _may_pass(cause: BaseException | None) -> bool:
 
 
 def stamp(info: Mapping[str, Any]) -> str:
-    """Returns whatever a store offers that changes with an object's contents."""
+    """Returns the best version marker in a file's metadata, such as its ETag, or else `""`."""
     return next((str(info[key]) for key in _STAMPS if info.get(key) is not None), "")

@@ -1,7 +1,5 @@
 """Writes a folder so that it appears whole or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os
@@ -12,7 +10,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def atomically(partial: pathlib.Path, folder: pathlib.Path) -> Iterator[None]:
-    """Makes `partial`, and at the end names it `folder`, unless another process was quicker."""
+    """Creates `partial`, and on success renames it to `folder`, unless another process won."""
     partial.mkdir(parents=True)
     try:
         yield
@@ -28,22 +26,24 @@ def atomically(partial: pathlib.Path, folder: pathlib.Path) -> Iterator[None]:
 
 
 def _flush(path: pathlib.Path) -> None:
-    """A network file system may report a full disk only now. Some cannot flush a folder."""
+    """Syncs a path, since a network file system may report a full disk only then."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        with contextlib.suppress(*[OSError] * path.is_dir()):
-            os.fsync(descriptor)
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some file systems cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
 
 
 @contextlib.contextmanager
-def explaining(what: str, elsewhere: str) -> Iterator[None]:
-    """Adds to an `OSError` what was being written, and how to write it `elsewhere`."""
+def explaining(what: str, how_to_move: str) -> Iterator[None]:
+    """Adds a note to any `OSError`: what was being written, and how to use another folder."""
     try:
         yield
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         cure = "The disk is full: make room, or" if is_full else "To use another folder,"
-        error.add_note(f"jaxfeed: while {what}; none of it was kept. {cure} {elsewhere}.")
+        error.add_note(f"jaxfeed: while {what}; none of it was kept. {cure} {how_to_move}.")
         raise
