@@ -4,7 +4,7 @@ VENV ?= .venv
 CONFIG ?= configs/text.py
 BIN := $(VENV)/bin
 
-.PHONY: train test lint bench soak clean
+.PHONY: train test lint docs bench soak clean
 
 train: $(VENV)/.train
 	$(BIN)/python scripts/train.py $(if $(filter --config=%,$(ARGS)),,--config=$(CONFIG)) $(ARGS)
@@ -17,6 +17,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: $(VENV)/.docs
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --clean --strict
+
 bench: $(VENV)/.peers
 	$(BIN)/python scripts/benchmark.py --chart=.bench-data/chart.svg $(ARGS)
 
@@ -24,12 +27,12 @@ soak: $(VENV)/.dev
 	$(BIN)/python scripts/soak.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) .bench-data .tools
+	rm -rf $(VENV) .bench-data .cache .tools site
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # A stamp file for each extra of pyproject.toml.
-$(VENV)/.train $(VENV)/.dev $(VENV)/.peers: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.train $(VENV)/.dev $(VENV)/.docs $(VENV)/.peers: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -40,6 +40,9 @@ _SECONDS = flags.DEFINE_float("seconds", 2.0, "The length of a measurement.", lo
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Measurements of each cell.", lower_bound=1)
 _DATA = flags.DEFINE_string("data", ".bench-data", "The folder for generated data (about 4 GB).")
 _CHART = flags.DEFINE_string("chart", None, "Write the summary as an SVG chart to this file.")
+_BASELINE = flags.DEFINE_string(
+    "baseline", None, "Another checkout of jaxfeed, whose cells take turns with this one's."
+)
 _CHILD = flags.DEFINE_string("child", None, "Internal: a cell's number, or 'prepare'.")
 
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net"]
@@ -50,12 +53,14 @@ def has_namespaces() -> bool:
     return bool(shutil.which("unshare")) and not subprocess.run([*_OWN_NETWORK, "true"]).returncode
 
 
-def in_child(name: str, task: str) -> Figures:
-    command = [sys.executable, __file__, f"--workloads={name}", f"--child={task}"]
+def in_child(name: str, task: str, checkout: str | None = None) -> Figures:
+    root = pathlib.Path(checkout).resolve() if checkout else pathlib.Path(__file__).parent.parent
+    command = [sys.executable, str(root / "scripts/benchmark.py"), f"--workloads={name}", f"--child={task}"]
     command += [f"--seconds={_SECONDS.value}", f"--data={_DATA.value}"]
     if task != "prepare" and WORKLOADS[name].cells[int(task)].listens:
         command = [*_OWN_NETWORK, *command]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300 + 3 * _SECONDS.value)
+    environment = os.environ | {"PYTHONPATH": str(root)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300 + 3 * _SECONDS.value)
     if done.returncode:
         sys.exit(f"{name}, task {task}, failed:\n{done.stderr}")
     figures: Figures = json.loads(done.stdout.splitlines()[-1])
@@ -81,7 +86,7 @@ def be_child(workload: Workload, task: str, folder: pathlib.Path) -> None:
 
 def run(name: str, workload: Workload) -> dict[str, Figures]:
     """Returns the median figures of each cell that can run here."""
-    chosen = {}
+    chosen: dict[str, tuple[str, str | None]] = {}
     for number, cell in enumerate(workload.cells):
         if _LIBRARIES.value is not None and cell.library not in _LIBRARIES.value:
             continue
@@ -90,12 +95,14 @@ def run(name: str, workload: Workload) -> dict[str, Figures]:
         elif cell.listens and not has_namespaces():
             print(f"Leaving out {cell.name}: it needs unshare --net.", file=sys.stderr)
         else:
-            chosen[cell.name] = str(number)
+            chosen[cell.name] = str(number), None
+            if _BASELINE.value and cell.library == "jaxfeed":
+                chosen[f"baseline of {cell.name}"] = str(number), _BASELINE.value
     in_child(name, "prepare")
     rounds = []
     for number in range(_ROUNDS.value):
         print(f"{name}: round {number + 1} of {_ROUNDS.value}", file=sys.stderr)
-        rounds.append({cell: in_child(name, task) for cell, task in chosen.items()})
+        rounds.append({cell: in_child(name, *task) for cell, task in chosen.items()})
     return {
         cell: {key: statistics.median(r[cell][key] for r in rounds) for key in figures}
         for cell, figures in rounds[0].items()
@@ -110,6 +117,9 @@ def report(name: str, workload: Workload, results: dict[str, Figures]) -> None:
     for cell, figures in results.items():
         print(f"| {cell} | " + " | ".join(_number(figures.get(key)) for key in keys) + " |")
     print()
+    for cell in list(results):
+        if (before := results.pop(f"baseline of {cell}", None)) and before.get("rate"):
+            print(f"{cell}: {results[cell]['rate'] / before['rate']:.2f}x the baseline")
     ours = results.get(workload.cells[0].name)
     for goal in workload.goals:
         others = [f["rate"] for cell, f in results.items() if cell.startswith(goal.other)]

@@ -28,8 +28,6 @@ def blocks(text, language):
 
 def resolve(name):
     """Returns what a dotted name stands for: of a method or a property, its definition."""
-    if name == "jaxfeed.Iterator":
-        return type(iter(jf.arange(1)))
     owner, _, member = name.rpartition(".")
     if owner and inspect.isclass(found := resolve(owner)):
         return inspect.getattr_static(found, member)
@@ -46,8 +44,7 @@ def is_attribute(name):
 
 @functools.cache
 def public_names():
-    iterator = [f"Iterator.{name}" for name in dir(resolve("jaxfeed.Iterator")) if name[0] != "_"]
-    names = [f"jaxfeed.{line}" for line in [*interface(), *iterator] if "(" not in line]
+    names = [f"jaxfeed.{line}" for line in interface() if "(" not in line]
     return [n for n in names if not inspect.ismodule(resolve(n)) and not is_attribute(n)]
 
 

@@ -1,7 +1,7 @@
 """Finds text files, and reads them as UTF-8 with Unix line ends however they were saved."""
 
-import codecs
 import glob
+import json
 import os
 import pathlib
 import re
@@ -14,12 +14,6 @@ import numpy as np
 import jaxfeed as jf
 
 _BLANK_LINES = re.compile(rb"\n[ \t]*\n")
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def files(data: str) -> list[pathlib.Path]:
@@ -74,8 +68,7 @@ def _row(text: bytes) -> dict[str, Any]:
 
 def _read(path: pathlib.Path) -> Iterator[bytes]:
     with path.open("rb") as raw:
-        start = raw.read(4)
-    encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8-sig")
+        encoding = json.detect_encoding(raw.read(4))  # by the byte-order mark
     cure = "Unpack it or save it as UTF-8, or pass a pattern that leaves it out."
     try:
         with path.open(encoding=encoding) as file:

@@ -129,6 +129,12 @@ def test_items_and_state(name):
     assert observed(name) == GOLDEN[name]
 
 
+def test_select():
+    with iter(jf.arange(10).shuffle(0).select([9, 0, 0]).repeat()) as rows:
+        assert listed(itertools.islice(rows, 6)) == [9, 8, 8] * 2
+        assert rows.get_state()["digests"]["structure"] == "5d0d32e2400e8cda"
+
+
 def test_a_small_shuffle():
     assert listed(jf.arange(10).shuffle(0)) == [8, 3, 4, 0, 7, 2, 1, 6, 5, 9]
 

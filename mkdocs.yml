@@ -1,0 +1,68 @@
+site_name: jaxfeed
+site_description: The input pipeline for JAX
+use_directory_urls: false  # so that the site can be opened straight from its folder
+theme:
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            members: false
+            inherited_members: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: true
+            show_signature_annotations: true
+            show_source: false
+            merge_init_into_class: true
+            docstring_section_style: list
+            docstring_options:
+              warn_unknown_params: false
+              warn_missing_types: false
+nav:
+  - Start:
+      - index.md
+      - tour.md
+      - migration.md
+  - Guides:
+      - datasets.md
+      - files.md
+      - own-source.md
+      - lengths.md
+      - streams.md
+      - infeed.md
+      - hosts.md
+      - iterators.md
+      - checkpoints.md
+      - workers.md
+      - training.md
+      - profiling.md
+  - About:
+      - performance.md
+      - reliability.md
+      - architecture.md
+      - glossary.md
+  - API reference:
+      - reference/sources.md
+      - reference/readers.md
+      - reference/datasets.md
+      - reference/batches.md
+      - reference/joins.md
+      - reference/iterators.md
+      - reference/infeed.md
+      - reference/queues.md
+      - reference/workers.md
+      - reference/image.md
+      - reference/testing.md
+      - reference/types.md
+      - reference/errors.md
