@@ -17,7 +17,6 @@ plugins:
         python:
           options:
             members: false
-            inherited_members: true
             separate_signature: true
             show_bases: false
             show_root_heading: true
