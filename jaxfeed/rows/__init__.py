@@ -1,1 +1,1 @@
-"""What rows and columns are made of: trees, specs, and the conversions between them."""
+"""How rows are described and held: trees, specs, columns, and the checks on users' values."""

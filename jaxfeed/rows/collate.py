@@ -1,6 +1,4 @@
-"""Gathers rows that arrive one at a time into columns, checking each."""
-
-from __future__ import annotations
+"""Collects rows that arrive one at a time into columns, and checks each against the schema."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,13 +10,11 @@ from jaxfeed.rows import columns, leaves, tree
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
 
-_FROM_FIRST_ROW = ", as in the first row"
-
 
 def infer(rows: Iterable[Any], noun: str = "row") -> Schema:
-    """Returns the structure, dtypes and ranks of the first of `rows`, which must not be empty.
+    """Infers a schema from the first of `rows`: its structure, dtypes and ranks.
 
-    Later rows are drawn only for as long as a field has shown nothing but empty lists.
+    An empty list has no dtype, so further rows are read while any field has held nothing else.
     """
     rows = iter(rows)
     structure, values = tree.flatten(next(rows))
@@ -47,28 +43,29 @@ def flatten_row(schema: Schema, row: Any, noun: str = "row") -> list[Any]:
 
 
 def hint(field: Field) -> str:
-    """Returns the words that say where an expectation of `field` came from."""
-    return _FROM_FIRST_ROW if field.guessed else ""
+    """Returns a clause for error messages, if the field's spec was inferred from the first row."""
+    return ", as in the first row" if field.guessed else ""
 
 
 class Collator:
-    """Builds columns from rows, with no further copy if there are at most `capacity`.
+    """Builds columns from rows.
 
-    Each row is copied as it is added, so its producer may reuse its buffers.
+    Each row is copied as it is added, so its producer may reuse its buffers. Up to `capacity` rows
+    are written straight into the result. More than that cost a second copy.
     """
 
     def __init__(self, schema: Schema, capacity: int, allocate: Allocate = np.empty) -> None:
         self._schema, self._capacity = schema, capacity
         self._builders = [_ColumnBuilder(field, capacity, allocate) for field in schema.fields]
-        self._full: list[list[Column]] = []
+        self._finished: list[list[Column]] = []
         self._row = 0
 
     def __len__(self) -> int:
-        return len(self._full) * self._capacity + self._row
+        return len(self._finished) * self._capacity + self._row
 
     def add(self, row: Any) -> None:
         if self._row == self._capacity:
-            self._full.append([builder.finish(self._row) for builder in self._builders])
+            self._finished.append([builder.finish(self._row) for builder in self._builders])
             self._row = 0
         for builder, value in zip(self._builders, flatten_row(self._schema, row), strict=True):
             builder.put(self._row, value)
@@ -76,7 +73,7 @@ class Collator:
 
     def columns(self) -> list[Column]:
         last = [builder.finish(self._row) for builder in self._builders]
-        return [columns.concatenate(parts) for parts in zip(*self._full, last, strict=True)]
+        return [columns.concatenate(parts) for parts in zip(*self._finished, last, strict=True)]
 
 
 class _ColumnBuilder:
@@ -92,6 +89,7 @@ class _ColumnBuilder:
 
     def put(self, row: int, value: Any) -> None:
         kind = type(value)
+        # The fast path skips the checks for a value that is just like the earlier ones.
         if (
             row
             and self._dense is not None

@@ -1,10 +1,13 @@
-"""Columns, and the ways in which their rows are moved.
+"""Functions that gather, copy, slice and join the rows of columns.
 
-A column is a dense array with a row per entry of axis 0, a `Ragged` if only the rows' first axis
-varies, or else a list with an array per row.
+A column holds one field of many rows, in one of three ways:
+
+- a dense array with the rows along axis 0, if they all have one shape;
+- a `Ragged`, if only the rows' first axis varies;
+- a list with one array for each row, otherwise.
+
+A "run" is a range of consecutive entries along axis 0, such as one row of a `Ragged`.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -18,12 +21,12 @@ from jaxfeed.rows.spec import Array, Field, Spec
 Column: TypeAlias = Array | Ragged | list[Any]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
-FEWEST_RUNS_TO_COMPILE = 32  # so that looking at a few rows does not load Numba
-_CACHED_BYTES = 1 << 20  # rows on their way to a cast pass through a buffer that stays in cache
+FEWEST_RUNS_TO_COMPILE = 32  # fewer are copied without Numba, which is slow to load
+_CAST_BUFFER_BYTES = 1 << 20  # rows are cast through a buffer that fits the CPU cache
 
 
 class Scattered(Ragged):
-    """Rows of a stored column, left where they lie. Asking for `values` gathers them."""
+    """A lazy selection of rows from a `Ragged`. Nothing is copied until `values` is read."""
 
     __slots__ = ("source", "starts")
 
@@ -35,21 +38,21 @@ class Scattered(Ragged):
     def can_hold(stored: Ragged) -> bool:
         return stored.dtype.isnative and stored.dtype.kind not in "OUST"
 
-    def gathered(self, allocate: Allocate) -> Array:
+    def gather_values(self, allocate: Allocate) -> Array:
         shape = (int(self.offsets[-1]), *self.source.shape[1:])
-        values = allocate(shape, _held_as(self.source.dtype))
+        values = allocate(shape, _storage_dtype(self.source.dtype))
         copy_runs(self.source, self.starts, values, self.offsets[:-1], self.lengths)
         return values
 
     def __getattr__(self, name: str) -> Array:
         if name != "values":
             raise AttributeError(name)
-        self.values = self.gathered(np.empty)
+        self.values = self.gather_values(np.empty)
         return self.values
 
 
 def runs(column: Ragged) -> tuple[Array, Array]:
-    """Returns an array that holds the rows, and where each starts in it."""
+    """Returns the array that holds the rows and where each starts, without copying any."""
     if isinstance(column, Scattered):
         return column.source, column.starts
     return column.values, column.offsets[:-1]
@@ -60,15 +63,17 @@ def gather(source: Array, index: Array, out: Array) -> Array:
     if streaming.suits(source, out):
         return streaming.gather(source, index, out)
     # On any other layout, `take` copies the whole source first.
-    plain = source.flags.c_contiguous and source.flags.aligned
-    if plain and source.dtype == out.dtype:
-        return source.take(index, axis=0, out=out, mode="clip")  # the default mode buffers
-    step = max(_CACHED_BYTES // max(source[:1].nbytes, 1), 1)
+    is_contiguous = source.flags.c_contiguous and source.flags.aligned
+    if is_contiguous and source.dtype == out.dtype:
+        return source.take(index, axis=0, out=out, mode="clip")  # mode="raise" copies twice
+    step = max(_CAST_BUFFER_BYTES // max(source[:1].nbytes, 1), 1)
     buffer = np.empty((min(step, len(index)), *source.shape[1:]), source.dtype)
     for start in range(0, len(index), step):
         rows = index[start : start + step]
-        found = source.take(rows, 0, buffer[: len(rows)], "clip") if plain else source[rows]
-        out[start : start + step] = found
+        gathered = (
+            source.take(rows, 0, buffer[: len(rows)], "clip") if is_contiguous else source[rows]
+        )
+        out[start : start + step] = gathered
     return out
 
 
@@ -78,29 +83,34 @@ def take(column: Column, index: Array, allocate: Allocate = np.empty) -> Column:
         return [column[row].copy() for row in index.tolist()]
     if isinstance(column, Ragged):
         rows = Scattered(column, index)
-        return ragged.unchecked(rows.gathered(allocate), rows.offsets)
-    return gather(column, index, allocate((len(index), *column.shape[1:]), _held_as(column.dtype)))
+        return ragged.unchecked(rows.gather_values(allocate), rows.offsets)
+    return gather(
+        column, index, allocate((len(index), *column.shape[1:]), _storage_dtype(column.dtype))
+    )
 
 
 def take_from(parts: Sequence[Column], which: Array, rows: Array, allocate: Allocate) -> Column:
     """Returns row `rows[i]` of `parts[which[i]]` for each `i`. The rows must be in range."""
-    held = list(buffers(parts))
-    first, kind = held[0] if held else None, type(parts[0])
+    sources = list(buffers(parts))
+    first, kind = sources[0] if sources else None, type(parts[0])
     if (
         first is None
         or kind is list
         or len(rows) < FEWEST_RUNS_TO_COMPILE
         or first.dtype.hasobject
         or any(type(part) is not kind for part in parts)
-        or any((a.dtype, a.shape[1:]) != (first.dtype, first.shape[1:]) for a in held)
-        or not all(array.flags.c_contiguous for array in held)
+        or any((a.dtype, a.shape[1:]) != (first.dtype, first.shape[1:]) for a in sources)
+        or not all(array.flags.c_contiguous for array in sources)
     ):
         places = [np.flatnonzero(which == number) for number in range(len(parts))]
         return scatter(
-            [take(p, rows[at]) for p, at in zip(parts, places, strict=True)], places, allocate
+            [take(p, rows[positions]) for p, positions in zip(parts, places, strict=True)],
+            places,
+            allocate,
         )
     from jaxfeed.rows import kernels
 
+    # The kernel is given absolute addresses, so that one call can copy from all the parts.
     def copy(arrays: list[Array], starts: Array, sizes: Array, out: Array) -> None:
         width, places = out[:1].nbytes, ragged.offsets_of(sizes)[:-1]
         addresses = np.array([array.ctypes.data for array in arrays])[which] + starts * width
@@ -112,13 +122,13 @@ def take_from(parts: Sequence[Column], which: Array, rows: Array, allocate: Allo
         copy([part.offsets for part in parts if isinstance(part, Ragged)], rows, 2 * sizes, edges)
         rows, sizes = edges[::2], edges[1::2] - edges[::2]
     out = allocate((int(sizes.sum()), *first.shape[1:]), first.dtype)
-    copy(held, rows, sizes, out)
+    copy(sources, rows, sizes, out)
     return ragged.unchecked(out, ragged.offsets_of(sizes)) if kind is Ragged else out
 
 
 def copy_runs(source: Array, starts: Array, out: Array, places: Array, sizes: Array) -> None:
     """Copies `sizes[i]` entries of axis 0 from `starts[i]` to `places[i]`. All must be in range."""
-    if _is_for_kernel(source, out, sizes):
+    if _can_use_kernel(source, out, sizes):
         from jaxfeed.rows import kernels
 
         assert out.flags.c_contiguous and source.shape[1:] == out.shape[1:]
@@ -132,8 +142,8 @@ def copy_runs(source: Array, starts: Array, out: Array, places: Array, sizes: Ar
 def pad_runs(
     source: Array, starts: Array, out: Array, places: Array, sizes: Array, fill: Any
 ) -> None:
-    """As `copy_runs`, with `places` rising from 0. The rest of `out` is set to `fill`."""
-    if _is_for_kernel(source, out, sizes) and not any(np.array(fill, out.dtype).tobytes()):
+    """Like `copy_runs`, but sets the rest of `out` to `fill`. `places` must be increasing."""
+    if _can_use_kernel(source, out, sizes) and not any(np.array(fill, out.dtype).tobytes()):
         from jaxfeed.rows import kernels
 
         assert out.flags.c_contiguous and source.shape[1:] == out.shape[1:]
@@ -144,9 +154,11 @@ def pad_runs(
         copy_runs(source, starts, out, places, sizes)
 
 
-def _is_for_kernel(source: Array, out: Array, sizes: Array) -> bool:
-    raw = source.dtype == out.dtype and not out.dtype.hasobject and source.flags.c_contiguous
-    return raw and len(sizes) >= FEWEST_RUNS_TO_COMPILE
+def _can_use_kernel(source: Array, out: Array, sizes: Array) -> bool:
+    is_byte_copy = (
+        source.dtype == out.dtype and not out.dtype.hasobject and source.flags.c_contiguous
+    )
+    return is_byte_copy and len(sizes) >= FEWEST_RUNS_TO_COMPILE
 
 
 def cut(column: Column, start: int, stop: int) -> Column:
@@ -157,7 +169,7 @@ def cut(column: Column, start: int, stop: int) -> Column:
     return column[start:stop]
 
 
-def _held_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _storage_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     if dtype.kind in "UST":
         return np.dtype(object)
     return dtype if dtype.isnative else dtype.newbyteorder("=")
@@ -192,7 +204,7 @@ def arrays(column: Column) -> list[Array]:
 
 
 def leaves(column: Column) -> list[Any]:
-    """Returns the rows as users see them: a row with no axes is a NumPy scalar or a string."""
+    """Returns the rows as users see them: a 0-d row becomes a NumPy scalar or a string."""
     if isinstance(column, list):
         return [row if row.ndim else row[()] for row in column]
     return list(column)
@@ -203,20 +215,20 @@ def concatenate(parts: Sequence[Column], allocate: Allocate = np.empty) -> Colum
     parts = [part for part in parts if len(part)] or parts[:1]
     if len(parts) == 1:
         return parts[0]
-    if dense := _alike(parts):
+    if dense := _if_all_dense(parts):
         out = allocate((sum(map(len, dense)), *dense[0].shape[1:]), dense[0].dtype)
         return np.concatenate(dense, out=out)
     flat = [as_ragged(p) for p in parts if not isinstance(p, list) and getattr(p, "ndim", 2) > 1]
-    if len(flat) == len(parts) and (values := _alike([part.values for part in flat])):
+    if len(flat) == len(parts) and (values := _if_all_dense([part.values for part in flat])):
         sizes = np.concatenate([part.lengths for part in flat])
         return ragged.unchecked(np.concatenate(values), ragged.offsets_of(sizes))
     return [row for part in parts for row in arrays(part)]
 
 
 def scatter(parts: Sequence[Column], places: Sequence[Array], allocate: Allocate) -> Column:
-    """Returns one column in which the rows of each part stand at that part's places."""
+    """Merges the parts into one column, in which row `j` of `parts[i]` is row `places[i][j]`."""
     count = sum(map(len, places))
-    if dense := _alike(parts):
+    if dense := _if_all_dense(parts):
         out = allocate((count, *dense[0].shape[1:]), dense[0].dtype)
         for part, where in zip(dense, places, strict=True):
             out[where] = part
@@ -226,8 +238,8 @@ def scatter(parts: Sequence[Column], places: Sequence[Array], allocate: Allocate
     return take(concatenate(parts), order, allocate)
 
 
-def _alike(parts: Sequence[Column]) -> list[Array]:
-    """Returns the parts if they are all dense with one row shape, and otherwise nothing."""
+def _if_all_dense(parts: Sequence[Column]) -> list[Array]:
+    """Returns the parts if they are all dense with one row shape, or else an empty list."""
     dense = [part for part in parts if isinstance(part, np.ndarray)]
     return dense if len(dense) == len(parts) and len({p.shape[1:] for p in dense}) == 1 else []
 
@@ -247,12 +259,12 @@ def shapes(column: Column, rank: int) -> Array:
     """Returns the shape of each row, all of which have `rank` axes."""
     if isinstance(column, list):
         return np.array([row.shape for row in column], np.int64).reshape(len(column), rank)
-    found = np.empty((len(column), rank), np.int64)
+    result = np.empty((len(column), rank), np.int64)
     if isinstance(column, Ragged):
-        found[:, 0], found[:, 1:] = column.lengths, runs(column)[0].shape[1:]
+        result[:, 0], result[:, 1:] = column.lengths, runs(column)[0].shape[1:]
     else:
-        found[:] = column.shape[1:]
-    return found
+        result[:] = column.shape[1:]
+    return result
 
 
 def row_shape(column: Column, row: int) -> tuple[int, ...]:
@@ -262,7 +274,7 @@ def row_shape(column: Column, row: int) -> tuple[int, ...]:
 
 
 def first_misfit(column: Column, spec: Spec) -> int | None:
-    """Returns the first row whose shape `spec` does not admit."""
+    """Returns the index of the first row whose shape does not fit `spec`, or `None`."""
     if isinstance(column, list):
         return next((i for i, row in enumerate(column) if not spec.admits(row.shape)), None)
     if len(column) == 0:
@@ -287,7 +299,10 @@ def as_dense(column: Column, shape: tuple[int, ...]) -> Array:
 
 
 def presented(column: Column, field: Field) -> Array | Ragged:
-    """Returns a column as users see it. Its type follows from the spec wherever one is declared."""
+    """Converts a column to the type that users see: a dense array, `Ragged` or object array.
+
+    A declared spec decides the type. With an inferred spec, the shapes of the rows decide it.
+    """
     spec = field.spec
     if isinstance(column, np.ndarray) and (field.guessed or spec.is_fixed):
         return column
@@ -303,19 +318,19 @@ def presented(column: Column, field: Field) -> Array | Ragged:
     return np.fromiter(arrays(column), object, len(column))
 
 
-def buffers(found: Sequence[Column]) -> Iterator[Array]:
+def buffers(columns: Sequence[Column]) -> Iterator[Array]:
     """Yields the arrays that hold the values of some columns."""
-    for column in found:
+    for column in columns:
         if isinstance(column, list):
             yield from column
         else:
             yield column.values if isinstance(column, Ragged) else column
 
 
-def nbytes(found: Sequence[Column]) -> int:
+def nbytes(columns: Sequence[Column]) -> int:
     """Returns about how much memory some columns hold."""
     total = 0
-    for column in found:
+    for column in columns:
         if isinstance(column, Scattered):
             total += int(column.offsets[-1]) * column.source[:1].nbytes
             continue

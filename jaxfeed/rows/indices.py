@@ -1,4 +1,4 @@
-"""Row numbers: their limits, and arithmetic on arrays of them."""
+"""Limits on row indices, and helpers for arrays of them."""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ INDEX_LIMIT = 2**63  # row numbers are int64
 
 
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:
-    """Yields each label, in rising order, with the positions that carry it."""
+    """Yields each distinct label, in increasing order, with the positions where it occurs."""
     order = np.argsort(labels, kind="stable")
     ordered = labels[order]
     starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()]
@@ -22,7 +22,7 @@ def groups(labels: Array) -> Iterator[tuple[int, Array]]:
 
 
 def locate(starts: Array, index: Array) -> tuple[Array, Array]:
-    """Returns the part that holds each row, given where the parts start, and the row there."""
+    """Returns the part that holds each index and the offset within it, given the parts' starts."""
     part_of = np.searchsorted(starts, index, side="right") - 1
     return part_of, index - starts[part_of]
 

@@ -1,6 +1,6 @@
-"""The loops that NumPy cannot express. Importing Numba is slow, so import this module at first use.
+"""Numba kernels for copying, padding and packing. Import this lazily: Numba is slow to load.
 
-Nothing here checks bounds: callers compute every offset from the arrays that they pass.
+Nothing here checks bounds, so callers must compute every offset from the arrays that they pass.
 """
 
 import contextlib
@@ -19,23 +19,25 @@ from jaxfeed.rows.spec import Array
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Bounds the search of first-fit packing. It decides which examples share a row: never change it.
-_MOST_OPEN_ROWS = 256
+_MAX_OPEN_ROWS = 256
 _CACHE_BYTES = 4 << 20  # an output larger than this would not stay in cache
-_GROUP = 16  # rows that the search passes over at once if none has room
+_GROUP_ROWS = 16  # first-fit skips this many rows at once if none of them has room
 
 
-class _Cache(caching.FunctionCache):
-    """Loads machine code without first importing all that Numba needs to compile.
+class _FastLoadingCache(caching.FunctionCache):
+    """A Numba disk cache that loads machine code without importing Numba's compiler.
 
-    That saves half a second and 60 MB in every process. Compiling imports the rest by itself.
+    That saves half a second and 60 MB in every process. On a miss, Numba imports the rest itself.
     """
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         rtsys.initialize(target_context)
-        return super().load_overload(sig, _Refreshed(target_context))  # type: ignore[no-untyped-call]
+        return super().load_overload(sig, _WithoutRefresh(target_context))  # type: ignore[no-untyped-call]
 
 
-class _Refreshed:
+class _WithoutRefresh:
+    """Wraps a Numba target context to disable `refresh`, which does the slow imports."""
+
     def __init__(self, context: Any) -> None:
         self._context = context
 
@@ -47,13 +49,14 @@ class _Refreshed:
 
 
 def compiled(function: F) -> F:
+    """Compiles `function` on first use, releasing the GIL and caching the code on disk."""
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         raise Error("jaxfeed's loops must be compiled. Unset NUMBA_DISABLE_JIT.")
     kernel: Any = numba.njit(nogil=True)(function)
     with contextlib.suppress(RuntimeError):  # there is nowhere to write a cache
         kernel.enable_caching()
         if type(getattr(kernel, "_cache", None)) is caching.FunctionCache:
-            kernel._cache = _Cache(function)  # type: ignore[no-untyped-call]
+            kernel._cache = _FastLoadingCache(function)  # type: ignore[no-untyped-call]
     return cast(F, kernel)
 
 
@@ -70,6 +73,7 @@ def copy_runs(
 
 @compiled
 def _clear(target: int, size: int, streams: bool) -> None:
+    """Zeroes `size` bytes. If `streams`, large ranges are written past the CPU cache."""
     if not streams or size < 512:
         intrinsics.zero(target, size)
         return
@@ -84,7 +88,7 @@ def _clear(target: int, size: int, streams: bool) -> None:
 def pad_runs(
     source: int, starts: Array, target: int, places: Array, sizes: Array, width: int, entries: int
 ) -> None:
-    """As `copy_runs`, for rising places. What lies between them, up to `entries`, is zeroed."""
+    """Like `copy_runs` with increasing `places`, but zeroes the rest of the target's `entries`."""
     done, streams = 0, entries * width > _CACHE_BYTES
     for run in range(len(sizes)):
         _clear(target + done * width, (places[run] - done) * width, streams)
@@ -100,19 +104,22 @@ def pad_runs(
 def stream_rows(
     index: Array, source: int, stride: int, target: int, width: int, widens: bool
 ) -> None:
-    """Fills consecutive rows of `width` bytes, at least 64, from `source + index * stride`."""
+    """Copies rows from `source + index * stride` to `target`, with non-temporal stores.
+
+    An output row has `width` bytes, which must be at least 64. `widens` casts uint16 to 32 bits.
+    """
     shift = 1 if widens else 0
     for row in range(len(index)):
-        start, to = source + index[row] * stride, target + row * width
-        following = source + index[min(row + 1, len(index) - 1)] * stride
-        head, last = -to % 64, width - 64
-        if head:  # the ends overlap the aligned lines between them
-            intrinsics.copy_line(to, start, widens, False)
-        for at in range(head, last + 1, 64):
-            intrinsics.prefetch(following + (at >> shift))
-            intrinsics.copy_line(to + at, start + (at >> shift), widens, True)
-        if (to + width) % 64:
-            intrinsics.copy_line(to + last, start + (last >> shift), widens, False)
+        start, out = source + index[row] * stride, target + row * width
+        next_start = source + index[min(row + 1, len(index) - 1)] * stride
+        head, last = -out % 64, width - 64
+        if head:  # a row's unaligned ends get ordinary stores, which overlap the aligned lines
+            intrinsics.copy_line(out, start, widens, False)
+        for offset in range(head, last + 1, 64):
+            intrinsics.prefetch(next_start + (offset >> shift))
+            intrinsics.copy_line(out + offset, start + (offset >> shift), widens, True)
+        if (out + width) % 64:
+            intrinsics.copy_line(out + last, start + (last >> shift), widens, False)
     intrinsics.fence()
 
 
@@ -133,24 +140,25 @@ def first_fit(sizes: Array, capacity: Array) -> tuple[Array, Array, Array]:
     """Puts each example in the first open row that has room for all its fields.
 
     Args:
-        sizes: An entry per example and field, none above that field's `capacity`.
+        sizes: The length of each example in each field. None may exceed that field's `capacity`.
 
     Returns:
-        Each example's row, its number within the row (from 1), and its offset in each field.
+        Each example's row, its segment id within the row (from 1), and its offset in each field.
     """
     examples, fields = sizes.shape
-    used = np.zeros((examples + _GROUP, fields), np.int64)
+    used = np.zeros((examples + _GROUP_ROWS, fields), np.int64)
     members = np.zeros(examples, np.int64)
     rows, numbers = np.empty(examples, np.int64), np.empty(examples, np.int64)
     offsets = np.empty((examples, fields), np.int64)
     opened = 0
-    least_used = np.zeros(examples // _GROUP + 1, np.int64)  # of field 0, in each group of rows
+    # For each group of rows, the least that any of them has used of field 0.
+    least_used = np.zeros(examples // _GROUP_ROWS + 1, np.int64)
     for example in range(examples):
-        row = max(opened - _MOST_OPEN_ROWS, 0)
+        row = max(opened - _MAX_OPEN_ROWS, 0)
         limit = capacity[0] - sizes[example, 0]
         while row < opened:
-            if least_used[row // _GROUP] > limit:
-                row += _GROUP - row % _GROUP
+            if least_used[row // _GROUP_ROWS] > limit:
+                row += _GROUP_ROWS - row % _GROUP_ROWS
                 continue
             if used[row, 0] <= limit:
                 fits = True
@@ -165,8 +173,8 @@ def first_fit(sizes: Array, capacity: Array) -> tuple[Array, Array, Array]:
         for field in range(fields):
             offsets[example, field] = used[row, field]
             used[row, field] += sizes[example, field]
-        first, least = row - row % _GROUP, used[row, 0]
-        for other in range(first, first + _GROUP):
+        first, least = row - row % _GROUP_ROWS, used[row, 0]
+        for other in range(first, first + _GROUP_ROWS):
             least = min(least, used[other, 0])
-        least_used[row // _GROUP] = least
+        least_used[row // _GROUP_ROWS] = least
     return rows, numbers, offsets

@@ -1,6 +1,4 @@
-"""Turns the values that users supply into arrays, and checks them against a spec."""
-
-from __future__ import annotations
+"""Converts users' values to arrays and columns, and checks them against a spec."""
 
 import reprlib
 import sys
@@ -29,20 +27,16 @@ def to_array(value: Any, name: str) -> tuple[Array, DType]:
         array = np.empty((), object)
         array[()] = bytes(value) if isinstance(value, bytearray) else value
     else:
-        if (
-            str(getattr(value, "dtype", None) if hasattr(value, "detach") else "")
-            == "torch.bfloat16"
-        ):
-            value = (
-                value.view(sys.modules["torch"].int16).numpy().view(Spec((), "bfloat16").storage)
-            )
+        if hasattr(value, "detach") and str(getattr(value, "dtype", None)) == "torch.bfloat16":
+            bits = value.view(sys.modules["torch"].int16).numpy()  # `numpy()` refuses bfloat16
+            value = bits.view(Spec((), "bfloat16").storage)
         try:
             # NumPy's own string dtypes cut trailing zero bytes, and turn numbers into text.
             array = np.asarray(value, object if _starts_with_text(value) else None)
             if array.dtype.kind in "US" and isinstance(value, list):
                 array = np.asarray(value, object)
             elif type(value) is list and array.dtype.kind == "f":
-                array = _keeping_integers(value, array)
+                array = _restore_integers(value, array)
         except (TypeError, ValueError, RuntimeError) as error:
             raise SpecError(
                 f"{name} is {reprlib.repr(value)}, which NumPy cannot read as one array ({error}). "
@@ -57,8 +51,8 @@ def to_array(value: Any, name: str) -> tuple[Array, DType]:
     return array, array.dtype
 
 
-def _keeping_integers(values: list[Any], array: Array) -> Array:
-    """NumPy rounds a list of integers to floats if some fit only uint64."""
+def _restore_integers(values: list[Any], array: Array) -> Array:
+    """Undoes NumPy's conversion of a list of integers to floats when some fit only uint64."""
     if array.size and np.abs(array).max() >= 2**63:
         exact = np.asarray(values, object)
         if all(type(number) is int for number in exact.flat):
@@ -80,10 +74,10 @@ def _text_type(array: Array, name: str) -> DType:
         return bytes
     if kinds == {int} and (huge := max(array.flat, key=abs)).bit_length() > 63:
         raise DataError(f"{name} holds {huge}, which does not fit 64 bits. Store it as a string.")
-    found = ", ".join(sorted(kind.__name__ for kind in kinds))
+    type_names = ", ".join(sorted(kind.__name__ for kind in kinds))
     raise SpecError(
-        f"{name} holds {found}: {reprlib.repr(array.tolist())}. A leaf is an array, a number, a "
-        "list of numbers, a str or bytes; convert it, or leave it out."
+        f"{name} holds {type_names}: {reprlib.repr(array.tolist())}. A leaf is an array, a "
+        "number, a list of numbers, a str or bytes; convert it, or leave it out."
     )
 
 
@@ -132,18 +126,18 @@ def wrong_dtype(name: str, dtype: DType, spec: Spec, hint: str) -> SpecError:
 
 def narrowed(array: Array, out: Array, name: str, cure: str) -> Array:
     """Casts `array` into `out`. Floats may round, but nothing may wrap or overflow."""
-    lost = None
+    misfit = None
     if out.dtype.kind in "iu" and array.size:
         limits = np.iinfo(out.dtype)
         extremes = (int(array.min()), int(array.max()))
-        lost = next((n for n in extremes if not limits.min <= n <= limits.max), None)
+        misfit = next((n for n in extremes if not limits.min <= n <= limits.max), None)
     with np.errstate(over="ignore", invalid="ignore"):
         out[...] = array
     if out.dtype.kind not in "iub" and not np.isfinite(out).all():
         overflowed = array[np.isfinite(array) & ~np.isfinite(out)]
-        lost = overflowed[0] if overflowed.size else None
-    if lost is not None:
-        raise DataError(f"{name} holds {lost}, which does not fit {out.dtype}. {cure}")
+        misfit = overflowed[0] if overflowed.size else None
+    if misfit is not None:
+        raise DataError(f"{name} holds {misfit}, which does not fit {out.dtype}. {cure}")
     return out
 
 
@@ -160,7 +154,7 @@ def to_column(value: Any, name: str) -> tuple[Column, Spec]:
         if value.ndim == 1 and len(value) and not isinstance(value[0], str | bytes):
             value = list(value)
     if isinstance(value, list) and value and isinstance(value[0], list | np.ndarray):
-        return _from_list(value, name)
+        return _column_from_list(value, name)
     array, dtype = to_array(value, name)
     if array.ndim == 0:
         raise SpecError(
@@ -170,17 +164,17 @@ def to_column(value: Any, name: str) -> tuple[Column, Spec]:
     return array, Spec(array.shape[1:], dtype)
 
 
-def _from_list(values: list[Any], name: str) -> tuple[Column, Spec]:
-    found = [to_array(value, f"{name}[{row}]") for row, value in enumerate(values)]
-    telling = [pair for pair, value in zip(found, values, strict=True) if not is_blank(value)]
-    telling = telling or [(found[0][0], np.dtype(np.int64))]
-    dtypes = {dtype for _, dtype in telling}
-    dtype = telling[0][1]
+def _column_from_list(values: list[Any], name: str) -> tuple[Column, Spec]:
+    converted = [to_array(value, f"{name}[{row}]") for row, value in enumerate(values)]
+    typed = [pair for pair, value in zip(converted, values, strict=True) if not is_blank(value)]
+    typed = typed or [(converted[0][0], np.dtype(np.int64))]
+    dtypes = {dtype for _, dtype in typed}
+    dtype = typed[0][1]
     if all(type(value) is list for value in values) and not dtypes & {str, bytes}:
         integers = all(np.dtype(kind).kind in "biu" for kind in dtypes)
         dtype = np.result_type(*dtypes)
         dtype = np.dtype(np.uint64) if integers and dtype.kind == "f" else dtype
-    ranks = {array.ndim for array, _ in telling}
+    ranks = {array.ndim for array, _ in typed}
     if len(ranks) > 1:
         raise SpecError(
             f"{name} is a list whose entries have {sorted(ranks)} axes, but a list is one column "

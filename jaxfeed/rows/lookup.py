@@ -1,6 +1,4 @@
-"""Rows that need no computing: only to be copied from where they are stored."""
-
-from __future__ import annotations
+"""Describes rows of a stored array, so that a batch can copy them without running the plan."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,11 +11,11 @@ from jaxfeed.rows.spec import Array
 
 
 class Lookup(NamedTuple):
-    """Some `rows` of the array that `stored` returns, as `dtype`.
+    """The `rows` of one field, in the array that `stored` returns, to be copied as `dtype`.
 
     Attributes:
-        source: The label of the stage that stores them.
-        counts_rows: It is that stage's first field.
+        source: The label of the node that stores them, for statistics.
+        counts_rows: True for that node's first field only, so that each row is counted once.
     """
 
     source: str

@@ -1,12 +1,11 @@
-"""A column of rows that differ in length."""
-
-from __future__ import annotations
+"""`Ragged`, a column of rows that differ in length."""
 
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from jaxfeed.errors import SpecError
 from jaxfeed.rows.spec import Array
@@ -15,16 +14,18 @@ from jaxfeed.rows.spec import Array
 class Ragged:
     """Variable-length rows stored end to end: row `i` is `values[offsets[i]:offsets[i + 1]]`.
 
+    `len` counts the rows. Indexing with an integer and iterating both give views of `values`.
+
     Attributes:
-        values: The rows, joined along axis 0.
-        offsets: Where each row starts, then where the last one ends.
+        values: The rows, concatenated along axis 0.
+        offsets: The start of each row and then the end of the last, so from 0 to `len(values)`.
     """
 
     __slots__ = ("offsets", "values")
     values: Array
     offsets: Array
 
-    def __init__(self, values: Any, offsets: Any) -> None:
+    def __init__(self, values: npt.ArrayLike, offsets: npt.ArrayLike) -> None:
         values, offsets = np.asarray(values), np.asarray(offsets)
         if values.ndim == 0:
             raise SpecError(f"Ragged: values is the scalar {values}. Pass the rows end to end.")
@@ -48,10 +49,12 @@ class Ragged:
 
     @property
     def lengths(self) -> Array:
+        """The length of each row."""
         return np.subtract(self.offsets[1:], self.offsets[:-1])
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype of `values`."""
         return self.values.dtype
 
     def __len__(self) -> int:
@@ -70,13 +73,14 @@ class Ragged:
 
 
 def unchecked(values: Array, offsets: Array) -> Ragged:
-    """Returns a `Ragged` from parts that are known to agree."""
+    """Builds a `Ragged` without validating its arguments."""
     ragged = object.__new__(Ragged)
     ragged.values, ragged.offsets = values, offsets
     return ragged
 
 
 def offsets_of(lengths: Any) -> Array:
+    """Returns 0 followed by the cumulative sums of `lengths`."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets

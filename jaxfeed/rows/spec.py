@@ -1,4 +1,4 @@
-"""Descriptions of leaves and of whole rows."""
+"""`Spec` describes one leaf of a row, and `Schema` describes a whole row."""
 
 from __future__ import annotations
 
@@ -17,20 +17,23 @@ Array: TypeAlias = npt.NDArray[Any]
 Shape: TypeAlias = tuple[int | None, ...]
 DType: TypeAlias = "np.dtype[Any] | type[str] | type[bytes]"
 
+SpecTree: TypeAlias = "Spec | Mapping[Any, SpecTree] | tuple[SpecTree, ...]"
+
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
 class Spec:
-    """The shape and dtype of one leaf.
+    """The shape and dtype of one leaf of a row. Dicts and tuples of them describe a whole row.
 
     Attributes:
-        shape: A size per axis, with `None` for a free axis. `None` itself means any rank.
-        dtype: A NumPy dtype, `str` or `bytes`.
+        shape: The size of each axis, with `None` for a free axis, whose size may vary from row to
+            row. A shape of `None` allows any rank.
+        dtype: A NumPy dtype, or `str` or `bytes`.
     """
 
     shape: Shape | None
     dtype: DType
 
-    def __init__(self, shape: Iterable[int | None] | None, dtype: Any) -> None:
+    def __init__(self, shape: Iterable[int | None] | None, dtype: npt.DTypeLike) -> None:
         if shape is not None:
             if not isinstance(shape, Iterable):
                 raise TypeError(f"A Spec's shape is a tuple. Write ({shape!r},), not {shape!r}.")
@@ -41,10 +44,12 @@ class Spec:
 
     @property
     def is_text(self) -> bool:
+        """Whether the dtype is `str` or `bytes`."""
         return isinstance(self.dtype, type)
 
     @property
     def is_fixed(self) -> bool:
+        """Whether the rank and the size of every axis are known."""
         return self.shape is not None and None not in self.shape
 
     @property
@@ -54,11 +59,11 @@ class Spec:
 
     @property
     def zero(self) -> Any:
-        """The default filler: 0, False or the empty string."""
+        """The default padding value: 0, `False` or the empty string."""
         return self.dtype() if isinstance(self.dtype, type) else np.zeros((), self.dtype)[()]
 
     def admits(self, shape: Sequence[int | None]) -> bool:
-        """Whether an array of this shape fits."""
+        """Returns whether an array of this shape fits the spec."""
         if self.shape is None:
             return True
         if len(shape) != len(self.shape):
@@ -82,18 +87,18 @@ class Spec:
 
 def _canonical(dtype: Any) -> DType:
     try:
-        found: np.dtype[Any] = np.dtype(dtype)
+        parsed: np.dtype[Any] = np.dtype(dtype)
     except TypeError:
-        import ml_dtypes  # noqa: F401  (slow to import; it teaches NumPy "bfloat16" and its kin)
+        import ml_dtypes  # noqa: F401  (registers "bfloat16" and others; slow to import)
 
-        found = np.dtype(dtype)
-    if dtype is None or found.kind == "O":
+        parsed = np.dtype(dtype)
+    if dtype is None or parsed.kind == "O":
         raise SpecError(f"A Spec's dtype cannot be {dtype!r}. Use a NumPy dtype, str or bytes.")
-    if found.kind in "UT":
+    if parsed.kind in "UT":
         return str
-    if found.kind == "S":
+    if parsed.kind == "S":
         return bytes
-    return found if found.isnative else found.newbyteorder("=")
+    return parsed if parsed.isnative else parsed.newbyteorder("=")
 
 
 def dtype_name(dtype: DType) -> str:
@@ -102,11 +107,12 @@ def dtype_name(dtype: DType) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Field:
-    """One leaf of a row.
+    """One leaf of a row, and its path in the row.
 
     Attributes:
-        guessed: The axes are free only because nobody declared them; rows may well all agree.
-        tag: Lets the stage that added or reshaped this field find it again among the others.
+        guessed: Whether the spec was inferred. Its axes are then free only because nobody declared
+            them, and all rows may still have one shape.
+        tag: A marker by which the node that added or reshaped this field can find it again.
     """
 
     path: str
@@ -117,7 +123,7 @@ class Field:
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """The structure of a row and its leaves, in the order in which columns travel."""
+    """The tree structure of a row, and its fields. Lists of columns follow the fields' order."""
 
     structure: tree.Structure
     fields: tuple[Field, ...]
@@ -154,7 +160,7 @@ class Schema:
         )
 
     def extended(self, added: Mapping[str, Spec | Field], by: str) -> Schema:
-        """Returns this schema with the top-level fields that the operation `by` adds."""
+        """Returns this schema with more top-level fields. `by` names the operation, for errors."""
         if self.structure.kind is not dict:
             raise SpecError(
                 f"{by} adds the fields {list(added)}, so it needs dict rows, but the rows are "
@@ -165,13 +171,14 @@ class Schema:
         return Schema.of({**self.field_tree(), **added})
 
     def with_siblings(self, added: dict[int, dict[str, Spec]], by: str) -> Schema:
-        """Returns this schema with `<name><suffix>` fields beside each of the numbered ones.
+        """Returns this schema with a `<name><suffix>` field for each `added[number][suffix]`.
 
-        Every field is tagged with the number that it, or its namesake, has here, and its suffix.
+        `<name>` is the key of field `number`. Each new field is tagged `(number, suffix)`, and each
+        existing field is tagged with its own number and "". `by` names the operation, for errors.
         """
         numbers = {id(field): number for number, field in enumerate(self.fields)}
 
-        def grown(node: Any, in_dict: bool = False) -> Any:
+        def add_siblings(node: Any, in_dict: bool = False) -> Any:
             if isinstance(node, Field):
                 if not in_dict and numbers[id(node)] in added:
                     raise SpecError(
@@ -180,8 +187,8 @@ class Schema:
                     )
                 return dataclasses.replace(node, tag=(numbers[id(node)], ""))
             if isinstance(node, tuple):
-                return getattr(node, "_make", tuple)(map(grown, node))
-            result = {key: grown(child, in_dict=True) for key, child in node.items()}
+                return getattr(node, "_make", tuple)(map(add_siblings, node))
+            result = {key: add_siblings(child, in_dict=True) for key, child in node.items()}
             for key, child in node.items():
                 for suffix, spec in added.get(numbers.get(id(child), -1), {}).items():
                     if (name := f"{key}{suffix}") in result:
@@ -191,24 +198,24 @@ class Schema:
                     result[name] = Field("", spec, tag=(numbers[id(child)], suffix))
             return result
 
-        return Schema.of(grown(self.field_tree()))
+        return Schema.of(add_siblings(self.field_tree()))
 
     def find(self, name: Any, option: str) -> int:
-        """Returns the number of the field with a key, a position or a path; a bare leaf's is ""."""
-        spelled = (tree.subscript(name), f".{name}", name)
+        """Returns the number of the field that `name` selects: a key, a position or a path."""
+        spellings = (tree.subscript(name), f".{name}", name)
         for number, field in enumerate(self.fields):
-            if field.path in spelled:
+            if field.path in spellings:
                 return number
         raise SpecError(f"{option} is {name!r}, but the rows are {self.structure}. Name a field.")
 
     def columns_of(self, other: Schema) -> list[int | None]:
-        """Returns where each of these fields is in `other`, or `None` if it is not there."""
+        """Returns each of these fields' numbers in `other`, with `None` for any it lacks."""
         numbers = {field.path: number for number, field in enumerate(other.fields)}
         return [numbers.get(field.path) for field in self.fields]
 
 
 def joined(schemas: dict[int, Schema], by: str) -> Schema:
-    """Returns the schema that admits the rows of every numbered part: shapes loosen, dtypes not."""
+    """Returns a schema that admits the rows of every part. Shapes may differ, but not dtypes."""
     (first, result), *others = schemas.items()
     fields = list(result.fields)
     for number, schema in others:
@@ -229,6 +236,7 @@ def joined(schemas: dict[int, Schema], by: str) -> Schema:
 
 
 def loosened(one: Shape | None, other: Shape | None) -> Shape | None:
+    """Returns the most specific shape that admits both shapes."""
     if one is None or other is None or len(one) != len(other):
         return None
     return tuple(a if a == b else None for a, b in zip(one, other, strict=True))

@@ -1,10 +1,9 @@
-"""Copies rows with stores that pass the cache by, while fetching the next row.
+"""Gathers large rows with non-temporal stores, which bypass the CPU cache.
 
-That is about half again as fast as `np.take` once a unit outgrows the cache, and widens tokens in
-the same pass. It needs Numba, so a process starts to use it only when copying is what limits it.
+Once a unit outgrows the cache, this is about 1.5 times as fast as `np.take`, and it widens uint16
+tokens in the same pass. It needs Numba, which is slow to load, so a process switches to it only
+when it copies over 1 GB a second.
 """
-
-from __future__ import annotations
 
 import sys
 import time
@@ -13,19 +12,21 @@ import numpy as np
 
 from jaxfeed.rows.spec import Array
 
-_SMALLEST_ROW, _SMALLEST_COPY = 512, 1 << 20  # bytes
-_WORTH_LOADING = 1 << 29  # bytes, within half a second
+_MIN_ROW_BYTES, _MIN_COPY_BYTES = 512, 1 << 20
+_BYTES_TO_LOAD_NUMBA = 1 << 29  # copied within half a second
 
 
-class _Demand:
+class _RecentCopies:
+    """Counts the bytes that this process has copied in the current half second."""
+
     began, nbytes = 0.0, 0
 
 
 def suits(source: Array, out: Array) -> bool:
-    """Whether to `gather` rows of arrays like `source` into `out`."""
+    """Returns whether to use `gather` for this copy, and counts it towards loading Numba."""
     widens = source.dtype == np.uint16 and out.dtype in (np.int32, np.uint32)
     if (
-        out.nbytes < max(_SMALLEST_COPY, _SMALLEST_ROW * len(out))
+        out.nbytes < max(_MIN_COPY_BYTES, _MIN_ROW_BYTES * len(out))
         or not (widens or source.dtype == out.dtype)
         or not (source.flags.c_contiguous and out.flags.c_contiguous and out.flags.aligned)
         or out.dtype.hasobject
@@ -34,14 +35,17 @@ def suits(source: Array, out: Array) -> bool:
         return False
     if "jaxfeed.rows.kernels" in sys.modules:
         return True
-    if (now := time.perf_counter()) > _Demand.began + 0.5:
-        _Demand.began, _Demand.nbytes = now, 0
-    _Demand.nbytes += out.nbytes
-    return _Demand.nbytes > _WORTH_LOADING
+    if (now := time.perf_counter()) > _RecentCopies.began + 0.5:
+        _RecentCopies.began, _RecentCopies.nbytes = now, 0
+    _RecentCopies.nbytes += out.nbytes
+    return _RecentCopies.nbytes > _BYTES_TO_LOAD_NUMBA
 
 
 def gather(source: Array, index: Array, out: Array, by_address: bool = False) -> Array:
-    """Fills `out` with rows of `source`; or, `by_address`, with rows like them anywhere."""
+    """Copies the rows of `source` at `index` into `out`.
+
+    With `by_address`, `index` holds the memory addresses of rows, and `source` gives their dtype.
+    """
     from jaxfeed.rows import kernels
 
     origin = (0, 1) if by_address else (source.ctypes.data, source[:1].nbytes)

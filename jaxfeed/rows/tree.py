@@ -1,4 +1,4 @@
-"""Trees of dicts, tuples and namedtuples, without importing JAX."""
+"""Flattens and rebuilds trees of dicts, tuples and namedtuples, without importing JAX."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _COMMON_LEAVES = frozenset({np.ndarray, int, float, str, bytes, list})
 
 
 class StructureMismatchError(Exception):
-    """A tree is nested differently from the structure asked to flatten it."""
+    """A tree does not have the structure that it was expected to have."""
 
 
 def _is_branch(value: Any) -> bool:
