@@ -1,1 +1,1 @@
-"""Gives rows of many lengths a few shapes: padding, buckets and packing, as array functions."""
+"""Shuffling, mixing, padding, bucketing and packing, as functions of arrays."""

@@ -1,4 +1,4 @@
-"""Turns columns of rows into columns of batches."""
+"""Builds batches from columns of rows: checks their shapes, pads them and stacks them."""
 
 from __future__ import annotations
 
@@ -34,11 +34,12 @@ class BatchLayout:
     """Which rows go into which batch.
 
     Attributes:
-        sizes: The rows that each batch takes.
-        batch_sizes: The rows that each batch has, which is more if it is filled with zero rows.
-        order: The rows in the order taken, if that is not their own.
-        widths: Each batch's width, if it is not simply the smallest that fits.
-        longest: By field, each batch's greatest size on each axis, if other rows than these count.
+        sizes: The number of real rows in each batch.
+        batch_sizes: The size of each batch, which exceeds `sizes` if filler rows complete it.
+        order: The rows' indices in the order in which batches take them, or `None` for in order.
+        widths: Each batch's width. If `None`, each takes the smallest width that fits.
+        longest: By field number, each batch's greatest size on each axis. A host that holds only a
+            share is given this, because the other hosts' rows count too.
     """
 
     sizes: Array
@@ -52,7 +53,7 @@ class BatchLayout:
         return ragged.offsets_of(self.sizes)
 
     @functools.cached_property
-    def is_filled(self) -> bool:
+    def has_filler_rows(self) -> bool:
         return self.sizes.tobytes() != self.batch_sizes.tobytes()
 
     def ordered(self, per_row: Array) -> Array:
@@ -62,16 +63,21 @@ class BatchLayout:
         return self.ordered(np.arange(self.edges[-1]))[self.edges[batch] : self.edges[batch + 1]]
 
     def shared(self, share: Share) -> tuple[BatchLayout, Array]:
-        """Returns the cuts of a share of each batch, and its rows, counted through the batches."""
-        rows = {height: share.rows(height) for height in set(self.batch_sizes.tolist())}
-        mine = [rows[height] for height in self.batch_sizes.tolist()]
-        real = [own[: own.searchsorted(size)] for own, size in zip(mine, self.sizes, strict=True)]
-        sizes, batch_sizes = (np.array(list(map(len, each))) for each in (real, mine))
+        """Returns the layout of a host's share, and the indices of its rows in taken order."""
+        rows_by_size = {
+            batch_size: share.rows(batch_size) for batch_size in set(self.batch_sizes.tolist())
+        }
+        held = [rows_by_size[batch_size] for batch_size in self.batch_sizes.tolist()]
+        real = [
+            held_rows[: held_rows.searchsorted(size)]
+            for held_rows, size in zip(held, self.sizes, strict=True)
+        ]
+        sizes, batch_sizes = (np.array(list(map(len, each))) for each in (real, held))
         places = np.concatenate(real) + np.repeat(self.edges[:-1], sizes)
         return BatchLayout(sizes, batch_sizes, None, self.widths, self.longest), places
 
     def places(self, starts: Array, strides: Array | int) -> Array:
-        """Returns where each row goes, given where each batch starts and how far its rows lie."""
+        """Returns each row's output position, given each batch's start and its row stride."""
         strides = np.broadcast_to(strides, self.sizes.shape)
         first = np.repeat(starts - self.edges[:-1] * strides, self.sizes)
         places: Array = first + np.arange(self.edges[-1]) * np.repeat(strides, self.sizes)
@@ -79,22 +85,25 @@ class BatchLayout:
 
 
 class BuiltBatches(NamedTuple):
+    """Columns with one entry for each batch, and the indices of the rows that were truncated."""
+
     columns: list[Column]
-    truncated: Array  # the rows that were cut
+    truncated: Array
 
 
 class BatchBuilder:
-    """Checks rows against the rules, pads them, and adds `<name>_length` and `valid`.
+    """Checks rows against the rules, pads them, and adds the fields `<name>_length` and `valid`.
 
     Args:
-        padding: `None` for plain batches.
-        cure: What to do about a row whose shape differs where it may not.
+        padding: The padding options, or `None` for plain batches.
+        valid: Whether to add `valid`, which tells real rows from filler rows.
+        cure: The advice in the error for a row of the wrong shape in a plain batch.
 
     Attributes:
-        inputs: For each field of a batch, the field of the rows that it comes from, or -1.
-        limited: The padded fields that a row can be too long for.
-        to_longest: The fields that are padded to the longest in the batch.
-        sized_by_batch: Those, and the fields that take one of the widths.
+        inputs: For each field of a batch, the number of the row field that it comes from, or -1.
+        limited: The padded fields that have a maximum size.
+        to_longest: The fields that are padded to the longest row in the batch.
+        sized_by_batch: The fields whose shape depends on the batch: `to_longest` and the bucketed.
     """
 
     def __init__(
@@ -105,13 +114,13 @@ class BatchBuilder:
         valid: bool = False,
         cure: str = "Use padded_batch, bucket or pack, or crop the rows in a map.",
     ) -> None:
-        self._rows, self._valid = schema, valid
+        self._row_schema, self._adds_valid = schema, valid
         self.padding = padding or Padding()
         if padding is None:
-            self.rules, self._cure = rules.unpadded(schema, first_shapes), cure
+            self.rules, self._remedy = rules.unpadded(schema, first_shapes), cure
         else:
             self.rules = rules.padded(schema, padding, functools.cache(first_shapes))
-            self._cure = "To pad it, give that field a shape of its own in pad_to, or a spec=."
+            self._remedy = "To pad it, give that field a shape of its own in pad_to, or a spec=."
         padded = {
             n: rule.target or () for n, rule in enumerate(self.rules) if rule.axis is not None
         }
@@ -123,7 +132,7 @@ class BatchBuilder:
         self.inputs: list[int] = [number for number, _ in self._tags]
 
     def for_shares(self, shares: Sequence[Share], axis: int) -> BatchBuilder:
-        """Returns the builder of stacks whose batches hold only a share of their rows."""
+        """Returns a builder that stacks batches which hold only a share of their rows."""
         builder = copy.copy(self)
         builder.rules = [
             dataclasses.replace(rule, target=share.narrowed(rule.target or (), axis))
@@ -143,16 +152,18 @@ class BatchBuilder:
         return columns.empty(Spec(rule.target, rule.field.spec.dtype))
 
     def schema(self, rows: int | None, width: int | None = None) -> Schema:
-        """Returns the schema of batches of `rows` rows; `None` leaves that, or the width, free."""
+        """Returns the schema of a batch. `None` leaves the batch size or the width free."""
         widths = self.padding.widths or ()
         width = widths[0] if len(widths) == 1 else width
-        schema = self._rows.with_shapes(_batch_shape(rule, rows, width) for rule in self.rules)
+        schema = self._row_schema.with_shapes(
+            _batch_shape(rule, rows, width) for rule in self.rules
+        )
         measured = [
             n for n, r in enumerate(self.rules) if self.padding.lengths and r.axis is not None
         ]
         added = {number: {"_length": Spec((rows,), np.int32)} for number in measured}
         schema = schema.with_siblings(added, "lengths=True")
-        if self._valid:
+        if self._adds_valid:
             valid = Field("", Spec((rows,), bool), tag=(-1, "valid"))
             schema = schema.extended({"valid": valid}, 'remainder="pad"')
         return schema
@@ -164,16 +175,16 @@ class BatchBuilder:
         widths = self.padding.widths or (None,)
         return [self.shapes_of(rows, width) for rows in batch_sizes for width in widths]
 
-    def measure(self, found: Sequence[Column | None]) -> list[Array | None]:
-        """Returns the shape of each row of each padded field, having checked the other axes."""
+    def measure(self, row_columns: Sequence[Column | None]) -> list[Array | None]:
+        """Checks the unpadded axes, and returns the row shapes of each padded field."""
         measured: list[Array | None] = []
-        for rule, column in zip(self.rules, found, strict=True):
+        for rule, column in zip(self.rules, row_columns, strict=True):
             assert rule.target is not None
             if column is None:
                 measured.append(None)
                 continue
-            plain = rule.axis is None and isinstance(column, np.ndarray)
-            if not (plain and columns.row_shape(column, 0) == rule.target):
+            is_dense = rule.axis is None and isinstance(column, np.ndarray)
+            if not (is_dense and columns.row_shape(column, 0) == rule.target):
                 self._check_exact(rule, column)
             measured.append(None if rule.axis is None else columns.shapes(column, len(rule.target)))
         return measured
@@ -184,33 +195,30 @@ class BatchBuilder:
         if (row := columns.first_misfit(column, Spec(wanted, bool))) is not None:
             message = (
                 f"row{rule.field.path} has shape {columns.row_shape(column, row)}, but the first "
-                f"row has {tuple(wanted)}. {self._cure}"
+                f"row has {tuple(wanted)}. {self._remedy}"
             )
             raise RowError(row, SpecError(message))
 
     def overlong(self, measured: Sequence[Array | None], refuse: bool) -> Array:
-        """Returns the rows that exceed a target. With `refuse`, the first one raises."""
-        found: list[tuple[Array, SpecError]] = []
+        """Returns the rows that are too long to pad or, with `refuse`, raises for the first."""
+        too_long: list[tuple[Array, SpecError]] = []
         for rule, shapes in zip(self.rules, measured, strict=True):
-            for axis, limit in enumerate(() if shapes is None else rule.target or ()):
-                if (
-                    limit is not None
-                    and shapes is not None
-                    and shapes[:, axis].max(initial=0) > limit
-                ):
+            if shapes is None:
+                continue
+            for axis, limit in enumerate(rule.target or ()):
+                if limit is not None and shapes[:, axis].max(initial=0) > limit:
                     option = "the last width" if rule.bucketed else "pad_to"
                     rows = np.flatnonzero(shapes[:, axis] > limit)
                     size = int(shapes[rows[0], axis])
-                    found.append(
-                        (rows, options.overlong_error(rule.field, size, limit, axis, option))
-                    )
-        if found and refuse:
-            rows, error = min(found, key=lambda pair: int(pair[0][0]))
+                    error = options.overlong_error(rule.field, size, limit, axis, option)
+                    too_long.append((rows, error))
+        if too_long and refuse:
+            rows, error = min(too_long, key=lambda pair: int(pair[0][0]))
             raise RowError(int(rows[0]), error)
-        return functools.reduce(np.union1d, (rows for rows, _ in found), np.empty(0, np.int64))
+        return functools.reduce(np.union1d, (rows for rows, _ in too_long), np.empty(0, np.int64))
 
     def bucket_lengths(self, measured: Sequence[Array | None]) -> Array:
-        """Returns the width that each row needs, up to the last."""
+        """Returns the width that each row needs, capped at the largest width."""
         assert self.padding.widths is not None
         pairs = zip(self.rules, measured, strict=True)
         lengths = [shapes[:, r.axis] for r, shapes in pairs if r.bucketed and shapes is not None]
@@ -218,7 +226,7 @@ class BatchBuilder:
         return needed
 
     def fitted(self, layout: BatchLayout, measured: Sequence[Array | None]) -> BatchLayout:
-        """Returns the cuts with the widths and the longest sizes that these rows give them."""
+        """Returns `layout` with any missing `widths` and `longest` computed from these rows."""
         widths, longest = layout.widths, dict(layout.longest)
         if self.padding.widths and widths is None:
             choices = np.array(self.padding.widths)
@@ -230,39 +238,39 @@ class BatchBuilder:
 
     def build(
         self,
-        found: Sequence[Column | None],
+        row_columns: Sequence[Column | None],
         layout: BatchLayout,
         allocate: Allocate,
         measured: Sequence[Array | None] | None = None,
         wanted: Sequence[int] | None = None,
     ) -> BuiltBatches:
-        """Returns the batches. Raises `RowError` for the first row that cannot be put in one.
+        """Returns the batches, or raises `RowError` for the first row that does not fit.
 
-        If only the numbered fields are `wanted`, the columns that they do not need may be `None`.
+        `wanted` selects fields of the batch by number. Columns that they do not need may be `None`.
         """
-        measured = self.measure(found) if measured is None else measured
+        measured = self.measure(row_columns) if measured is None else measured
         truncated = self.overlong(measured, refuse=self.padding.overlong != "truncate")
         layout = self.fitted(layout, measured) if self.sized_by_batch else layout
-        made: dict[Any, Column] = {}
-        for number, (rule, column) in enumerate(zip(self.rules, found, strict=True)):
+        by_tag: dict[Any, Column] = {}
+        for number, (rule, column) in enumerate(zip(self.rules, row_columns, strict=True)):
             if column is None:
                 continue
             if (shapes := measured[number]) is None:
                 assert rule.target is not None
                 dense = columns.as_dense(column, tuple(size or 0 for size in rule.target))
-                made[number, ""] = _stacked(dense, layout, rule.fill, allocate)
+                by_tag[number, ""] = _stack(dense, layout, rule.fill, allocate)
                 continue
             targets = self._targets(number, layout)
-            made[number, ""] = _padded(column, shapes, targets, rule, layout, allocate)
+            by_tag[number, ""] = _pad(column, shapes, targets, rule, layout, allocate)
             if self.padding.lengths:
                 assert rule.axis is not None and rule.target is not None
                 lengths, limit = shapes[:, rule.axis].astype(np.int32), rule.target[rule.axis]
                 lengths = lengths if limit is None else np.minimum(lengths, limit)
-                made[number, "_length"] = _stacked(lengths, layout, 0, allocate)
-        if self._valid:
-            made[-1, "valid"] = _stacked(np.ones(layout.edges[-1], bool), layout, False, allocate)
+                by_tag[number, "_length"] = _stack(lengths, layout, 0, allocate)
+        if self._adds_valid:
+            by_tag[-1, "valid"] = _stack(np.ones(layout.edges[-1], bool), layout, False, allocate)
         tags = self._tags if wanted is None else [self._tags[number] for number in wanted]
-        return BuiltBatches([made[tag] for tag in tags], truncated)
+        return BuiltBatches([by_tag[tag] for tag in tags], truncated)
 
     def _targets(self, number: int, layout: BatchLayout) -> Array:
         """Returns the padded shape of a row of each batch."""
@@ -291,10 +299,10 @@ def _longest(sizes: Array, layout: BatchLayout) -> Array:
     return np.maximum.reduceat(layout.ordered(sizes), layout.edges[:-1])
 
 
-def _stacked(rows: Array, layout: BatchLayout, fill: Any, allocate: Allocate) -> Column:
-    """Returns rows of one shape as batches: a view, unless they must be moved or filled."""
+def _stack(rows: Array, layout: BatchLayout, fill: Any, allocate: Allocate) -> Column:
+    """Groups rows of one shape into batches. It copies only to reorder or to add filler rows."""
     batch_sizes = layout.batch_sizes.tolist()
-    if layout.is_filled:
+    if layout.has_filler_rows:
         out = allocate((sum(batch_sizes), *rows.shape[1:]), rows.dtype)
         out[...] = fill
         out[layout.places(ragged.offsets_of(batch_sizes)[:-1], 1)] = layout.ordered(rows)
@@ -307,7 +315,7 @@ def _stacked(rows: Array, layout: BatchLayout, fill: Any, allocate: Allocate) ->
     return ragged.unchecked(rows, ragged.offsets_of(batch_sizes))
 
 
-def _padded(
+def _pad(
     column: Column,
     shapes: Array,
     targets: Array,
@@ -315,24 +323,27 @@ def _padded(
     layout: BatchLayout,
     allocate: Allocate,
 ) -> Column:
-    """Returns the padded batches, which lie end to end in one allocation."""
-    wholes = [(h, *t) for h, t in zip(layout.batch_sizes.tolist(), targets.tolist(), strict=True)]
+    """Returns the padded batches, which are stored end to end in one allocation."""
+    out_shapes = [
+        (n, *t) for n, t in zip(layout.batch_sizes.tolist(), targets.tolist(), strict=True)
+    ]
     edges = ragged.offsets_of(layout.batch_sizes * targets.prod(axis=1)).tolist()
     out = allocate((edges[-1],), rule.field.spec.storage)
-    alike = len(set(wholes)) == 1
-    batches: Any = (
-        out.reshape(len(wholes), *wholes[0])
-        if alike
-        else [out[a:b].reshape(s) for a, b, s in zip(edges, edges[1:], wholes, strict=False)]
-    )
+    batches: Any
+    if len(set(out_shapes)) == 1:
+        batches = out.reshape(len(out_shapes), *out_shapes[0])
+    else:
+        batches = [
+            out[a:b].reshape(s) for a, b, s in zip(edges, edges[1:], out_shapes, strict=False)
+        ]
     flat = None if isinstance(column, list) else columns.as_ragged(column)
     if spans.is_metered():
         limits = np.repeat(targets, layout.sizes, axis=0)
         real = np.minimum(layout.ordered(shapes), limits).prod(axis=1).sum()
         spans.note(slots=out.size, real_slots=int(real))
-    rest = None if flat is None else columns.runs(flat)[0].shape[1:]
-    if out.size and flat is not None and (targets[:, 1:] == rest).all():
-        _fill_runs(flat, targets[:, 0], layout, out.reshape(-1, *(rest or ())), rule.fill)
+    trailing = None if flat is None else columns.runs(flat)[0].shape[1:]
+    if out.size and flat is not None and (targets[:, 1:] == trailing).all():
+        _pad_first_axis(flat, targets[:, 0], layout, out.reshape(-1, *(trailing or ())), rule.fill)
     elif out.size:
         out.fill(rule.fill)
         rows = iter(layout.ordered(np.arange(len(column))).tolist())
@@ -345,7 +356,9 @@ def _padded(
     return result
 
 
-def _fill_runs(rows: Ragged, widths: Array, layout: BatchLayout, out: Array, fill: Any) -> None:
+def _pad_first_axis(
+    rows: Ragged, widths: Array, layout: BatchLayout, out: Array, fill: Any
+) -> None:
     places = layout.places(ragged.offsets_of(layout.batch_sizes * widths)[:-1], widths)
     sizes = np.minimum(layout.ordered(rows.lengths), np.repeat(widths, layout.sizes))
     source, starts = columns.runs(rows)

@@ -1,9 +1,7 @@
-"""Sorts a window of rows into batches of a few widths, with no row left over."""
-
-from __future__ import annotations
+"""Sorts a window of rows by length into full batches of a few widths."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,7 +16,7 @@ _UNREACHABLE = 1 << 60
 
 @dataclasses.dataclass(frozen=True)
 class Buckets:
-    """The widths, rising, and the rows in a batch of each."""
+    """The widths, in increasing order, and the batch size at each width."""
 
     widths: tuple[int, ...]
     batch_sizes: tuple[int, ...] = dataclasses.field(metadata={"wire_name": "heights"})
@@ -26,7 +24,7 @@ class Buckets:
     @classmethod
     def of(
         cls, widths: tuple[int, ...] | None, batch_size: Any, max_tokens: Any, multiple: Any
-    ) -> Buckets:
+    ) -> Self:
         if widths is None:
             raise TypeError(
                 "bucket's widths is None. Pass a list of sizes, such as [64, 128, 256]."
@@ -45,77 +43,74 @@ class Buckets:
             )
         return cls(widths, tuple(budget // width // multiple * multiple for width in widths))
 
-    def window(self, given: Any) -> int:
-        """Returns the rows in a window: a multiple of the smallest batch, so that it has no tail.
+    def window(self, requested: int | None) -> int:
+        """Returns the rows in a window, rounded up to a multiple of the smallest batch size.
 
         A window wastes about half a batch at each width, so the default is 128 of the largest
         batch, or as few as 16 if rows are very long. It decides the output: never change it.
         """
-        if given is None:
-            tallest = self.batch_sizes[0]
-            given = max(16 * tallest, min(128 * tallest, (1 << 24) // self.widths[-1]))
-        return (
-            -(-arguments.integer("window", given, 1) // self.batch_sizes[-1]) * self.batch_sizes[-1]
-        )
+        largest, smallest = self.batch_sizes[0], self.batch_sizes[-1]
+        if requested is None:
+            requested = max(16 * largest, min(128 * largest, (1 << 24) // self.widths[-1]))
+        return -(-arguments.integer("window", requested, 1) // smallest) * smallest
 
     def cut(self, lengths: Array, noise: Array, remainder: str) -> BatchLayout:
-        """Returns the batches of a window.
+        """Assigns the rows of a window to batches.
 
         Args:
             lengths: The width that each row needs.
-            noise: Random numbers, one a row, that put the batches in order.
-            remainder: The fate of rows past a multiple of the smallest batch. They come last.
+            noise: One random number for each row, used to shuffle the batches.
+            remainder: What to do with the last rows, if their number is not a multiple of the
+                smallest batch size. Unless they are dropped, they form the last batch.
         """
         widths, batch_sizes = np.array(self.widths), np.array(self.batch_sizes)
-        kinds = np.searchsorted(widths, lengths).astype(np.min_scalar_type(len(widths)))
-        whole = len(lengths) - len(lengths) % self.batch_sizes[-1]
-        widest_first = np.argsort(len(widths) - 1 - kinds[:whole], kind="stable")
-        counts = self._batch_counts(np.bincount(kinds[:whole], minlength=len(widths)))
-        batch_kinds = np.repeat(np.arange(len(widths))[::-1], counts[::-1])
+        row_buckets = np.searchsorted(widths, lengths).astype(np.min_scalar_type(len(widths)))
+        full = len(lengths) - len(lengths) % self.batch_sizes[-1]
+        widest_first = np.argsort(len(widths) - 1 - row_buckets[:full], kind="stable")
+        counts = self._batch_counts(np.bincount(row_buckets[:full], minlength=len(widths)))
+        buckets = np.repeat(np.arange(len(widths))[::-1], counts[::-1])
 
-        turn = np.argsort(noise[: len(batch_kinds)], kind="stable")
-        starts = ragged.offsets_of(batch_sizes[batch_kinds])[turn]
-        batch_kinds = batch_kinds[turn]
-        sizes = batch_sizes[batch_kinds]
+        shuffled = np.argsort(noise[: len(buckets)], kind="stable")
+        starts = ragged.offsets_of(batch_sizes[buckets])[shuffled]
+        buckets = buckets[shuffled]
+        sizes = batch_sizes[buckets]
         shifts = np.repeat(starts - ragged.offsets_of(sizes)[:-1], sizes)
-        order = widest_first[shifts + np.arange(whole)]
-        if whole < len(lengths) and remainder != "drop":
-            batch_kinds = np.append(batch_kinds, kinds[whole:].max())
-            sizes = np.append(sizes, len(lengths) - whole)
-            order = np.concatenate([order, np.arange(whole, len(lengths))])
+        order = widest_first[shifts + np.arange(full)]
+        if full < len(lengths) and remainder != "drop":
+            buckets = np.append(buckets, row_buckets[full:].max())
+            sizes = np.append(sizes, len(lengths) - full)
+            order = np.concatenate([order, np.arange(full, len(lengths))])
         return BatchLayout(
-            sizes,
-            batch_sizes[batch_kinds] if remainder == "pad" else sizes,
-            order,
-            widths[batch_kinds],
+            sizes, batch_sizes[buckets] if remainder == "pad" else sizes, order, widths[buckets]
         )
 
     def _batch_counts(self, rows: Array) -> Array:
-        """Returns how many full batches of each width hold exactly these rows in the fewest slots.
+        """Returns how many full batches of each width hold these rows with the least padding.
 
-        A row may ride in a wider batch. Going from the widest down, `costs[n]` is the least that
-        holds `n` rows, among them all those that fit nothing narrower: an unbounded knapsack.
+        `rows` counts the rows that need each width. A row may also go in a wider batch, which makes
+        this an unbounded knapsack problem. It is solved from the widest bucket down: `costs[n]` is
+        the fewest slots that hold `n` rows, including every row too long for the remaining widths.
         """
         total = int(rows.sum())
-        if len(set(self.batch_sizes)) == 1:  # then riding along is only ever for filling a batch
-            so_far: Array = -(-np.cumsum(rows[::-1]) // self.batch_sizes[0])
-            return np.diff(so_far, prepend=0)[::-1]
+        if len(set(self.batch_sizes)) == 1:  # then a row moves to a wider batch only to fill it
+            cumulative: Array = -(-np.cumsum(rows[::-1]) // self.batch_sizes[0])
+            return np.diff(cumulative, prepend=0)[::-1]
         costs = np.full(total + 1, _UNREACHABLE)
         costs[0] = 0
-        before, needed = [], 0
-        for kind in reversed(range(len(rows))):
-            height, slots = self.batch_sizes[kind], self.batch_sizes[kind] * self.widths[kind]
-            before.append(costs)
-            grid = np.pad(costs, (0, -len(costs) % height), constant_values=_UNREACHABLE)
-            grid = grid.reshape(-1, height)
+        history, needed = [], 0
+        for bucket in reversed(range(len(rows))):
+            size, slots = self.batch_sizes[bucket], self.batch_sizes[bucket] * self.widths[bucket]
+            history.append(costs)
+            grid = np.pad(costs, (0, -len(costs) % size), constant_values=_UNREACHABLE)
+            grid = grid.reshape(-1, size)
             ramp = np.arange(len(grid))[:, None] * slots
             costs = (np.minimum.accumulate(grid - ramp) + ramp).ravel()[: total + 1]
-            needed += int(rows[kind])
+            needed += int(rows[bucket])
             costs[:needed] = _UNREACHABLE
         counts = np.zeros(len(rows), np.int64)
-        for kind, earlier in enumerate(reversed(before)):
-            height, slots = self.batch_sizes[kind], self.batch_sizes[kind] * self.widths[kind]
-            choices = earlier[total::-height]
-            counts[kind] = np.argmin(choices + np.arange(len(choices)) * slots)
-            total -= int(counts[kind]) * height
+        for bucket, earlier in enumerate(reversed(history)):
+            size, slots = self.batch_sizes[bucket], self.batch_sizes[bucket] * self.widths[bucket]
+            choices = earlier[total::-size]
+            counts[bucket] = np.argmin(choices + np.arange(len(choices)) * slots)
+            total -= int(counts[bucket]) * size
         return counts

@@ -1,6 +1,4 @@
-"""Which part each position of an interleave reads, when the parts' lengths are known."""
-
-from __future__ import annotations
+"""Maps each position of an interleave to a part and a row, given the parts' lengths."""
 
 import collections
 from collections.abc import Sequence
@@ -13,15 +11,17 @@ from jaxfeed.rows.spec import Array
 
 
 class Rounds:
-    """The visits to all slots, as stretches of identical rounds.
+    """The whole order of an interleave, stored as stretches of identical rounds.
 
-    A vacant slot opens the next part on its turn. A part is known to have ended only when a draw
-    fails, which ends that turn; so one that ends on the edge of a block takes one more, empty turn.
+    In a round, each of `cycle_length` slots has a turn, in which it reads up to `block` rows of its
+    part. An empty slot opens the next part on its turn. As in tf.data, a part is known to have
+    ended only when a read fails, which ends that turn. So a part whose length is a multiple of
+    `block` takes one more, empty turn.
     """
 
     def __init__(self, lengths: Sequence[int], cycle_length: int, block: int) -> None:
         self._starts: list[int] = []
-        self._turns: list[Array] = []  # for each stretch, rows of (part, first row, rows a round)
+        self._turns: list[Array] = []  # per stretch, a table of (part, first row, rows per round)
         waiting = collections.deque(range(len(lengths)))
         slots: list[int | None] = [None] * min(cycle_length, len(lengths))
         used, position = [0] * len(lengths), 0

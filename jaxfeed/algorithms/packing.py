@@ -1,4 +1,4 @@
-"""Packs a window of examples into rows of one length."""
+"""Packs a window of variable-length examples into rows of one length."""
 
 from __future__ import annotations
 
@@ -24,13 +24,14 @@ _INT32 = np.dtype(np.int32)
 
 
 class Pieces(NamedTuple):
-    """Runs of examples and where they go. The last three have a column per field."""
+    """Where each piece goes. A piece is a whole example, or the part of one that fits a row."""
 
     example: Array
     row: Array
-    segment: Array
-    skipped: Array  # how far into the example the run starts
-    offset: Array
+    segment: Array  # the piece's segment id in its row, from 1
+    # The rest have shape (pieces, fields).
+    skipped: Array  # where the piece starts in its example
+    offset: Array  # where it starts in its row
     size: Array
 
 
@@ -39,6 +40,7 @@ class Layout:
     """Where the examples of a window go.
 
     Attributes:
+        rows: The number of packed rows.
         sizes: The length of each example in each field.
     """
 
@@ -55,26 +57,29 @@ class Layout:
     @property
     def first_examples(self) -> Array:
         """The example that each packed row starts with."""
-        found: Array = self.pieces.example[self.pieces.segment == 1]
-        return found
+        examples: Array = self.pieces.example[self.pieces.segment == 1]
+        return examples
 
     def examples_of(self, row: int) -> Array:
-        found: Array = self.pieces.example[self._by_row[row]]
-        return found
+        examples: Array = self.pieces.example[self._by_row[row]]
+        return examples
 
     def of_rows(self, rows: Array) -> tuple[Layout, Array, Array]:
-        """Returns the layout of some rows, its examples, and the first row to need each."""
+        """Returns the layout of some rows, the examples in them, and each example's first row."""
         chosen = columns.take(self._by_row, rows)
         assert isinstance(chosen, Ragged)
         pieces = Pieces(*(part[chosen.values] for part in self.pieces))
         needed, first, example = np.unique(pieces.example, return_index=True, return_inverse=True)
         row = np.repeat(np.arange(len(rows)), chosen.lengths)
-        own = Layout(pieces._replace(example=example, row=row), len(rows), self.sizes[needed])
-        return own, needed, row[first]
+        layout = Layout(pieces._replace(example=example, row=row), len(rows), self.sizes[needed])
+        return layout, needed, row[first]
 
 
 class Packer:
-    """Plans on lengths alone, then copies. A scalar field counts as a sequence of one."""
+    """Packs in two steps: `plan` needs only the examples' lengths, and `write` copies values.
+
+    A scalar field counts as a sequence of length 1.
+    """
 
     def __init__(
         self,
@@ -121,17 +126,20 @@ class Packer:
         return arguments.integer("pack's length", length, 1)
 
     def plan(self, sizes: Array) -> tuple[Layout, dict[str, Array]]:
-        """Returns the layout, and the examples that it loses, by the name they are counted under.
+        """Returns the layout, and the empty, dropped or truncated examples by counter name.
 
-        Raises `RowError` for the first example that cannot be packed, as `write` does.
+        Raises `RowError` for the first example that cannot be packed.
         """
         left_out = {"empty_rows": np.flatnonzero(~sizes.any(axis=1))}
-        pieces = self._cut(sizes) if self._split else self._fit(sizes, left_out)
+        pieces = self._plan_split(sizes) if self._split else self._plan_first_fit(sizes, left_out)
         return Layout(pieces, int(pieces.row.max(initial=-1)) + 1, sizes), left_out
 
-    def write(self, found: Sequence[Column], layout: Layout, allocate: Allocate) -> list[Column]:
-        made: dict[Any, Column] = {}
-        for number, column in enumerate(found):
+    def write(
+        self, example_columns: Sequence[Column], layout: Layout, allocate: Allocate
+    ) -> list[Column]:
+        """Returns the packed columns, or raises `RowError` for an example of the wrong shape."""
+        by_tag: dict[Any, Column] = {}
+        for number, column in enumerate(example_columns):
             examples, planned = self._as_ragged(number, column), layout.sizes[:, number]
             for row in np.flatnonzero(examples.lengths != planned)[:1].tolist():
                 message = (
@@ -139,8 +147,8 @@ class Packer:
                     f"{planned[row]} a moment ago. Leave the data unchanged while it is read."
                 )
                 raise RowError(row, DataError(message))  # the copy does not check bounds
-            made |= self._write(number, examples, layout.pieces, layout.rows, allocate)
-        return [made[field.tag] for field in self.schema.fields]
+            by_tag |= self._write_field(number, examples, layout.pieces, layout.rows, allocate)
+        return [by_tag[field.tag] for field in self.schema.fields]
 
     def _as_ragged(self, number: int, column: Column) -> Ragged:
         field = self._fields[number]
@@ -157,7 +165,7 @@ class Packer:
         assert not isinstance(flat, list)
         return columns.as_ragged(flat)
 
-    def _fit(self, sizes: Array, left_out: dict[str, Array]) -> Pieces:
+    def _plan_first_fit(self, sizes: Array, left_out: dict[str, Array]) -> Pieces:
         from jaxfeed.rows import kernels
 
         capacity = np.array(self.capacity)
@@ -173,7 +181,7 @@ class Packer:
         row, segment, offset = kernels.first_fit(sizes, capacity)
         return Pieces(example, row, segment, np.zeros_like(sizes), offset, sizes)
 
-    def _cut(self, sizes: Array) -> Pieces:
+    def _plan_split(self, sizes: Array) -> Pieces:
         if (uneven := np.argwhere(sizes != sizes[:, :1])).size:
             row, number = uneven[0].tolist()
             message = (
@@ -191,7 +199,7 @@ class Packer:
         runs = (widen(run).T for run in (edges[:-1] - starts[example], offset, np.diff(edges)))
         return Pieces(example, row, segment, *runs)
 
-    def _write(
+    def _write_field(
         self, number: int, column: Ragged, pieces: Pieces, rows: int, allocate: Allocate
     ) -> dict[Any, Column]:
         from jaxfeed.rows import kernels
@@ -209,9 +217,9 @@ class Packer:
         used = np.bincount(pieces.row, sizes, rows).astype(np.int64)
         gaps = ragged.offsets_of(length - used)
         spans.note(slots=rows * length, real_slots=rows * length - int(gaps[-1]))
-        spare = np.repeat(np.arange(rows) * length + used - gaps[:-1], length - used)
-        spare += np.arange(gaps[-1])
-        values[spare], segments[spare], positions[spare] = self._fills[number], 0, 0
+        padding = np.repeat(np.arange(rows) * length + used - gaps[:-1], length - used)
+        padding += np.arange(gaps[-1])
+        values[padding], segments[padding], positions[padding] = self._fills[number], 0, 0
         return {
             (number, ""): values.reshape(rows, length, *rest),
             (number, "_segment_ids"): segments.reshape(rows, length),

@@ -1,6 +1,7 @@
-"""Stateless, keyed randomness. Each constant decides the order of users' data: change none."""
+"""Stateless, keyed random permutations and generators.
 
-from __future__ import annotations
+Every constant here decides the order of users' data: never change one.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -11,17 +12,17 @@ from jaxfeed.rows.spec import Array
 
 _U64 = np.uint64
 _GOLDEN = _U64(0x9E3779B97F4A7C15)
-_FIRST = _U64(0xBF58476D1CE4E5B9)
-_SECOND = _U64(0x94D049BB133111EB)
-_HALF = _U64(32)
+_MULTIPLIER_1 = _U64(0xBF58476D1CE4E5B9)
+_MULTIPLIER_2 = _U64(0x94D049BB133111EB)
+_HALF_BITS = _U64(32)
 
-# A Feistel network over a handful of values is visibly uneven, so small ranges are sorted.
+# A Feistel network is biased on small ranges, so those are permuted by sorting random keys.
 _LARGEST_SORTED = 256
 _ROUNDS = 8
 
 
 def key(*parts: int | str) -> Array:
-    """Returns a key for a purpose and its seeds, as a uint64 array with one entry."""
+    """Hashes a purpose and its seeds into a key: a uint64 array with one entry."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return np.array([int.from_bytes(digest, "little")], _U64)
 
@@ -30,9 +31,9 @@ def fold(keys: Array, numbers: Array) -> Array:
     """Returns an independent key for each number: SplitMix64's output at that position."""
     mixed: Array = keys + (numbers.astype(_U64) + _U64(1)) * _GOLDEN
     mixed ^= mixed >> _U64(30)
-    mixed *= _FIRST
+    mixed *= _MULTIPLIER_1
     mixed ^= mixed >> _U64(27)
-    mixed *= _SECOND
+    mixed *= _MULTIPLIER_2
     mixed ^= mixed >> _U64(31)
     return mixed
 
@@ -43,9 +44,9 @@ def fold_epochs(base: Array, epochs: Array) -> Array:
 
 
 def permute(index: Array, size: int, keys: Array) -> Array:
-    """Returns where the permutation of `range(size)` named by each key sends each index.
+    """Returns the image of each index under a keyed permutation of `range(size)`.
 
-    `keys` has an entry per index, or one for all. Memory does not depend on `size`.
+    `keys` has one entry for each index, or one for all. Memory use does not depend on `size`.
     """
     if size <= _LARGEST_SORTED:
         distinct, which = np.unique(keys, return_inverse=True)
@@ -59,19 +60,20 @@ def permute(index: Array, size: int, keys: Array) -> Array:
 
 
 class _Feistel:
-    """Permutes a range that exceeds `size` by about its square root, so few values need a walk.
+    """A Feistel network over a range that exceeds `size` by about its square root.
 
-    The low half is a run of bits, mixed by xor in even rounds. The high half has any size, and is
-    mixed by modular addition in odd rounds.
+    The excess is small, so few values need cycle-walking. A value has two halves. The low half is a
+    run of bits, mixed by xor in even rounds. The high half has any size, and is mixed by modular
+    addition in odd rounds.
     """
 
     def __init__(self, size: int, keys: Array, count: int) -> None:
         self._bits = (size - 1).bit_length() // 2
-        self._height = _U64(-(-size >> self._bits))
+        self._high_size = _U64(-(-size >> self._bits))
         self._keys = fold(keys, np.arange(_ROUNDS)[:, None])
-        # Tabulating the round functions gives the same values sooner, if the halves are small.
+        # If the halves are small, tables of the round functions give the same values faster.
         self._tables = None
-        if len(keys) == 1 and (entries := max(int(self._height), 1 << self._bits)) <= count:
+        if len(keys) == 1 and (entries := max(int(self._high_size), 1 << self._bits)) <= count:
             self._tables = _scramble(np.arange(entries, dtype=_U64), self._keys)
             self._reduce(0, self._tables[::2])
             self._reduce(1, self._tables[1::2])
@@ -83,7 +85,8 @@ class _Feistel:
         for number in range(0, _ROUNDS, 2):
             low ^= self._round(number, high, keys)
             high += self._round(number + 1, low, keys)
-            np.minimum(high, high - self._height, out=high)  # the difference wraps unless too high
+            # This is `high % high_size`: the difference wraps around if `high` is in range.
+            np.minimum(high, high - self._high_size, out=high)
         high <<= _U64(self._bits)
         high |= low
         return high
@@ -95,27 +98,28 @@ class _Feistel:
         return noise
 
     def _reduce(self, number: int, noise: Array) -> Array:
-        """Scales 64 random bits, in place, to the half that this round changes."""
+        """Scales 64 random bits, in place, to the range of the half that this round changes."""
         if number % 2:
-            noise >>= _HALF
-            noise *= self._height
-        noise >>= _HALF if number % 2 else _U64(64 - self._bits)
+            noise >>= _HALF_BITS
+            noise *= self._high_size
+        noise >>= _HALF_BITS if number % 2 else _U64(64 - self._bits)
         return noise
 
 
 def _scramble(half: Array, keys: Array) -> Array:
     noise: Array = half ^ keys
-    noise *= _FIRST
-    noise ^= noise >> _HALF
-    noise *= _SECOND
+    noise *= _MULTIPLIER_1
+    noise ^= noise >> _HALF_BITS
+    noise *= _MULTIPLIER_2
     return noise
 
 
 def generators(base: Array, epochs: Array, index: Array) -> Callable[[int], np.random.Generator]:
-    """Returns a function from a row's number to its generator, valid until the next call.
+    """Returns a function that gives each row's generator, which is valid until the next call.
 
-    The row is in the Philox key and the counter starts at zero, so no two rows' streams overlap
-    however much they draw. Resetting one generator costs a tenth of building another.
+    The row's index is part of the Philox key and the counter starts at zero, so no two rows'
+    streams overlap, however much they draw. One generator is reset for each row, which costs a
+    tenth as much as building a new one.
     """
     keys = np.stack([fold(base, epochs), index.astype(_U64)], axis=1)
     bits = np.random.Philox(key=0)

@@ -1,10 +1,9 @@
-"""Which rows of a global batch one host needs."""
-
-from __future__ import annotations
+"""Describes a share: the rows of each global batch that one host holds."""
 
 import dataclasses
 import math
 from collections.abc import Iterable
+from typing import Self
 
 import numpy as np
 
@@ -14,18 +13,19 @@ from jaxfeed.rows.spec import Array, Shape
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """Some of the `parts` equal runs that a batch's rows are cut into, whatever their number.
+    """The rows that a host holds of a batch of any size, which is cut into equal parts.
 
     Attributes:
-        mine: The numbers of those runs, rising. There is at least one, so the size of a share
-            tells the size of its batch.
+        parts: The number of parts, each of which is a run of consecutive rows.
+        mine: The parts that this host holds, in increasing order. There is at least one, so the
+            size of a share determines the size of its batch.
     """
 
     parts: int = 1
     mine: tuple[int, ...] = (0,)
 
     @classmethod
-    def of(cls, parts: int, mine: Iterable[int]) -> Share:
+    def of(cls, parts: int, mine: Iterable[int]) -> Self:
         """Returns the share in its fewest parts, so that equal shares compare equal."""
         chosen = set(mine)
         edges = chosen.symmetric_difference(number + 1 for number in chosen)
@@ -35,7 +35,7 @@ class Share:
     def __str__(self) -> str:
         return f"{', '.join(map(str, self.mine))} of {self.parts}"
 
-    def run_length(self, rows: int) -> int:
+    def _part_size(self, rows: int) -> int:
         if rows % self.parts:
             raise SpecError(
                 f"A batch's {rows} rows do not divide into the {self.parts} parts that the hosts "
@@ -43,22 +43,22 @@ class Share:
             )
         return rows // self.parts
 
-    def rows(self, height: int) -> Array:
-        """Returns the rows of a batch of `height` rows that are in the share."""
-        run = self.run_length(height)
-        found: Array = (np.array(self.mine)[:, None] * run + np.arange(run)).ravel()
-        return found
+    def rows(self, batch_size: int) -> Array:
+        """Returns the indices of the share's rows in a batch."""
+        part_size = self._part_size(batch_size)
+        indices: Array = (np.array(self.mine)[:, None] * part_size + np.arange(part_size)).ravel()
+        return indices
 
-    def place(self, row: int, height: int) -> int:
-        """Returns where a row of the batch lies among those of the share."""
-        run = self.run_length(height)
-        return run and self.mine.index(row // run) * run + row % run
+    def place(self, row: int, batch_size: int) -> int:
+        """Converts the index of a row in the batch to its index in the share."""
+        part_size = self._part_size(batch_size)
+        return part_size and self.mine.index(row // part_size) * part_size + row % part_size
 
     def narrowed(self, shape: Shape, axis: int) -> Shape:
         """Returns the shape of the share of a leaf whose rows lie along `axis`."""
         if self.parts == 1 or (rows := shape[axis]) is None:
             return shape
-        return *shape[:axis], self.run_length(rows) * len(self.mine), *shape[axis + 1 :]
+        return *shape[:axis], self._part_size(rows) * len(self.mine), *shape[axis + 1 :]
 
     def widened(self, shape: Shape, axis: int, name: str) -> Shape:
         """Returns the shape of the whole leaf, given that of its share."""
@@ -67,7 +67,7 @@ class Share:
         if rows % len(self.mine):
             raise SpecError(
                 f"{name}: this host's {rows} rows do not divide into the {len(self.mine)} parts "
-                f"that its devices hold. HostRows a multiple of {len(self.mine)}."
+                f"that its devices hold. Supply a multiple of {len(self.mine)}."
             )
         return *shape[:axis], rows // len(self.mine) * self.parts, *shape[axis + 1 :]
 
