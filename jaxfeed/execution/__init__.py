@@ -1,1 +1,1 @@
-"""Threads, memory and ordering: what a running plan holds."""
+"""The threads, worker processes and memory that run a plan."""

@@ -1,4 +1,4 @@
-"""Reusable memory for batches, so that a steady run neither maps pages nor faults them in."""
+"""Reuses the memory of batches, so that a steady run maps no new pages and has no page faults."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ import numpy as np
 from jaxfeed.rows.spec import Array
 
 SMALLEST_BLOCK = 1 << 16
-_IDLE_ALLOCATIONS = 256  # a block that so many allocations have passed over is given up
+_IDLE_ALLOCATIONS = 256  # an idle block is freed after this many further allocations
 
 
 class Block(mmap.mmap):
     """Page-aligned anonymous memory, unmapped when its last reference dies."""
 
     arena: weakref.ref[Arena]
-    offset: int  # in the file of shared memory, if it lies in one
+    offset: int  # its position in the shared memory file, if it is part of one
 
     @property
     def address(self) -> int:
@@ -33,14 +33,15 @@ class Block(mmap.mmap):
 
 
 class Arena:
-    """Hands out arrays whose memory comes back when the last view of them dies.
+    """Allocates arrays, and reuses their memory once the last view of them is gone.
 
-    Whoever needs the bytes to stay as they are (the user, a transfer in flight, or a CPU device
-    that aliases them) does so by holding a view. Allocation never waits, so it cannot deadlock;
-    the arena stays small because the work in flight is bounded.
+    Each array is a view of a "lease", a byte array over one block. Anyone who needs the bytes to
+    stay unchanged holds a view: the user, a transfer in flight, or a CPU device that aliases them.
+    Allocation never waits, so it cannot deadlock. The arena stays small because the work in flight
+    is bounded.
 
     Attributes:
-        create: If set, makes the blocks, in memory that worker processes share.
+        create: If set, the function that allocates new blocks, in memory shared with workers.
     """
 
     def __init__(self) -> None:
@@ -55,11 +56,11 @@ class Arena:
         self.create: Callable[[int], Block] | None = None
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        if size < SMALLEST_BLOCK or dtype.hasobject or self._closed:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if nbytes < SMALLEST_BLOCK or dtype.hasobject or self._closed:
             return np.empty(shape, dtype)
-        step = 1 << (size.bit_length() - 3)  # four sizes per doubling, so that blocks recur
-        size = -(-size // step) * step
+        step = 1 << (nbytes.bit_length() - 3)  # four sizes per doubling, so that blocks get reused
+        size = -(-nbytes // step) * step
         block = self._reuse(size)
         if block is None:
             block = self._create(size)
@@ -67,16 +68,16 @@ class Arena:
         lease = np.ndarray(size, np.uint8, block)
         with self._lock:
             if not self._closed:
-                watch = weakref.ref(lease, self._returned.append)
-                self._leases[id(watch)] = watch, block
-        return lease[: math.prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
+                reference = weakref.ref(lease, self._returned.append)
+                self._leases[id(reference)] = reference, block
+        return lease[:nbytes].view(dtype).reshape(shape)
 
     def owns(self, array: Array) -> bool:
         block = getattr(array.base, "base", None)  # NumPy points every view at the lease
         return isinstance(block, Block) and block.arena() is self
 
     def place_of(self, array: Array) -> tuple[int, int]:
-        """Returns the offset and the size of the shared block that an array was given."""
+        """Returns the offset and the size of the shared block that holds `array`."""
         block: Any = getattr(array.base, "base", None)
         return block.offset, len(block)
 
@@ -96,9 +97,9 @@ class Arena:
                 self._idle.append((self._allocations, block))
             while self._idle and self._idle[0][0] < self._allocations - _IDLE_ALLOCATIONS:
                 self._discard(self._idle.pop(0)[1])
-            for place in reversed(range(len(self._idle))):  # the latest is likeliest in cache
-                if size <= len(self._idle[place][1]) < 2 * size:
-                    return self._idle.pop(place)[1]
+            for index in reversed(range(len(self._idle))):  # the newest is likeliest to be cached
+                if size <= len(self._idle[index][1]) < 2 * size:
+                    return self._idle.pop(index)[1]
             return None
 
     def _create(self, size: int) -> Block:
@@ -110,16 +111,16 @@ class Arena:
         return block
 
     def _discard(self, block: Block) -> None:
-        """Called before an idle block is let go."""
+        """Lets a subclass clean up just before an idle block is freed."""
 
 
 @functools.cache
 def warm_malloc() -> None:
-    """Keeps glibc from returning to the kernel the arrays that users' functions allocate.
+    """Stops glibc from returning the memory of users' arrays to the kernel.
 
-    They are freed a unit at a time, which by default shrinks the heap, and faulting the pages back
-    in can cost more than the function does. glibc raises its thresholds to the largest mapped
-    chunk that it has freed, up to 32 MiB; this frees one without touching its pages.
+    Those arrays are freed a unit at a time, which by default shrinks the heap. Faulting the pages
+    back in can cost more than the user's function does. glibc raises its trim threshold after it
+    frees a large mapped allocation (up to 32 MiB), so this frees one without touching its pages.
     """
     libc = ctypes.CDLL(None)
     libc.malloc.restype = ctypes.c_void_p

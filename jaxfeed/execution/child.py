@@ -1,10 +1,11 @@
-"""A worker process: `python -m jaxfeed.execution.child SOCKET LIFELINE PLAN MEMORY ROOM`.
+"""The main program of a worker process, which `process_pool` starts.
 
-It answers one call at a time. While it computes, it asks its parent for each large array that the
-result will hold, and writes there.
+    python -m jaxfeed.execution.child SOCKET LIFELINE PLAN MEMORY CACHE_BYTES
+
+The first four arguments are file descriptors. The worker answers one call at a time. It writes
+large arrays straight into shared memory: a message that starts with "A" asks the parent to allocate
+one, and a message that starts with "R" holds the result.
 """
-
-from __future__ import annotations
 
 import collections
 import fcntl
@@ -34,15 +35,15 @@ from jaxfeed.plan.request import Report
 from jaxfeed.plan.stage import Stage
 from jaxfeed.rows.spec import Array
 
-_MOST_MAPPED = 64
+_MAX_MAPPED_BLOCKS = 64
 
 
 class _Child:
-    """It stands for the `Run`, and for the run's destination, in what it is asked to call."""
+    """Runs the parent's calls. Within them, it stands in for the `Run` and for its arena."""
 
-    def __init__(self, parent: Connection, memory: int, room: int) -> None:
+    def __init__(self, parent: Connection, memory: int, cache_bytes: int) -> None:
         self._parent, self._memory = parent, memory
-        self.context, self.destination = Context(Arena().empty, lambda: room), self
+        self.context, self.destination = Context(Arena().empty, lambda: cache_bytes), self
         self.stages: list[Stage] = []
         self._mapped: collections.OrderedDict[int, Block] = collections.OrderedDict()
         self._leases: list[Array] = []
@@ -56,12 +57,13 @@ class _Child:
         offset, length = self._parent.recv()
         block = self._mapped.pop(offset, None) or shared_memory.view(self._memory, offset, length)
         self._mapped[offset] = block
-        if len(self._mapped) > _MOST_MAPPED:
+        if len(self._mapped) > _MAX_MAPPED_BLOCKS:
             self._mapped.popitem(last=False)
         self._leases.append(np.ndarray(size, np.uint8, block))
         return self._leases[-1].view(dtype).reshape(shape)
 
-    def _resolve(self, name: Any) -> Any:
+    def _persistent_load(self, name: Any) -> Any:
+        """Returns this process's counterpart of an object that the parent sent by name."""
         kind, number = name
         if kind == "stage":
             return self.stages[number]
@@ -70,8 +72,8 @@ class _Child:
         known = {"run": self, "context": self.context, "final": self.empty}
         return known.get(kind, self.context.scratch)
 
-    def _refer(self, value: Any) -> Any:
-        """Names an array by its place in shared memory, moving it there if it is large."""
+    def _persistent_id(self, value: Any) -> Any:
+        """Returns where an array is in shared memory, after copying it there if it is large."""
         if type(value) is not np.ndarray or value.dtype.hasobject or not value.size:
             return None
         for number, lease in enumerate(self._leases):
@@ -81,10 +83,14 @@ class _Child:
         if value.nbytes < arena.SMALLEST_BLOCK:
             return None
         (moved := self.empty(value.shape, value.dtype))[...] = value
-        return self._refer(moved)
+        return self._persistent_id(moved)
 
-    def _called(self, load: Callable[[], Any]) -> Any:
-        """A function may name a dtype that the trainer knows from JAX. Learning those is slow."""
+    def _call(self, load: Callable[[], Any]) -> Any:
+        """Runs a call, and retries it with `ml_dtypes` imported if NumPy did not know a dtype.
+
+        A function may name a dtype such as "bfloat16", which JAX has registered in the trainer. The
+        import is slow, so it is not done in advance.
+        """
         function, arguments = load()
         try:
             return function(*arguments)
@@ -93,50 +99,56 @@ class _Child:
                 raise
         importlib.import_module("ml_dtypes")
         self._reports.clear()
-        return self._called(load)
+        return self._call(load)
 
-    def answer(self, call: bytes, failure: BaseException | None) -> None:
-        child, reply = self, io.BytesIO()
-
+    def answer(self, call: bytes, load_error: BaseException | None) -> None:
         class Unpickler(pickle.Unpickler):
-            persistent_load = staticmethod(child._resolve)
+            """Resolves the names that the parent sent in place of objects."""
+
+            persistent_load = staticmethod(self._persistent_load)
 
         class Pickler(pickle.Pickler):
-            persistent_id = staticmethod(child._refer)
+            """Sends large arrays as references into shared memory."""
 
+            persistent_id = staticmethod(self._persistent_id)
+
+        reply = io.BytesIO()
         result = error = None
         began = time.perf_counter()
         meter, active = spans.Meter(), time.thread_time() + spans.queued_seconds()
         try:
-            if failure is not None:
-                raise failure
-            result = meter.run(self._called, lambda: Unpickler(io.BytesIO(call)).load())
+            if load_error is not None:
+                raise load_error
+            result = meter.run(self._call, lambda: Unpickler(io.BytesIO(call)).load())
         except (Exception, SystemExit) as raised:
-            error = _portable(raised)
-        meter.busy_elsewhere = time.perf_counter() - began
-        meter.active_elsewhere = time.thread_time() + spans.queued_seconds() - active
+            error = _pickle_error(raised)
+        meter.process_busy = time.perf_counter() - began
+        meter.process_active = time.thread_time() + spans.queued_seconds() - active
         reply.write(b"R")
         Pickler(reply, pickle.HIGHEST_PROTOCOL).dump((result, error, self._reports, meter))
         self._leases, self._reports = [], {}
         self._parent.send_bytes(reply.getbuffer())
 
 
-def _portable(error: BaseException) -> tuple[bytes, str]:
-    """Returns the error pickled, or one that says the same, and its traceback."""
+def _pickle_error(error: BaseException) -> tuple[bytes, str]:
+    """Returns the pickled error and its traceback as text.
+
+    An error that does not survive pickling becomes a `RuntimeError` with the same message.
+    """
     text = "".join(traceback.format_tb(error.__traceback__))
-    for reduced in (error, _Rebuilt(error)):
+    for candidate in (error, _PickledWithoutInit(error)):
         try:
-            data: bytes = cloudpickle.dumps(reduced)
+            data: bytes = cloudpickle.dumps(candidate)
             if str(pickle.loads(data)) == str(error):
                 return data, text
         except Exception:
             continue
-    plain = RuntimeError(f"{type(error).__name__}: {error}")
-    plain.__notes__ = getattr(error, "__notes__", [])
-    return pickle.dumps(plain), text
+    fallback = RuntimeError(f"{type(error).__name__}: {error}")
+    fallback.__notes__ = getattr(error, "__notes__", [])
+    return pickle.dumps(fallback), text
 
 
-class _Rebuilt:
+class _PickledWithoutInit:
     """Pickles an exception whose `__init__` does not take its own `args`."""
 
     def __init__(self, error: BaseException) -> None:
@@ -148,7 +160,10 @@ class _Rebuilt:
 
 
 def _end_with_parent(lifeline: int) -> None:
-    """On Linux the kernel does it, so that a function which keeps the GIL cannot put it off."""
+    """Kills this process group when the parent's end of the `lifeline` pipe closes.
+
+    On Linux the kernel sends the signal, so a function that holds the GIL cannot delay it.
+    """
     if sys.platform == "linux":
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
@@ -157,24 +172,24 @@ def _end_with_parent(lifeline: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def main(socket: int, lifeline: int, plan: int, memory: int, room: int) -> None:
+def main(socket: int, lifeline: int, plan: int, memory: int, cache_bytes: int) -> None:
     for descriptor in (socket, lifeline, plan, memory):
         os.set_inheritable(descriptor, False)
     threading.Thread(target=_end_with_parent, args=(lifeline,), daemon=True).start()
     arena.warm_malloc()
-    parent, failure = Connection(socket), None
-    child = _Child(parent, memory, room)
+    parent, load_error = Connection(socket), None
+    child = _Child(parent, memory, cache_bytes)
     try:
-        parent.recv_bytes()  # the plan has been written
+        parent.recv_bytes()  # an empty message says that the plan file is complete
         try:
             child.stages = shipping.read(plan)
         except Exception as error:
-            failure = WorkerError(
+            load_error = WorkerError(
                 f"A worker process could not load the plan ({error!r}). Its functions' modules "
                 "must be importable from sys.path."
             )
         while True:
-            child.answer(parent.recv_bytes(), failure)
+            child.answer(parent.recv_bytes(), load_error)
             sys.stdout.flush()
     except (EOFError, ConnectionError):
         os._exit(0)

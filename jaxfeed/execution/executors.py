@@ -1,28 +1,26 @@
-"""What computes a plan. An executor holds nothing itself, so many iterators may share one."""
-
-from __future__ import annotations
+"""The executors: settings that say where a plan is computed. They hold no resources."""
 
 import dataclasses
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from jaxfeed import arguments
 
-_MEMORY = 1 << 30
+_DEFAULT_MEMORY = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True)
 class Threads:
-    """Computes batches on threads.
+    """An executor that computes batches on threads. Many iterators may share one.
 
     Attributes:
-        n: The number of threads; with 0, the caller's own thread computes. By default it is
-            tuned as the pipeline runs.
-        memory: The most bytes to compute ahead and to keep of row groups and downloads. The next
-            batch is computed whatever its size.
+        n: The number of threads. With 0, the caller's own thread computes. By default, the number
+            is tuned while the pipeline runs.
+        memory: The budget, in bytes, for batches computed ahead and for cached row groups and
+            downloads. The next batch is computed even if it exceeds the budget.
     """
 
     n: int | None = None
-    memory: int = dataclasses.field(default=_MEMORY, kw_only=True)
+    memory: int = dataclasses.field(default=_DEFAULT_MEMORY, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.n is not None:
@@ -32,15 +30,15 @@ class Threads:
 
 @dataclasses.dataclass(frozen=True)
 class Processes:
-    """Computes batches in worker processes, for functions that hold the GIL.
+    """An executor that computes batches in worker processes, for functions that hold the GIL.
 
     Attributes:
-        n: The number of processes; by default, the usable cores.
-        memory: As for `Threads`, over all the processes.
+        n: The number of processes. The default is the number of usable cores.
+        memory: The same budget as in `Threads`, for all the processes together.
     """
 
     n: int | None = None
-    memory: int = dataclasses.field(default=_MEMORY, kw_only=True)
+    memory: int = dataclasses.field(default=_DEFAULT_MEMORY, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.n is not None:
@@ -51,7 +49,7 @@ class Processes:
 Executor: TypeAlias = Threads | Processes
 
 
-def checked(executor: Any) -> Executor:
+def checked(executor: object) -> Executor:
     if executor is None:
         return Threads()
     if not isinstance(executor, Threads | Processes):

@@ -1,6 +1,4 @@
-"""Starts and ends the library's threads, also for owners that were never closed."""
-
-from __future__ import annotations
+"""Starts and stops the library's threads, even if their owner is never closed."""
 
 import atexit
 import logging
@@ -12,23 +10,23 @@ from collections.abc import Callable, Iterable
 
 # Python cannot stop a thread that is inside a user's function. One that takes longer than this is
 # left to end when the function returns, so that closing and Ctrl-C never hang.
-PATIENCE_SECONDS = 1.0
-_IMPATIENT_SECONDS = 0.1  # just after such a wait, so that closing many iterators does not add up
+_JOIN_SECONDS = 1.0
+_SHORT_JOIN_SECONDS = 0.1  # used right after a timeout, so that many closes do not add up
 _gave_up_at = -math.inf
 
 
 class Thread(threading.Thread):
-    """A daemon, so that a stuck function cannot keep the process alive."""
+    """A daemon thread, so that a stuck function cannot keep the process alive."""
 
     def __init__(self, role: str, target: Callable[[], None]) -> None:
         super().__init__(name=f"jaxfeed-{role}", target=target, daemon=True)
 
 
 def deadline() -> float:
+    """Returns the monotonic time until which `join` should wait."""
     now = time.monotonic()
-    return now + (
-        _IMPATIENT_SECONDS if now - _gave_up_at < _IMPATIENT_SECONDS else PATIENCE_SECONDS
-    )
+    just_gave_up = now - _gave_up_at < _SHORT_JOIN_SECONDS
+    return now + (_SHORT_JOIN_SECONDS if just_gave_up else _JOIN_SECONDS)
 
 
 def join(threads: Iterable[Thread], until: float) -> None:
@@ -42,7 +40,7 @@ def join(threads: Iterable[Thread], until: float) -> None:
 
 
 class Guard:
-    """Calls `close` once: when asked, when `owner` is collected, or at exit."""
+    """Calls `close` exactly once: explicitly, when `owner` is garbage-collected, or at exit."""
 
     def __init__(self, owner: object, close: Callable[[], None]) -> None:
         self._close = close

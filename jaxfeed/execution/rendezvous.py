@@ -1,6 +1,4 @@
-"""Keyed channels between threads."""
-
-from __future__ import annotations
+"""`Rendezvous`, which passes values between threads by key."""
 
 import collections
 import contextlib
@@ -19,34 +17,34 @@ _Receivers: TypeAlias = dict[Hashable, collections.OrderedDict[Future[Any], None
 
 
 class Pending(NamedTuple):
-    """What waits under one key. One of the two is always 0."""
+    """The numbers of values and of receivers that wait under one key. One of them is always 0."""
 
     values: int
     receivers: int
 
 
 class Rendezvous:
-    """A table of first-in, first-out channels. Each value goes to exactly one receiver.
+    """A thread-safe table of first-in, first-out channels, one for each key.
 
-    Values pass by reference, and sending never blocks. Leaving a `with` block fails the receivers
-    that remain and waits for running callbacks.
+    Each value goes to exactly one receiver. Values are passed by reference, and sending never
+    blocks. Leaving a `with` block fails the remaining receivers and waits for running callbacks.
 
     Args:
-        capacity: The most values that may wait, over all keys. A send past it raises, so that a
-            mistyped key cannot leak without bound.
+        capacity: The most values that may wait, over all keys. A send beyond it raises, so that a
+            mistyped key cannot leak memory without bound. By default there is no limit.
     """
 
     def __init__(self, *, capacity: int | None = None) -> None:
         self._capacity = None if capacity is None else arguments.integer("capacity", capacity, 1)
-        # Entering the lock itself is one step, which Ctrl-C cannot split as it can a Condition's.
+        # Use `with self._lock`: Ctrl-C can interrupt a Condition's `__enter__` halfway.
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._values: dict[Hashable, collections.deque[Any]] = {}
         self._receivers: _Receivers = {}
-        self._held = 0
+        self._stored = 0
         self._closed = False
         self._error: BaseException | None = None
-        self._completing: list[int] = []  # the threads that are running callbacks
+        self._callback_threads: list[int] = []
         weakref.finalize(self, _cancel_all, self._receivers).atexit = False
 
     def send(self, key: Hashable, value: Any) -> None:
@@ -56,12 +54,12 @@ class Rendezvous:
             ClosedError: After `close`. After `abort`, that call's error is raised.
             Error: If `capacity` values are waiting already.
         """
-        self._deliver(key, value, returned=False)
+        self._deliver(key, value, requeue=False)
 
     def recv(self, key: Hashable, timeout: float | None = None) -> Any:
-        """Returns the key's oldest value, waiting for one if need be.
+        """Removes and returns the key's oldest value, waiting for one if necessary.
 
-        A call that raises has taken nothing.
+        A call that raises has removed nothing.
 
         Raises:
             TimeoutError: If no value came within `timeout` seconds.
@@ -79,15 +77,15 @@ class Rendezvous:
                 ) from None
         except BaseException:  # Ctrl-C
             if not future.cancel() and future.exception() is None:
-                self._deliver(key, future.result(), returned=True)
+                self._deliver(key, future.result(), requeue=True)
             raise
         return future.result()
 
     def recv_async(self, key: Hashable) -> Future[Any]:
         """Returns a future for the key's next value. Cancelling it withdraws this receiver.
 
-        Its callbacks run once, with no lock held, on the thread that sent, cancelled, closed or
-        aborted, and may call back in.
+        The future's callbacks run once, on the thread that sent, cancelled, closed or aborted. No
+        lock is held while they run, so they may use the rendezvous.
         """
         future: Future[Any] = Future()
         with self._lock:
@@ -95,7 +93,7 @@ class Rendezvous:
                 future.set_exception(self._error)
             elif values := self._values.get(key):
                 future.set_result(values.popleft())
-                self._held -= 1
+                self._stored -= 1
                 if not values:
                     del self._values[key]
             elif self._closed:
@@ -106,11 +104,15 @@ class Rendezvous:
         return future
 
     def close(self) -> None:
-        """Refuses further sends. Waiting values stay; then receivers get `ExhaustedError`."""
+        """Refuses further sends.
+
+        Values that were already sent can still be received. Once a key has none left, its receivers
+        get `ExhaustedError`.
+        """
         with self._lock:
             self._closed = True
             receivers = self._claim_all()
-        with self._callbacks():
+        with self._running_callbacks():
             for key, receiver in receivers:
                 receiver.set_exception(_exhausted(key))
 
@@ -126,28 +128,30 @@ class Rendezvous:
             if self._error is None:
                 self._error = error
             values, self._values = self._values, {}  # their destructors run outside the lock
-            dropped, self._held = self._held, 0
+            dropped, self._stored = self._stored, 0
             receivers = self._claim_all()
         values.clear()
-        with self._callbacks():
+        with self._running_callbacks():
             for _, receiver in receivers:
                 receiver.set_exception(self._error)
         return dropped
 
     def pending(self) -> dict[Hashable, Pending]:
-        """Returns the keys under which values or receivers are waiting, and how many."""
+        """Returns a named tuple of counts, `(values, receivers)`, for each key that is in use."""
         with self._lock:
-            found = {key: Pending(0, len(waiting)) for key, waiting in self._receivers.items()}
-            return found | {key: Pending(len(held), 0) for key, held in self._values.items()}
+            counts = {key: Pending(0, len(waiting)) for key, waiting in self._receivers.items()}
+            return counts | {key: Pending(len(queued), 0) for key, queued in self._values.items()}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.abort(ClosedError("The rendezvous was shut down at the end of its with block."))
-        me = threading.get_ident()
+        caller = threading.get_ident()
         with self._lock:
-            self._changed.wait_for(lambda: all(thread == me for thread in self._completing))
+            self._changed.wait_for(
+                lambda: all(thread == caller for thread in self._callback_threads)
+            )
 
     def _claim_receiver(self, key: Hashable) -> Future[Any] | None:
         """Removes the key's oldest live receiver, which from then on cannot be cancelled."""
@@ -160,50 +164,47 @@ class Rendezvous:
         return None
 
     def _claim_all(self) -> list[tuple[Hashable, Future[Any]]]:
+        """Claims every receiver. The caller must then complete them in `_running_callbacks`."""
         claimed = []
         for key in list(self._receivers):
             while (receiver := self._claim_receiver(key)) is not None:
                 claimed.append((key, receiver))
-        self._completing.append(threading.get_ident())
+        self._callback_threads.append(threading.get_ident())
         return claimed
 
     @contextlib.contextmanager
-    def _callbacks(self) -> Iterator[None]:
-        """Wraps the completing of futures by a thread that has listed itself in `_completing`."""
+    def _running_callbacks(self) -> Iterator[None]:
+        """On exit, removes this thread from `_callback_threads`, to which the caller added it."""
         try:
             yield
         finally:
             with self._lock:
-                self._completing.remove(threading.get_ident())
+                self._callback_threads.remove(threading.get_ident())
                 self._changed.notify_all()
 
-    def _deliver(self, key: Hashable, value: Any, *, returned: bool) -> None:
-        """Places a new value, or one that an interrupted receiver has `returned` to the front."""
+    def _deliver(self, key: Hashable, value: Any, *, requeue: bool) -> None:
+        """Hands over or stores a value. `requeue` puts back one that an interrupted `recv` took."""
         with self._lock:
-            if not returned:
-                self._check_send(key)
-            elif self._error is not None:
-                return
+            if self._error is not None:
+                if requeue:
+                    return
+                raise self._error
+            if self._closed and not requeue:
+                raise ClosedError(f"Cannot send to {key!r}: the rendezvous is closed.")
             receiver = self._claim_receiver(key)
             if receiver is None:
-                if not returned and self._capacity is not None and self._held >= self._capacity:
+                if not requeue and self._capacity is not None and self._stored >= self._capacity:
                     raise Error(
-                        f"Cannot send to {key!r}: {self._held} values are waiting, which is the "
+                        f"Cannot send to {key!r}: {self._stored} values are waiting, which is the "
                         "capacity. Look in pending() for a key that nobody receives."
                     )
                 values = self._values.setdefault(key, collections.deque())
-                values.insert(0 if returned else len(values), value)
-                self._held += 1
+                values.insert(0 if requeue else len(values), value)
+                self._stored += 1
                 return
-            self._completing.append(threading.get_ident())
-        with self._callbacks():
+            self._callback_threads.append(threading.get_ident())
+        with self._running_callbacks():
             receiver.set_result(value)
-
-    def _check_send(self, key: Hashable) -> None:
-        if self._error is not None:
-            raise self._error
-        if self._closed:
-            raise ClosedError(f"Cannot send to {key!r}: the rendezvous is closed.")
 
 
 def _exhausted(key: Hashable) -> ExhaustedError:

@@ -1,6 +1,4 @@
-"""Memory that worker processes can map. It has no name, so nothing outlives its users."""
-
-from __future__ import annotations
+"""Memory shared with worker processes. Its file has no name, so it is freed when they all exit."""
 
 import mmap
 import os
@@ -16,14 +14,18 @@ _MAP_FIXED = 0x10
 
 
 def anonymous_file() -> IO[bytes]:
-    """On Linux, its size is not limited by that of `/dev/shm`."""
+    """Opens a nameless file. On Linux, the size of `/dev/shm` does not limit it."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("jaxfeed"), "r+b", buffering=0)
     return tempfile.TemporaryFile(buffering=0)
 
 
 def view(descriptor: int, offset: int, size: int, kind: type[Block] = Block) -> Block:
-    """Maps part of a file over anonymous pages, since `mmap` would hold a descriptor for each."""
+    """Maps part of a file.
+
+    `mmap.mmap` would keep a descriptor open for each mapping, so this creates an anonymous block
+    and maps the file over it.
+    """
     block = kind(-1, size)
     protection = mmap.PROT_READ | mmap.PROT_WRITE
     mapping.map_at(
@@ -33,19 +35,20 @@ def view(descriptor: int, offset: int, size: int, kind: type[Block] = Block) -> 
     return block
 
 
-class _Owned(Block):
-    """Gives its pages back when it dies, since the file lives as long as any of its blocks."""
+class _OwnedBlock(Block):
+    """A block that frees its pages when it is collected. Otherwise the file would keep them."""
 
-    owner = 0
-    _getpid, _remove = staticmethod(os.getpid), getattr(mmap, "MADV_REMOVE", None)  # outlive exit
+    owner_pid = 0
+    # They are stored on the class because module globals may be gone at interpreter exit.
+    _getpid, _remove = staticmethod(os.getpid), getattr(mmap, "MADV_REMOVE", None)
 
     def __del__(self) -> None:
-        if self._remove is not None and self.owner == self._getpid():  # not in a fork of ours
+        if self._remove is not None and self.owner_pid == self._getpid():  # not in a forked child
             self.madvise(self._remove)
 
 
 class SharedMemory:
-    """One file, which grows by a block at a time."""
+    """Allocates blocks from one shared file, which grows by a block at a time."""
 
     def __init__(self) -> None:
         self._file = anonymous_file()
@@ -59,7 +62,7 @@ class SharedMemory:
             offset = self._size
             self._size += -(-size // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
             self._file.truncate(self._size)
-        block = view(self.descriptor, offset, size, _Owned)
-        assert isinstance(block, _Owned)
-        block.owner = os.getpid()
+        block = view(self.descriptor, offset, size, _OwnedBlock)
+        assert isinstance(block, _OwnedBlock)
+        block.owner_pid = os.getpid()
         return block

@@ -1,6 +1,4 @@
-"""The threads that run jobs, or that wait for those who do."""
-
-from __future__ import annotations
+"""The thread pool that runs jobs. Under `Processes`, each thread waits for a worker process."""
 
 import queue
 import threading
@@ -14,34 +12,38 @@ from jaxfeed.execution.rendezvous import Rendezvous
 from jaxfeed.execution.tuning import Periods, Tuner
 from jaxfeed.metering.totals import Totals
 
-_MOST_WAITING_THREADS = 256
-_TURN_SECONDS, _LONGEST_TURN = 0.02, 64  # in jobs
+_MAX_REMOTE_CALLS = 256
+_TURN_SECONDS, _MAX_TURN_JOBS = 0.02, 64
 
 
 class Pool:
     """The threads of one run. Jobs start in the order submitted, and are collected by key.
 
-    One thread submits and collects; any thread may close.
+    One thread, the consumer, submits and collects. Any thread may stop the pool.
+
+    If the tuner chooses 0 threads, jobs run only while the consumer waits. The consumer runs them
+    itself if it `may_inline`. Otherwise it takes turns with one worker thread.
 
     Args:
-        threads: How many to use, or `None` to tune that.
-        may_inline: Tuning may give jobs to the consumer's thread, since they run no user's code.
+        threads: The number of threads, or `None` to tune it.
+        memory: The budget, in bytes, for the results of jobs that have not been collected.
+        may_inline: Whether jobs may run on the consumer's thread, because they run no user code.
     """
 
     def __init__(self, threads: int | None, memory: int, totals: Totals, may_inline: bool) -> None:
-        self._tuner, self._tunes = Tuner(threads, cores.usable), threads is None
+        self._tuner, self._is_tuned = Tuner(threads, cores.usable), threads is None
         self.periods = Periods(self._tuner, totals)
         self._memory, self._totals, self._may_inline = memory, totals, may_inline
-        self._remote: dict[Hashable, int] = {}
-        self._reserved: dict[Hashable, int] = {}
+        self._remote_calls: dict[Hashable, int] = {}
+        self._reserved_bytes: dict[Hashable, int] = {}
         self._inline: dict[Hashable, Callable[[], Any]] = {}
-        self._held: dict[Hashable, Callable[[], Any]] = {}  # until the consumer gives way
-        self._turn = 1  # how many to hold
+        self._unstarted: dict[Hashable, Callable[[], Any]] = {}
+        self._turn_jobs = 1  # how many jobs the worker thread runs in one turn
         self._jobs: queue.SimpleQueue[tuple[Hashable, Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._results = Rendezvous()
         self._threads: list[lifetime.Thread] = []
-        self._working = 0  # the threads that have not been told to end
+        self._live_threads = 0  # the threads that have not been told to end
         self._lock = threading.Lock()
         self._closed = False
 
@@ -50,102 +52,108 @@ class Pool:
         return self._tuner.threads
 
     def allow_calls(self, source: Hashable, count: int) -> None:
-        """Makes room for as many calls as a remote source can have in flight. Any thread may."""
-        if self._tunes:
-            self._remote[source] = count
-            calls = min(sum(list(self._remote.values())), _MOST_WAITING_THREADS)
+        """Adds threads for the `count` calls that a remote source can have in flight.
+
+        Any thread may call this.
+        """
+        if self._is_tuned:
+            self._remote_calls[source] = count
+            calls = min(sum(list(self._remote_calls.values())), _MAX_REMOTE_CALLS)
             self._tuner.fix(max(self.size, calls))
 
     @property
     def is_remote(self) -> bool:
-        return bool(self._remote)
+        return bool(self._remote_calls)
 
     def spare_bytes(self) -> int:
-        """Returns what the jobs leave of the budget. Any thread may ask."""
-        return self._memory - sum(list(self._reserved.values()))
+        """Returns the part of the memory budget that no job has reserved. Any thread may ask."""
+        return self._memory - sum(list(self._reserved_bytes.values()))
 
     def has_room(self, nbytes: int, first: bool) -> bool:
-        """Whether a job may be submitted ahead of need. A lane's `first` needs only the memory."""
+        """Returns whether a job may be submitted before its result is needed.
+
+        The `first` job of a prefetcher is exempt from the limit on the number of jobs.
+        """
         # Spare jobs keep every thread busy while the consumer works through a result. Remote
         # answers come out of order, so more are needed.
-        most = self.size + (self.size if self._remote else self._tuner.spare)
+        max_jobs = self.size + (self.size if self._remote_calls else self._tuner.spare)
         if self.size == 0:
-            first, most = False, self._turn * (self._tunes and not self._may_inline)
-        return (first or len(self._reserved) < most) and (
-            sum(self._reserved.values()) + nbytes <= self._memory
+            first, max_jobs = False, self._turn_jobs * (self._is_tuned and not self._may_inline)
+        return (first or len(self._reserved_bytes) < max_jobs) and (
+            sum(self._reserved_bytes.values()) + nbytes <= self._memory
         )
 
     def submit(self, key: Hashable, job: Callable[[], Any], nbytes: int, inline: bool) -> None:
         """Starts a job or, if it is `inline`, keeps it for `collect` to run."""
-        self._reserved[key] = nbytes
-        self._totals.threads = max(self.size, int(self._tunes))
-        if inline or (self.size == 0 and not self._tunes):
+        self._reserved_bytes[key] = nbytes
+        self._totals.threads = max(self.size, int(self._is_tuned))
+        if inline or (self.size == 0 and not self._is_tuned):
             self._inline[key] = job
             return
-        self._held[key] = job
+        self._unstarted[key] = job
         if self.size:
-            self._start_held()
+            self._start_jobs()
 
     def collect(self, key: Hashable) -> Any:
         """Returns a job's result. If interrupted, it can be called again."""
         if key in self._inline:
             result = self._inline[key]()
-            del self._inline[key], self._reserved[key]
+            del self._inline[key], self._reserved_bytes[key]
             return result
         began = time.perf_counter()
-        if (job := self._held.get(key)) and self._may_inline:
+        if (job := self._unstarted.get(key)) and self._may_inline:
             result = job()
-            self._held.pop(key, None)
+            self._unstarted.pop(key, None)
         else:
             if job:
                 self._take_turn()
             result, error = self._results.recv(key)
             if error is not None:
                 raise error
-        del self._reserved[key]
-        self.periods.collected(time.perf_counter() - began, len(self._reserved))
+        del self._reserved_bytes[key]
+        self.periods.collected(time.perf_counter() - began, len(self._reserved_bytes))
         return result
 
     def _take_turn(self) -> None:
-        """Waits while one thread runs all the held jobs, so that nobody contends for the GIL.
+        """Waits while one thread runs all the unstarted jobs, so that nobody contends for the GIL.
 
-        Running them here would be quicker still, but a user's function could then see the caller's
-        thread-local settings, such as JAX's 64-bit mode, at some steps and not at others.
+        Running them on this thread would be faster still. But a user's function could then see the
+        caller's thread-local settings, such as JAX's 64-bit mode, at some steps and not at others.
         """
-        began, count, last = time.perf_counter(), len(self._held), object()
-        self._held[last] = lambda: None
-        self._start_held()
-        self._results.recv(last)
-        pace = (time.perf_counter() - began) / count
-        self._turn = min(max(int(_TURN_SECONDS / pace), 1), _LONGEST_TURN)
+        began, count, sentinel = time.perf_counter(), len(self._unstarted), object()
+        self._unstarted[sentinel] = lambda: None
+        self._start_jobs()
+        self._results.recv(sentinel)
+        job_seconds = (time.perf_counter() - began) / count
+        self._turn_jobs = min(max(int(_TURN_SECONDS / job_seconds), 1), _MAX_TURN_JOBS)
 
-    def _start_held(self) -> None:
+    def _start_jobs(self) -> None:
         size = max(self.size, 1)
         with self._lock:
             if self._closed:
                 raise _closed()
-            while self._working > size:
-                self._working -= 1
+            while self._live_threads > size:
+                self._live_threads -= 1
                 self._jobs.put(None)
-            for key in list(self._held):
-                self._jobs.put((key, self._held.pop(key)))
-            while self._working < min(size, len(self._reserved)):
+            for key in list(self._unstarted):
+                self._jobs.put((key, self._unstarted.pop(key)))
+            while self._live_threads < min(size, len(self._reserved_bytes)):
                 self._threads = [thread for thread in self._threads if thread.is_alive()]
                 self._threads.append(lifetime.Thread("worker", self._work))
                 self._threads[-1].start()
-                self._working += 1
+                self._live_threads += 1
 
     def forget(self, key: Hashable) -> None:
-        """Gives up a job that will not be collected."""
-        del self._reserved[key]
-        if self._inline.pop(key, None) is None and self._held.pop(key, None) is None:
+        """Discards a job that will not be collected."""
+        del self._reserved_bytes[key]
+        if self._inline.pop(key, None) is None and self._unstarted.pop(key, None) is None:
             self._results.recv_async(key)
 
     def stop(self) -> None:
         """Wakes the collector and tells the threads to end."""
         with self._lock:
             self._closed = True
-            self._held.clear()  # their owners hold this pool
+            self._unstarted.clear()  # breaks a cycle: the jobs' owners refer to this pool
             for _ in self._threads:
                 self._jobs.put(None)
         self._results.abort(_closed())
@@ -170,7 +178,7 @@ class Pool:
         except ClosedError as closed:
             closed.__traceback__ = None
         finally:
-            del outcome  # a traceback leads back here, and a cycle would keep files mapped
+            del outcome  # a traceback refers to this frame, and the cycle would keep files mapped
 
 
 def _closed() -> ClosedError:

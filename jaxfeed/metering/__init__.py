@@ -1,1 +1,1 @@
-"""Where the time goes: spans of work, their totals, and the advice that follows from those."""
+"""Measures where a pipeline spends its time, and gives advice on the bottleneck."""

@@ -1,34 +1,32 @@
-"""Names the stage that holds a pipeline back, and what to try."""
-
-from __future__ import annotations
+"""Finds the stage that limits a pipeline's speed, and suggests a remedy."""
 
 import logging
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxfeed.metering.totals import StageTotal, Totals
+from jaxfeed.metering.totals import JobTimes, StageTotal, Totals
 
-# The labels that are not a plan's stages.
-WORKER, STAGING, TRANSFER, ON_DEVICE, ITERABLE = (
-    "worker ",
-    "staging",
-    "transfer",
-    "on_device",
-    "iterable",
-)
+# Labels of work that is not a node of the plan.
+WORKER = "worker "  # a prefix, which a remote worker's name follows
+STAGING = "staging"
+TRANSFER = "transfer"
+ON_DEVICE = "on_device"
+ITERABLE = "iterable"
 
-_FEWEST_SECONDS = 0.005  # of jobs, to judge by
-_WAITING = 0.5  # active threads, below which jobs mostly wait
-# Threads take turns if they use about one core, and not merely because the machine is busy.
-_ONE_CORE, _AWAKE = 1.3, 0.88
-_SLOW_WORKER = 2  # times the median's seconds a row
+_MIN_BUSY_SECONDS = 0.005  # less job time than this is too little to judge by
+_MIN_ACTIVE_THREADS = 0.5  # with fewer threads active on average, jobs mostly wait for I/O
+# Jobs are bound by the GIL if together they use under this many cores, and are active for under
+# this fraction of their time. The second test rules out a machine that is merely overloaded.
+_GIL_BOUND_CORES, _GIL_BOUND_ACTIVITY = 1.3, 0.88
+_SLOW_WORKER = 2  # a remote worker is slow if a row takes this many times the median
 
-_SPELL_SECONDS, _SPELL_STEPS, _STARVED_SHARE = 10.0, 8, 0.25
-_LEAST_STEP_SECONDS = 1e-4  # a loop that does less with a batch is only draining the pipeline
+# The warning needs an interval of this many seconds and steps, with this fraction spent waiting.
+_INTERVAL_SECONDS, _INTERVAL_STEPS, _STARVED_FRACTION = 10.0, 8, 0.25
+_MIN_STEP_SECONDS = 1e-4  # a loop that spends less on a batch is only draining the pipeline
 
 _OFFLOAD = "do the work once with cache(path), or move it to other machines with `jaxfeed worker`"
-_SERIAL = {
+_SERIAL_ADVICE = {
     "from_generator": "runs on one thread. Make it a Dataset with from_source or a reader, move "
     "its heavy work into a map under jf.Processes(), or cache(path) it.",
     "the queue": "waits for its producers. Add producers, or enqueue_many rows at a time.",
@@ -41,6 +39,8 @@ _SERIAL = {
 
 
 class Advice(NamedTuple):
+    """The label of the slowest stage, and the rest of a sentence that says what to do about it."""
+
     stage: str
     text: str
 
@@ -48,59 +48,60 @@ class Advice(NamedTuple):
         return f"`{self.stage}` {self.text}"
 
 
-def advise(totals: Totals, in_processes: bool, given: int | None, cores: int) -> Advice | None:
-    """Returns the bottleneck, unless nothing has been measured. `given` is the executor's `n`."""
+def advise(totals: Totals, in_processes: bool, executor_n: int | None, cores: int) -> Advice | None:
+    """Returns advice on the bottleneck, or `None` if nothing has been measured."""
     if not (stages := totals.stages()):
         return None
     pooled = {label: stage for label, stage in stages.items() if stage.is_pooled}
     serial = max(stages.keys() - pooled.keys(), key=lambda n: stages[n].elapsed, default=None)
     if serial and stages[serial].elapsed >= 1.1 * sum(stage.elapsed for stage in pooled.values()):
-        return Advice(serial, _SERIAL.get(serial, "runs on one thread. Move it into the plan."))
-
-    def most(figure: Callable[[StageTotal], float]) -> str:
-        return max(pooled, key=lambda label: figure(pooled[label]))
+        return Advice(
+            serial, _SERIAL_ADVICE.get(serial, "runs on one thread. Move it into the plan.")
+        )
 
     workers = {label: stage for label, stage in pooled.items() if label.startswith(WORKER)}
     if 2 * sum(w.seconds for w in workers.values()) > sum(s.seconds for s in pooled.values()):
-        return _for_workers(workers)
-    # Threads that take turns at the GIL wait in every stage, so then only CPU time tells.
-    waiter, spender = most(lambda s: s.seconds - s.cpu_seconds), most(lambda s: s.cpu_seconds)
-    seen = {n: sums for n, sums in dict(totals.by_company).items() if sums[0] > _FEWEST_SECONDS}
-    active = {n: n * sums[1] / sums[0] for n, sums in seen.items()}
-    if active and active[min(active)] < _WAITING * (min(active) if in_processes else 1):
+        return _advise_on_workers(workers)
+    most_waiting = max(pooled, key=lambda label: pooled[label].seconds - pooled[label].cpu_seconds)
+    # Threads that contend for the GIL wait in every stage, so only CPU time shows the culprit.
+    most_cpu = max(pooled, key=lambda label: pooled[label].cpu_seconds)
+    levels = {n: t for n, t in dict(totals.by_concurrency).items() if t.busy > _MIN_BUSY_SECONDS}
+    active_threads = {n: n * times.active / times.busy for n, times in levels.items()}
+    lowest = min(levels, default=0)
+    if levels and active_threads[lowest] < _MIN_ACTIVE_THREADS * (lowest if in_processes else 1):
         return Advice(
-            waiter,
+            most_waiting,
             "waits on storage or the network. Copy the data to a local disk or cache(path) it, "
             "fetch runs of rows with shuffle(block=), or overlap more waits with "
             f"jf.Threads({2 * max(totals.threads, cores)}).",
         )
-    company = max(seen.keys() - {1}, key=lambda n: seen[n][0], default=1)
-    if company == 1 and cores > 1:
+    concurrency = max(levels.keys() - {1}, key=lambda n: levels[n].busy, default=1)
+    if concurrency == 1 and cores > 1:
         return Advice(
-            spender,
+            most_cpu,
             "computes on one core. Leave the executor on its default, or use jf.Processes() if it "
             "holds the GIL or follows a generator.",
         )
-    busy, awake, cpu = seen.get(company, (0, 0, 0))
-    if cores > 1 and not in_processes and cpu < _ONE_CORE * busy and awake < _AWAKE * busy:
-        if "(" in spender or spender in ("from_source", "read_jsonl", "read_csv", "read_text"):
-            return Advice(spender, "holds the GIL: use jf.Processes() as the executor.")
-        return Advice(spender, "spends its time in Python, on small items. Use larger batches.")
-    more = (
-        "Add cores"
-        if given is None or given >= cores
-        else f"Let the executor use all {cores} cores"
+    busy, active, cpu = levels.get(concurrency, JobTimes())
+    is_gil_bound = cpu < _GIL_BOUND_CORES * busy and active < _GIL_BOUND_ACTIVITY * busy
+    if cores > 1 and not in_processes and is_gil_bound:
+        if "(" in most_cpu or most_cpu in ("from_source", "read_jsonl", "read_csv", "read_text"):
+            return Advice(most_cpu, "holds the GIL: use jf.Processes() as the executor.")
+        return Advice(most_cpu, "spends its time in Python, on small items. Use larger batches.")
+    uses_all = executor_n is None or executor_n >= cores
+    remedy = "Add cores" if uses_all else f"Let the executor use all {cores} cores"
+    return Advice(most_cpu, f"keeps the cores busy. {remedy}, {_OFFLOAD}.")
+
+
+def _advise_on_workers(workers: dict[str, StageTotal]) -> Advice:
+    row_seconds = sorted(
+        (stage.seconds / max(stage.rows, 1), name) for name, stage in workers.items()
     )
-    return Advice(spender, f"keeps the cores busy. {more}, {_OFFLOAD}.")
-
-
-def _for_workers(workers: dict[str, StageTotal]) -> Advice:
-    paces = sorted((stage.seconds / max(stage.rows, 1), name) for name, stage in workers.items())
-    (slowest, name), usual = paces[-1], paces[(len(paces) - 1) // 2][0]
-    if slowest > _SLOW_WORKER * usual:
+    (slowest, name), median = row_seconds[-1], row_seconds[(len(row_seconds) - 1) // 2][0]
+    if slowest > _SLOW_WORKER * median:
         return Advice(
             name,
-            f"takes {slowest / usual:.0f} times as long as the other remote workers. Look at its "
+            f"takes {slowest / median:.0f} times as long as the other remote workers. Look at its "
             "machine, or replace it.",
         )
     return Advice(
@@ -110,24 +111,25 @@ def _for_workers(workers: dict[str, StageTotal]) -> Advice:
 
 
 class Watch:
-    """Logs one warning if a loop spends much of a long spell waiting for its input."""
+    """Logs one warning if a training loop spends much of its time waiting for input."""
 
     def __init__(self) -> None:
-        self._spell: tuple[float, float, int] | None = None  # its start, and the figures then
-        self.due = 0.0  # when to `look` next
+        # The start time of the current interval, and `waited` and `steps` at that time.
+        self._interval: tuple[float, float, int] | None = None
+        self.due = 0.0  # the time at which to call `look` again
 
     def look(self, waited: float, steps: int, advice: Callable[[], Advice | None]) -> None:
+        """Checks the interval since the last check. `waited` and `steps` are running totals."""
         now = time.perf_counter()
-        if self._spell is not None:
-            began, waited_before, steps_before = self._spell
-            if steps - steps_before < _SPELL_STEPS:
+        if self._interval is not None:
+            began, waited_before, steps_before = self._interval
+            if steps - steps_before < _INTERVAL_STEPS:
                 return
-            lost = waited - waited_before
-            works = now - began - lost >= _LEAST_STEP_SECONDS * (steps - steps_before)
-            if works and lost >= _STARVED_SHARE * (now - began) and (found := advice()):
+            elapsed, lost = now - began, waited - waited_before
+            does_work = elapsed - lost >= _MIN_STEP_SECONDS * (steps - steps_before)
+            if does_work and lost >= _STARVED_FRACTION * elapsed and (remedy := advice()):
                 message = "The loop spent %.0f%% of the last %.0f s waiting for input. %s"
-                share = 100 * lost / (now - began)
-                logging.getLogger("jaxfeed").warning(message, share, now - began, found)
+                logging.getLogger("jaxfeed").warning(message, 100 * lost / elapsed, elapsed, remedy)
                 self.due = float("inf")
                 return
-        self._spell, self.due = (now, waited, steps), now + _SPELL_SECONDS
+        self._interval, self.due = (now, waited, steps), now + _INTERVAL_SECONDS

@@ -1,6 +1,4 @@
-"""Times the stages of one job. On a thread that has no meter, every call here does nothing."""
-
-from __future__ import annotations
+"""Records a span for each stage that a job calls. Nothing is recorded unless a `Meter` runs."""
 
 import ctypes
 import dataclasses
@@ -16,19 +14,19 @@ from jaxfeed.rows.columns import Column
 
 T = TypeVar("T")
 
-_libc = ctypes.PyDLL(None)  # its calls keep the GIL, which could take milliseconds to get back
+_libc = ctypes.PyDLL(None)  # PyDLL keeps the GIL, which could take milliseconds to get back
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class Figures:
-    """What a stage did. `seconds` and `cpu_seconds` leave out the stages that it called."""
+    """The measurements of a stage. The times exclude the stages that it called."""
 
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     rows: int = 0
     nbytes: int = 0
-    slots: int = 0
-    real_slots: int = 0
+    slots: int = 0  # entries in padded or packed output
+    real_slots: int = 0  # those that hold data, not padding
     dropped: int = 0
 
 
@@ -44,17 +42,18 @@ class Span(Figures):
 
 @dataclasses.dataclass
 class Meter:
-    """The spans of one job.
+    """Collects the spans of one job.
 
     Attributes:
-        busy_elsewhere: The seconds that worker processes spent on the job.
-        active_elsewhere: The part of those for which they ran, or were ready to.
+        open: The stack of spans that have not ended.
+        process_busy: The seconds that worker processes spent on the job.
+        process_active: The part of that time in which they ran or waited for a core.
     """
 
     spans: list[Span] = dataclasses.field(default_factory=list)
     open: list[Span] = dataclasses.field(default_factory=list)
-    busy_elsewhere: float = 0.0
-    active_elsewhere: float = 0.0
+    process_busy: float = 0.0
+    process_active: float = 0.0
 
     def run(self, job: Callable[..., T], *arguments: Any) -> T:
         outer, _thread.meter = _thread.meter, self
@@ -64,36 +63,38 @@ class Meter:
             _thread.meter = outer
 
 
-class _Thread(threading.local):
+class _ThreadState(threading.local):
+    """The meter of the job that this thread is running, if it is metered."""
+
     meter: Meter | None = None
 
 
-_thread = _Thread()
+_thread = _ThreadState()
 
 
 def profiler() -> Any:
-    """Returns JAX's class of annotations while its profiler records, and otherwise `None`."""
+    """Returns JAX's `TraceAnnotation` class if its profiler is recording, or else `None`."""
     annotation = getattr(sys.modules.get("jax.profiler"), "TraceAnnotation", None)
     return annotation if annotation is not None and annotation.is_enabled() else None
 
 
 def timed(
-    label: str, output: Callable[[T], Sequence[Column]] | None, work: Callable[..., T], *given: Any
+    label: str, output: Callable[[T], Sequence[Column]] | None, work: Callable[..., T], *args: Any
 ) -> T:
-    """Returns `work(*given)` as a span of the stage `label`. `output` finds the rows it made."""
+    """Calls `work(*args)` in a span named `label`. `output` gets the columns from its result."""
     if (meter := _thread.meter) is None:
-        return work(*given)
+        return work(*args)
     span, cpu = Span(label, threading.get_native_id(), time.perf_counter()), time.thread_time()
     meter.open.append(span)
     try:
         if annotation := profiler():
             with annotation(f"jaxfeed: {label}"):
-                result = work(*given)
+                result = work(*args)
         else:
-            result = work(*given)
-        if output is not None and (found := output(result)):
-            span.rows += len(found[0])
-            span.nbytes += columns.nbytes(found)
+            result = work(*args)
+        if output is not None and (produced := output(result)):
+            span.rows += len(produced[0])
+            span.nbytes += columns.nbytes(produced)
         return result
     finally:
         span.ended, cpu = time.perf_counter(), time.thread_time() - cpu
@@ -105,13 +106,10 @@ def timed(
             meter.open[-1].cpu_seconds -= cpu
 
 
-def _innermost() -> Span | None:
-    return meter.open[-1] if (meter := _thread.meter) and meter.open else None
-
-
 def note(*, label: str | None = None, **amounts: int) -> None:
     """Adds to the figures of the stage that is running on this thread, or renames its span."""
-    if span := _innermost():
+    if (meter := _thread.meter) and meter.open:
+        span = meter.open[-1]
         span.label = label or span.label
         for name, amount in amounts.items():
             setattr(span, name, getattr(span, name) + amount)
@@ -122,17 +120,17 @@ def is_metered() -> bool:
 
 
 def absorb(other: Meter) -> None:
-    """Takes over what a worker process measured while this thread waited for it."""
+    """Adds a worker process's measurements to the meter of the thread that waited for it."""
     if meter := _thread.meter:
         meter.spans += other.spans
-        meter.busy_elsewhere += other.busy_elsewhere
-        meter.active_elsewhere += other.active_elsewhere
+        meter.process_busy += other.process_busy
+        meter.process_active += other.process_active
         if meter.open:
             meter.open[-1].seconds -= sum(span.seconds for span in other.spans)
 
 
 def queued_seconds() -> float:
-    """Returns how long this thread has waited for a core in all. Only Linux tells."""
+    """Returns the total time that this thread has waited for a core, or 0 outside Linux."""
     if (descriptor := _libc.open(b"/proc/thread-self/schedstat", os.O_RDONLY | os.O_CLOEXEC)) < 0:
         return 0.0
     text = ctypes.create_string_buffer(128)

@@ -131,7 +131,7 @@ def test_cgroup_quotas(tmp_path, listed_as, files, expected):
 def test_usable_cores_are_the_tightest_limit_shared_among_neighbours(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     monkeypatch.setattr(cores, "_quota", lambda: 12)
-    monkeypatch.setattr(cores, "_neighbours", 1)
+    monkeypatch.setattr(cores, "_processes_sharing", 1)
     assert cores.usable() == 12
     cores.share_among(4)
     assert cores.usable() == 3

@@ -103,7 +103,7 @@ def test_stages_are_spans_in_the_jax_profiler(tmp_path):
     ("stage", "step", "warnings"), [(nap, 0.001, 1), (nap, 0, 0), (same, 0.005, 0)]
 )
 def test_only_a_starved_loop_is_warned_and_only_once(stage, step, warnings, monkeypatch, caplog):
-    monkeypatch.setattr(advice, "_SPELL_SECONDS", 0.15)
+    monkeypatch.setattr(advice, "_INTERVAL_SECONDS", 0.15)
     with jf.arange(10**6).map(stage).batch(4).iterate(jf.Threads(1)) as batches:
         for _ in itertools.islice(batches, 100):
             step and threading.Event().wait(step)
