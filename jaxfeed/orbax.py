@@ -1,9 +1,7 @@
-"""Arguments that save and restore an iterator through Orbax's `CheckpointManager`.
+"""Saves and restores an iterator's position through Orbax's `CheckpointManager`.
 
-Orbax's v1 API needs none of this: it takes the iterator itself.
+Orbax's v1 API does not need this module: pass it the iterator itself.
 """
-
-from __future__ import annotations
 
 import dataclasses
 from typing import Any
@@ -18,7 +16,10 @@ __all__ = ["Restore", "Save"]
 
 
 class IteratorHandler(ocp.JsonCheckpointHandler):  # type: ignore[misc, name-defined]
-    """Checkpoints record this class's name: do not move or rename it."""
+    """The Orbax handler behind `Save` and `Restore`. It stores the position as JSON.
+
+    Checkpoints record this class's name, so it must not be moved or renamed.
+    """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(checkpoints.FILE, **options)
@@ -40,7 +41,11 @@ class IteratorHandler(ocp.JsonCheckpointHandler):  # type: ignore[misc, name-def
 @ocp.args.register_with_handler(IteratorHandler, for_save=True)
 @dataclasses.dataclass
 class Save(ocp.args.CheckpointArgs):  # type: ignore[misc, name-defined]
-    """Saves the position that an iterator has when `save` is called. One process writes it."""
+    """Checkpoint arguments that save an iterator's position. One process writes it.
+
+    Attributes:
+        item: The iterator or `Infeed`. Its position is read when the manager's `save` is called.
+    """
 
     item: Iterator
 
@@ -48,6 +53,10 @@ class Save(ocp.args.CheckpointArgs):  # type: ignore[misc, name-defined]
 @ocp.args.register_with_handler(IteratorHandler, for_restore=True)
 @dataclasses.dataclass
 class Restore(ocp.args.CheckpointArgs):  # type: ignore[misc, name-defined]
-    """Moves an iterator to the saved position."""
+    """Checkpoint arguments that move an iterator to the saved position.
+
+    Attributes:
+        item: The iterator or `Infeed`, which is changed in place.
+    """
 
     item: Iterator

@@ -1,8 +1,9 @@
-"""Decodes, crops, resizes and flips images, as functions for `map` and `random_map`.
+"""Functions that decode, crop, resize and flip images, for use in `map` and `random_map`.
 
-Each takes an encoded image, an array of pixels, or a dict row whose `field` is one of those, and
-returns the same with uint8 RGB pixels of shape `(height, width, 3)`. A `size` is one number for a
-square, or `(height, width)`. The work releases the GIL.
+Each takes an `image`: encoded bytes, a uint8 array of pixels, or a dict row that holds one of those
+under the key `field`. It returns uint8 RGB pixels of shape `(height, width, 3)` or, for a dict row,
+a copy of the row with those pixels under `field`. A `size` is `(height, width)`, or one number for
+a square. Decoding and resizing release the GIL.
 """
 
 from jaxfeed.image.transforms import center_crop, crop, decode, random_flip, random_resized_crop

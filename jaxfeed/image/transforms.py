@@ -1,6 +1,4 @@
-"""The public functions of `jf.image`."""
-
-from __future__ import annotations
+"""The public functions of `jf.image`. Each chooses a box, which `_extract` decodes and resizes."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,26 +12,39 @@ from jaxfeed.image import codecs
 from jaxfeed.image.codecs import Source
 from jaxfeed.rows.spec import Array
 
+Image: TypeAlias = bytes | bytearray | memoryview | Array | Mapping[str, Any]
 Size: TypeAlias = int | Sequence[int]
 Box: TypeAlias = tuple[int, int, int, int]  # top, left, height, width
 
-_TRIES = 10
+_CROP_ATTEMPTS = 10
 
 
-def decode(image: Any, size: Size | None = None, *, field: str = "image") -> Any:
-    """Returns the whole image, stretched to `size` if that is given."""
-    return _on(image, field, lambda source: _cut(source, (0, 0, *source[:2]), size))
+def decode(image: Image, size: Size | None = None, *, field: str = "image") -> Any:
+    """Decodes the whole image, and resizes it to `size` if that is given.
+
+    Resizing does not keep the aspect ratio.
+
+    Raises:
+        DataError: If the image is damaged, too large, or in an unsupported format.
+    """
+    return _apply_to(image, field, lambda source: _extract(source, (0, 0, *source[:2]), size))
 
 
 def crop(
-    image: Any,
+    image: Image,
     box: Sequence[int],
     size: Size | None = None,
     *,
     flip: bool = False,
     field: str = "image",
 ) -> Any:
-    """Returns the `(top, left, height, width)` box, stretched to `size` and mirrored if asked."""
+    """Crops the image to a box.
+
+    Args:
+        box: `(top, left, height, width)`, in pixels. It must lie within the image.
+        size: The size to resize the crop to. By default it is not resized.
+        flip: Whether to mirror the result from left to right.
+    """
     top, left, height, width = map(int, box)
 
     def apply(source: Source) -> Array:
@@ -44,31 +55,35 @@ def crop(
                 f"The box (top, left, height, width) is {(top, left, height, width)}, which is not "
                 f"within an image of height {source.height} and width {source.width}."
             )
-        return _cut(source, (top, left, height, width), size, flip)
+        return _extract(source, (top, left, height, width), size, flip)
 
-    return _on(image, field, apply)
+    return _apply_to(image, field, apply)
 
 
 def center_crop(
-    image: Any, size: Size = 224, *, fraction: float = 0.875, field: str = "image"
+    image: Image, size: Size = 224, *, fraction: float = 0.875, field: str = "image"
 ) -> Any:
-    """Returns the middle, at `size`: `fraction` of the largest box of that shape that fits.
+    """Crops the centre of the image, and resizes it to `size`.
 
-    The defaults match resizing the shorter side to 256 and cutting out 224.
+    The defaults match resizing the shorter side to 256 and then cropping to 224 x 224.
+
+    Args:
+        fraction: The crop's side, relative to the largest box that fits in the image and has the
+            aspect ratio of `size`.
     """
-    wanted = _size(size)
+    wanted = _checked_size(size)
     if not 0 < fraction <= 1:
         raise SpecError(f"fraction is {fraction!r}. Give a number above 0 and at most 1.")
 
     def apply(source: Source) -> Array:
         scale = fraction * min(source.height / wanted[0], source.width / wanted[1])
-        return _cut(source, _centred(source, wanted[0] * scale, wanted[1] * scale), wanted)
+        return _extract(source, _centred_box(source, wanted[0] * scale, wanted[1] * scale), wanted)
 
-    return _on(image, field, apply)
+    return _apply_to(image, field, apply)
 
 
 def random_resized_crop(
-    image: Any,
+    image: Image,
     rng: np.random.Generator,
     size: Size = 224,
     *,
@@ -77,39 +92,43 @@ def random_resized_crop(
     flip: bool = False,
     field: str = "image",
 ) -> Any:
-    """Returns a random box, stretched to `size`.
+    """Crops a box of random area, aspect ratio and position, and resizes it to `size`.
+
+    If ten random boxes all fail to fit in the image, it crops the centre.
 
     Args:
-        scale: The range of the box's share of the image's area.
-        ratio: The range of its width over its height.
-        flip: Also mirror it, half of the time.
+        rng: The generator that `random_map` passes.
+        scale: The range of the box's area, as a fraction of the image's.
+        ratio: The range of the box's width divided by its height.
+        flip: Whether to also mirror the result from left to right, with probability 1/2.
     """
     if not (0 < scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1]):
         raise SpecError(f"scale is {scale} and ratio is {ratio}. Each must rise, from above 0.")
 
     def apply(source: Source) -> Array:
-        mirror, down, across, *tries = rng.random(3 + 2 * _TRIES).tolist()
-        for share, shape in zip(tries[::2], tries[1::2], strict=True):
-            area = source.height * source.width * (scale[0] + share * (scale[1] - scale[0]))
-            aspect = ratio[0] * (ratio[1] / ratio[0]) ** shape
+        mirror, down, across, *draws = rng.random(3 + 2 * _CROP_ATTEMPTS).tolist()
+        for area_draw, ratio_draw in zip(draws[::2], draws[1::2], strict=True):
+            area = source.height * source.width * (scale[0] + area_draw * (scale[1] - scale[0]))
+            aspect = ratio[0] * (ratio[1] / ratio[0]) ** ratio_draw
             height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if 0 < height <= source.height and 0 < width <= source.width:
                 top, left = down * (source.height - height + 1), across * (source.width - width + 1)
                 box = int(top), int(left), height, width
                 break
         else:
-            box = _centred(source, source.width / ratio[0], source.height * ratio[1])
-        return _cut(source, box, size, flip and mirror < 0.5)
+            box = _centred_box(source, source.width / ratio[0], source.height * ratio[1])
+        return _extract(source, box, size, flip and mirror < 0.5)
 
-    return _on(image, field, apply)
-
-
-def random_flip(image: Any, rng: np.random.Generator, *, field: str = "image") -> Any:
-    """Returns the image mirrored from left to right, half of the time."""
-    return _on(image, field, lambda s: _cut(s, (0, 0, *s[:2]), None, rng.random() < 0.5))
+    return _apply_to(image, field, apply)
 
 
-def _on(image: Any, field: str, apply: Callable[[Source], Array]) -> Any:
+def random_flip(image: Image, rng: np.random.Generator, *, field: str = "image") -> Any:
+    """Mirrors the image from left to right with probability 1/2. Use it in `random_map`."""
+    return _apply_to(image, field, lambda s: _extract(s, (0, 0, *s[:2]), None, rng.random() < 0.5))
+
+
+def _apply_to(image: Image, field: str, apply: Callable[[Source], Array]) -> Any:
+    """Calls `apply` on a bare image, or on the `field` of a dict row."""
     if not isinstance(image, Mapping):
         return apply(Source.of(image))
     if field not in image:
@@ -117,37 +136,38 @@ def _on(image: Any, field: str, apply: Callable[[Source], Array]) -> Any:
     return {**image, field: apply(Source.of(image[field]))}
 
 
-def _size(size: Any) -> tuple[int, int]:
+def _checked_size(size: Any) -> tuple[int, int]:
     if isinstance(size, np.random.Generator):
         raise TypeError("This function is not random. Give it to map, not to random_map.")
     height, width = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
     return arguments.integer("size", height, 1), arguments.integer("size", width, 1)
 
 
-def _centred(source: Source, height: float, width: float) -> Box:
-    rows, columns = (
-        min(max(round(height), 1), source.height),
-        min(max(round(width), 1), source.width),
-    )
+def _centred_box(source: Source, height: float, width: float) -> Box:
+    rows = min(max(round(height), 1), source.height)
+    columns = min(max(round(width), 1), source.width)
     return (source.height - rows) // 2, (source.width - columns) // 2, rows, columns
 
 
-def _cut(source: Source, box: Box, size: Size | None, flip: bool = False) -> Array:
-    """Shrinks by averaging until less than a factor of 2 is left, and interpolates for the rest."""
+def _extract(source: Source, box: Box, size: Size | None, flip: bool = False) -> Array:
+    """Returns the pixels in `box`, resized to `size`.
+
+    To limit aliasing, it halves the image until less than a factor of 2 is left, and only then
+    interpolates.
+    """
     cv2 = codecs.library("cv2")
     top, left, height, width = box
-    rows, columns = (height, width) if size is None else _size(size)
-    spare = min(height // rows, width // columns, 8)
-    pixels, shrink = source.pixels(
-        1 << max(spare.bit_length() - 1, 0), top + height, size is not None
-    )
-    down = slice(top // shrink, -(-(top + height) // shrink))
-    pixels = pixels[down, left // shrink : -(-(left + width) // shrink)]
+    rows, columns = (height, width) if size is None else _checked_size(size)
+    max_shrink = min(height // rows, width // columns, 8)
+    power_of_two = 1 << max(max_shrink.bit_length() - 1, 0)
+    pixels, shrink = source.pixels(power_of_two, bottom=top + height, fast=size is not None)
+    row_range = slice(top // shrink, -(-(top + height) // shrink))
+    pixels = pixels[row_range, left // shrink : -(-(left + width) // shrink)]
     while len(pixels) >= 2 * rows or pixels.shape[1] >= 2 * columns:
         # Interpolating halfway averages two pixels, far faster than INTER_AREA does.
         sizes = zip(pixels.shape[1::-1], (columns, rows), strict=True)
-        pixels = cv2.resize(pixels, [-(-n // 2) if n >= 2 * aim else n for n, aim in sizes])
+        pixels = cv2.resize(pixels, [-(-n // 2) if n >= 2 * target else n for n, target in sizes])
     if pixels.shape[:2] != (rows, columns):
         pixels = cv2.resize(pixels, (columns, rows))
-    found: Array = cv2.flip(pixels, 1) if flip else pixels
-    return found
+    result: Array = cv2.flip(pixels, 1) if flip else pixels
+    return result

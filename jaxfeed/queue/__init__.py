@@ -1,1 +1,1 @@
-"""The queue through which producer threads feed a consumer."""
+"""`PaddingQueue`, through which producer threads feed a consumer."""

@@ -1,6 +1,4 @@
-"""A bounded first-in, first-out buffer whose writers and readers are each served in turn."""
-
-from __future__ import annotations
+"""The bounded first-in, first-out buffer behind `PaddingQueue`."""
 
 import collections
 import itertools
@@ -16,16 +14,15 @@ T = TypeVar("T")
 
 
 class _Call:
-    """A write of `rows`, or a read of `count`. `gate` is held until the call should look again."""
+    """A read or a write that waits its turn. Releasing `gate` wakes its thread.
+
+    `count` is the number of rows that a read wants, or that a write has yet to store.
+    """
 
     __slots__ = ("cancelled", "count", "gate", "rows")
 
     def __init__(self, count: int, rows: Sequence[Any] = ()) -> None:
-        self.count, self.rows, self.cancelled = (
-            count,
-            rows,
-            False,
-        )  # a write's count is what is left
+        self.count, self.rows, self.cancelled = count, rows, False
         self.gate = threading.Lock()
         self.gate.acquire()
 
@@ -34,17 +31,18 @@ class _Call:
             self.gate.release()
 
     def wait(self, deadline: float | None) -> bool:
-        return self.gate.acquire(
-            True, -1 if deadline is None else max(deadline - time.monotonic(), 0)
-        )
+        timeout = -1 if deadline is None else max(deadline - time.monotonic(), 0)
+        return self.gate.acquire(True, timeout)
 
 
 class Buffer:
-    """Rows leave only when a read succeeds, so a read that fails in any way loses none.
+    """Holds rows, and serves writers and readers in the order in which they arrive.
 
-    The rows that the first reader waits for do not count against the capacity, which lets calls of
-    any size advance. Whoever makes room stores the blocked writers' rows for them, so that they all
-    go on at once and do not take turns row by row.
+    Rows are removed only when a read succeeds, so a read that fails loses none.
+
+    The rows that the first reader waits for do not count against the capacity, so calls of any size
+    make progress. The thread that makes room also stores the blocked writers' rows, so those
+    writers all resume together instead of taking turns row by row.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -60,7 +58,7 @@ class Buffer:
         return len(self._rows)
 
     def write(self, rows: Sequence[Any], timeout: float | None) -> None:
-        """Whatever it raises has `enqueued`: how many of the first rows were stored."""
+        """Stores the rows. On any exception, its `enqueued` attribute says how many were stored."""
         call = None
         try:
             with self._lock:
@@ -75,7 +73,7 @@ class Buffer:
                 self._writers.append(call)
                 self._advance()
             call.wait(None if timeout is None else time.monotonic() + timeout)
-            self._leave(self._writers, call)
+            self._withdraw(self._writers, call)
             if call.count and call.cancelled:
                 raise ClosedError("The queue was closed with cancel_pending=True during the write.")
             if call.count:
@@ -84,14 +82,14 @@ class Buffer:
                 )
         except BaseException as error:
             if call is not None:
-                self._leave(self._writers, call)
+                self._withdraw(self._writers, call)
             stored = len(rows) - call.count if call else 0
             error.enqueued = stored  # type: ignore[attr-defined]
-            told = f"{stored} of {len(rows)} rows were enqueued."
+            progress = f"{stored} of {len(rows)} rows were enqueued."
             if isinstance(error, ClosedError | TimeoutError):
-                error.args = (f"{error} {told}",)
+                error.args = (f"{error} {progress}",)
             else:
-                error.add_note(f"jaxfeed: {told}")
+                error.add_note(f"jaxfeed: {progress}")
             raise
 
     def read(
@@ -102,14 +100,14 @@ class Buffer:
         fewer: bool = False,
         context: Context | None = None,
     ) -> T:
-        """Returns `finish` of the next rows, which are removed only once it has returned.
+        """Returns `finish(rows)` for the next `count` rows, and only then removes them.
 
         Args:
-            fewer: After the end, fewer than `count` rows will do, but not none.
+            fewer: Once the buffer is closed, accept fewer than `count` rows, but at least one.
             context: Closing it cancels the read.
 
         Raises:
-            ExhaustedError: If the buffer has ended with too few rows, whatever `error` is.
+            ExhaustedError: If the buffer is closed with too few rows, even if `self.error` is set.
         """
         call, deadline = _Call(count), None if timeout is None else time.monotonic() + timeout
 
@@ -124,7 +122,7 @@ class Buffer:
                 self._readers.append(call)
                 self._advance()
             in_time = True
-            while (rows := self._claim(call, fewer, context)) is None:
+            while (rows := self._peek(call, fewer, context)) is None:
                 if not in_time:
                     raise TimeoutError(
                         f"Waited {timeout} s for {count} rows, and the queue holds {len(self)}. "
@@ -134,11 +132,12 @@ class Buffer:
             result = finish(rows)
             with self._lock:
                 self._readers.popleft()
+                # Pop the rows in one C call, which Ctrl-C cannot interrupt halfway.
                 collections.deque(itertools.starmap(self._rows.popleft, [()] * len(rows)), 0)
                 self._advance()
                 return result
         except BaseException:
-            self._leave(self._readers, call)
+            self._withdraw(self._readers, call)
             raise
         finally:
             if context is not None:
@@ -154,7 +153,8 @@ class Buffer:
                 writer.wake()
             self._advance()
 
-    def _claim(self, call: _Call, fewer: bool, context: Context | None) -> list[Any] | None:
+    def _peek(self, call: _Call, fewer: bool, context: Context | None) -> list[Any] | None:
+        """Returns the rows for a read without removing them, or `None` if it must wait."""
         with self._lock:
             if context is not None:
                 context.check_open()
@@ -174,7 +174,7 @@ class Buffer:
         return self._capacity + (self._readers[0].count if self._readers else 0) - len(self._rows)
 
     def _advance(self) -> None:
-        """Stores what the blocked writers can, and wakes every call that has an answer."""
+        """Stores as many of the blocked writers' rows as fit, and wakes calls that can finish."""
         while self._writers and (room := self._room()) > 0:
             writer = self._writers[0]
             start = len(writer.rows) - writer.count
@@ -186,8 +186,8 @@ class Buffer:
         if self._readers and self._can_answer(self._readers[0]):
             self._readers[0].wake()
 
-    def _leave(self, line: collections.deque[_Call], call: _Call) -> None:
+    def _withdraw(self, waiting: collections.deque[_Call], call: _Call) -> None:
         with self._lock:
-            if call in line:
-                line.remove(call)
+            if call in waiting:
+                waiting.remove(call)
                 self._advance()

@@ -233,7 +233,7 @@ def test_ctrl_c_loses_nothing():
 def test_an_error_while_padding_removes_nothing(monkeypatch):
     queue = filled(4, [1], [2, 3])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(BatchBuilder, "form", lambda *_: 1 // 0)
+        patch.setattr(BatchBuilder, "build", lambda *_: 1 // 0)
         queue.dequeue_many(2)
     with pytest.raises(jf.SpecError, match="has length 2"):
         next(iter(queue.batches(2, pad_to=1)))
