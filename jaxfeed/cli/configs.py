@@ -1,6 +1,7 @@
-"""The `--config` flag: a file whose `get_config()` has `make_batches(config, scratch_folder)`."""
+"""What the commands share: the `--config` flag, the executor flags, and error handling.
 
-from __future__ import annotations
+A config file defines `get_config()`, whose result has `make_batches(config, scratch_folder)`.
+"""
 
 import contextlib
 import os
@@ -8,7 +9,6 @@ import pathlib
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from absl import app, flags
 from ml_collections import config_flags
@@ -20,27 +20,28 @@ from jaxfeed.execution.executors import Executor, Processes, Threads
 _CONFIG = config_flags.DEFINE_config_file("config", None, "The config file.")
 
 
-def executor_flags(module: str, about_threads: str) -> Callable[[], Executor]:
-    """Defines `--threads` and `--processes` for a command's module, and returns their reader."""
-    threads = flags.DEFINE_integer("threads", None, about_threads, 1, module_name=module)
-    about = "Compute in so many processes instead."
-    processes = flags.DEFINE_integer("processes", None, about, 1, module_name=module)
+def executor_flags(module: str, threads_help: str) -> Callable[[], Executor]:
+    """Defines `--threads` and `--processes`, and returns a function that builds the executor."""
+    threads = flags.DEFINE_integer("threads", None, threads_help, 1, module_name=module)
+    processes_help = "Compute in this many processes instead."
+    processes = flags.DEFINE_integer("processes", None, processes_help, 1, module_name=module)
     flags.mark_flags_as_mutual_exclusive(["threads", "processes"])
     return lambda: Processes(processes.value) if processes.value else Threads(threads.value)
 
 
 @contextlib.contextmanager
-def plan() -> Iterator[Any]:
+def plan() -> Iterator[Plan]:
+    """Yields the config's plan, and deletes its scratch folder afterwards."""
     if not callable(getattr(config := _CONFIG.value, "make_batches", None)):
         raise app.UsageError("The config has no make_batches(config, scratch_folder). Add one.")
     with tempfile.TemporaryDirectory(prefix="jaxfeed-") as scratch:
-        if not isinstance(made := config.make_batches(config, pathlib.Path(scratch)), Plan):
-            raise app.UsageError(f"make_batches returned a {type(made).__name__}. Return a plan.")
-        yield made
+        if not isinstance(result := config.make_batches(config, pathlib.Path(scratch)), Plan):
+            raise app.UsageError(f"make_batches returned a {type(result).__name__}. Return a plan.")
+        yield result
 
 
 def run(command: Callable[[], None]) -> None:
-    """Runs a command under absl. As a script can, a config can import what lies beside it."""
+    """Runs a command under absl. Like a script, the config can import modules from its folder."""
     for word, following in zip(sys.argv, [*sys.argv[1:], ""], strict=True):
         if (name := word.partition("=")[0]) == "--config":
             path = word.partition("=")[2] if word != name else following
@@ -53,7 +54,7 @@ def run(command: Callable[[], None]) -> None:
             raise app.UsageError(f"Unexpected argument {argv[1]!r}.")
         try:
             command()
-        except BrokenPipeError:  # as under `head`; Python would complain of it again at exit
+        except BrokenPipeError:  # as when piped to `head`; silence the second failure at exit
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (Error, OSError, ModuleNotFoundError) as error:
             sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))

@@ -1,6 +1,4 @@
-"""`jaxfeed inspect`."""
-
-from __future__ import annotations
+"""`jaxfeed inspect`: prints a plan's nodes, its batch shapes, and the source rows of a step."""
 
 import contextlib
 import math
@@ -20,43 +18,47 @@ _STEP = flags.DEFINE_integer("step", None, "List the source rows of this step, f
 
 def _inspect() -> None:
     with configs.plan() as plan:
-        root, numbers = node_of(plan), dict[Stage, int]()
-        tables.show(["stage", "items"], list(_stages(root, numbers, "")))
+        root, source_numbers = node_of(plan), dict[Stage, int]()
+        tables.show(["stage", "items"], list(_node_lines(root, source_numbers, "")))
         with contextlib.suppress(NoRowsError):
-            _show_forms(root)
+            _show_shapes(root)
         if _STEP.value is not None:
-            found = lineage.source_rows(root, _STEP.value)
-            print(f"\nStep {_STEP.value} is made of {len(found):,} source row(s):")
-            for source, row in found:
-                print(f"  [{numbers[source]}] {row}" if source in numbers else f"  {row}")
+            source_rows = lineage.source_rows(root, _STEP.value)
+            print(f"\nStep {_STEP.value} is made of {len(source_rows):,} source row(s):")
+            for source, row in source_rows:
+                print(
+                    f"  [{source_numbers[source]}] {row}"
+                    if source in source_numbers
+                    else f"  {row}"
+                )
 
 
-def _stages(stage: Stage, numbers: dict[Stage, int], indent: str) -> Iterator[list[str]]:
-    """Yields the stages in the order in which rows pass them. The parts of a join are indented."""
-    for parent in stage.parents:
-        yield from _stages(parent, numbers, indent + "  " * (len(stage.parents) > 1))
-    mark = "" if stage.parents else f" [{numbers.setdefault(stage, len(numbers))}]"
-    size = {None: "unknown", ENDLESS: "endless"}.get(stage.length) or f"{stage.length:,}"
-    yield [indent + stage.label + mark, size]
+def _node_lines(node: Stage, source_numbers: dict[Stage, int], indent: str) -> Iterator[list[str]]:
+    """Yields a table line for each node, sources first. The inputs of a join are indented."""
+    for parent in node.parents:
+        yield from _node_lines(parent, source_numbers, indent + "  " * (len(node.parents) > 1))
+    mark = "" if node.parents else f" [{source_numbers.setdefault(node, len(source_numbers))}]"
+    size = {None: "unknown", ENDLESS: "endless"}.get(node.length) or f"{node.length:,}"
+    yield [indent + node.label + mark, size]
 
 
-def _show_forms(root: Stage) -> None:
+def _show_shapes(root: Stage) -> None:
     fields = root.schema.fields
-    for number, form in enumerate(forms := root.item_shapes(0, ENDLESS), 1):
+    for number, shapes in enumerate(variants := root.item_shapes(0, ENDLESS), 1):
         rows, sizes = [], []
-        for field, shape in zip(fields, form, strict=True):
+        for field, shape in zip(fields, shapes, strict=True):
             spec = Spec(shape, field.spec.dtype)
-            known = spec.is_fixed and not spec.is_text
-            sizes.append(math.prod(shape or ()) * spec.storage.itemsize if known else None)  # type: ignore[arg-type]
+            has_fixed_size = spec.is_fixed and not spec.is_text
+            sizes.append(math.prod(shape or ()) * spec.storage.itemsize if has_fixed_size else None)  # type: ignore[arg-type]
             name = ("batch" if root.batch_axes else "row") + field.path
             rows.append([name, repr(spec), tables.size(sizes[-1])])
         total = None if None in sizes else sum(filter(None, sizes))
         print()
         tables.show(
-            [f"form {number} of {len(forms)}", "spec", "size"],
+            [f"shapes {number} of {len(variants)}", "spec", "size"],
             [*rows, ["all", "", tables.size(total)]],
         )
-        if len(forms) == 1 and total and isinstance(root.length, int):
+        if len(variants) == 1 and total and isinstance(root.length, int):
             print(f"All {root.length:,} items come to {tables.size(total * root.length)}.")
 
 

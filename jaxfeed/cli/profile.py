@@ -1,6 +1,4 @@
-"""`jaxfeed profile`."""
-
-from __future__ import annotations
+"""`jaxfeed profile`: runs a plan, and prints the time spent in each stage and the bottleneck."""
 
 import contextlib
 import json
@@ -22,32 +20,32 @@ from jaxfeed.plan.stage import Stage
 
 _SECONDS = flags.DEFINE_float("seconds", 5, "How long to run, after the first batch.", 0)
 _TIMELINE = flags.DEFINE_string("timeline", None, "Write a JSON timeline for Perfetto here.")
-_EXECUTOR = configs.executor_flags(__name__, "Compute on so many threads; default: tuned.")
+_EXECUTOR = configs.executor_flags(__name__, "Compute on this many threads; default: tuned.")
 
-_WARM_UP = 0.25  # of the run: it imports and tunes
+_WARM_UP = 0.25  # the fraction of the run that is left for imports and tuning
 
 
 def _profile() -> None:
     with contextlib.ExitStack() as stack:
         file = _TIMELINE.value and stack.enter_context(open(_TIMELINE.value, "w"))
         plan = stack.enter_context(configs.plan())
-        items = stack.enter_context(_Profiled(node_of(plan), _EXECUTOR(), bool(file)))
+        items = stack.enter_context(_ProfiledIterator(node_of(plan), _EXECUTOR(), bool(file)))
         seconds, count = items.measure(_SECONDS.value)
         noun = "batches" if node_of(plan).batch_axes else "rows"
         print(
             f"{count / seconds:,.1f} {noun} a second; the first took {items.first_seconds:.2f} s. "
             f"{items.totals.threads} worker(s) were in use.\n"
         )
-        _show(items.totals.stages())
-        if found := items.advise():
-            print(f"\nBottleneck: {found}")
+        _show_stages(items.totals.stages())
+        if bottleneck := items.advise():
+            print(f"\nBottleneck: {bottleneck}")
         if file:
-            _write(items.totals.timeline or [], file)
+            _write_timeline(items.totals.timeline or [], file)
             print(f"Open {_TIMELINE.value} at ui.perfetto.dev.")
 
 
-class _Profiled(Iterator):
-    """Its loop does no work, so it is not warned of being starved."""
+class _ProfiledIterator(Iterator):
+    """An iterator that times itself. It never warns of a starved loop, as its loop does no work."""
 
     def __init__(self, plan: Stage, executor: Executor, keeps_spans: bool) -> None:
         super().__init__(plan, executor)
@@ -56,7 +54,7 @@ class _Profiled(Iterator):
         self._watch.due = math.inf
 
     def measure(self, seconds: float) -> tuple[float, int]:
-        """Returns how long the measured part of the run took, and its items."""
+        """Runs for `seconds`, and returns the duration and the item count of the measured part."""
         began = time.perf_counter()
         if not self._drain(0):
             raise DataError("The plan has no items to profile. Check its sources and filters.")
@@ -64,7 +62,8 @@ class _Profiled(Iterator):
         count = 1 + self._drain(_WARM_UP * seconds)
         length = self._plan.length if self._plan else None
         has_more = not self._ended and (length is None or length > 3 * count)
-        # A slow remote worker is soon passed over, so only the start shows it.
+        # Discard the warm-up, unless the plan is short or remote. The client soon avoids a slow
+        # remote worker, so only the warm-up shows it.
         if has_more and not any(name.startswith(advice.WORKER) for name in self.totals.stages()):
             self.totals.forget()
             began, count = time.perf_counter(), 0
@@ -80,27 +79,27 @@ class _Profiled(Iterator):
         return self.step - before
 
 
-def _show(stages: dict[str, StageTotal]) -> None:
-    whole = sum(max(stage.seconds, 0) for stage in stages.values()) or 1
+def _show_stages(stages: dict[str, StageTotal]) -> None:
+    total_seconds = sum(max(stage.seconds, 0) for stage in stages.values()) or 1
     rows = []
     for label, stage in stages.items():
-        own = stage.public()
+        figures = stage.public()
         rows.append(
             [
                 label,
-                f"{own['seconds'] / whole:.1%}",
-                f"{own['seconds']:.3f}",
-                f"{own['cpu_seconds']:.3f}",
-                f"{own['rows']:,}" if own["rows"] else "",
-                tables.size(own["bytes"]) if own["bytes"] else "",
-                f"{own['padding']:.1%}" if stage.slots else "",
-                f"{own['dropped']:,}" if own["dropped"] else "",
+                f"{figures['seconds'] / total_seconds:.1%}",
+                f"{figures['seconds']:.3f}",
+                f"{figures['cpu_seconds']:.3f}",
+                f"{figures['rows']:,}" if figures["rows"] else "",
+                tables.size(figures["bytes"]) if figures["bytes"] else "",
+                f"{figures['padding']:.1%}" if stage.slots else "",
+                f"{figures['dropped']:,}" if figures["dropped"] else "",
             ]
         )
     tables.show(["stage", "share", "seconds", "CPU", "rows", "bytes", "padding", "dropped"], rows)
 
 
-def _write(spans: list[Span], file: IO[str]) -> None:
+def _write_timeline(spans: list[Span], file: IO[str]) -> None:
     """Writes the Trace Event format, whose times are in microseconds."""
     start = min((span.began for span in spans), default=0)
     events = [

@@ -1,10 +1,8 @@
-"""Plain-text tables."""
-
-from __future__ import annotations
+"""Formats the tables and byte sizes that the commands print."""
 
 
 def show(header: list[str], rows: list[list[str]]) -> None:
-    """Prints the first column to the left, and the others to the right."""
+    """Prints a table, with the first column aligned left and the others aligned right."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     for first, *others in (header, *rows):
         cells = map(str.rjust, others, widths[1:])

@@ -1,6 +1,4 @@
-"""`jaxfeed worker`."""
-
-from __future__ import annotations
+"""`jaxfeed worker`: serves a config's plan over gRPC until it is interrupted or terminated."""
 
 import os
 import pathlib
@@ -39,17 +37,21 @@ def _serve() -> None:
         key=_KEY.value,
         authority=_AUTHORITY.value,
     )
-    security.check_may_listen(_ADDRESS.value, credentials, _INSECURE.value)  # before the slow part
-    options: dict[str, Any] = {
-        "executor": _EXECUTOR(),
-        "credentials": credentials,
-        "insecure": _INSECURE.value,
-    }
+    # Check this first, because building the plan may be slow.
+    security.check_may_listen(_ADDRESS.value, credentials, _INSECURE.value)
+    executor = _EXECUTOR()
     with (
         configs.plan() as plan,
-        Worker(plan, _ADDRESS.value, cache_bytes=_CACHE.value << 20, **options) as worker,
+        Worker(
+            plan,
+            _ADDRESS.value,
+            executor=executor,
+            cache_bytes=_CACHE.value << 20,
+            credentials=credentials,
+            insecure=_INSECURE.value,
+        ) as worker,
     ):
-        metrics = f", metrics at {_export(worker, _METRICS.value)}" if _METRICS.value else ""
+        metrics = f", metrics at {_serve_metrics(worker, _METRICS.value)}" if _METRICS.value else ""
         signal.signal(signal.SIGTERM, _terminate)
         try:
             print(f"Serving at {worker.address}{metrics}", flush=True)
@@ -62,7 +64,7 @@ def _serve() -> None:
 
 
 class _TerminatedError(Exception):
-    pass
+    """Raised in the main thread on SIGTERM."""
 
 
 def _terminate(number: int, frame: types.FrameType | None) -> None:
@@ -70,19 +72,18 @@ def _terminate(number: int, frame: types.FrameType | None) -> None:
     raise _TerminatedError
 
 
-def _export(worker: Worker, address: str) -> str:
-    """Serves the worker's figures, which hold nothing of its data, and returns the address."""
+def _serve_metrics(worker: Worker, address: str) -> str:
+    """Serves the worker's `stats()`, which hold no user data, and returns the bound address."""
     prometheus = extras.load("prometheus_client", "metrics", "--metrics_address")
     families = extras.load("prometheus_client.core", "metrics", "--metrics_address")
+    gauge, counter = families.GaugeMetricFamily, families.CounterMetricFamily
 
     class Collector:
+        """Reads the worker's statistics each time Prometheus asks for them."""
+
         def collect(self) -> Iterator[Any]:
             for name, value in worker.stats().items():
-                kind = (
-                    families.GaugeMetricFamily
-                    if name == "cache_bytes"
-                    else families.CounterMetricFamily
-                )
+                kind = gauge if name == "cache_bytes" else counter
                 yield kind(f"jaxfeed_worker_{name}", name.replace("_", " "), value)
 
     host, port = security.host_and_port(address)
