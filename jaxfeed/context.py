@@ -20,14 +20,14 @@ class Context:
 
     Attributes:
         scratch: Allocates columns that a later node consumes.
-        room: Returns the bytes that may be spent on keeping what was costly to load.
+        cache_bytes: Returns the bytes that may be spent on keeping what was costly to load.
         call_in_process: Makes a call in a worker process, if the run has any.
         allow_calls: Lets a remote source say how many calls it can have in flight.
         on_close: Functions that wake reads which are blocked.
     """
 
-    def __init__(self, scratch: Allocate = np.empty, room: Callable[[], int] = int) -> None:
-        self.scratch, self.room = scratch, room
+    def __init__(self, scratch: Allocate = np.empty, cache_bytes: Callable[[], int] = int) -> None:
+        self.scratch, self.cache_bytes = scratch, cache_bytes
         self._closed = False
         self._resources: dict[Hashable, Any] = {}
         self._lasting: dict[Hashable, Any] = {}

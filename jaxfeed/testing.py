@@ -1,7 +1,5 @@
 """Checks of your own sources and plans, for unit tests. They need neither JAX nor a second host."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import itertools
@@ -67,16 +65,16 @@ def check_plan(
 
     if (first := build()).is_live:
         raise AssertionError("A live input can be read only once. cache(path) it, and check that.")
-    for node in shipping.stages_of(first):
-        if isinstance(node, IndexMapNode):
-            _check_index_map(node.op)
-        elif isinstance(node, SourceNode) and node.length:
-            _check_fields(node)
     expected, states = _run(first, Threads(0), steps)
     if not expected:
         raise AssertionError("The plan has no items, so there is nothing to check.")
     compare = _Comparison(first, expected)
     compare(_run(first, Threads(0), steps)[0], "when the plan is iterated again", _IMPURE)
+    for node in shipping.stages_of(first):
+        if isinstance(node, IndexMapNode):
+            _check_index_map(node.op)
+        elif isinstance(node, SourceNode) and node.length:
+            _check_fields(node)
     compare(
         _run(build(), Threads(0), steps)[0],
         "when the plan is built again",

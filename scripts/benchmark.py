@@ -55,12 +55,19 @@ def has_namespaces() -> bool:
 
 def in_child(name: str, task: str, checkout: str | None = None) -> Figures:
     root = pathlib.Path(checkout).resolve() if checkout else pathlib.Path(__file__).parent.parent
-    command = [sys.executable, str(root / "scripts/benchmark.py"), f"--workloads={name}", f"--child={task}"]
+    command = [
+        sys.executable,
+        str(root / "scripts/benchmark.py"),
+        f"--workloads={name}",
+        f"--child={task}",
+    ]
     command += [f"--seconds={_SECONDS.value}", f"--data={_DATA.value}"]
     if task != "prepare" and WORKLOADS[name].cells[int(task)].listens:
         command = [*_OWN_NETWORK, *command]
     environment = os.environ | {"PYTHONPATH": str(root)}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300 + 3 * _SECONDS.value)
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=environment, timeout=300 + 3 * _SECONDS.value
+    )
     if done.returncode:
         sys.exit(f"{name}, task {task}, failed:\n{done.stderr}")
     figures: Figures = json.loads(done.stdout.splitlines()[-1])

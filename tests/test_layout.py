@@ -4,7 +4,9 @@ import pytest
 
 from tests.support import ROOT
 
-FOLDERS = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+FOLDERS = re.findall(
+    r"^\| `([a-z]+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
+)
 SHARED = ["errors", "arguments", "extras", "lazy"]
 
 

@@ -8,7 +8,6 @@ import re
 
 import pytest
 
-import jaxfeed as jf
 from tests.compatibility.test_interface import interface
 from tests.support import ROOT, run_with_ray
 

@@ -68,7 +68,8 @@ def _row(text: bytes) -> dict[str, Any]:
 
 def _read(path: pathlib.Path) -> Iterator[bytes]:
     with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.read(4))  # by the byte-order mark
+        marked = json.detect_encoding(raw.read(4))  # without a mark, it adds "-le" or "-be"
+    encoding = marked if marked in ("utf-16", "utf-32") else "utf-8-sig"
     cure = "Unpack it or save it as UTF-8, or pass a pattern that leaves it out."
     try:
         with path.open(encoding=encoding) as file:

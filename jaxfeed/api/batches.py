@@ -10,11 +10,12 @@ import numpy as np
 from jaxfeed.algorithms.options import Remainder
 from jaxfeed.api import batching
 from jaxfeed.api.plan import Plan
-from jaxfeed.api.types import SpecTree, Version
+from jaxfeed.api.types import Version
 from jaxfeed.execution import executors
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.ops.map_batches import MapBatches
 from jaxfeed.plan.functions import Function
+from jaxfeed.rows.spec import SpecTree
 
 
 class Batches(Plan):

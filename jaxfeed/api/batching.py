@@ -1,7 +1,5 @@
 """Builds the stage that groups items, for random-access nodes and for streams alike."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

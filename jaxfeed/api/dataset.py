@@ -15,7 +15,7 @@ from jaxfeed.algorithms.options import FieldName, Fill, Overlong, Padding, PadTo
 from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
-from jaxfeed.api.types import LengthsFrom, OnError, SpecTree, Version
+from jaxfeed.api.types import LengthsFrom, OnError, Version
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.execution.executors import Threads
 from jaxfeed.iteration.iterator import Iterator
@@ -31,6 +31,7 @@ from jaxfeed.ops.with_index import WithIndex
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
 from jaxfeed.plan.functions import Function
 from jaxfeed.rows import columns, user_columns
+from jaxfeed.rows.spec import SpecTree
 from jaxfeed.storage.paths import Path
 from jaxfeed.streams import caching
 from jaxfeed.streams.block_node import BlockNode

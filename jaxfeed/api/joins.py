@@ -1,7 +1,5 @@
 """The functions that join plans. Datasets give a Dataset; any Stream among them gives a Stream."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, overload

@@ -1,7 +1,5 @@
 """What Datasets, Streams and Batches have in common."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any, Self
 

@@ -9,8 +9,6 @@ They share these arguments:
     storage_options: What fsspec needs to reach a URL.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -38,7 +36,7 @@ from jaxfeed.sources import (
 from jaxfeed.sources.files import FileSource, bad_rows
 from jaxfeed.sources.indexed import IndexedRecords
 from jaxfeed.storage.files import File
-from jaxfeed.storage.paths import PACKED, Finder, Paths, StorageOptions
+from jaxfeed.storage.paths import COMPRESSED_SUFFIXES, Finder, Paths, StorageOptions
 
 
 def read_tokens(
@@ -264,7 +262,7 @@ def _listed(names: Names) -> tuple[str, ...] | None:
 
 
 def _with_compression(*suffixes: str) -> tuple[str, ...]:
-    return tuple(suffix + ending for suffix in suffixes for ending in PACKED)
+    return tuple(suffix + ending for suffix in suffixes for ending in COMPRESSED_SUFFIXES)
 
 
 def _files(reader: str, paths: Paths, options: StorageOptions, *suffixes: str) -> list[File]:

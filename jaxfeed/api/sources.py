@@ -1,16 +1,14 @@
 """The functions that plans start from."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
-from jaxfeed.api.types import SpecTree, Version
+from jaxfeed.api.types import Version
 from jaxfeed.contracts.source import Source
 from jaxfeed.plan.adapters import SourceNode
-from jaxfeed.rows.spec import Schema
+from jaxfeed.rows.spec import Schema, SpecTree
 from jaxfeed.sources import hugging_face, memory
 from jaxfeed.sources.custom import Custom
 from jaxfeed.sources.indexable import Indexable

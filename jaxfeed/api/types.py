@@ -8,7 +8,6 @@ import numpy.typing as npt
 from jaxfeed.algorithms.options import FieldName
 from jaxfeed.rows.spec import Spec
 
-SpecTree: TypeAlias = "Spec | Mapping[Any, SpecTree] | tuple[SpecTree, ...]"
 Version: TypeAlias = str | int | None
 OnBadRecord: TypeAlias = Literal["raise", "skip"]
 OnError: TypeAlias = OnBadRecord | type[Exception] | tuple[type[Exception], ...]

@@ -13,7 +13,7 @@ import numpy as np
 from jaxfeed.context import Context
 from jaxfeed.contracts.operation import Operation
 from jaxfeed.rows import columns
-from jaxfeed.rows.columns import Allocate, Column, Scattered
+from jaxfeed.rows.columns import Allocate, Column, LazyRagged
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Schema
 
@@ -67,8 +67,8 @@ class ReadRequest:
         """Returns what is requested of one field, given a column with all the source's rows."""
         if self.lengths:
             return columns.lengths(column, self.index)
-        if self.borrows and isinstance(column, Ragged) and Scattered.can_hold(column):
-            return Scattered(column, self.index)
+        if self.borrows and isinstance(column, Ragged) and LazyRagged.can_hold(column):
+            return LazyRagged(column, self.index)
         return columns.take(column, self.index, self.allocate)
 
     def answer(self, computed: list[Column]) -> list[Column]:

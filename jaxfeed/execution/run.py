@@ -91,13 +91,13 @@ class Jobs(Protocol[T_co]):
 class Prefetcher(Generic[T]):
     """Runs jobs ahead on the pool, and returns their results in order.
 
-    Room is granted in job order, and the oldest job needs none, so a lane always advances. An
-    `inline` lane runs each job when it is needed, on the consumer's thread.
+    Room is granted in job order, and the oldest job needs none, so it always advances. If it is
+    `inline`, it runs each job when that is needed, on the consumer's thread.
     """
 
     def __init__(self, run: Run, jobs: Jobs[T], inline: bool = False) -> None:
         self._pool, self._inline = run.pool, inline
-        # The jobs' owner holds the lane. With no cycle, what it holds is freed as soon as it is.
+        # The jobs' owner holds the prefetcher. A cycle would delay freeing its memory.
         self._jobs: Jobs[T] = weakref.proxy(jobs)
         self._keys = zip(itertools.repeat(next(run.generations)), itertools.count())
         self._sampler = Sampler(run.totals)

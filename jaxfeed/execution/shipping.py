@@ -1,7 +1,5 @@
 """Pickles a plan for worker processes, once, with its large arrays laid out for all to map."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

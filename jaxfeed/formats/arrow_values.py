@@ -1,7 +1,5 @@
 """Turns Arrow arrays into columns. Importing pyarrow is slow, so import this at first use."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the text of a CSV cell stands for."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Any

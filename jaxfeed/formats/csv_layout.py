@@ -1,7 +1,5 @@
 """Works out a CSV file's separator and column names from its first lines."""
 
-from __future__ import annotations
-
 import collections
 import csv
 import dataclasses

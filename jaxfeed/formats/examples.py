@@ -1,7 +1,5 @@
 """Parses `tf.train.Example` and `SequenceExample` records straight into columns."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Turns nested lists, held as sizes and values, into columns, under the rule for nulls."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence

@@ -90,7 +90,7 @@ def samples(tar: Archive) -> list[TarSample]:
             contents[posixpath.normpath(member.name)] = span
         is_metadata = re.match(r"__[^/]*__(/|$)", member.name)
         is_link = member.issym() or member.islnk()
-        if not (span or is_link) or not dot or is_metadata or paths.is_litter(member.name):
+        if not (span or is_link) or not dot or is_metadata or paths.is_junk(member.name):
             continue
         key, field = posixpath.join(folder, stem), field.lower()
         if (sample := latest.get(key)) is None or field in sample.spans:

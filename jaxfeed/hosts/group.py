@@ -1,7 +1,5 @@
 """The hosts that share a feed, and the two things that they do together: agree and gather."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import json

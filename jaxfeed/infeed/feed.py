@@ -1,7 +1,5 @@
 """The iterator whose batches are on the devices."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect
@@ -16,7 +14,6 @@ from jaxfeed import arguments
 from jaxfeed.algorithms.share import WHOLE
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan, node_of
-from jaxfeed.api.types import SpecTree
 from jaxfeed.contracts.operation import DIGESTS
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.execution import executors, lifetime
@@ -38,6 +35,7 @@ from jaxfeed.lazy import lazy
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Sampler
 from jaxfeed.rows.indices import ENDLESS
+from jaxfeed.rows.spec import SpecTree
 
 
 class Infeed(Iterator):
@@ -199,7 +197,7 @@ class Infeed(Iterator):
             facts["the position"] = state.get("position")
         if self._plan is None or self._plan.length != 0:
             with contextlib.suppress(NoRowsError):
-                facts |= self._placement.describe() | (self._placement.first_sums or {})
+                facts |= self._placement.describe() | (self._placement.first_checksums or {})
         plan = self._plan
         self._hosts.agree(
             facts, lambda name: name == names["data"] and plan is not None and plan.varies()

@@ -60,7 +60,7 @@ class Placement:
 
     Attributes:
         batch_shapes: The same combinations, for the rows that this host supplies.
-        first_sums: If `with_checksums`, the checksum of each leaf of the first staged batch.
+        first_checksums: If `with_checksums`, the checksum of each leaf of the first staged batch.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Placement:
         self.treedef: Any
         pairs, self.treedef = jax.tree.flatten_with_path(specs)
         self.row_axis, self._host_rows = row_axis, host_rows
-        self.first_sums: dict[str, int] | None = {} if with_checksums else None
+        self.first_checksums: dict[str, int] | None = {} if with_checksums else None
         self.leaves = [Leaf("batch" + path_text(path), path, spec.dtype) for path, spec in pairs]
         entries = shardings.entries_for([leaf.path for leaf in self.leaves])
         for number, (leaf, entry) in enumerate(zip(self.leaves, entries, strict=True)):
@@ -123,11 +123,13 @@ class Placement:
     def _global_shape(self, leaf: Leaf, shape: Shape) -> Shape:
         """Returns a leaf's shape over all hosts, given its declared shape."""
         local = self._host_rows is HostRows.LOCAL
-        return leaf.share.widened(shape, self.row_axis, leaf.name) if local else shape
+        return leaf.share.global_shape(shape, self.row_axis, leaf.name) if local else shape
 
     def _share_shapes(self, shapes: ItemShapes) -> ItemShapes:
         pairs = zip(self.leaves, shapes, strict=True)
-        return tuple(shape and leaf.share.narrowed(shape, self.row_axis) for leaf, shape in pairs)
+        return tuple(
+            shape and leaf.share.local_shape(shape, self.row_axis) for leaf, shape in pairs
+        )
 
     def structs(self) -> list[list[Any]]:
         """Returns, for each combination of shapes, the spec of each leaf after its transfer."""
@@ -135,7 +137,7 @@ class Placement:
 
     def _struct(self, leaf: Leaf, shape: Shape | None) -> Any:
         if leaf.sharding is None:
-            return Spec(shape and leaf.share.narrowed(shape, self.row_axis), leaf.dtype)
+            return Spec(shape and leaf.share.local_shape(shape, self.row_axis), leaf.dtype)
         if shape is None or None in shape:
             raise SpecError(
                 f"{leaf.name} has the shape {shape}, with a free axis, so its shapes cannot be "
@@ -190,8 +192,10 @@ class Placement:
 
     def stage(self, arrays: Sequence[Any], arena: Arena) -> list[Any]:
         """Lays out checked leaves in the arena, and copies those that stay on the host."""
-        if self.first_sums == {}:
-            self.first_sums = dict(self._checksum(self.leaves[n], arrays[n]) for n in self._placed)
+        if self.first_checksums == {}:
+            self.first_checksums = dict(
+                self._checksum(self.leaves[n], arrays[n]) for n in self._placed
+            )
         return [
             self._host_copy(arrays, number)
             if leaf.sharding is None
@@ -230,7 +234,7 @@ class Placement:
         sharding, axis = leaf.sharding, self.row_axis
         assert sharding is not None
         share = leaf.share if self._host_rows in (HostRows.SHARE, HostRows.LOCAL) else WHOLE
-        shape: Any = share.widened(supplied, axis, leaf.name)
+        shape: Any = share.global_shape(supplied, axis, leaf.name)
         check_fits(leaf.name, shape, sharding, axis)
         shard = sharding.shard_shape(shape)
         leading = next((number for number, size in enumerate(shard) if size != 1), len(shard))

@@ -1,7 +1,5 @@
 """Which rows each host's devices hold under a sharding."""
 
-from __future__ import annotations
-
 import collections
 from typing import Any
 

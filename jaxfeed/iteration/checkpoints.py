@@ -1,7 +1,5 @@
 """An iterator's state as a file in an Orbax checkpoint, which is the same under both its APIs."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Iterators that know their position."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import threading
@@ -72,7 +70,7 @@ class Iterator:
         self._counts: collections.Counter[str] = collections.Counter()
         self._delivered = 0
         self._waited = 0.0
-        self._totals, self._watch = Totals(), advice.Watch()
+        self._totals, self._watch = Totals(), advice.StarvationWatch()
 
     @property
     def step(self) -> int:

@@ -1,7 +1,5 @@
 """Finds the source rows that make up one item of a plan."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """The contract between an iterator and whatever produces its items."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias

@@ -1,7 +1,5 @@
 """The stored form of an iterator's position."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import reprlib

@@ -1,7 +1,5 @@
 """Reads a stream's items through its cursor."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Computes items in units of several items, sized by what they are seen to cost."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools

@@ -171,7 +171,9 @@ class IndexedBatches(OperationNode, Unary):
             columns=None,
             lengths=False,
             borrows=False,
-            reach=None if request.reach is None else request.reach * size,
+            rows_read_bound=None
+            if request.rows_read_bound is None
+            else request.rows_read_bound * size,
         )
 
     def upstream(self, request: Request) -> Request:

@@ -29,7 +29,7 @@ class Join(HybridNode):
 
     def for_parts(self, request: Request) -> Request:
         """Tells endless parts that a finite join reads only so far in each epoch."""
-        return request if self.length == ENDLESS else request.replace(reach=self.length)
+        return request if self.length == ENDLESS else request.replace(rows_read_bound=self.length)
 
 
 class RowJoin(Join):

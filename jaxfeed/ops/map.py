@@ -1,7 +1,5 @@
 """`map` and `random_map`: a user's function on each row."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
@@ -35,6 +33,7 @@ class Map(Unary):
     """Calls a function on each row."""
 
     name = "map"
+    is_portable = True
     function: Function
 
     @lazy

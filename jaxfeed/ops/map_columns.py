@@ -27,11 +27,11 @@ class MapColumns(Map):
         The function then gets such a field as a `Ragged` even when it is given only one row.
         """
         schema = self.parent.schema
-        if any(field.guessed and not field.spec.is_fixed for field in schema.fields):
+        if any(field.is_inferred and not field.spec.is_fixed for field in schema.fields):
             with contextlib.closing(Context()) as context, contextlib.suppress(Exception):
                 found = self.parent.read(self._first_rows(context))
                 fields = (
-                    dataclasses.replace(f, guessed=f.guessed and columns.is_uniform(column))
+                    dataclasses.replace(f, is_inferred=f.is_inferred and columns.is_uniform(column))
                     for f, column in zip(schema.fields, found, strict=True)
                 )
                 return Schema(schema.structure, tuple(fields))

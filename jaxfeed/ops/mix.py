@@ -60,7 +60,7 @@ class Mix(RowJoin):
         return ENDLESS if goes_on and any(n == ENDLESS and quota for n, quota in last) else None
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
-        return Fingerprint(**self.schedule.facts(rows_read))
+        return Fingerprint(**self.schedule.fingerprint_parts(rows_read))
 
     def left_out(self) -> collections.Counter[str]:
         if not self.random_access:  # the cursor counts them when the mix ends

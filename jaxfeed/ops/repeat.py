@@ -55,14 +55,18 @@ class Repeat(HybridNode, Unary):
             passes, index = np.divmod(request.index, size)
         count = self.count
         if count == ENDLESS:
-            count = _ENDLESS_PASSES if request.reach is None else -(-request.reach // size)
+            count = (
+                _ENDLESS_PASSES
+                if request.rows_read_bound is None
+                else -(-request.rows_read_bound // size)
+            )
         # Numbering on from the outer epoch keeps every pass of nested repeats distinct.
         count %= INDEX_LIMIT
         return request.replace(
             index=index,
             order_epoch=request.order_epoch * count + passes,
             random_epoch=request.random_epoch * count + passes,
-            reach=None,
+            rows_read_bound=None,
         )
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:

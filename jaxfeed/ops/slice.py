@@ -87,11 +87,15 @@ class Slice(HybridNode, Unary):
         first = self._first()
         if first + self.stride * int(request.index.max()) >= INDEX_LIMIT or first >= INDEX_LIMIT:
             raise IndexError(f"A slice from {first} reaches past row 2**63, which cannot be read.")
-        stop = self.length if request.reach is None else min(self.length, request.reach)
+        stop = (
+            self.length
+            if request.rows_read_bound is None
+            else min(self.length, request.rows_read_bound)
+        )
         return request.replace(
             index=request.index * self.stride + first,
             order_epoch=np.zeros_like(request.order_epoch),
-            reach=None if stop == ENDLESS else self._span(0, stop)[1],
+            rows_read_bound=None if stop == ENDLESS else self._span(0, stop)[1],
             locality=request.locality if abs(self.stride) == 1 else SCATTERED,
         )
 

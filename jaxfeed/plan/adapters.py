@@ -149,7 +149,9 @@ class IndexMapNode(OperationNode, Unary):
         if index is None:
             index = self._input_rows(request.index, request.order_epoch)
         locality = self.op.locality(request.locality)
-        return request.replace(index=index, order_epoch=epochs, reach=None, locality=locality)
+        return request.replace(
+            index=index, order_epoch=epochs, rows_read_bound=None, locality=locality
+        )
 
     def _input_rows(self, index: Array, epochs: Array) -> Array:
         """Checks the operation's answer, because the copies that follow do not check bounds."""

@@ -1,7 +1,5 @@
 """Tells functions apart for caches. Saved state never depends on code; a cache may."""
 
-from __future__ import annotations
-
 import contextlib
 import dis
 import functools

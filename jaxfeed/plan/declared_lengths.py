@@ -1,7 +1,5 @@
 """`lengths_from=`: the input fields that declare how long a map's results will be."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Forms batches from a node's rows: whole, or only one host's share of each."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -97,7 +95,7 @@ class UnreadBatches:
         with blaming(self.rows, request, self.what):
             measured = measuring.shapes(builder, self.rows, request, builder.sized_by_batch)
             builder.overlong(measured, refuse=builder.padding.overlong != "truncate")
-        return builder.fitted(self.layout, measured)
+        return builder.complete_layout(self.layout, measured)
 
     def _fetch(self, places: list[Array], inputs: list[list[int]]) -> list[list[Column | None]]:
         """Returns each group's input columns, for that group's rows."""
@@ -121,7 +119,7 @@ class UnreadBatches:
 
         def column(number: int, rows: Array) -> Column:
             if not len(rows):
-                return self.builder.no_rows(number)
+                return self.builder.empty_column(number)
             held, parts = zip(
                 *((at, got[number]) for at, got in reads if number in got), strict=True
             )
@@ -135,7 +133,7 @@ class UnreadBatches:
 
     def _read(self, places: Array, numbers: list[int]) -> dict[int, Column]:
         if not len(places) or not numbers:  # the share lies in the zero rows of a last batch
-            return {number: self.builder.no_rows(number) for number in numbers}
+            return {number: self.builder.empty_column(number) for number in numbers}
         request = self._request(places)
         if self.builder.pads:
             request = request.as_input()

@@ -4,8 +4,6 @@ All the index maps under such a batch are worked out at once, for a long span of
 then one copy for each field, so its thread seldom needs the GIL.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any
@@ -66,7 +64,7 @@ class Gatherer:
         return found
 
     def _key(self, request: Request, number: int) -> tuple[Any, ...]:
-        return number, request.order_epoch.item(0), request.reach
+        return number, request.order_epoch.item(0), request.rows_read_bound
 
     def _span(self, request: Request, number: int) -> list[Lookup]:
         if (found := self._spans.get(key := self._key(request, number))) is None:

@@ -1,7 +1,5 @@
 """Learns the sizes of rows without reading them, where their sources can tell."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import numpy as np

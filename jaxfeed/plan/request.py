@@ -58,7 +58,7 @@ class Request(ReadRequest):
         random_epoch: The epoch that seeds random functions. Nothing resets it.
         step: The item of the whole plan that each row is for. Errors and counts are filed by it.
         shares: For batches of a node that `can_share`, the rows that are wanted of each field.
-        reach: How many items one epoch reads, if a later node cuts an endless node short.
+        rows_read_bound: How many items one epoch reads, if a later node cuts an endless one short.
         window: When a stream runs a node on a window of rows, that window. `index` is within it.
     """
 
@@ -67,7 +67,7 @@ class Request(ReadRequest):
     step: Array
     report: Report
     shares: tuple[Share, ...] | None = None
-    reach: int | None = None
+    rows_read_bound: int | None = None
     window: Any = None
 
     @classmethod
@@ -92,7 +92,7 @@ class Request(ReadRequest):
             index=other.index[rows],
             order_epoch=other.order_epoch[rows],
             random_epoch=other.random_epoch[rows],
-            reach=other.reach,
+            rows_read_bound=other.rows_read_bound,
             window=other.window,
         )
 

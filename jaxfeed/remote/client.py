@@ -1,7 +1,5 @@
 """What a trainer calls."""
 
-from __future__ import annotations
-
 import dataclasses
 import threading
 from collections.abc import Callable, Iterable
@@ -17,9 +15,9 @@ from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
-from jaxfeed.remote import finding, security, sources
+from jaxfeed.remote import discovery, security, sources
 from jaxfeed.remote.cluster import Cluster
-from jaxfeed.remote.finding import Addresses, Replicas
+from jaxfeed.remote.discovery import Addresses, Replicas
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.transport import Call, Connection, Settings
 from jaxfeed.rows import user_columns
@@ -55,7 +53,7 @@ def connect(
     """
     fewest = None if min_workers is None else arguments.integer("min_workers", min_workers, 1)
     settings = _settings(credentials, timeout, deadline)
-    replicas, described = finding.find(addresses, settings, fewest)
+    replicas, described = discovery.find(addresses, settings, fewest)
     kind, plan, _ = sources.plan_of(described, replicas.identity, _Through(replicas), compress)
     return _KINDS[kind](plan)
 

@@ -16,7 +16,7 @@ from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.execution import lifetime
 from jaxfeed.metering import advice, spans
 from jaxfeed.remote import wire
-from jaxfeed.remote.finding import Replicas, Target
+from jaxfeed.remote.discovery import Replicas, Target
 from jaxfeed.remote.transport import Call, CallError, Connection
 
 T = TypeVar("T")

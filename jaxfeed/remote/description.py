@@ -4,8 +4,6 @@ A part is a random-access node, or a chain of windows on one. What comes after t
 joins and shapes rows, so it can be told as data: the name of a node, and its arguments.
 """
 
-from __future__ import annotations
-
 import bisect
 import collections
 import contextlib
@@ -203,7 +201,7 @@ def summarize(node: Node) -> dict[str, Any]:
         found["can_share"] = node.can_share
         found["schema"] = {
             "structure": cache.describe_structure(node.schema.structure),
-            "fields": [[f.spec.shape, _dtype_text(f), f.guessed] for f in fields],
+            "fields": [[f.spec.shape, _dtype_text(f), f.is_inferred] for f in fields],
             "knows_lengths": [
                 bool(f.spec.shape) and not node.batch_axes and node.knows_lengths(n)
                 for n, f in enumerate(fields)

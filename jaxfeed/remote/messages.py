@@ -41,7 +41,9 @@ def items(request: Request, field_count: int) -> dict[str, Any]:
         "columns": request.wanted(field_count),
         "lengths": request.lengths,
         "shares": [{"parts": share.parts, "mine": share.mine} for share in request.shares or ()],
-        "reach": None if request.reach is None else min(request.reach, 2**63 - 1),
+        "reach": None
+        if request.rows_read_bound is None
+        else min(request.rows_read_bound, 2**63 - 1),
         "block": block,
         "span": span,
     }

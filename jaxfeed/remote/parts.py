@@ -1,7 +1,5 @@
 """Checks a worker's requests against a part of its plan, and computes them."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 from typing import Any, NamedTuple
@@ -14,7 +12,7 @@ from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.remote import description, messages
-from jaxfeed.remote.results import Results
+from jaxfeed.remote.results import ResultCache
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import INDEX_LIMIT
@@ -69,7 +67,7 @@ class Part:
         self.summary["most_items"] = min(max(_REQUEST_BYTES // largest, 1), messages.MOST_ITEMS)
 
     def answer(
-        self, asked: Any, run: Run, context: Context, report: Report, results: Results
+        self, asked: Any, run: Run, context: Context, report: Report, results: ResultCache
     ) -> list[Column]:
         stage = self._node
         _require(asked.HasField("window") != stage.random_access, "it does not fit the part")
@@ -134,11 +132,11 @@ class Part:
             lengths=items.lengths,
             shares=tuple(Share.of(share.parts, share.mine) for share in items.shares) or None,
             allocate=run.destination.empty,
-            reach=items.reach if items.HasField("reach") else None,
+            rows_read_bound=items.reach if items.HasField("reach") else None,
             locality=(items.block, max(items.span, items.block)) if items.block else None,
         )
 
-    def _batches(self, node: Node, request: Request, results: Results) -> list[Column]:
+    def _batches(self, node: Node, request: Request, results: ResultCache) -> list[Column]:
         """Batches are kept one by one, since clients differ in how many they ask for at once."""
         whole = request.replace(columns=None, shares=request.shares if node.can_share else None)
         places = zip(
@@ -147,7 +145,7 @@ class Part:
             request.random_epoch.tolist(),
             strict=True,
         )
-        keys = [(self, whole.shares, request.reach, *place) for place in places]
+        keys = [(self, whole.shares, request.rows_read_bound, *place) for place in places]
         steps = {key: step for step, key in reversed(list(enumerate(keys)))}
 
         def compute(missing: list[Any]) -> list[tuple[_Kept, int]]:
@@ -193,7 +191,7 @@ class Part:
         return [[own(batch, share) for batch in columns.arrays(column)] for column, share in pairs]
 
     def _window(
-        self, window: Any, defers: bool, run: Run, report: Report, results: Results
+        self, window: Any, defers: bool, run: Run, report: Report, results: ResultCache
     ) -> tuple[Output, Report]:
         assert isinstance(self._node, WindowNode)
         chain, rows = self._node.chain, range(window.start, window.stop)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 K = TypeVar("K", bound=Hashable)
 
 
-class Results:
+class ResultCache:
     """A thread-safe LRU cache with a limit in bytes. An evicted value is computed again."""
 
     def __init__(self, max_bytes: int) -> None:

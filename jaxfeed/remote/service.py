@@ -23,7 +23,7 @@ from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report
 from jaxfeed.remote import description, messages, security, wire
 from jaxfeed.remote.parts import InvalidError, Part
-from jaxfeed.remote.results import Results
+from jaxfeed.remote.results import ResultCache
 from jaxfeed.remote.security import Credentials
 
 BY_ADDRESS: dict[str, Service] = {}  # this process's workers, which its clients call directly
@@ -54,7 +54,7 @@ class Service:
             identity=self._identity, plan=text, concurrency=self.concurrency
         ).SerializeToString()
         self._compute_slots = threading.Semaphore(self.concurrency)
-        self._results = Results(cache_bytes)
+        self._results = ResultCache(cache_bytes)
         self._lock = threading.Lock()
         self._counts: collections.Counter[str] = collections.Counter()
         self._is_closed = False

@@ -1,7 +1,5 @@
 """The stages that stand for a worker's parts. They behave as the parts would, state included."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import json
@@ -44,7 +42,7 @@ class Fetch(Protocol):
         read: Callable[[wire.Reader, str], Answer],
         what: Callable[[], str],
         size: tuple[Any, int],
-        home: bytes | None,
+        affinity: bytes | None,
         /,
     ) -> Answer: ...
 
@@ -61,7 +59,7 @@ class _Remote(Described):
         specs: Callable[[Any], Sequence[Spec]],
         rows: int | None,
         what: Callable[[], str],
-        home: Any,
+        affinity: Any,
         **asked: Any,
     ) -> list[Column]:
         """Returns an answer's columns, and puts its counts or error down to `request`'s steps."""
@@ -70,7 +68,7 @@ class _Remote(Described):
         )
         read = functools.partial(_read, specs, rows, len(request), request.allocate)
         size = (self.number, tuple(asked), request.lengths), len(request)
-        place = None if home is None else repr((self.number, home)).encode()
+        place = None if affinity is None else repr((self.number, affinity)).encode()
         given = request.context, message.SerializeToString(), read, what, size, place
         header, found, address = spans.timed(self.label, lambda a: a.found, self.fetch, *given)
         if header.HasField("failure"):
@@ -82,13 +80,13 @@ class _Remote(Described):
         return found
 
     def _items(
-        self, request: Request, what: Callable[[], str], home: Any, **asked: Any
+        self, request: Request, what: Callable[[], str], affinity: Any, **asked: Any
     ) -> list[Column]:
         most = messages.MOST_ITEMS if request.lengths else self.summary["most_items"]
         if len(request) > most:
             starts = range(0, len(request), most)
             parts = [
-                self._items(request.select(slice(at, at + most)), what, home, **asked)
+                self._items(request.select(slice(at, at + most)), what, affinity, **asked)
                 for at in starts
             ]
             return [
@@ -99,11 +97,13 @@ class _Remote(Described):
             spec = fields[number].spec
             if request.shares and spec.shape:
                 spec = Spec(
-                    request.shares[number].narrowed(spec.shape, self.batch_axes - 1), spec.dtype
+                    request.shares[number].local_shape(spec.shape, self.batch_axes - 1), spec.dtype
                 )
             specs.append(_NUMBER if request.lengths else spec)
         items = messages.items(request, len(fields))
-        return self._ask(request, lambda _: specs, len(request), what, home, items=items, **asked)
+        return self._ask(
+            request, lambda _: specs, len(request), what, affinity, items=items, **asked
+        )
 
 
 def _read(
@@ -128,8 +128,8 @@ class RemoteItems(_Remote):
     def produce(self, request: Request) -> list[Column]:
         # Hosts that want rows of batches which are computed whole should ask the same worker.
         is_cut = request.shares is not None and not self.summary["can_share"]
-        home = int(request.index[0]) // len(request) if is_cut else None
-        return self._items(request, lambda: self.describe(request), home)
+        affinity = int(request.index[0]) // len(request) if is_cut else None
+        return self._items(request, lambda: self.describe(request), affinity)
 
     def origin(self, request: Request) -> str:
         return f"{'batch' if self.batch_axes else 'row'} {request.index[0]} of the workers' plan"
@@ -188,7 +188,7 @@ class RemoteWindows(_Remote, WindowNode):
             "is_cut_short": window.is_cut_short,
         }
         # All hosts ask the same worker about a window, so that it is computed once.
-        home = (window.number, window.random_epoch) if window.defers else None
+        affinity = (window.number, window.random_epoch) if window.defers else None
 
         def what() -> str:
             return f"window {asked['number']} (source rows {asked['start']} to {asked['stop'] - 1})"
@@ -198,12 +198,12 @@ class RemoteWindows(_Remote, WindowNode):
             return [*(field.spec for field in fields), _NUMBER, _NUMBER]
 
         *found, sources, identities = self._ask(
-            request, specs, None, what, home, window=asked | {"plan_only": window.defers}
+            request, specs, None, what, affinity, window=asked | {"plan_only": window.defers}
         )
         assert isinstance(sources, np.ndarray) and isinstance(identities, np.ndarray)
         if not window.defers:
             return Output(Table(found), sources, identities)
-        read = functools.partial(self._items, what=what, home=home, window=asked)
+        read = functools.partial(self._items, what=what, affinity=affinity, window=asked)
         return Output(Deferred.of(read, len(sources)), sources, identities)
 
 

@@ -18,7 +18,7 @@ def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
 
 def columns_tree(schema: Schema, found: list[Column]) -> Any:
     """Returns columns as the tree that users see."""
-    return schema.structure.build(list(map(columns.presented, found, schema.fields)))
+    return schema.structure.build(list(map(columns.for_user, found, schema.fields)))
 
 
 def infer_from_columns(result: Any) -> Schema:
@@ -28,7 +28,7 @@ def infer_from_columns(result: Any) -> Schema:
     for path, value in zip(structure.paths(), values, strict=True):
         _, spec = leaves.to_column(value, "result" + path)
         free = None if spec.shape is None else [None] * len(spec.shape)
-        fields.append(Field(path, Spec(free, spec.dtype), guessed=spec.is_fixed))
+        fields.append(Field(path, Spec(free, spec.dtype), is_inferred=spec.is_fixed))
     return Schema.of(structure.build(fields))
 
 

@@ -1,7 +1,5 @@
 """Files that hold rows of one size: raw tokens, and `.npy` arrays."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import tokenize
@@ -189,7 +187,7 @@ def _each(describe: Callable[[File], Shard], found: list[File], reader: str) -> 
     for file in found:
         if file.size == 0:
             raise DataError(f"{reader}: {file.path!r} is empty. Write it again, or leave it out.")
-    shards = parallel.each(describe, found, stores.CONNECTIONS if found[0].store else 1)
+    shards = parallel.thread_map(describe, found, stores.CONNECTIONS if found[0].store else 1)
     if any(file.store for file in found) and (odd := [s for s in shards if s.order == "F"]):
         raise DataError(
             f"{reader}: {odd[0].data.path!r} is in Fortran order, so its rows cannot be fetched by "

@@ -83,7 +83,7 @@ class ArrayRecords(FileSource):
     def of(cls, files: list[File], parser: Parser | None) -> ArrayRecords:
         local = indexed.downloaded(files, cls.name)
         pairs = list(zip(local, files, strict=True))
-        counts = parallel.each(lambda pair: _open(*pair).num_records(), pairs, 8)
+        counts = parallel.thread_map(lambda pair: _open(*pair).num_records(), pairs, 8)
         return cls(tuple(zip(files, counts, strict=True)), tuple(local), parser)
 
     def contents(self) -> tuple[tuple[File, int], ...]:

@@ -19,7 +19,7 @@ from jaxfeed.rows.indices import first, groups
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.rows.user_columns import checked_columns
 from jaxfeed.sources.indexable import UserSource
-from jaxfeed.storage.chunks import Chunk, Chunks
+from jaxfeed.storage.chunks import Chunk, ChunkCache
 
 
 class Custom(UserSource):
@@ -119,7 +119,7 @@ class Custom(UserSource):
         served = {key: len(rows) for key, rows in places.items()}
         parts = {
             key: [columns.take(column, request.index[places[key]] % size) for column in chunk]
-            for key, chunk in Chunks.of(request.context).each(served, load)
+            for key, chunk in ChunkCache.of(request.context).each(served, load)
         }
         order = [places[key] for key in parts]
         return [

@@ -1,7 +1,5 @@
 """What all sources of files share: naming and finding bad records, and identifying the files."""
 
-from __future__ import annotations
-
 import logging
 import pathlib
 from collections.abc import Iterator, Sequence
@@ -107,7 +105,7 @@ class FileSource(ColumnSource):
             bad: list[range] = []
             complaints: dict[int, str] = {}
             step = min(max(_SCAN_BYTES * len(rows) // max(size, 1), 1), _SCAN_ROWS)
-            context = Context(room=lambda: _SCAN_ROOM)
+            context = Context(cache_bytes=lambda: _SCAN_ROOM)
             waiting = [rows[at : at + step] for at in reversed(range(0, len(rows), step))]
             while waiting:
                 if not (part := waiting.pop()):

@@ -60,7 +60,7 @@ def _labelled(finder: Finder, given: Paths) -> tuple[list[tuple[str, File]], set
             named = finder.files(entry)
             found += [(os.path.basename(os.path.dirname(file.path)), file) for file in named]
             continue
-        listed = [pair for pair in finder.under(entry) if pair[0].lower().endswith(SUFFIXES)]
+        listed = [pair for pair in finder.list_folder(entry) if pair[0].lower().endswith(SUFFIXES)]
         loose = [name for name, _ in listed if "/" not in name]
         if not listed:
             raise MissingFileError(f"read_images: {entry!r} holds no file that ends in {SUFFIXES}.")
@@ -73,7 +73,7 @@ def _labelled(finder: Finder, given: Paths) -> tuple[list[tuple[str, File]], set
         found += [(own if loose else name.partition("/")[0], file) for name, file in listed]
         if not loose and "://" not in entry:
             classes |= {
-                e.name for e in os.scandir(entry) if e.is_dir() and not paths.is_litter(e.name)
+                e.name for e in os.scandir(entry) if e.is_dir() and not paths.is_junk(e.name)
             }
     return found, classes | {name for name, _ in found}
 
@@ -165,7 +165,7 @@ class ImageFolders(FileSource):
             request.context.check_open()
             return file.read_all()
 
-        return parallel.each(read, found, stores.CONNECTIONS if found[0].store else 1)
+        return parallel.thread_map(read, found, stores.CONNECTIONS if found[0].store else 1)
 
     def verify(self, request: ReadRequest) -> None:
         for row, data in enumerate(self._contents(request)):

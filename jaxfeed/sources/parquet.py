@@ -15,7 +15,7 @@ from jaxfeed.rows.indices import locate
 from jaxfeed.sources import row_groups
 from jaxfeed.sources.row_groups import Group, RowGroups, UnreadableError
 from jaxfeed.storage import limits, parallel, records, stores
-from jaxfeed.storage.files import File, Ranges
+from jaxfeed.storage.files import File, RangeReader
 
 _FOOTER_BYTES = 1 << 16
 
@@ -35,7 +35,7 @@ def _footer(file: File) -> tuple[Any, Any]:
     from pyarrow import parquet
 
     start = max(file.size - _FOOTER_BYTES, 0)
-    source = Ranges(file, [(start, file.read(start, file.size))])
+    source = RangeReader(file, [(start, file.read(start, file.size))])
     try:
         with parquet.ParquetFile(source, pre_buffer=False) as opened:
             return opened.metadata, opened.schema_arrow
@@ -57,7 +57,9 @@ class Parquet(RowGroups):
 
     @classmethod
     def of(cls, files: list[File], columns: Any, nulls: Any) -> Parquet:
-        footers, schemas = zip(*parallel.each(_footer, files, stores.CONNECTIONS), strict=True)
+        footers, schemas = zip(
+            *parallel.thread_map(_footer, files, stores.CONNECTIONS), strict=True
+        )
         groups = (
             Group(file, number, footer.row_group(number).num_rows)
             for file, footer in enumerate(footers)
@@ -99,10 +101,10 @@ class Parquet(RowGroups):
             file.check_once(context)
             spans = np.array([(_start(c), _start(c) + c.total_compressed_size) for c in chunks])
             ranges, _ = records.coalesce(spans)
-            held = parallel.each(
+            held = parallel.thread_map(
                 lambda span: (span[0], file.read(*span)), ranges, stores.CONNECTIONS
             )
-            source = Ranges(file, held)
+            source = RangeReader(file, held)
         options = {"metadata": self.footers[group.file], "page_checksum_verification": True}
         try:
             with parquet.ParquetFile(source, pre_buffer=False, **options) as opened:

@@ -22,7 +22,7 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.sources.files import FileSource
-from jaxfeed.storage.chunks import Chunk, Chunks
+from jaxfeed.storage.chunks import Chunk, ChunkCache
 from jaxfeed.storage.files import File
 
 _REMOTE_LOADS = 8
@@ -158,12 +158,14 @@ class RowGroups(FileSource):
             places.append(where)
 
         pinned, scratch = 0, request.replace(allocate=request.context.scratch)
-        for (_, number), kept in Chunks.of(request.context).each(served, load, threads):
+        for (_, number), kept in ChunkCache.of(request.context).each(served, load, threads):
             if kept.damage:
                 lost = range(*self._group_starts[number : number + 2])
                 raise BadRecordError(int((group_of == number).argmax()), kept.damage, lost)
             held[number], pinned = kept, pinned + kept.nbytes
-            if pinned > request.context.room() / 4:  # or groups that the cache lets go would stay
+            if (
+                pinned > request.context.cache_bytes() / 4
+            ):  # or groups that the cache lets go would stay
                 pinned = 0
                 gather(scratch)
         if held:

@@ -1,7 +1,5 @@
 """Fingerprints of a source's values, which tell apart sources of the same size."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import zlib

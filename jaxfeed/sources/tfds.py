@@ -1,7 +1,5 @@
 """Finds the shards of one split in a directory that TensorFlow Datasets has prepared."""
 
-from __future__ import annotations
-
 import os
 import re
 
@@ -25,7 +23,7 @@ def _shards(finder: Finder, folder: str, split: str | None) -> list[File]:
     where = f"{finder.reader}: {folder!r}"
     if not finder.is_folder(folder):
         raise SpecError(f"{where} is not a directory, so split={split!r} means nothing. Omit it.")
-    listed = Finder(finder.reader, finder.options).under(folder)
+    listed = Finder(finder.reader, finder.options).list_folder(folder)
     found = [(match, file) for name, file in listed if (match := _SHARD.fullmatch(name))]
     if not found and split is None:
         return finder.files(folder)

@@ -33,7 +33,7 @@ class _Slot:
     served: int = 0
 
 
-class Chunks:
+class ChunkCache:
     """An LRU cache of chunks. Finished ones, whose rows have all been served, are evicted first."""
 
     def __init__(self, budget: Callable[[], int]) -> None:
@@ -47,7 +47,7 @@ class Chunks:
 
     @classmethod
     def of(cls, context: Context) -> Self:
-        return context.resource("chunks", lambda: cls(context.room), lasting=True)
+        return context.resource("chunks", lambda: cls(context.cache_bytes), lasting=True)
 
     def each(
         self, wanted: Mapping[K, int], load: Callable[[K], Chunk], threads: int = 1
@@ -68,7 +68,7 @@ class Chunks:
                 missing.append(key)
         for start in range(0, len(missing), threads):
             keys = missing[start : start + threads]
-            for key, chunk in zip(keys, parallel.each(try_get, keys, threads), strict=True):
+            for key, chunk in zip(keys, parallel.thread_map(try_get, keys, threads), strict=True):
                 if chunk is None:
                     busy.append(key)
                 else:

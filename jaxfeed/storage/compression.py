@@ -1,7 +1,5 @@
 """Writes out compressed or oddly encoded files plainly, so that they can be read by offset."""
 
-from __future__ import annotations
-
 import bz2
 import codecs
 import contextlib

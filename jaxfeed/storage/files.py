@@ -67,7 +67,7 @@ class File:
         """Opens the file for sequential reading. A remote file is read `buffer` bytes at a time."""
         if self.store is None:
             return open(self.path, "rb")
-        return io.BufferedReader(Ranges(self), buffer)
+        return io.BufferedReader(RangeReader(self), buffer)
 
     def check_once(self, context: Context) -> None:
         """Calls `check_unchanged` once in a run. A check per read would double the requests."""
@@ -99,7 +99,7 @@ class File:
             )
 
 
-class Ranges(io.RawIOBase):
+class RangeReader(io.RawIOBase):
     """A seekable file object over a `File`. `prefetched` holds `(start, bytes)` read earlier."""
 
     def __init__(self, file: File, prefetched: Sequence[tuple[int, bytes]] = ()) -> None:

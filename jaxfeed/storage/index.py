@@ -86,7 +86,9 @@ def entries(jobs: Sequence[Job], what: str) -> list[Entry]:
         with _progress(what, sum(job.size for job in missing)) as advance:
             threads = min(max(os.cpu_count() or 1, 4), _MAX_THREADS)
             # Skip at first what another process is building, so that hosts divide the work.
-            first = parallel.each(lambda job: _build(job, advance, wait=False), missing, threads)
+            first = parallel.thread_map(
+                lambda job: _build(job, advance, wait=False), missing, threads
+            )
             pairs = zip(missing, first, strict=True)
             built = iter([entry or _build(job, advance, wait=True) for job, entry in pairs])
         opened = [entry or next(built) for entry in opened]
@@ -110,7 +112,7 @@ def _open(folder: pathlib.Path) -> Entry | None:
 def _build(job: Job, advance: Advance, wait: bool) -> Entry | None:
     """Builds an entry under a file lock. Without `wait`, returns `None` if the lock is taken."""
     folder, what = job.folder, f"indexing {job.subject[0]!r} into {str(root())!r}"
-    with writing.explaining(what, "set JAXFEED_CACHE"):
+    with writing.explain_errors(what, "set JAXFEED_CACHE"):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with (folder.parent / "lock").open("w") as lock:
             try:

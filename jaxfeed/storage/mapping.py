@@ -80,7 +80,7 @@ def shared(file: File, context: Context) -> Mapped:
     return mapped
 
 
-class Many:
+class MappedFiles:
     """Maps a list of files on demand, at a cost per read that does not grow with the list."""
 
     def __init__(self, files: Sequence[File]) -> None:

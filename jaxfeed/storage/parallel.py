@@ -8,7 +8,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def each(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+def thread_map(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
     """Maps `function` over `items` in order. If some fail, raises the earliest item's error."""
     if threads < 2 or len(items) < 2:
         return list(map(function, items))

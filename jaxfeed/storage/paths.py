@@ -17,7 +17,7 @@ Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
-PACKED = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
+COMPRESSED_SUFFIXES = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
 _JUNK = re.compile(r"(^|/)(\.[^/.][^/]*|__MACOSX|Thumbs\.db|desktop\.ini|_SUCCESS)(/|$)", re.I)
 # Spark's bookkeeping folders, and the cache files of Hugging Face Datasets.
 _BY_PRODUCT = re.compile(r"(^|/)(_[^/=]*/|cache-[0-9a-f]{16}[^/]*\.arrow$)")
@@ -27,7 +27,7 @@ _EXTENSION = re.compile(r"(\.[A-Za-z]\w*)+$")
 _MAX_BRACE_RANGE = 1 << 20
 
 
-def is_litter(relative: str) -> bool:
+def is_junk(relative: str) -> bool:
     """Whether a path is hidden, or is junk such as `Thumbs.db` or `_SUCCESS`."""
     return _JUNK.search(relative) is not None
 
@@ -63,7 +63,9 @@ class Finder:
             name for entry in entries(paths, self.reader) for name in self._expand_braces(entry)
         ]
         threads = stores.CONNECTIONS if "://" in names[0] else 1
-        return [file for files in parallel.each(self._expand, names, threads) for file in files]
+        return [
+            file for files in parallel.thread_map(self._expand, names, threads) for file in files
+        ]
 
     def is_folder(self, path: str) -> bool:
         if "://" not in path:
@@ -73,7 +75,7 @@ class Finder:
             return False
         return bool(store.retrying(f"looking up {path!r}", lambda: store.fs.isdir(store.root)))
 
-    def under(self, folder: str) -> list[tuple[str, File]]:
+    def list_folder(self, folder: str) -> list[tuple[str, File]]:
         """Returns the files in a folder and below it, without junk, sorted by relative path."""
         if "://" not in folder:
             files = list(self._walk(os.path.abspath(folder), "", ()))
@@ -86,7 +88,7 @@ class Finder:
             files = [
                 (name[prefix:], self._remote(store, name, info)) for name, info in listed.items()
             ]
-        return sorted((pair for pair in files if not is_litter(pair[0])), key=lambda pair: pair[0])
+        return sorted((pair for pair in files if not is_junk(pair[0])), key=lambda pair: pair[0])
 
     def _has_suffix(self, name: str) -> bool:
         return _SHARD_NUMBER.sub("", name.lower()).endswith(self.suffixes)
@@ -100,7 +102,7 @@ class Finder:
         if (real := os.path.realpath(folder)) in ancestors:  # a symlink cycle
             return
         with os.scandir(folder) as listing:
-            children = [entry for entry in listing if not is_litter(entry.name)]
+            children = [entry for entry in listing if not is_junk(entry.name)]
         for entry in children:
             if entry.is_dir():
                 yield from self._walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, real))
@@ -162,7 +164,7 @@ class Finder:
             raise DataError(
                 f"{self.reader}: {folder!r} is a directory. Pass a pattern such as {pattern!r}."
             )
-        files = [file for name, file in self.under(folder) if self._is_data(name)]
+        files = [file for name, file in self.list_folder(folder) if self._is_data(name)]
         if not files:
             raise MissingFileError(
                 f"{self.reader}: {folder!r} holds no {self.suffixes[0]} file. For other names, "
@@ -200,5 +202,5 @@ def _any_case(pattern: str) -> str:
 def _without_junk(pattern: str, matches: Iterable[str]) -> list[str]:
     """Sorts the matches and drops junk, except for any that the pattern names explicitly."""
     prefix = re.split(r"[*?\[]", pattern)[0].rfind("/") + 1
-    wants_junk = is_litter(pattern[prefix:])
-    return sorted(match for match in set(matches) if wants_junk or not is_litter(match[prefix:]))
+    wants_junk = is_junk(pattern[prefix:])
+    return sorted(match for match in set(matches) if wants_junk or not is_junk(match[prefix:]))

@@ -1,7 +1,5 @@
 """Fetches records, which are ranges of files, by their numbers."""
 
-from __future__ import annotations
-
 import ctypes
 import dataclasses
 from collections.abc import Sequence
@@ -18,7 +16,7 @@ from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import mapping, parallel, stores
-from jaxfeed.storage.chunks import Chunk, Chunks
+from jaxfeed.storage.chunks import Chunk, ChunkCache
 from jaxfeed.storage.files import File
 
 _GAP = 1 << 16  # reading this much more costs less than another request
@@ -88,7 +86,7 @@ class Records:
 
     def _spans(self, part_of: Array, rows: Array, touched: Array, context: Context) -> Array:
         if self._tables and len(touched) > _FEW_PARTS:
-            tables = context.resource((self, "tables"), lambda: mapping.Many(self._tables))
+            tables = context.resource((self, "tables"), lambda: mapping.MappedFiles(self._tables))
             addresses, owner = tables.addresses(touched)
             row_bytes = self._tables[touched[0]].size // self.parts[touched[0]].count
             places = (addresses[part_of] + rows * row_bytes)[:, None]
@@ -105,7 +103,9 @@ class Records:
         touched = np.unique(part_of)
         spans, ends = self._spans(part_of, rows, touched, context), self._sizes[part_of]
         local = touched[~self._is_remote[touched]]
-        addresses, owner = context.resource(self, lambda: mapping.Many(self._data)).addresses(local)
+        addresses, owner = context.resource(
+            self, lambda: mapping.MappedFiles(self._data)
+        ).addresses(local)
         bases, owners = addresses[part_of, None].repeat(self._pieces, axis=1), [owner]
         far = groups(part_of) if len(local) < len(touched) else ()
         remote = [(number, where) for number, where in far if self._is_remote[number]]
@@ -141,7 +141,7 @@ class Records:
                 for first, rows in groups(request.index[where] // block * block)
             }
             wanted, context = {key: len(rows) for key, rows in places.items()}, request.context
-            found = Chunks.of(context).each(
+            found = ChunkCache.of(context).each(
                 wanted, lambda key: self._load(*key[1:], context), stores.CONNECTIONS
             )
             for key, (start, data) in found:
@@ -158,7 +158,7 @@ class Records:
             job[0].check_once(request.context)
             return keep(job[1], job[0].read(job[1], job[2]))
 
-        fetched = iter(parallel.each(read, reads, stores.CONNECTIONS))
+        fetched = iter(parallel.thread_map(read, reads, stores.CONNECTIONS))
         for _, where, ranges, range_of in plans:
             own = np.array([next(fetched) for _ in ranges] or [0])
             bases[where] = own[range_of].reshape(len(where), -1)
@@ -167,7 +167,9 @@ class Records:
         """Returns how many rows to fetch and keep together, if that is worth it and they fit."""
         row_bytes = part.data.size / part.count
         block, window = request.locality or (max(int(_READ_AHEAD / max(row_bytes, 1)), 1),) * 2
-        return block if block > 1 and window * row_bytes <= request.context.room() / 2 else None
+        return (
+            block if block > 1 and window * row_bytes <= request.context.cache_bytes() / 2 else None
+        )
 
     def _load(self, number: int, block: int, first: int, context: Context) -> Chunk:
         context.check_open()

@@ -38,7 +38,7 @@ def _flush(path: pathlib.Path) -> None:
 
 
 @contextlib.contextmanager
-def explaining(what: str, how_to_move: str) -> Iterator[None]:
+def explain_errors(what: str, how_to_move: str) -> Iterator[None]:
     """Adds a note to any `OSError`: what was being written, and how to use another folder."""
     try:
         yield

@@ -1,7 +1,5 @@
 """Computes a plan once and stores its rows. `sources/cache.py` describes the format."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json
@@ -41,7 +39,9 @@ def cached(plan: Node, path: Path) -> cache.Cached:
     if not folder.exists():
         partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
         with (
-            writing.explaining(f"building the cache {str(folder)!r}", "give cache another path"),
+            writing.explain_errors(
+                f"building the cache {str(folder)!r}", "give cache another path"
+            ),
             writing.atomically(partial, folder),
         ):
             _write(plan, partial)
@@ -117,7 +117,7 @@ class _Writer:
         return {
             "dtype": dtype_name(self._field.spec.dtype),
             "spec": self._field.spec.shape,
-            "guessed": self._field.guessed,
+            "guessed": self._field.is_inferred,
             "shape": [None if varies else n for n, varies in zip(first, self._varies, strict=True)],
             "files": {kind: path.stat().st_size for kind, path in paths.items() if path.exists()},
         }

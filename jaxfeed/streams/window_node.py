@@ -103,6 +103,7 @@ class WindowRows(Node):
     """Shows a window's rows as a node, so that streams run the same code as Datasets do."""
 
     name = "window"
+    is_portable = True
     source: Node
 
     @lazy

@@ -4,8 +4,6 @@ A window's output is a pure function of its number and its input. So a position 
 offset into its output and the input's position before it, and resuming computes one window again.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 

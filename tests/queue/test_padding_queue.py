@@ -79,7 +79,7 @@ class AgainstAModel(stateful.RuleBasedStateMachine):
 
     def prepare_for_workers(self):
         while True:
-            if self.writers and self.room() > 0:
+            if self.writers and self.cache_bytes() > 0:
                 future, left = self.writers[0]
                 self.rows.append(left.pop(0))
                 if not left:
@@ -110,7 +110,7 @@ class AgainstAModel(stateful.RuleBasedStateMachine):
     @stateful.precondition(lambda self: not self.closed and not self.readers)
     @stateful.rule(count=st.integers(1, 4))
     def write_and_give_up(self, count):
-        rows, fits = self.new_rows(count), 0 if self.writers else max(self.room(), 0)
+        rows, fits = self.new_rows(count), 0 if self.writers else max(self.cache_bytes(), 0)
         if count <= fits:
             self.real.enqueue_many(rows, timeout=0)
         else:
@@ -233,7 +233,7 @@ def test_ctrl_c_loses_nothing():
 def test_an_error_while_padding_removes_nothing(monkeypatch):
     queue = filled(4, [1], [2, 3])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(BatchBuilder, "form", lambda *_: 1 // 0)
+        patch.setattr(BatchBuilder, "build", lambda *_: 1 // 0)
         queue.dequeue_many(2)
     with pytest.raises(jf.SpecError, match="has length 2"):
         next(iter(queue.batches(2, pad_to=1)))
