@@ -77,9 +77,9 @@ class AgainstAModel(stateful.RuleBasedStateMachine):
     def room(self):
         return self.capacity + (self.readers[0][1] if self.readers else 0) - len(self.rows)
 
-    def prepare_for_workers(self):
+    def settle(self):
         while True:
-            if self.writers and self.cache_bytes() > 0:
+            if self.writers and self.room() > 0:
                 future, left = self.writers[0]
                 self.rows.append(left.pop(0))
                 if not left:
@@ -105,12 +105,12 @@ class AgainstAModel(stateful.RuleBasedStateMachine):
             assert type(future.exception(WAIT)) is jf.ClosedError
         else:
             self.writers.append((future, list(rows)))
-            self.prepare_for_workers()
+            self.settle()
 
     @stateful.precondition(lambda self: not self.closed and not self.readers)
     @stateful.rule(count=st.integers(1, 4))
     def write_and_give_up(self, count):
-        rows, fits = self.new_rows(count), 0 if self.writers else max(self.cache_bytes(), 0)
+        rows, fits = self.new_rows(count), 0 if self.writers else max(self.room(), 0)
         if count <= fits:
             self.real.enqueue_many(rows, timeout=0)
         else:
@@ -123,7 +123,7 @@ class AgainstAModel(stateful.RuleBasedStateMachine):
     def read(self, count, fewer):
         read = self.real.dequeue_up_to if fewer else self.real.dequeue_many
         self.readers.append((started(read, count), count, fewer))
-        self.prepare_for_workers()
+        self.settle()
 
     @stateful.precondition(lambda self: not self.closed and not self.writers)
     @stateful.rule()
@@ -140,7 +140,7 @@ class AgainstAModel(stateful.RuleBasedStateMachine):
         self.closed, self.error = True, self.error or error
         while cancel and self.writers:
             assert type(self.writers.pop()[0].exception(WAIT)) is jf.ClosedError
-        self.prepare_for_workers()
+        self.settle()
 
     @stateful.invariant()
     def agrees(self):
