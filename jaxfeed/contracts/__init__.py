@@ -3,7 +3,7 @@
     Source, ColumnSource   rows that can be read in any order: a user's own, and the library's
     ShardSource            rows that are read from the front of each shard to its back
     IndexMap               an operation that only chooses rows of a Dataset
-    BlockOp                an operation that turns each window of rows into other rows
+    BlockOp, BatchOp       an operation that turns each window of rows into other rows, or batches
 
-Epochs, hosts' shares, timing, saved state, worker processes and the wire are not their concern.
+Epochs, hosts' shares, timing, saved state and workers are handled by the nodes that run them.
 """

@@ -48,7 +48,7 @@ class Input(Protocol):
 
 
 class Block(Protocol):
-    """The rows of one window. To fail on one of them, raise `RowError(row, error)`."""
+    """A window's rows, as `apply` sees them. To fail on one, raise `RowError(row, error)`."""
 
     def __len__(self) -> int: ...
 
@@ -63,13 +63,13 @@ class Block(Protocol):
         """Returns the size of the first axis of each row, with a column for each field."""
 
     def shapes(self, builder: BatchBuilder, fields: Sequence[int]) -> list[Array | None]:
-        """Returns what `builder.measure` would, at least for the numbered fields."""
+        """Returns each row's shape, by field. Fields that are not in `fields` may be `None`."""
 
     def noise(self, seed: int) -> Array:
         """Returns a random uint64 for each row. They differ by window and by epoch."""
 
     def count(self, name: str, rows: Array) -> None:
-        """Counts some rows under a name in `stats()`."""
+        """Adds these rows to the counter `name` in `stats()`."""
 
     def check_open(self) -> None:
         """Raises if the iterator has been closed. Call it in a loop that may be long."""
@@ -112,7 +112,7 @@ class BlockOp(Operation):
     Attributes:
         is_row_wise: The output for a window's first rows is the start of the whole window's
             output. The rows before a bad one can then be delivered.
-        copies_input: All values are copied into the output, so a source may lend its own memory.
+        copies_input: All values are copied into the output, so the input may be a view of a source.
     """
 
     input: Input
@@ -141,7 +141,7 @@ class BlockOp(Operation):
         return self.input.length if self.input.length in (0, ENDLESS) else None
 
     def needs_values(self) -> bool:
-        """Whether `apply` needs more than the lengths that the input knows without being read."""
+        """Whether the rows must be read first. If not, `apply` uses only their known lengths."""
         return True
 
 

@@ -17,8 +17,9 @@ from jaxfeed.rows.columns import Allocate, Column, LazyRagged
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Schema
 
-# `(block, window)`: rows are read by aligned blocks of rows, `window` rows' worth at a time. `None`
-# means that they are read in order. It tells a source how much to fetch and keep around each row.
+# The access pattern, which tells a source how much to fetch and keep around each row. `None` is in
+# order. `(block, window)` is that of a block shuffle: the rows of an aligned run of `block` rows
+# are all wanted within one stretch of `window` reads.
 Locality: TypeAlias = tuple[int, int] | None
 SCATTERED = (1, 1)  # the rows beside those requested will not be wanted soon
 
@@ -57,11 +58,11 @@ class ReadRequest:
         return self.replace(index=self.index[rows])
 
     def count(self, name: str, rows: Array) -> None:
-        """Counts some of these rows under a name in `stats()`, if an iterator is reading them."""
+        """Adds these rows to a counter in `stats()`. Only the subclass `Request` keeps counts."""
 
-    def wanted(self, available: int) -> tuple[int, ...]:
-        """Returns the numbers of the fields wanted, out of so many."""
-        return tuple(range(available)) if self.columns is None else self.columns
+    def wanted(self, field_count: int) -> tuple[int, ...]:
+        """Returns the numbers of the fields wanted."""
+        return tuple(range(field_count)) if self.columns is None else self.columns
 
     def take_from(self, column: Column) -> Column:
         """Returns what is requested of one field, given a column with all the source's rows."""
@@ -92,7 +93,7 @@ class ColumnSource(Operation):
         """
 
     def knows_lengths(self, column: int) -> bool:
-        """Whether the length of each row of a field can be told without reading the row."""
+        """Whether the length of each row of a field can be learned without reading the row."""
         return False
 
     def describe(self, row: int) -> str:

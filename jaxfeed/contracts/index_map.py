@@ -15,8 +15,8 @@ class IndexMap(Operation):
 
     Attributes:
         input_length: The number of input rows, or `ENDLESS`.
-        is_permutation: Each epoch holds every input row exactly once. Only then do earlier shuffles
-            go on changing by epoch. Otherwise they are fixed, so the same rows are always chosen.
+        is_permutation: Each epoch holds every input row exactly once. If it is false, the shuffles
+            before this operation keep their first epoch's order, so it always picks the same rows.
     """
 
     input_length: int

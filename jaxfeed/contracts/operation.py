@@ -47,7 +47,7 @@ class Operation(abc.ABC):
         return base._replace(structure=[base.structure, _as_json(options)])
 
     def cache_key(self) -> Any:
-        """Returns, as a JSON value, what else changes the values. Only `cache` looks at it."""
+        """Returns, as JSON, what changes the values but is not in the fingerprint, for `cache`."""
         function = getattr(self, "function", None)
         return function.cache_key() if function else None
 

@@ -15,7 +15,7 @@ class ShardBlock(NamedTuple):
 
     Attributes:
         resume_at: A JSON value from which `scan` goes on after these rows.
-        counts: What was left out of them or filled in, by its name in `stats()`.
+        counts: What to add to the counters in `stats()`, such as the bad records skipped.
     """
 
     columns: list[Column]
@@ -34,4 +34,4 @@ class ShardSource(Operation):
 
     @abc.abstractmethod
     def scan(self, shard: int, start: Any, context: Context) -> Iterator[ShardBlock]:
-        """Yields a shard's rows from a block's `resume_at` on, or with `None`, from its first."""
+        """Yields a shard's rows from `start`: a block's `resume_at`, or `None` for the front."""

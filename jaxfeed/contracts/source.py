@@ -16,7 +16,7 @@ class Source(abc.ABC):
     Attributes:
         spec: A tree of `Spec`s that describes one row.
         fingerprint: Optional. A string that changes when the data does, and is the same on every
-            host. Without it, saved state identifies the data by a sample of its rows.
+            host. Without it, saved state identifies the data by its length and first row.
         chunk_rows: Optional. How many rows the storage loads together. When rows are read in
             order, or under `shuffle(block=)`, `read` is then asked once for each whole chunk.
     """

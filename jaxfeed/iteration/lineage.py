@@ -20,7 +20,7 @@ from jaxfeed.streams.windows import open_cursor
 
 
 def source_rows(plan: Node, step: int) -> list[tuple[Node, str]]:
-    """Returns each source with the name of a row of it. A Stream is planned up to the step."""
+    """Returns `(source, row name)` for each row. A Stream is first skipped up to the step."""
     if plan.is_live:
         raise SpecError("A live input's rows have no place to name. cache(path) it first.")
     run = Run(Threads(), plan)
@@ -31,15 +31,12 @@ def source_rows(plan: Node, step: int) -> list[tuple[Node, str]]:
             return list(_origins(plan, Request.of([step], run.context)))
         passed, position, _ = stream_reader.skip(plan, None, run, step)
         tracer = _Tracer()
-        cursor = open_cursor(
-            plan,
-            Traversal(run, Tally(), defers=True, trace=tracer.traced),
-            position and position[0],
-        )
+        traversal = Traversal(run, Tally(), defers=True, trace=tracer.traced)
+        cursor = open_cursor(plan, traversal, position and position.root)
         if passed < step or not cursor.ready(1):
             raise _past_the_end(step, passed)
         cursor.take(1).read(Request.of([0], run.context, window=tracer))
-        return tracer.found
+        return tracer.source_rows
     finally:
         run.close(lifetime.deadline())
 
@@ -56,10 +53,10 @@ def _origins(node: Node, request: Request) -> Iterator[tuple[Node, str]]:
 
 
 class _Tracer:
-    """Wraps each window's output. A request that has the tracer as its `window` is traced."""
+    """Wraps each window's output. A read with the tracer as its `window` records its sources."""
 
     def __init__(self) -> None:
-        self.found: list[tuple[Node, str]] = []
+        self.source_rows: list[tuple[Node, str]] = []
 
     def traced(
         self, base: Node, source: Request, table: Items | None, outputs: list[Output], made: Items
@@ -72,7 +69,7 @@ class _Tracer:
                 if table is not None:
                     table.read(Request.of(rows, request.context, window=self))
                 else:
-                    self.found += _origins(base, source.select(np.array(rows)))
+                    self.source_rows += _origins(base, source.select(np.array(rows)))
                 request = request.replace(window=None)
             return made.read(request)
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol, TypeAlias
 
 END = object()
 
-# An item or `END`, a stream's position after it, and what was left out on the way to it. A live
-# stream that ends in an error has that error in place of its last position.
+# `(item, position, counts)`: an item or `END`, a stream's position after it, and what it adds to
+# `stats()`. A live stream that ends in an error has that error in place of its last position.
 Delivery: TypeAlias = tuple[Any, Any, "collections.Counter[str] | None"]
 
 # Turns an item's leaves into what is delivered. It runs where the item is computed.

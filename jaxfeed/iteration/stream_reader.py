@@ -24,7 +24,7 @@ class StreamPosition(NamedTuple):
     mix_rows: int
 
 
-class _Items:
+class _ItemCursor:
     """Takes a stream's items one at a time."""
 
     def __init__(self, node: Node, position: Any, run: Run, defers: bool) -> None:
@@ -33,13 +33,14 @@ class _Items:
         self._cursor: Cursor = open_cursor(node, Traversal(run, self.tally, defers=defers), inner)
 
     def next(self) -> Delivery:
-        """Returns the next item as a table of one."""
+        """Returns the next item, as a `Table` or a `Deferred` that holds only that item."""
         cursor, tally = self._cursor, self.tally
         item = cursor.take(1) if cursor.ready(1) else END
         counts = tally.drain().counts if tally.counts else None
         return item, StreamPosition(cursor.position, tally.mix_rows), counts
 
     def abandon(self) -> None:
+        """Closes this cursor, and cancels its jobs, while the run goes on."""
         self._cursor.close()
         self.close()
 
@@ -50,8 +51,8 @@ class _Items:
 def skip(
     node: Node, position: Any, run: Run, count: int
 ) -> tuple[int, Any, collections.Counter[str]]:
-    """Returns how many of `count` items there were, the position after them, and their counts."""
-    items, counts = _Items(node, position, run, defers=True), collections.Counter[str]()
+    """Skips up to `count` items. Returns how many, the position after them, and their counts."""
+    items, counts = _ItemCursor(node, position, run, defers=True), collections.Counter[str]()
     for passed in range(count):
         item, after, counted = items.next()
         counts.update(counted or {})
@@ -62,11 +63,11 @@ def skip(
 
 
 class StreamReader:
-    """Hands out items that were computed with their windows.
+    """Reads a stream without deferring: each window is computed whole, and its items handed out.
 
     Args:
-        planned: Opens a reader that defers, and so reads no row before the position. It takes over
-            if the first windows fail, because they may hold a bad row that the user has skipped.
+        open_deferred: Opens a reader that defers, and so reads no row before the position. It takes
+            over if the first read fails, since that window may hold a bad row that was skipped.
     """
 
     def __init__(
@@ -75,26 +76,26 @@ class StreamReader:
         position: Any,
         run: Run,
         finish: Finish,
-        planned: Callable[[], Reader] | None,
+        open_deferred: Callable[[], Reader] | None,
     ) -> None:
-        self._run, self._finish, self._planned = run, finish, planned
+        self._run, self._finish, self._open_deferred = run, finish, open_deferred
         self._is_live = node.is_live
-        self._items = _Items(node, position, run, defers=False)
+        self._items = _ItemCursor(node, position, run, defers=False)
         self._successor: Reader | None = None
 
     def read(self) -> Delivery:
         if self._successor is not None:
             return self._successor.read()
-        planned, self._planned = self._planned, None
+        open_deferred, self._open_deferred = self._open_deferred, None
         try:
             item, position, counts = self._items.next()
         except Exception as error:
             if self._is_live and self._items.tally.counts:
                 return END, error, self._items.tally.drain().counts  # never to be read again
-            if planned is None or isinstance(error, ClosedError | WorkerError):
+            if open_deferred is None or isinstance(error, ClosedError | WorkerError):
                 raise
             self._items.abandon()
-            self._successor = planned()
+            self._successor = open_deferred()
         if self._successor is not None:
             return self._successor.read()
         if item is not END:
@@ -107,29 +108,32 @@ class StreamReader:
     def close(self, until: float) -> None:
         self._run.close(until)
         self._items.close()
-        self._successor = self._planned = None
+        self._successor = self._open_deferred = None
 
 
 class DeferredUnits:
-    """Plans a stream's items without reading them, for a `UnitReader` to read."""
+    """Takes a stream's items as references, and groups them in units for a `UnitReader`."""
 
     def __init__(self, node: Node, position: Any, run: Run) -> None:
-        self._items = _Items(node, position, run, defers=True)
+        self._items = _ItemCursor(node, position, run, defers=True)
         self._ended = False
 
     def __call__(self, count: int) -> WorkUnit | None:
         if self._ended:
             return None
-        found: list[Delivery] = []
+        taken: list[Delivery] = []
         end: Delivery | Exception | None = None
         try:
-            while len(found) < count and end is None:
-                found.append(self._items.next())
-                end = found.pop() if found[-1][0] is END else None
+            while len(taken) < count and end is None:
+                if (delivery := self._items.next())[0] is END:
+                    end = delivery
+                else:
+                    taken.append(delivery)
         except ClosedError:
             raise
         except Exception as error:
             end = error
         self._ended = end is not None
-        table = tables.joined([item for item, _, _ in found], np.empty)
-        return WorkUnit(table.read, range(len(found)), [notes[1:] for notes in found], end)
+        table = tables.joined([item for item, _, _ in taken], np.empty)
+        progress = [(position, counts) for _, position, counts in taken]
+        return WorkUnit(table.read, range(len(taken)), progress, end)

@@ -42,18 +42,18 @@ class WorkUnit(NamedTuple):
 
     Attributes:
         read: Computes the items numbered by a part of `items`.
-        notes: For a stream, the position after each item and what was left out before it.
+        progress: For a stream, the position after each item, and its counts for `stats()`.
         end: The `END` or the error that follows the items.
     """
 
     read: Callable[[Request], list[Column]]
     items: range
-    notes: Sequence[tuple[Any, collections.Counter[str] | None]] = ()
+    progress: Sequence[tuple[Any, collections.Counter[str] | None]] = ()
     end: Delivery | Exception | None = None
 
 
 class IndexedUnits:
-    """Makes units of a node's items from `start` on."""
+    """Cuts a random-access node's items, from `start` on, into units for a `UnitReader`."""
 
     def __init__(self, node: Node, start: int) -> None:
         self._node, self._next = node, start
@@ -65,7 +65,11 @@ class IndexedUnits:
 
 
 class UnitReader:
-    """Computes units ahead. `next_unit` takes a number of items, and gives `None` at the end."""
+    """Computes units ahead on the pool, and hands out their items in order.
+
+    Args:
+        next_unit: Returns the next unit, of at most the given number of items. `None` is the end.
+    """
 
     def __init__(
         self,
@@ -77,9 +81,7 @@ class UnitReader:
         self._next_unit, self._run, self._finish, self._shares = next_unit, run, finish, shares
         self._size = 1
         self._item_bytes = 0
-        self._seconds_per_item: collections.deque[float] = collections.deque(
-            maxlen=_UNITS_REMEMBERED
-        )  # seconds an item
+        self._seconds_per_item = collections.deque[float](maxlen=_UNITS_REMEMBERED)
         self._prefetcher: Prefetcher[_UnitResult] = Prefetcher(run, self)
         self._ready: collections.deque[Delivery] = collections.deque()
         self._error: Exception | None = None
@@ -107,19 +109,19 @@ class UnitReader:
         self._next_unit = lambda count: None  # lets go of a stream's windows
 
     def _tune(self, unit: _UnitResult) -> None:
-        """Sizes are powers of two and change reluctantly, so that memory blocks recur.
+        """Resizes the units. Sizes are powers of two and seldom change, so that memory is reused.
 
-        One slow unit says little: it may have loaded a row group for many that follow.
+        It goes by the fastest recent unit: a slow one may have loaded a row group for many others.
         """
         count, pool = len(unit.deliveries), self._run.pool
         pool.periods.items += count - 1
         self._item_bytes = unit.nbytes // count
         self._seconds_per_item.append(max(unit.seconds, 1e-9) / count)
         target = _REMOTE_TARGET_SECONDS if pool.is_remote else _TARGET_SECONDS
-        timely = target / min(self._seconds_per_item)
-        most = min(_MOST_BYTES / max(self._item_bytes, 1), _MOST_ITEMS)
-        if timely < self._size / 4 or timely >= self._size * 2 or most < self._size:
-            self._size = 1 << (int(max(min(timely, most), 1)).bit_length() - 1)
+        fit_time = target / min(self._seconds_per_item)
+        fit_memory = min(_MOST_BYTES / max(self._item_bytes, 1), _MOST_ITEMS)
+        if fit_time < self._size / 4 or fit_time >= self._size * 2 or fit_memory < self._size:
+            self._size = 1 << (int(max(min(fit_time, fit_memory), 1)).bit_length() - 1)
 
     def expected_bytes(self) -> int:
         return self._item_bytes * self._size
@@ -130,9 +132,7 @@ class UnitReader:
 
     def _timed(self, work: WorkUnit) -> _UnitResult:
         began = time.perf_counter()
-        unit = (
-            self._compute(work, work.items.start, work.items.stop) if work.items else _UnitResult()
-        )
+        unit = self._compute(work, work.items.start, work.items.stop)
         unit.seconds = time.perf_counter() - began
         if unit.error is None and isinstance(work.end, Exception):
             unit.error = work.end
@@ -141,6 +141,8 @@ class UnitReader:
         return unit
 
     def _compute(self, work: WorkUnit, start: int, stop: int) -> _UnitResult:
+        if stop <= start:
+            return _UnitResult()
         allocated = 0
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -153,17 +155,17 @@ class UnitReader:
             np.arange(start, stop), self._run.context, allocate=allocate, shares=self._shares
         )
         try:
-            found = work.read(request)
+            computed = work.read(request)
         except WorkerError as error:
             return _UnitResult(error=error)
         except Exception as error:
             return self._items_before_failure(work, start, stop, error, request.report.failed_step)
-        unit = _UnitResult(nbytes=max(columns.nbytes(found), allocated))
+        unit = _UnitResult(nbytes=max(columns.nbytes(computed), allocated))
         counts = request.report.by_step()
-        items: Any = zip(*map(columns.leaves, found), strict=True)
+        items: Any = zip(*map(columns.leaves, computed), strict=True)
         try:
             for step, leaves in enumerate(items, start):
-                position, before = work.notes[step] if work.notes else (None, None)
+                position, before = work.progress[step] if work.progress else (None, None)
                 counted = counts.get(step)
                 counted = before + counted if before and counted else before or counted
                 unit.deliveries.append((self._finish(leaves), position, counted))
@@ -177,16 +179,14 @@ class UnitReader:
         """Returns the items before the failure, so that unit sizes never show in the output."""
         self._run.context.check_open()
         if failed is not None or stop - start == 1:
-            unit = (
-                self._compute(work, start, failed) if failed and failed > start else _UnitResult()
-            )
+            unit = self._compute(work, start, failed or start)
             unit.error = unit.error or error
             return unit
         middle = (start + stop) // 2
         unit = self._compute(work, start, middle)
         if unit.error is None:
             rest = self._compute(work, middle, stop)
-            if rest.error is None:  # it did not recur, and is still not to be swallowed
+            if rest.error is None:  # the error did not recur, but must still be raised
                 return _UnitResult(error=error)
             unit.deliveries += rest.deliveries
             unit.error = rest.error

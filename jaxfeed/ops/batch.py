@@ -22,7 +22,9 @@ from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.streams.windows import FREE_WINDOW
 
-_STACK_CURE = 'stack needs batches of one shape: use remainder="drop" or "pad", and a fixed pad_to.'
+_STACK_ADVICE = (
+    'stack needs batches of one shape: use remainder="drop" or "pad", and a fixed pad_to.'
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +43,13 @@ class Grouping:
         return 0 if rows == ENDLESS or self.size == 1 else rows and rows % self.size
 
     def count(self, rows: Any) -> Any:
+        """Returns the number of batches."""
         if rows in (None, ENDLESS):
             return rows
         return rows // self.size + (self.tail(rows) > 0 and self.remainder != "drop")
 
     def batch_sizes(self, rows: Any, start: int, stop: int) -> list[int | None]:
-        """Returns the sizes that batches `start` to `stop` have."""
+        """Returns the distinct sizes of batches `start` to `stop`. `None` is any size."""
         if rows is None:
             return [self.size] + [None] * (self.remainder == "keep" and self.size > 1)
         count, tail = self.count(rows), self.tail(rows)
@@ -55,14 +58,14 @@ class Grouping:
         return [self.size] * (start < stop - short) + [tail] * (short and start < stop)
 
     def layout(self, sizes: Array) -> BatchLayout:
-        """Returns the layout of batches that take so many rows each."""
+        """Returns the layout of batches with `sizes` real rows each."""
         padded = np.full_like(sizes, self.size) if self.remainder == "pad" else sizes
         return BatchLayout(sizes, padded)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batch(BatchOp):
-    """Groups consecutive items. `IndexedBatches` runs it on a Dataset."""
+    """Groups consecutive items. `IndexedBatches` runs it on a Dataset, `BlockNode` on a Stream."""
 
     name = "batch"
     is_row_wise = True
@@ -74,8 +77,9 @@ class Batch(BatchOp):
         rows, valid = self.input, self.grouping.remainder == "pad"
         if not rows.batch_axes:
             return BatchBuilder(rows.schema, self.grouping.padding, rows.first_shapes, valid)
-        valid = valid and "valid" not in rows.schema.structure.keys  # if it is, zero fill sets it
-        return BatchBuilder(rows.schema, None, rows.first_shapes, valid, _STACK_CURE)
+        # If the batches have a `valid` already, the zeros of a filler batch make it false.
+        valid = valid and "valid" not in rows.schema.structure.keys
+        return BatchBuilder(rows.schema, None, rows.first_shapes, valid, _STACK_ADVICE)
 
     def window_size(self) -> int:
         size, one_at_a_time = self.grouping.size, self.input.is_live or self.input.batch_axes
@@ -149,13 +153,14 @@ class IndexedBatches(OperationNode, Unary):
         return int(self.op.grouping.tail(self.parent.length))
 
     @lazy
-    def _is_plain(self) -> bool:
+    def _can_gather(self) -> bool:
         plain = self.op.grouping.padding is None and self.op.grouping.remainder != "pad"
         return plain and self.parent.has_lookups
 
     def _gatherer(self) -> Gatherer:
         size = self.op.grouping.size
-        count = min(self.length - (self._tail > 0), INDEX_LIMIT // size)  # with no tail to count
+        # The last batch is left to the usual path if there is a remainder to keep or to count.
+        count = min(self.length - (self._tail > 0), INDEX_LIMIT // size)
         return Gatherer(size, int(count), lambda asked: self.parent.lookups(self.upstream(asked)))
 
     def _rows(self, request: Request, index: Array, spread: Callable[[Array], Array]) -> Request:
@@ -163,6 +168,7 @@ class IndexedBatches(OperationNode, Unary):
         size = self.op.grouping.size
         if ((last := int(request.index.max())) + 1) * size > INDEX_LIMIT:
             raise IndexError(f"Batch {last} lies past row 2**63, the last that can be read.")
+        bound = request.rows_read_bound
         return request.replace(
             index=index,
             order_epoch=spread(request.order_epoch),
@@ -171,9 +177,7 @@ class IndexedBatches(OperationNode, Unary):
             columns=None,
             lengths=False,
             borrows=False,
-            rows_read_bound=None
-            if request.rows_read_bound is None
-            else request.rows_read_bound * size,
+            rows_read_bound=None if bound is None else bound * size,
         )
 
     def upstream(self, request: Request) -> Request:
@@ -189,7 +193,7 @@ class IndexedBatches(OperationNode, Unary):
         return rows
 
     def produce(self, request: Request) -> list[Column]:
-        if self._is_plain and not request.shares:
+        if self._can_gather and not request.shares:
             gatherer = request.context.resource((Gatherer, self), self._gatherer)
             if copied := gatherer.batches(request):
                 return request.answer(copied)
@@ -207,14 +211,12 @@ class IndexedBatches(OperationNode, Unary):
                 index = request.index[batches] * self.op.grouping.size + rows
                 return self._rows(request, index, lambda per_batch: per_batch[batches])
 
-            return forming.UnreadBatches(builder, self.parent, layout, locate, self.name).read(
-                request
-            )
+            unread = forming.UnreadBatches(builder, self.parent, layout, locate, self.name)
+            return unread.read(request)
         rows = self.upstream(request)
-        found = self.parent.read(rows.as_input().replace(borrows=True) if builder.pads else rows)
-        return request.answer(
-            forming.build_batches(builder, self.parent, rows, found, layout, self.name)
-        )
+        inputs = self.parent.read(rows.as_input().replace(borrows=True) if builder.pads else rows)
+        batches = forming.build_batches(builder, self.parent, rows, inputs, layout, self.name)
+        return request.answer(batches)
 
     def origin(self, request: Request) -> str:
         first = self.parent.origin(self.upstream(request).select(slice(1)))

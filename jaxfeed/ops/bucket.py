@@ -13,7 +13,7 @@ from jaxfeed.rows.spec import Schema
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Bucket(Batch):
-    """Sorts each window into batches. `grouping` has the smallest batch size, which divides it."""
+    """Sorts each window into batches by length. `grouping.size` is the smallest batch size."""
 
     name = "bucket"
     is_row_wise, copies_input = False, True

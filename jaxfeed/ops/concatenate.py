@@ -24,7 +24,7 @@ class Concatenate(RowJoin):
 
     @classmethod
     def of(cls, parts: tuple[Node, ...]) -> Concatenate:
-        """Flattens nested concatenations, except that of Datasets within that of Streams."""
+        """Flattens nested concatenations. One of Datasets stays whole among Streams."""
         random_access = all(part.random_access for part in parts)
         nested = (
             part.parts if isinstance(part, cls) and part.random_access == random_access else (part,)
@@ -50,8 +50,8 @@ class Concatenate(RowJoin):
     def parse_position(self, stored: Any) -> SequencePosition:
         return SequencePosition(stored[0], parse_position(self.parts[stored[0]], stored[1]))
 
-    def open(self, within: Traversal, position: Any) -> Cursor:
+    def open(self, traversal: Traversal, position: Any) -> Cursor:
         def open_part(number: int, inner: Any) -> Cursor:
-            return open_cursor(self.parts[number], within, inner)
+            return open_cursor(self.parts[number], traversal, inner)
 
         return SequenceCursor(len(self.parts), open_part, position, refuse_empty=False)

@@ -1,4 +1,4 @@
-"""`overlong="drop"`: the step before a padded batch that leaves out the rows that are too long."""
+"""`overlong="drop"`: the stage before a padded batch that leaves out rows that are too long."""
 
 import dataclasses
 

@@ -56,8 +56,8 @@ class Interleave(RowJoin):
         slots = [slot and (slot[0], parse_position(self.parts[slot[0]], slot[1])) for slot in slots]
         return InterleavePosition(opened, turn, drawn, slots)
 
-    def open(self, within: Traversal, position: Any) -> Cursor:
-        return _InterleaveCursor(self, within, position)
+    def open(self, traversal: Traversal, position: Any) -> Cursor:
+        return _InterleaveCursor(self, traversal, position)
 
 
 class _InterleaveCursor(Cursor):
@@ -67,14 +67,14 @@ class _InterleaveCursor(Cursor):
     _turn: int
     _drawn: int
 
-    def __init__(self, node: Interleave, within: Traversal, position: Any) -> None:
-        self._node, self._within, self.position = node, within, position
+    def __init__(self, node: Interleave, traversal: Traversal, position: Any) -> None:
+        self._node, self._traversal, self.position = node, traversal, position
         vacant = [None] * min(node.cycle_length, len(node.parts))
         self._opened, self._turn, self._drawn, slots = position or (0, 0, 0, vacant)
         self._slots = [slot and self._open(*slot) for slot in slots]
 
     def _open(self, number: int, position: Any) -> tuple[int, Cursor]:
-        return number, open_cursor(self._node.parts[number], self._within, position)
+        return number, open_cursor(self._node.parts[number], self._traversal, position)
 
     def ready(self, wanted: int) -> int:
         while True:
@@ -105,7 +105,7 @@ class _InterleaveCursor(Cursor):
         return [slot and slot[1] for slot in self._slots]
 
     def take(self, count: int) -> Items:
-        table = take_in_turn(self._turns[:count], self._cursors(), self._within)
+        table = take_in_turn(self._turns[:count], self._cursors(), self._traversal)
         self._drawn = (self._drawn + count) % self._node.block_length
         self._turn = (int(self._turns[count - 1]) + (self._drawn == 0)) % len(self._slots)
         slots = [slot and (slot[0], slot[1].position) for slot in self._slots]

@@ -28,7 +28,7 @@ class Join(HybridNode):
         return self.parts
 
     def for_parts(self, request: Request) -> Request:
-        """Tells endless parts that a finite join reads only so far in each epoch."""
+        """Returns the request for the parts. A finite join tells them how far an epoch reads."""
         return request if self.length == ENDLESS else request.replace(rows_read_bound=self.length)
 
 
@@ -74,5 +74,6 @@ def common_schema(parts: Sequence[Node], by: str) -> Schema:
 
 
 def check_parts(parts: Sequence[Node], by: str) -> None:
+    """Raises if the parts' rows do not fit one schema. `by` names the operation in the error."""
     with contextlib.suppress(NoRowsError):
         common_schema(parts, by)

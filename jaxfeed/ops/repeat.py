@@ -16,8 +16,8 @@ from jaxfeed.streams.cursor import Cursor, HybridNode, Traversal
 from jaxfeed.streams.in_turn import SequenceCursor, SequencePosition, empty_pass
 from jaxfeed.streams.windows import open_cursor, parse_position
 
-# The epochs set aside for an endless repeat within each epoch of an outer one, if nothing says how
-# far it is read.
+# How many epoch numbers an endless repeat reserves in each epoch of an outer repeat, unless
+# `rows_read_bound` says how far it is read.
 _ENDLESS_PASSES = 1 << 20
 
 
@@ -53,13 +53,9 @@ class Repeat(HybridNode, Unary):
             passes, index = np.zeros_like(request.index), request.index
         else:
             passes, index = np.divmod(request.index, size)
-        count = self.count
+        count, bound = self.count, request.rows_read_bound
         if count == ENDLESS:
-            count = (
-                _ENDLESS_PASSES
-                if request.rows_read_bound is None
-                else -(-request.rows_read_bound // size)
-            )
+            count = _ENDLESS_PASSES if bound is None else -(-bound // size)
         # Numbering on from the outer epoch keeps every pass of nested repeats distinct.
         count %= INDEX_LIMIT
         return request.replace(
@@ -80,11 +76,8 @@ class Repeat(HybridNode, Unary):
         first, last = start % size, (stop - 1) % size
         if first <= last:
             return self.parent.item_shapes(first, last + 1)
-        return list(
-            dict.fromkeys(
-                self.parent.item_shapes(0, last + 1) + self.parent.item_shapes(first, size)
-            )
-        )
+        shapes = self.parent.item_shapes(0, last + 1) + self.parent.item_shapes(first, size)
+        return list(dict.fromkeys(shapes))
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return Fingerprint(lengths=[None if self.count == ENDLESS else self.count])
@@ -92,17 +85,14 @@ class Repeat(HybridNode, Unary):
     def parse_position(self, stored: Any) -> SequencePosition:
         return SequencePosition(stored[0], parse_position(self.parent, stored[1]))
 
-    def open(self, within: Traversal, position: Any) -> Cursor:
+    def open(self, traversal: Traversal, position: Any) -> Cursor:
         endless = self.count == ENDLESS
         stride = _ENDLESS_PASSES if endless else self.count
 
         def open_pass(number: int, inner: Any) -> Cursor:
-            order, random = (
-                (epoch * stride + number) % 2**63
-                for epoch in (within.order_epoch, within.random_epoch)
-            )
-            return open_cursor(
-                self.parent, within.replace(order_epoch=order, random_epoch=random), inner
-            )
+            order = (traversal.order_epoch * stride + number) % 2**63
+            random = (traversal.random_epoch * stride + number) % 2**63
+            this_pass = traversal.replace(order_epoch=order, random_epoch=random)
+            return open_cursor(self.parent, this_pass, inner)
 
         return SequenceCursor(self.count, open_pass, position, refuse_empty=endless)

@@ -1,4 +1,4 @@
-"""`shuffle`. A Dataset's maps each position to a row, with no buffer. A Stream's is by window."""
+"""`shuffle`. On a Dataset it permutes indices, with no buffer. On a Stream it permutes windows."""
 
 import dataclasses
 from typing import Any
@@ -16,7 +16,8 @@ from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT, groups
 from jaxfeed.rows.spec import Array
 
 BLOCKS_PER_WINDOW = 32
-_ROWS_A_KEY = 2048  # from this many rows on, it pays to permute those that share a key apart
+# Rows that all share one key are permuted far faster. Runs this long get a call of their own.
+_MIN_ROWS_PER_KEY = 2048
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,7 +46,7 @@ class Shuffle(IndexMap):
         return self.input_length
 
     def upstream(self, indices: Array, epochs: Array) -> Array:
-        if len(indices) > _ROWS_A_KEY and len(ends := np.flatnonzero(np.diff(epochs))) == 1:
+        if len(indices) > _MIN_ROWS_PER_KEY and len(ends := np.flatnonzero(np.diff(epochs))) == 1:
             halves = slice(ends[0] + 1), slice(ends[0] + 1, None)
             return np.concatenate([self.upstream(indices[half], epochs[half]) for half in halves])
         return self._permute(indices, randomness.fold_epochs(self._key, epochs))
@@ -88,14 +89,14 @@ class BlockShuffle(Shuffle):
         size = np.minimum(self.window, whole - start)
 
         row_key, counts = randomness.fold(row_key, window), size + tail * (window == tail_window)
-        # Rows that share a key are permuted far faster, so long runs of one window go apart.
-        is_run = len(keys) == 1 and len(index) > _ROWS_A_KEY * (np.ptp(window) + 1)
+        # Permute each window by itself if the runs are long, or else all windows of a size at once.
+        is_run = len(keys) == 1 and len(index) > _MIN_ROWS_PER_KEY * (np.ptp(window) + 1)
         for _, rows in groups(window if is_run else counts):
-            own = row_key[rows[:1] if is_run else rows]
-            offset[rows] = randomness.permute(offset[rows], int(counts[rows[0]]), own)
+            group_keys = row_key[rows[:1] if is_run else rows]
+            offset[rows] = randomness.permute(offset[rows], int(counts[rows[0]]), group_keys)
         in_tail = offset >= size
-        slot, within = np.divmod(np.where(in_tail, 0, start + offset), self.block)
-        placed = randomness.permute(slot, blocks, block_key) * self.block + within
+        slot, in_block = np.divmod(np.where(in_tail, 0, start + offset), self.block)
+        placed = randomness.permute(slot, blocks, block_key) * self.block + in_block
         result: Array = np.where(in_tail, whole + offset - size, placed)
         return result
 

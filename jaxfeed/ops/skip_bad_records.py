@@ -13,7 +13,7 @@ from jaxfeed.rows.spec import Array
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SkipBadRecords(IndexMap):
-    """`bad` has the numbers of the rows to leave out, sorted."""
+    """Leaves out the rows whose numbers are in `bad`, which is sorted."""
 
     name = "skip bad records"
 

@@ -22,7 +22,7 @@ from jaxfeed.streams.windows import open_cursor, parse_position
 
 
 class SlicePosition(NamedTuple):
-    """`passed` counts the parent's items so far, with those before the slice's start."""
+    """`passed` counts the items taken from the parent, including those that were skipped."""
 
     passed: int
     parent: Position
@@ -87,11 +87,8 @@ class Slice(HybridNode, Unary):
         first = self._first()
         if first + self.stride * int(request.index.max()) >= INDEX_LIMIT or first >= INDEX_LIMIT:
             raise IndexError(f"A slice from {first} reaches past row 2**63, which cannot be read.")
-        stop = (
-            self.length
-            if request.rows_read_bound is None
-            else min(self.length, request.rows_read_bound)
-        )
+        bound = request.rows_read_bound
+        stop = self.length if bound is None else min(self.length, bound)
         return request.replace(
             index=request.index * self.stride + first,
             order_epoch=np.zeros_like(request.order_epoch),
@@ -114,14 +111,14 @@ class Slice(HybridNode, Unary):
     def parse_position(self, stored: Any) -> SlicePosition:
         return SlicePosition(stored[0], parse_position(self.parent, stored[1]))
 
-    def open(self, within: Traversal, position: SlicePosition | None) -> Cursor:
+    def open(self, traversal: Traversal, position: SlicePosition | None) -> Cursor:
         passed, inner = position or (0, None)
-        parent = open_cursor(self.parent, within.replace(order_epoch=0), inner)
+        parent = open_cursor(self.parent, traversal.replace(order_epoch=0), inner)
         return _SliceCursor(self, parent, passed, position)
 
 
 class _SliceCursor(Cursor):
-    """Computes the items before the start too, and throws them away."""
+    """Takes the items before the slice's start from the parent too, and throws them away."""
 
     def __init__(self, bounds: Slice, parent: Cursor, passed: int, position: Any) -> None:
         self._bounds, self._parent, self._passed, self.position = bounds, parent, passed, position

@@ -31,11 +31,13 @@ class WithIndex(Unary):
         numbers = self.schema.columns_of(self.parent.schema)
         wanted = request.wanted(len(numbers))
         inherited = tuple(n for column in wanted if (n := numbers[column]) is not None)
-        found = iter(self.parent.read(request.replace(columns=inherited)) if inherited else ())
+        from_parent = iter(
+            self.parent.read(request.replace(columns=inherited)) if inherited else ()
+        )
         added = {'["index"]': request.index, '["epoch"]': request.random_epoch}
         return [
             added[self.schema.fields[column].path].copy()
             if numbers[column] is None
-            else next(found)
+            else next(from_parent)
             for column in wanted
         ]

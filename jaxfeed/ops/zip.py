@@ -54,8 +54,8 @@ class Zip(Join):
         return [(part, column) for part, count in enumerate(counts) for column in range(count)]
 
     def knows_lengths(self, column: int) -> bool:
-        part, own = self.owners[column]
-        return self.parts[part].knows_lengths(own)
+        part, number = self.owners[column]
+        return self.parts[part].knows_lengths(number)
 
     def routes(self, request: Request) -> list[Route]:
         return super().routes(self.for_parts(request))
@@ -69,7 +69,7 @@ class Zip(Join):
         return all(part.has_lookups for part in self.parts)
 
     def lookups(self, request: Request) -> list[Lookup]:
-        return [found for part in self.parts for found in part.lookups(self.for_parts(request))]
+        return [lookup for part in self.parts for lookup in part.lookups(self.for_parts(request))]
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return Fingerprint(structure=self.structure.paths())
@@ -77,17 +77,17 @@ class Zip(Join):
     def parse_position(self, stored: Any) -> list[Position]:
         return list(map(parse_position, self.parts, stored))
 
-    def open(self, within: Traversal, position: Any) -> Cursor:
-        return _ZipCursor(self, within, position)
+    def open(self, traversal: Traversal, position: Any) -> Cursor:
+        return _ZipCursor(self, traversal, position)
 
 
 class _ZipCursor(Cursor):
     """Its position is the list of its parts' positions."""
 
-    def __init__(self, node: Zip, within: Traversal, position: Any) -> None:
+    def __init__(self, node: Zip, traversal: Traversal, position: Any) -> None:
         self._node, self.position = node, position
         pairs = zip(node.parts, position or [None] * len(node.parts), strict=True)
-        self._parts = [open_cursor(part, within, inner) for part, inner in pairs]
+        self._parts = [open_cursor(part, traversal, inner) for part, inner in pairs]
 
     def ready(self, wanted: int) -> int:
         counts = [part.ready(wanted) for part in self._parts]
@@ -102,10 +102,10 @@ class _ZipCursor(Cursor):
         return min(counts)
 
     def take(self, count: int) -> Items:
-        found = [part.take(count) for part in self._parts]
+        taken = [part.take(count) for part in self._parts]
         self.position = [part.position for part in self._parts]
-        node = self._node
-        return tables.zipped(found, lambda: node.owners)
+        node = self._node  # so that deferred rows do not keep this cursor alive
+        return tables.zipped(taken, lambda: node.owners)
 
     def laps(self) -> int:
         return min(part.laps() for part in self._parts)

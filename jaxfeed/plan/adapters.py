@@ -23,9 +23,10 @@ from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Schema
 
-_FEWEST_FOR_SPAN = 16
-_UNITS_PER_SPAN = 32
-_SPAN = 1 << 15
+# A span is a run of consecutive rows that is permuted in one call, to answer several requests.
+_MIN_REQUEST_FOR_SPAN = 16
+_REQUESTS_PER_SPAN = 32
+_MAX_SPAN = 1 << 15
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ class OperationNode(Node):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SourceNode(OperationNode):
-    """Checks a source's answers, measures rows if the source cannot, and files errors by step."""
+    """Runs a `ColumnSource` and checks its answers. It measures rows if the source cannot."""
 
     op: ColumnSource
 
@@ -80,7 +81,7 @@ class SourceNode(OperationNode):
         return self.op.knows_lengths(column)
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
-        return self.op.fingerprint()  # a sample that could not be read is tried again
+        return self.op.fingerprint()  # not cached, so that a sample that failed is tried again
 
     def varies(self) -> bool:
         return self.op.varies()
@@ -144,7 +145,7 @@ class IndexMapNode(OperationNode, Unary):
         index, epochs = None, request.order_epoch
         if not self.op.is_permutation:
             epochs = np.zeros_like(epochs)
-        elif _FEWEST_FOR_SPAN <= len(request) < _SPAN // 2:
+        elif _MIN_REQUEST_FOR_SPAN <= len(request) < _MAX_SPAN // 2:
             index = self._from_span(request)
         if index is None:
             index = self._input_rows(request.index, request.order_epoch)
@@ -182,7 +183,7 @@ class IndexMapNode(OperationNode, Unary):
         for known_epoch, first, order in tuple(spans):
             if known_epoch == epoch and first <= start and stop <= first + len(order):
                 return order[start - first : stop - first]
-        end = min(start + max(len(index), min(len(index) * _UNITS_PER_SPAN, _SPAN)), self.length)
+        end = min(start + min(len(index) * _REQUESTS_PER_SPAN, _MAX_SPAN), self.length)
         order = self._input_rows(np.arange(start, end), np.full(end - start, epoch))
         spans[:] = [(epoch, start, order), *spans[:1]]
         return order[: len(index)]

@@ -16,22 +16,23 @@ def resolve(
 ) -> dict[int, int]:
     """Returns, for each result column whose lengths are declared, the input column that holds them.
 
-    A single name applies to the results whose lengths match it in the first rows, as `agrees` says.
-    So a fixed-size embedding may stand beside a sequence.
+    If `lengths_from` is one name and several results have a free first axis, it applies to those
+    whose lengths match it in the first rows, as `agrees` says. So a map may return both a sequence
+    and an embedding of some other size.
     """
     free = [n for n, f in enumerate(results.fields) if f.spec.shape and f.spec.shape[0] is None]
     if isinstance(lengths_from, Mapping):
-        found = {
+        declared = {
             results.find(k, "lengths_from"): _length_column(rows, v)
             for k, v in lengths_from.items()
         }
-        for number in found:
+        for number in declared:
             if not (field := results.fields[number]).spec.shape:
                 raise SpecError(
                     f"lengths_from names result{field.path}, which is {field.spec} and has no "
                     "length. Leave it out."
                 )
-        return found
+        return declared
     length_column = _length_column(rows, lengths_from)
     chosen = [number for number in free if agrees(number, length_column)] if len(free) > 1 else free
     return dict.fromkeys(chosen or free, length_column)
@@ -49,17 +50,17 @@ def _length_column(rows: Schema, name: Any) -> int:
 
 
 def read_from(field: Field, column: Column) -> Array:
-    """Returns the lengths that an input column declared_lengths."""
+    """Returns the lengths that an input column declares: its integers, or its rows' lengths."""
     return columns.lengths(column) if field.spec.shape else np.array(column, np.int64)
 
 
 def first_broken(
-    declared: Mapping[int, Array], found: Sequence[Column], results: Schema
+    declared: Mapping[int, Array], computed: Sequence[Column], results: Schema
 ) -> tuple[int, SpecError] | None:
     """Returns the first row whose result has another length than was declared, and its error."""
     broken = []
     for number, sizes in declared.items():
-        real = columns.lengths(found[number])
+        real = columns.lengths(computed[number])
         for row in np.flatnonzero(real != sizes)[:1].tolist():
             message = (
                 f"result{results.fields[number].path} has length {real[row]}, but lengths_from "

@@ -22,25 +22,29 @@ def build_batches(
     builder: BatchBuilder,
     rows: Node,
     request: Request,
-    found: Sequence[Column],
+    inputs: Sequence[Column],
     layout: BatchLayout,
     what: str,
 ) -> list[Column]:
-    """Returns as batches the columns that `rows` gave for `request`."""
+    """Builds batches from `inputs`, the columns that `rows` gave for `request`."""
     with blaming(rows, request, what):
-        batches, truncated = builder.build(found, layout, request.allocate)
+        batches, truncated = builder.build(inputs, layout, request.allocate)
     if truncated.size:
-        request.report.count("truncated_rows", request.step[truncated])
+        request.count("truncated_rows", truncated)
     return batches
 
 
 @dataclasses.dataclass(frozen=True)
 class UnreadBatches:
-    """Batches whose rows have not been read.
+    """Batches whose rows have not been read, so that a host can read only its share of them.
+
+    A row's *place* is its index among the rows of all these batches, laid end to end.
 
     Attributes:
-        layout: The global batches, with the rows in their own order.
-        locate: Takes numbers of batches and of rows within them, and returns the request to `rows`.
+        rows: The node that the rows are read from.
+        layout: The global batches. It has no `order`: `locate` accounts for any.
+        locate: Given each row's batch and its index in that batch, returns the request to `rows`.
+        what: Names the operation in errors.
     """
 
     builder: BatchBuilder
@@ -55,7 +59,7 @@ class UnreadBatches:
         if self.rows.batch_axes:
             return request.answer(self._stacks(shares))
         layout = self._fitted()
-        outputs: dict[Share, list[int]] = {}
+        outputs: dict[Share, list[int]] = {}  # the batch's fields, grouped by their share
         for number, share in enumerate(shares):
             outputs.setdefault(share, []).append(number)
         parts = [layout.shared(share) for share in outputs]
@@ -64,20 +68,20 @@ class UnreadBatches:
 
         made: dict[int, Column] = {}
         truncated = []
-        for numbers, (own, places), found in zip(outputs.values(), parts, fetched, strict=True):
+        for numbers, (part, places), group in zip(outputs.values(), parts, fetched, strict=True):
             try:
-                batches, cut_short = builder.build(found, own, request.allocate, wanted=numbers)
+                built = builder.build(group, part, request.allocate, wanted=numbers)
             except RowError:
                 with blaming(self.rows, self._request(places), self.what):
                     raise
-            made.update(zip(numbers, batches, strict=True))
-            truncated.append(places[cut_short])
+            made.update(zip(numbers, built.columns, strict=True))
+            truncated.append(places[built.truncated])
         if (places := functools.reduce(np.union1d, truncated)).size:
             request.report.count("truncated_rows", self._request(places).step)
         return request.answer([made[number] for number in range(len(shares))])
 
     def _request(self, places: Array | None = None) -> Request:
-        """Returns the request for some or all of the rows, counted through the batches."""
+        """Returns the request for the rows at `places`, or by default for all of them."""
         edges = self.layout.edges
         places = np.arange(edges[-1]) if places is None else places
         batches = np.searchsorted(edges, places, side="right") - 1
@@ -85,11 +89,10 @@ class UnreadBatches:
         return request.replace(columns=None, lengths=False, shares=None, locality=SCATTERED)
 
     def _fitted(self) -> BatchLayout:
-        """Returns the cuts with the padded sizes that only the whole of each batch can tell."""
+        """Returns the layout with its padded sizes, which depend on every host's rows."""
         builder = self.builder
-        if not builder.sized_by_batch or (
-            self.layout.widths is not None and not builder.to_longest
-        ):
+        is_settled = self.layout.widths is not None and not builder.to_longest
+        if is_settled or not builder.sized_by_batch:
             return self.layout
         request = self._request()
         with blaming(self.rows, request, self.what):
@@ -98,31 +101,29 @@ class UnreadBatches:
         return builder.complete_layout(self.layout, measured)
 
     def _fetch(self, places: list[Array], inputs: list[list[int]]) -> list[list[Column | None]]:
-        """Returns each group's input columns, for that group's rows."""
+        """Reads the columns `inputs[n]` of the rows `places[n]`, for each share `n`.
+
+        Shares may overlap. Rows that need the same set of columns are read in one request.
+        """
         count = len(self.builder.rules)
         if len(places) == 1:
-            found = self._read(places[0], inputs[0])
-            return [[found.get(number) for number in range(count)]]
+            by_number = self._read(places[0], inputs[0])
+            return [[by_number.get(number) for number in range(count)]]
         union = np.unique(np.concatenate(places))
         needed = np.zeros((len(union), count), bool)
         for rows, numbers in zip(places, inputs, strict=True):
             needed[np.ix_(np.searchsorted(union, rows), np.array(numbers, int))] = True
         patterns, labels = np.unique(needed, axis=0, return_inverse=True)
-        reads = (
-            [
-                (union[rows], self._read(union[rows], np.flatnonzero(patterns[label]).tolist()))
-                for label, rows in groups(labels.ravel())
-            ]
-            if len(union)
-            else []
-        )
+        reads = [
+            (union[rows], self._read(union[rows], np.flatnonzero(patterns[label]).tolist()))
+            for label, rows in (groups(labels.ravel()) if len(union) else ())
+        ]
 
         def column(number: int, rows: Array) -> Column:
             if not len(rows):
                 return self.builder.empty_column(number)
-            held, parts = zip(
-                *((at, got[number]) for at, got in reads if number in got), strict=True
-            )
+            pieces = [(at, answer[number]) for at, answer in reads if number in answer]
+            held, parts = zip(*pieces, strict=True)
             order = np.argsort(joined := np.concatenate(held))
             return columns.take(columns.concatenate(parts), order[joined[order].searchsorted(rows)])
 
@@ -132,20 +133,19 @@ class UnreadBatches:
         ]
 
     def _read(self, places: Array, numbers: list[int]) -> dict[int, Column]:
-        if not len(places) or not numbers:  # the share lies in the zero rows of a last batch
+        if not len(places) or not numbers:  # the share is all filler rows of a last batch
             return {number: self.builder.empty_column(number) for number in numbers}
         request = self._request(places)
         if self.builder.pads:
             request = request.as_input()
-        return dict(
-            zip(numbers, self.rows.read(request.replace(columns=tuple(numbers))), strict=True)
-        )
+        answer = self.rows.read(request.replace(columns=tuple(numbers)))
+        return dict(zip(numbers, answer, strict=True))
 
     def _stacks(self, shares: Sequence[Share]) -> list[Column]:
-        inner = dict(zip(self.builder.inputs, shares, strict=True))
-        own = tuple(inner[number] for number in range(len(self.builder.rules)))
-        request = self._request().replace(shares=own if set(own) != {WHOLE} else None)
-        builder = self.builder.for_shares(own, self.rows.batch_axes - 1)
-        return build_batches(
-            builder, self.rows, request, self.rows.read(request), self.layout, self.what
-        )
+        """For `stack`, whose inputs are batches: passes the shares down, and stacks the answers."""
+        by_input = dict(zip(self.builder.inputs, shares, strict=True))
+        inner = tuple(by_input[number] for number in range(len(self.builder.rules)))
+        request = self._request().replace(shares=inner if set(inner) != {WHOLE} else None)
+        builder = self.builder.for_shares(inner, self.rows.batch_axes - 1)
+        batches = self.rows.read(request)
+        return build_batches(builder, self.rows, request, batches, self.layout, self.what)

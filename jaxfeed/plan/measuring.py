@@ -18,17 +18,19 @@ def declared_length(rows: Input, column: int) -> int | None:
 
 
 def has_lengths(rows: Input, numbers: Iterable[int]) -> bool:
+    """Whether the lengths of the numbered fields are known without reading the rows."""
     return all(declared_length(rows, n) is not None or rows.knows_lengths(n) for n in numbers)
 
 
 def lengths(rows: Node, request: Request, numbers: Sequence[int]) -> list[Array]:
-    """Returns the length of each requested row in the numbered fields, which `has_lengths`."""
+    """Returns the length of each requested row in the numbered fields. See `has_lengths`."""
     declared = {number: declared_length(rows, number) for number in numbers}
     free = tuple(number for number, size in declared.items() if size is None)
-    asked = request.replace(columns=free, lengths=True, allocate=np.empty)
-    found = dict(zip(free, rows.read(asked) if free else (), strict=True))
+    lengths_request = request.replace(columns=free, lengths=True, allocate=np.empty)
+    measured = dict(zip(free, rows.read(lengths_request) if free else (), strict=True))
     return [
-        np.asarray(found[n]) if n in found else np.full(len(request), declared[n]) for n in numbers
+        np.asarray(measured[n]) if n in measured else np.full(len(request), declared[n])
+        for n in numbers
     ]
 
 
@@ -40,12 +42,12 @@ def has_shapes(builder: BatchBuilder, rows: Input, numbers: Sequence[int]) -> bo
 def shapes(
     builder: BatchBuilder, rows: Node, request: Request, numbers: Sequence[int]
 ) -> list[Array | None]:
-    """Returns what `builder.measure` would for the numbered fields, which `has_shapes`."""
+    """Returns each row's shape, as `builder.measure` does, if the fields pass `has_shapes`."""
     measured: list[Array | None] = [None] * len(builder.rules)
     for number, sizes in zip(numbers, lengths(rows, request, numbers), strict=True):
         rest = np.array(builder.trailing(number), np.int64)
-        measured[number] = found = np.empty((len(sizes), 1 + len(rest)), np.int64)
-        found[:, 0], found[:, 1:] = sizes, rest
+        measured[number] = table = np.empty((len(sizes), 1 + len(rest)), np.int64)
+        table[:, 0], table[:, 1:] = sizes, rest
     return measured
 
 

@@ -1,4 +1,4 @@
-"""The node: one step of a plan. Sources and operations implement `contracts`, not this class."""
+"""The node: one stage of a plan. Most sources and operations implement `contracts` instead."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ class Node:
     Attributes:
         name: For messages, statistics, digests and the wire.
         random_access: Whether `read` works. If not, the node is a `StreamNode`.
-        is_portable: It can be sent to worker processes even if its input is live.
+        is_portable: It is pickled for worker processes even if its input is live. Any other node
+            that is live is replaced by a placeholder there.
     """
 
     name: ClassVar[str]
@@ -95,7 +96,7 @@ class Node:
 
     @lazy
     def random_stages(self) -> int:
-        """The most random functions on any path from a source to here. It seeds the next."""
+        """The most random functions on any path from a source to here. It seeds the next one."""
         return max((parent.random_stages for parent in self.parents), default=0)
 
     @lazy
@@ -115,21 +116,23 @@ class Node:
 
     @lazy
     def runs_users_code(self) -> bool:
+        """Whether this node or one before it calls a user's function or source."""
         return bool(getattr(self, "function", None)) or any(p.runs_users_code for p in self.parents)
 
     @lazy
     def has_mix(self) -> bool:
+        """Whether this node or one before it is a `mix`."""
         return any(parent.has_mix for parent in self.parents)
 
     @lazy
     def cycle(self) -> int:
-        """For a random-access node, about how many items it takes to come to every source row."""
+        """For a random-access node, about how many items make one pass over every source."""
         if self.length != ENDLESS:
             return int(self.length)
         return sum(parent.cycle for parent in self.parents)
 
     def left_out(self) -> collections.Counter[str]:
-        """Counts what never reaches any item, and so cannot be counted as items are read."""
+        """Counts, for `stats()`, the rows that were dropped when the plan was built."""
         return sum((parent.left_out() for parent in self.parents), collections.Counter())
 
     def check(self) -> None:
@@ -139,17 +142,17 @@ class Node:
                 _ = self.schema
 
     def prepare_for_workers(self) -> None:
-        """Caches all that is learned from the first rows, before the node is pickled."""
+        """Computes what is inferred from the first rows now, so that it is pickled too."""
         _ = self.schema
 
     # What identifies the items in saved state and in caches.
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
-        """Returns this node's own part of what decides its first `rows_read` items."""
+        """Returns the options of this node alone that decide its first `rows_read` items."""
         return Fingerprint()
 
     def cache_key(self) -> Any:
-        """Returns, as a JSON value, what else changes the values. Only `cache` looks at it."""
+        """Returns, as JSON, what changes the values but is not in the fingerprint, for `cache`."""
         return None
 
     def parent_rows_read(self, rows_read: int) -> Sequence[int]:
@@ -162,11 +165,14 @@ class Node:
 
     @lazy
     def has_schedule(self) -> bool:
-        """Whether the digests depend on how far the plan has been read."""
+        """Whether a mix changes its weights, so that digests depend on how far it is read."""
         return any(parent.has_schedule for parent in self.parents)
 
     def digests(self, rows_read: int) -> Digests:
-        """Identifies the first `rows_read` items. A stream passes how far any mix has been read."""
+        """Hashes the fingerprints that decide the first `rows_read` items.
+
+        For a stream, `rows_read` is instead how far any of its mixes has been read.
+        """
         return self._digests(rows_read) if self.has_schedule else self._constant_digests
 
     @lazy
@@ -174,19 +180,20 @@ class Node:
         return self._digests(ENDLESS)
 
     def _digests(self, rows_read: int) -> Digests:
-        own = self.fingerprint(rows_read)
-        own = own._replace(structure=[self.name, own.structure])
-        bounds = (type(self) if self.random_access else Node).parent_rows_read(self, rows_read)
+        fingerprint = self.fingerprint(rows_read)
+        parts = fingerprint._replace(structure=[self.name, fingerprint.structure])._asdict()
+        unchanged = [rows_read] * len(self.parents)
+        bounds = self.parent_rows_read(rows_read) if self.random_access else unchanged
         inherited = [p.digests(bound) for p, bound in zip(self.parents, bounds, strict=True)]
-        return {n: _digest(part, [d[n] for d in inherited]) for n, part in own._asdict().items()}
+        return {n: _digest(part, [d[n] for d in inherited]) for n, part in parts.items()}
 
     # Reading in any order.
 
     def read(self, request: Request) -> list[Column]:
         """Returns the requested items, of which there is at least one, as columns.
 
-        Reading `a` and then `b` must equal reading `a + b`. The caller owns the answer: it shares
-        no memory with the source, unless the request `borrows`.
+        An item must not depend on which others are requested with it. The caller owns the answer:
+        it shares no memory with the source, unless the request `borrows`.
         """
         return spans.timed(self.label, None if request.lengths else list, self.produce, request)
 
@@ -196,7 +203,7 @@ class Node:
 
     @lazy
     def has_lookups(self) -> bool:
-        """Whether every field is only copied, out of one stored array."""
+        """Whether each field is rows of one stored array, unchanged. See `gathering.py`."""
         return False
 
     def lookups(self, request: Request) -> list[Lookup]:
@@ -210,10 +217,10 @@ class Node:
     def describe(self, request: Request) -> str:
         """Names the requested items, for messages."""
         first = self.origin(request.select(slice(1)))
-        return first + f", and the {len(request) - 1} after it" * (len(request) > 1)
+        return f"{first}, and the {len(request) - 1} after it" if len(request) > 1 else first
 
     def routes(self, request: Request) -> list[Route]:
-        """Returns where the requested items come from."""
+        """Returns the request that each parent gets for the requested items."""
         return [Route(parent, request) for parent in self.parents]
 
     def origin(self, request: Request) -> str:
@@ -226,7 +233,7 @@ class Node:
         error.add_note(f"jaxfeed: in {what}, on {self.origin(request.select(np.array([row])))}.")
 
     def identities(self, request: Request) -> Array:
-        """Returns a number for each requested item that no other item of its epoch has."""
+        """Returns an id for each requested item, unique in its epoch, to seed random functions."""
         return request.index
 
     def first_items(self, context: Context, most: int, count: int) -> Iterator[Request]:
@@ -244,7 +251,7 @@ class Node:
         return None
 
     def probes(self, compute: Callable[[Request], T], what: str) -> Iterator[T]:
-        """Yields `compute` of a request for each of the first items. `what` names it in errors."""
+        """Yields `compute(request)` for each of the first items. `what` names it in errors."""
         with contextlib.closing(Context()) as context:
             yield from probing.probe(self.first_items(context, MOST_PROBES, 1), compute, what)
 
@@ -304,7 +311,7 @@ def each_row(node: Node, request: Request, what: str, visit: Callable[[int], T])
 
 @contextlib.contextmanager
 def blaming(rows: Node, request: Request, what: str) -> Iterator[None]:
-    """Raises the error inside a `RowError`, with a note that names the row."""
+    """Catches a `RowError`, and raises the error that it wraps with a note naming the row."""
     try:
         yield
     except RowError as wrapper:

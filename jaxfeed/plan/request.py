@@ -14,7 +14,7 @@ from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.metering import spans
 from jaxfeed.rows.spec import Array
 
-_KEPT = ("truncated_rows", "filled_rows")  # the counters of rows that are changed, not left out
+_NOT_DROPPED = ("truncated_rows", "filled_rows")  # these count rows that are changed but kept
 _PER_ROW = ("index", "order_epoch", "random_epoch", "step")
 
 
@@ -29,7 +29,7 @@ class Report:
         """Adds `amount` to a counter for each entry of `steps`."""
         if len(steps):
             self.counted.append((name, steps, amount))
-            spans.note(dropped=len(steps) * amount * (name not in _KEPT))
+            spans.note(dropped=len(steps) * amount * (name not in _NOT_DROPPED))
 
     def absorb(self, other: Report) -> None:
         self.counted += other.counted
@@ -56,10 +56,13 @@ class Request(ReadRequest):
     Attributes:
         order_epoch: The epoch that seeds shuffles. A slice resets it, to keep the same rows.
         random_epoch: The epoch that seeds random functions. Nothing resets it.
-        step: The item of the whole plan that each row is for. Errors and counts are filed by it.
+        step: The output item that each row is for, which gets that row's errors and counts. Inside
+            a window, it is the row of the window's input instead.
+        report: Collects those errors and counts. Requests derived from this one share it.
         shares: For batches of a node that `can_share`, the rows that are wanted of each field.
-        rows_read_bound: How many items one epoch reads, if a later node cuts an endless one short.
-        window: When a stream runs a node on a window of rows, that window. `index` is within it.
+        rows_read_bound: If a later node, such as `take`, cuts an endless one short, how many items
+            it reads in an epoch. An endless `repeat` numbers its epochs by it.
+        window: In a stream, the `Window` that holds the rows. `index` counts from its start.
     """
 
     order_epoch: Array
@@ -97,6 +100,6 @@ class Request(ReadRequest):
         )
 
     def as_input(self) -> Request:
-        """Returns the request for every field of these rows, to be computed on and thrown away."""
+        """Returns the request for every field of these rows, in scratch memory."""
         scratch = self.context.scratch
         return self.replace(columns=None, lengths=False, borrows=False, allocate=scratch)

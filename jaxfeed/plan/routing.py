@@ -16,7 +16,8 @@ def read_rows(
 ) -> list[Column]:
     """Each route is a function, what to request of it, and which of `request`'s rows it answers."""
     if len(routes) == 1:
-        return routes[0][0](routes[0][1])
+        read, part, _ = routes[0]
+        return read(part)
     scratch = request.context.scratch
     answers = [read(part.replace(allocate=scratch)) for read, part, _ in routes]
     places = [rows for _, _, rows in routes if rows is not None]
@@ -30,9 +31,9 @@ def read_fields(
 ) -> list[Column]:
     """For each field, `owners` says which function reads it, and what its number is there."""
     wanted = [owners[column] for column in request.wanted(len(owners))]
-    found: dict[tuple[int, int], Column] = {}
+    by_owner: dict[tuple[int, int], Column] = {}
     for number, read in enumerate(reads):
-        if own := tuple(column for part, column in wanted if part == number):
-            answer = read(request.replace(columns=own))
-            found.update(zip([(number, column) for column in own], answer, strict=True))
-    return [found[owner] for owner in wanted]
+        if its_columns := tuple(column for part, column in wanted if part == number):
+            answer = read(request.replace(columns=its_columns))
+            by_owner.update(zip([(number, column) for column in its_columns], answer, strict=True))
+    return [by_owner[owner] for owner in wanted]

@@ -1,7 +1,7 @@
 """Splits a plan into the parts that a worker computes and the stages that a client runs on them.
 
 A part is a random-access node, or a chain of windows on one. What comes after the parts only cuts,
-joins and shapes rows, so it can be told as data: the name of a node, and its arguments.
+joins and shapes rows, so it can be sent as JSON: the name of each node, and its arguments.
 """
 
 import bisect
@@ -41,19 +41,19 @@ def _wire_name(kind: type) -> str:
 
 def _classes() -> dict[str, Any]:
     """Finds, by name, the operations that can be built from data, and their options' classes."""
-    found: dict[str, Any] = {}
+    by_name: dict[str, Any] = {}
     waiting: list[Any] = [BlockOp, HybridNode]
     while waiting:
         kind = waiting.pop()
         waiting += kind.__subclasses__()
         if dataclasses.is_dataclass(kind) and not inspect.isabstract(kind):
-            found.setdefault(_wire_name(cast(type, kind)), kind)
+            by_name.setdefault(_wire_name(cast(type, kind)), kind)
             hints = typing.get_type_hints(kind).values()
             options = (option for hint in hints for option in (hint, *typing.get_args(hint)))
             waiting += [
-                o for o in options if dataclasses.is_dataclass(o) and o not in found.values()
+                o for o in options if dataclasses.is_dataclass(o) and o not in by_name.values()
             ]
-    return found
+    return by_name
 
 
 def _sent_fields(value: Any) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def split(plan: Node) -> tuple[list[Node], Any]:
         if isinstance(value, WindowNode):
             what = getattr(value, "function", value.name)
             raise SpecError(
-                f"A worker cannot serve {what} after {_last_cursor(value)}: from there on, stages "
+                f"A worker cannot serve {what} after {_chain_start(value)}: from there on, stages "
                 "run in the trainer, and no code is sent to it. Move the function before that "
                 "step, or apply it to what connect() returns."
             )
@@ -103,7 +103,8 @@ def split(plan: Node) -> tuple[list[Node], Any]:
     return list(parts), whole
 
 
-def _last_cursor(node: WindowNode) -> str:
+def _chain_start(node: WindowNode) -> str:
+    """Names, for an error, the stage that cut this node's chain off from a worker's part."""
     chain = node.chain
     first: Any = chain.stages[0]
     cause = first if isinstance(chain.base, WindowNode) else chain.base
@@ -131,7 +132,7 @@ def _encoded_value(value: Any, inner: Callable[[Any], Any]) -> Any:
 
 
 def joined(value: Any, parts: list[Node]) -> Any:
-    """Returns what `split` described, on top of stand-ins for its parts."""
+    """Rebuilds the plan that `split` described, with `parts` in place of the worker's parts."""
     if not isinstance(value, dict):
         return value
     if "class" in value:
@@ -154,12 +155,17 @@ def joined(value: Any, parts: list[Node]) -> Any:
     return simple[kind](inner)
 
 
-def _count(number: Any) -> Any:
+def _encoded_count(number: Any) -> Any:
     return "endless" if number == ENDLESS else number
 
 
 def parse_count(summary: Any) -> Any:
     return ENDLESS if summary == "endless" else summary
+
+
+def _last_index(node: Node) -> Any:
+    """Returns the index of the last item, or `ENDLESS` if the length is infinite or unknown."""
+    return node.length - 1 if isinstance(node.length, int) else ENDLESS
 
 
 def _digest_steps(node: Node) -> list[Any]:
@@ -175,8 +181,8 @@ def _digest_steps(node: Node) -> list[Any]:
 
 def summarize(node: Node) -> dict[str, Any]:
     """Returns, as a JSON value, all that a client needs to know of a part."""
-    found: dict[str, Any] = {
-        "length": _count(node.length),
+    summary: dict[str, Any] = {
+        "length": _encoded_count(node.length),
         "digests": _digest_steps(node),
         "left_out": dict(node.left_out()),
         "random_stages": node.random_stages,
@@ -187,29 +193,28 @@ def summarize(node: Node) -> dict[str, Any]:
     base = node
     if isinstance(node, WindowNode):
         base, chain = node.chain.base, node.chain
-        found["windows"] = {
+        summary["windows"] = {
             "size": chain.size,
             "one_to_one": chain.is_one_to_one,
             "is_row_wise": all(each.is_row_wise for each in chain.stages),
         }
-    found["base"] = {"length": _count(base.length), "cycle": base.cycle, "has_mix": base.has_mix}
+    length = _encoded_count(base.length)
+    summary["base"] = {"length": length, "cycle": base.cycle, "has_mix": base.has_mix}
     with contextlib.suppress(NoRowsError):
-        fields, last = (
-            node.schema.fields,
-            node.length - 1 if isinstance(node.length, int) else ENDLESS,
-        )
-        found["can_share"] = node.can_share
-        found["schema"] = {
+        fields, last = node.schema.fields, _last_index(node)
+        summary["can_share"] = node.can_share
+        summary["schema"] = {
             "structure": cache.describe_structure(node.schema.structure),
             "fields": [[f.spec.shape, _dtype_text(f), f.is_inferred] for f in fields],
             "knows_lengths": [
                 bool(f.spec.shape) and not node.batch_axes and node.knows_lengths(n)
                 for n, f in enumerate(fields)
             ],
+            # The item shapes of all but the last item, and of the last, which may be a short batch.
             "forms": node.item_shapes(0, max(last, 0)),
             "last_forms": node.item_shapes(last, ENDLESS) if 0 <= last < math.inf else [],
         }
-    return found
+    return summary
 
 
 def _dtype_text(field: Field) -> str:
@@ -222,7 +227,7 @@ def _dtype_text(field: Field) -> str:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Described(Node):
-    """A stage that is known only through `summarize`."""
+    """A worker's node as a client sees it: its properties come from the result of `summarize`."""
 
     name = "connect"
     summary: dict[str, Any]
@@ -244,19 +249,17 @@ class Described(Node):
         return Schema.of(cache.structure_from(summary["structure"]).build(fields))
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
-        _, summary = self.schema, self.summary["schema"]
-        last = self.length - 1 if isinstance(self.length, int) else ENDLESS
-        chosen = summary["forms"] * (start < min(last, stop)) + summary["last_forms"] * (
-            start <= last < stop
-        )
-        return list(
-            dict.fromkeys(tuple(s if s is None else tuple(s) for s in shapes) for shapes in chosen)
-        )
+        _ = self.schema  # raises if the worker has none
+        summary, last = self.summary["schema"], _last_index(self)
+        chosen = summary["forms"] if start < min(last, stop) else []
+        if start <= last < stop:
+            chosen = chosen + summary["last_forms"]
+        as_tuples = (tuple(s if s is None else tuple(s) for s in shapes) for shapes in chosen)
+        return list(dict.fromkeys(as_tuples))
 
     def digests(self, rows_read: int) -> Digests:
-        return dict(
-            next(found for start, found in reversed(self.summary["digests"]) if start <= rows_read)
-        )
+        latest_first = reversed(self.summary["digests"])
+        return dict(next(digests for start, digests in latest_first if start <= rows_read))
 
     def cache_key(self) -> Any:
         return self.identity

@@ -1,4 +1,4 @@
-"""The stages that stand for a worker's parts. They behave as the parts would, state included."""
+"""The nodes that fetch a worker's parts. They behave as the parts would, state included."""
 
 import dataclasses
 import functools
@@ -27,8 +27,10 @@ _NUMBER = Spec((), np.int64)
 
 
 class Answer(NamedTuple):
+    """A worker's decoded response, and that worker's address."""
+
     header: Any
-    found: list[Column]
+    columns: list[Column]
     address: str
 
 
@@ -49,6 +51,8 @@ class Fetch(Protocol):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Remote(Described):
+    """The base of the nodes that fetch part `number` of a worker's plan."""
+
     number: int
     fetch: Fetch
     compress: bool
@@ -62,26 +66,35 @@ class _Remote(Described):
         affinity: Any,
         **asked: Any,
     ) -> list[Column]:
-        """Returns an answer's columns, and puts its counts or error down to `request`'s steps."""
+        """Sends one request, and returns its columns. Counts and errors go to `request.report`.
+
+        Args:
+            specs: Given the response's header, returns the spec that each column must have.
+            rows: How many rows the columns must have, or `None` for any number.
+            affinity: Requests with the same value go to the same worker. `None` is any worker.
+            asked: Fields of the `FetchRequest`.
+        """
         message = messages.FetchRequest(
             identity=self.identity, part=self.number, compress=self.compress, **asked
         )
         read = functools.partial(_read, specs, rows, len(request), request.allocate)
         size = (self.number, tuple(asked), request.lengths), len(request)
-        place = None if affinity is None else repr((self.number, affinity)).encode()
-        given = request.context, message.SerializeToString(), read, what, size, place
-        header, found, address = spans.timed(self.label, lambda a: a.found, self.fetch, *given)
+        key = None if affinity is None else repr((self.number, affinity)).encode()
+        arguments = request.context, message.SerializeToString(), read, what, size, key
+        answer = spans.timed(self.label, lambda each: each.columns, self.fetch, *arguments)
+        header = answer.header
         if header.HasField("failure"):
             if header.failure.HasField("place"):
                 request.report.failed_step = int(request.step[header.failure.place])
-            raise messages.exception(header.failure, address)
+            raise messages.exception(header.failure, answer.address)
         for count in header.counts:
             request.report.count(count.name, request.step[list(count.places)], count.amount)
-        return found
+        return answer.columns
 
     def _items(
         self, request: Request, what: Callable[[], str], affinity: Any, **asked: Any
     ) -> list[Column]:
+        """Fetches the requested items, in as many calls as the worker's limit requires."""
         most = messages.MOST_ITEMS if request.lengths else self.summary["most_items"]
         if len(request) > most:
             starts = range(0, len(request), most)
@@ -96,9 +109,8 @@ class _Remote(Described):
         for number in request.wanted(len(fields)):
             spec = fields[number].spec
             if request.shares and spec.shape:
-                spec = Spec(
-                    request.shares[number].local_shape(spec.shape, self.batch_axes - 1), spec.dtype
-                )
+                shape = request.shares[number].local_shape(spec.shape, self.batch_axes - 1)
+                spec = Spec(shape, spec.dtype)
             specs.append(_NUMBER if request.lengths else spec)
         items = messages.items(request, len(fields))
         return self._ask(
@@ -114,16 +126,17 @@ def _read(
     reader: wire.Reader,
     address: str,
 ) -> Answer:
+    """Decodes and checks the response to a request for `asked` items."""
     header = reader.header
     places = [header.failure.place, *(place for count in header.counts for place in count.places)]
     if not 0 <= min(places) <= max(places) < asked:
         raise wire.MalformedError("it speaks of an item that was not asked for")
-    found = reader.columns([] if header.HasField("failure") else specs(header), rows, allocate)
-    return Answer(header, found, address)
+    decoded = reader.columns([] if header.HasField("failure") else specs(header), rows, allocate)
+    return Answer(header, decoded, address)
 
 
 class RemoteItems(_Remote):
-    """A random-access part."""
+    """Fetches the items of a random-access part."""
 
     def produce(self, request: Request) -> list[Column]:
         # Hosts that want rows of batches which are computed whole should ask the same worker.
@@ -160,9 +173,7 @@ class _Positions(Described):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RemoteWindows(_Remote, WindowNode):
-    """A chain of windows. Later stages fuse with it as they would with the real one."""
-
-    random_access = False
+    """Fetches the windows of a chain. Later stages fuse with it as with the real one."""
 
     @lazy
     def one_to_one(self) -> bool:
@@ -174,8 +185,8 @@ class RemoteWindows(_Remote, WindowNode):
 
     @lazy
     def chain(self) -> Chain:
-        own: Any = self
-        return Chain(self.parent, (own,), self.summary["windows"]["size"])
+        stage: Any = self
+        return Chain(self.parent, (stage,), self.summary["windows"]["size"])
 
     def apply(self, request: Request, window: Window) -> Output:
         positions: Any = window.columns[0]
@@ -197,12 +208,12 @@ class RemoteWindows(_Remote, WindowNode):
             fields = self.schema.fields if len(header.columns) > 2 else ()
             return [*(field.spec for field in fields), _NUMBER, _NUMBER]
 
-        *found, sources, identities = self._ask(
+        *values, sources, identities = self._ask(
             request, specs, None, what, affinity, window=asked | {"plan_only": window.defers}
         )
         assert isinstance(sources, np.ndarray) and isinstance(identities, np.ndarray)
         if not window.defers:
-            return Output(Table(found), sources, identities)
+            return Output(Table(values), sources, identities)
         read = functools.partial(self._items, what=what, affinity=affinity, window=asked)
         return Output(Deferred.of(read, len(sources)), sources, identities)
 
@@ -212,19 +223,17 @@ def plan_of(text: str, identity: str, fetch: Fetch, compress: bool) -> tuple[str
     try:
         summary, parts = json.loads(text), list[Node]()
         for number, part in enumerate(summary["parts"]):
-            own = {
+            fields = {
                 "summary": part,
                 "identity": identity,
                 "number": number,
                 "fetch": fetch,
                 "compress": compress,
             }
-            is_windows = "windows" in part
-            parts.append(
-                RemoteWindows(parent=_Positions(part, identity), **own)
-                if is_windows
-                else RemoteItems(**own)
-            )
+            if "windows" in part:
+                parts.append(RemoteWindows(parent=_Positions(part, identity), **fields))
+            else:
+                parts.append(RemoteItems(**fields))
         return summary["kind"], description.joined(summary["whole"], parts), parts
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise WorkerError(

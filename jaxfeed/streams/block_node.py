@@ -37,7 +37,10 @@ from jaxfeed.streams.window_node import WindowNode, WindowRows
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BlockNode(OperationNode, WindowNode):
-    """Defers packing and batching when hosts share the work, so that each reads only its rows."""
+    """The node of a `BlockOp`. It builds the output that the operation describes for each window.
+
+    When hosts share the work, packing and batching are deferred, so that each reads only its rows.
+    """
 
     op: BlockOp = dataclasses.field(kw_only=True)
 
@@ -46,7 +49,8 @@ class BlockNode(OperationNode, WindowNode):
         return cls(parent, op=kind(WindowRows(parent), *options, **named))
 
     def __post_init__(self) -> None:
-        op, batches = self.op, isinstance(self.op, BatchOp)
+        """Sets the attributes of a `WindowNode` from the operation, though the node is frozen."""
+        op, makes_batches = self.op, isinstance(self.op, BatchOp)
         vars(self).update(
             rows=op.input,
             function=getattr(op, "function", None),
@@ -54,8 +58,8 @@ class BlockNode(OperationNode, WindowNode):
             window_size=op.window_size(),
             is_row_wise=op.is_row_wise,
             borrows=op.copies_input,
-            needs_whole_windows=batches,
-            batch_axes=self.parent.batch_axes + batches,
+            needs_whole_windows=makes_batches,
+            batch_axes=self.parent.batch_axes + makes_batches,
             is_cheap=isinstance(op, BatchOp) and op.makes_views(),
         )
 
@@ -102,7 +106,7 @@ class BlockNode(OperationNode, WindowNode):
         raise TypeError(f"{self.name} returned {result!r}. Return one of BlockOp.apply's types.")
 
     def _check_rows(self, rows: Array, count: int) -> None:
-        """The copies that follow do not check bounds."""
+        """Checks the operation's answer, because the copies that follow do not check bounds."""
         if rows.dtype != np.int64 or rows.view(np.uint64).max(initial=0) >= count:
             raise TypeError(f"{self.name} named the rows {rows!r}. Give int64s below {count}.")
 
@@ -121,9 +125,11 @@ class BlockNode(OperationNode, WindowNode):
                 wanted = request.wanted(len(self.schema.fields))
                 return [np.full(len(request), measuring.declared_length(self, n)) for n in wanted]
             part, needed, first_rows = layout.of_rows(request.index)
-            asked = request.select(first_rows).with_rows_of(examples, needed).as_input()
-            with blaming(self.rows, asked, self.name):
-                return request.answer(packer.write(self.rows.read(asked), part, request.allocate))
+            needed_request = request.select(first_rows).with_rows_of(examples, needed).as_input()
+            with blaming(self.rows, needed_request, self.name):
+                return request.answer(
+                    packer.write(self.rows.read(needed_request), part, request.allocate)
+                )
 
         packed = (
             self._deferred(read, layout.rows, window)
@@ -139,8 +145,8 @@ class BlockNode(OperationNode, WindowNode):
             """Builds the requested share of the requested batches."""
             chosen = request.index
 
-            def locate(batches: Array, within: Array) -> Request:
-                places = layout.edges[chosen[batches]] + within
+            def locate(batches: Array, offsets: Array) -> Request:
+                places = layout.edges[chosen[batches]] + offsets
                 places = places if layout.order is None else layout.order[places]
                 return request.select(batches).with_rows_of(rows, places)
 

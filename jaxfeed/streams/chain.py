@@ -30,11 +30,13 @@ class Window:
     """A window's rows, as they reach one stage.
 
     Attributes:
-        identities: A number for each row that no other row of the pass has, whatever the grid.
+        identities: An id for each row, unique in the epoch, which seeds random functions. It does
+            not depend on the window size.
         origins: For each row, the row of the chain's input that it came from.
         describe: Names a row of the chain's input.
         is_cut_short: An error follows these rows, so they are not the stream's last.
         defers: The stage may leave its output unread.
+        everything: The indices of all the rows: 0, 1, 2, ...
     """
 
     items: Items
@@ -57,16 +59,17 @@ class Window:
 
     def request(self, context: Context, **options: Any) -> Request:
         """Returns the request for all the rows. A row's step is its origin."""
-        order, random = (
-            np.full_like(self.origins, e) for e in (self.order_epoch, self.random_epoch)
-        )
+        order = np.full_like(self.origins, self.order_epoch)
+        random = np.full_like(self.origins, self.random_epoch)
         request = Request(self.everything, context, order, random, self.origins, Report())
         return request.replace(window=self, **options)
 
     def narrowed(self, rows: Array, items: Table) -> Window:
         """Returns the window of some of these rows, whose values are `items`."""
-        own: dict[str, Any] = {"identities": self.identities[rows], "origins": self.origins[rows]}
-        return dataclasses.replace(self, items=items, defers=False, **own)
+        identities, origins = self.identities[rows], self.origins[rows]
+        return dataclasses.replace(
+            self, items=items, identities=identities, origins=origins, defers=False
+        )
 
 
 class Output(NamedTuple):
@@ -79,6 +82,7 @@ class Output(NamedTuple):
     splits_rows: bool = False  # one input row may be the source of several output rows
 
     def inputs_of(self, row: int) -> list[int]:
+        """Returns the input rows that went into one output row."""
         if self.members is not None:
             return list(map(int, self.members(row)))
         return [row if self.sources is None else int(self.sources[row])]
@@ -97,7 +101,7 @@ class Chain:
     """Stages that run one after another on each window of `base`.
 
     Attributes:
-        size: The rows of `base` in a window, or `None` if no stage minds.
+        size: The rows of `base` in a window, or `None` if any number will do.
     """
 
     base: Node
@@ -110,7 +114,7 @@ class Chain:
 
     def compute(
         self,
-        within: Traversal,
+        traversal: Traversal,
         number: int,
         rows: range,
         table: Items | None,
@@ -118,9 +122,12 @@ class Chain:
     ) -> Computed:
         """Returns the output of window `number`.
 
+        If a row fails and every stage is row-wise, this returns the output of the rows before it,
+        with the error. It bisects to find that row if the error does not name one.
+
         Args:
             rows: The window's positions in `base`.
-            table: Those rows, unless `base` is a node that they can be read from.
+            table: Those rows, or `None` if `base` has random access and they are yet to be read.
             error: What `base` raised after them.
         """
         # Part of a window must not be handed out if reading it again would give other rows.
@@ -132,7 +139,7 @@ class Chain:
             report = Report()
             try:
                 output = self.dispatch(
-                    within, number, rows[:count], table, report, error is not None
+                    traversal, number, rows[:count], table, report, error is not None
                 )
                 best = Computed(output.items, report.total())
                 good = count
@@ -140,93 +147,98 @@ class Chain:
             except WorkerError as raised:
                 return Computed(Table([]), collections.Counter(), raised)
             except Exception as raised:
-                within.run.context.check_open()
+                traversal.run.context.check_open()
                 error, failed = raised, report.failed_step
+                if not row_wise:
+                    break
                 bad = count if failed is None else failed + 1
-                count = 0 if not row_wise else (good + bad) // 2 if failed is None else failed
+                count = (good + bad) // 2 if failed is None else failed
         return best._replace(error=error)
 
     def dispatch(
         self,
-        within: Traversal,
+        traversal: Traversal,
         number: int,
         rows: range,
         table: Items | None,
         report: Report,
-        cut: bool,
+        is_cut_short: bool,
     ) -> Output:
         """Calls `run`: in a worker process, if there are any and the whole window is worth it."""
 
         def what() -> str:
-            first = describe_row(self.base, self.source(within, rows, Report()), 0)
+            first = describe_row(self.base, self._base_request(traversal, rows, Report()), 0)
             return f"window {number}, which starts with {first}"
 
-        arguments = within, number, rows, table, report, cut
+        arguments = traversal, number, rows, table, report, is_cut_short
         has_work = self.base.random_access or any(s.calls_function for s in self.stages)
-        if has_work and not (within.defers or self.base.may_block):
-            return within.run.context.call(what, self.run, *arguments)
+        if has_work and not (traversal.defers or self.base.may_block):
+            return traversal.run.context.call(what, self.run, *arguments)
         return self.run(*arguments)
 
-    def source(self, within: Traversal, rows: range, report: Report) -> Request:
+    def _base_request(self, traversal: Traversal, rows: range, report: Report) -> Request:
         """Returns the request for a window's rows. A row's step is its place in the window."""
         places = np.arange(len(rows))
-        order, random = (np.full(len(rows), e) for e in (within.order_epoch, within.random_epoch))
-        return Request(places + rows.start, within.run.context, order, random, places, report)
+        order = np.full(len(rows), traversal.order_epoch)
+        random = np.full(len(rows), traversal.random_epoch)
+        return Request(places + rows.start, traversal.run.context, order, random, places, report)
 
     def run(
         self,
-        within: Traversal,
+        traversal: Traversal,
         number: int,
         rows: range,
         table: Items | None,
         report: Report,
-        cut: bool,
+        is_cut_short: bool,
     ) -> Output:
-        """Returns all of a window's output, with each row's origin as its source, or raises."""
-        context, final = within.run.context, within.run.destination.empty
-        # The last stage that copies rows writes them where they are wanted.
+        """Runs every stage on a window, or raises. The output's `sources` are rows of `base`."""
+        context, destination = traversal.run.context, traversal.run.destination.empty
+        # The last stage that copies rows writes to the destination. Earlier ones use scratch.
         writer = max((n for n, stage in enumerate(self.stages) if not stage.is_cheap), default=-1)
-        source = self.source(within, rows, report)
-        origins, epochs = source.step, (within.order_epoch, within.random_epoch)
-        found: Items
+        base_request = self._base_request(traversal, rows, report)
+        identities, origins = base_request.index, base_request.step
+        epochs, defers = (traversal.order_epoch, traversal.random_epoch), traversal.defers
+        items: Items
         if table is not None:
-            found = table.cut(0, len(rows))
-        elif within.defers:
-            found = Deferred.rows_of(self.base, source)
+            items = table.cut(0, len(rows))
+        elif defers:
+            items = Deferred.rows_of(self.base, base_request)
         else:
-            allocate = final if writer < 0 else context.scratch
+            allocate = destination if writer < 0 else context.scratch
             borrows = writer >= 0 and self.stages[0].borrows
-            found = Table(self.base.read(source.replace(allocate=allocate, borrows=borrows)))
-        describe, identities = functools.partial(describe_row, self.base, source), source.index
+            items = Table(self.base.read(base_request.replace(allocate=allocate, borrows=borrows)))
+        describe = functools.partial(describe_row, self.base, base_request)
         outputs: list[Output] = []
         for place, stage in enumerate(self.stages):
             if len(origins) == 0:
-                found = Table([])
+                items = Table([])
                 break
             window = Window(
-                found, identities, origins, describe, number, *epochs, cut, within.defers
+                items, identities, origins, describe, number, *epochs, is_cut_short, defers
             )
-            allocate = final if place >= writer and not within.defers else context.scratch
+            allocate = destination if place >= writer and not defers else context.scratch
             request = window.request(context, report=report, allocate=allocate)
-            if isinstance(found, Deferred) and stage.needs_values:
-                window.items = Table(found.read(request.as_input()))
-            if within.defers and stage.calls_function and stage.needs_values:
+            if isinstance(items, Deferred) and stage.needs_values:
+                window.items = Table(items.read(request.as_input()))
+            if defers and stage.calls_function and stage.needs_values:
                 what = functools.partial(describe, int(origins[0]))
                 output = context.call(what, stage.run, request, window)
             else:
                 output = stage.run(request, window)
-            found, sources, named = output[:3]
-            outputs += [output] * bool(within.trace)
-            if named is not None:
-                identities, origins = named, origins[sources]
+            items, sources, new_identities = output[:3]
+            if traversal.trace:
+                outputs.append(output)
+            if new_identities is not None:
+                identities, origins = new_identities, origins[sources]
             elif sources is not None:
                 identities, origins = identities[sources], origins[sources]
-                if output.splits_rows:
+                if output.splits_rows:  # rows with one source differ by their order among them
                     turn = np.arange(len(sources)) - np.searchsorted(sources, sources)
                     identities = randomness.fold(identities.view(np.uint64), turn).view(np.int64)
-        if within.trace:
-            found = within.trace(self.base, source, table, outputs, found)
-        return Output(found, origins, identities)
+        if traversal.trace:
+            items = traversal.trace(self.base, base_request, table, outputs, items)
+        return Output(items, origins, identities)
 
 
 def describe_row(base: Node, rows: Request, row: int) -> str:

@@ -19,7 +19,7 @@ Position: TypeAlias = Any
 
 @dataclasses.dataclass
 class Tally:
-    """The counts for `stats()` that go with some rows. It is passed on as they are consumed.
+    """The counts for `stats()` that go with some rows. A cursor passes it on with those rows.
 
     Attributes:
         mix_rows: How many rows of any mix the output so far depends on. Saved state identifies
@@ -34,6 +34,7 @@ class Tally:
         self.mix_rows = max(self.mix_rows, other.mix_rows)
 
     def drain(self) -> Tally:
+        """Returns a copy, and resets the counts here."""
         drained = Tally(self.counts, self.mix_rows)
         self.counts = collections.Counter()
         return drained
@@ -41,11 +42,12 @@ class Tally:
 
 @dataclasses.dataclass(frozen=True)
 class Traversal:
-    """One pass over a stream, which its cursors share. The epochs are those of a `Request`.
+    """The settings that the cursors of one pass over a stream share. See `Request` for the epochs.
 
     Attributes:
-        sampling: Only a few first items are wanted, to learn their spec. Live inputs keep them.
-        defers: Items are handed on unread wherever a stage can do without their values.
+        sampling: Only the first few items are wanted, to infer a spec. A live input keeps them for
+            the real pass.
+        defers: Items are passed on as `Deferred` references, until a stage `needs_values`.
         trace: For `jaxfeed inspect`: sees how each window was computed, and wraps its output.
     """
 
@@ -65,8 +67,8 @@ class Cursor:
     """Reads a stream in order, on one thread.
 
     Attributes:
-        position: Where the last `take` left off. It depends
-            on the items taken alone, never on what has been looked at or computed.
+        position: Where the last `take` left off. It depends only on the items taken, never on what
+            has been computed ahead.
     """
 
     position: Position = None
@@ -83,11 +85,11 @@ class Cursor:
         raise NotImplementedError
 
     def laps(self) -> int:
-        """For a stream without end, counts the complete passes over all its source rows."""
+        """Counts an endless stream's full passes over its sources, to catch a stuck filter."""
         return 0
 
     def close(self) -> None:
-        """Gives up the work that was started ahead."""
+        """Cancels the work that was started ahead."""
 
 
 class StreamNode(Node):
@@ -99,8 +101,8 @@ class StreamNode(Node):
         """Returns the position that saved state stores as nested lists, in its fields' order."""
         raise NotImplementedError
 
-    def open(self, within: Traversal, position: Position) -> Cursor:
-        """Returns a cursor at a position that another has reported, without reading anything."""
+    def open(self, traversal: Traversal, position: Position) -> Cursor:
+        """Returns a cursor at a position that an earlier cursor reported. It reads nothing yet."""
         raise NotImplementedError
 
 

@@ -21,7 +21,11 @@ class SequencePosition(NamedTuple):
 
 
 class SequenceCursor(Cursor):
-    """Reads `count` cursors in turn, opening each only when the one before has ended."""
+    """Reads `count` cursors one after another, opening each only when the one before has ended.
+
+    Args:
+        refuse_empty: Raise if a cursor has no items, since an endless `repeat` would then hang.
+    """
 
     def __init__(
         self, count: int, open_part: Callable[[int, Any], Cursor], position: Any, refuse_empty: bool
@@ -69,8 +73,8 @@ def ready_in_turn(turns: Array, parts: Sequence[Cursor | None]) -> int:
     """Returns how many rows are at hand, if each comes from the part that `turns` names."""
     count = len(turns)
     for number, places in groups(turns):
-        if places[0] < count and (held := _ready_early(parts[number], len(places))) < len(places):
-            count = min(count, int(places[held]))
+        if places[0] < count and (ready := _ready_early(parts[number], len(places))) < len(places):
+            count = min(count, int(places[ready]))
     return count
 
 
@@ -84,7 +88,7 @@ def _ready_early(cursor: Cursor | None, wanted: int) -> int:
         return 0
 
 
-def take_in_turn(turns: Array, parts: Sequence[Cursor | None], within: Traversal) -> Items:
+def take_in_turn(turns: Array, parts: Sequence[Cursor | None], traversal: Traversal) -> Items:
     """Takes a row for each entry of `turns`, from the part that it names."""
     taken, places = [], []
     for number, rows in groups(turns):
@@ -92,4 +96,4 @@ def take_in_turn(turns: Array, parts: Sequence[Cursor | None], within: Traversal
         assert part is not None
         taken.append(part.take(len(rows)))
         places.append(rows)
-    return tables.scattered(taken, places, within.run.destination.empty)
+    return tables.scattered(taken, places, traversal.run.destination.empty)

@@ -38,24 +38,24 @@ class ShardNode(OperationNode, StreamNode):
     def parse_position(self, stored: Any) -> ShardPosition:
         return ShardPosition(*stored)
 
-    def open(self, within: Traversal, position: ShardPosition | None) -> Cursor:
-        return _ShardCursor(self.op, within, position)
+    def open(self, traversal: Traversal, position: ShardPosition | None) -> Cursor:
+        return _ShardCursor(self.op, traversal, position)
 
 
 class _ShardCursor(Cursor):
     """Holds one block of one shard at a time."""
 
     def __init__(
-        self, source: ShardSource, within: Traversal, position: ShardPosition | None
+        self, source: ShardSource, traversal: Traversal, position: ShardPosition | None
     ) -> None:
-        self._source, self._within, self.position = source, within, position
+        self._source, self._traversal, self.position = source, traversal, position
         self._shard, self._block_start, self._offset = position or ShardPosition(0, None, 0)
         self._blocks: Iterator[ShardBlock] | None = None
         self._table, self._block_end = Table([]), self._block_start
         self._error: BaseException | None = None
 
     def ready(self, wanted: int) -> int:
-        context = self._within.run.context
+        context = self._traversal.run.context
         while self._offset >= len(self._table):
             if self._shard == self._source.shard_count():
                 return 0
@@ -75,7 +75,7 @@ class _ShardCursor(Cursor):
             self._table = Table(block.columns)
             self._block_start, self._block_end = self._block_end, block.resume_at
             if not self._offset:  # otherwise the run that saved the position has counted them
-                self._within.tally.counts.update(block.counts)
+                self._traversal.tally.counts.update(block.counts)
         return len(self._table) - self._offset
 
     def take(self, count: int) -> Table:

@@ -20,12 +20,12 @@ from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.indices import groups
 from jaxfeed.rows.spec import Array
 
-_PLAN_BYTES_PER_ROW = 64
+_BYTES_PER_REFERENCE = 64  # an estimate of what one deferred item costs, for the memory budget
 
 
 @dataclasses.dataclass(slots=True)
 class Table:
-    """Items that have been read."""
+    """Items that have been read, as a column for each field."""
 
     columns: list[Column]
 
@@ -39,9 +39,7 @@ class Table:
         return Table([columns.take(column, rows, allocate) for column in self.columns])
 
     def read(self, request: Request) -> list[Column]:
-        return [
-            request.take_from(self.columns[number]) for number in request.wanted(len(self.columns))
-        ]
+        return [request.take_from(self.columns[n]) for n in request.wanted(len(self.columns))]
 
     def nbytes(self) -> int:
         return columns.nbytes(self.columns)
@@ -98,7 +96,7 @@ class Deferred:
         return routing.read_rows(routes, request)
 
     def nbytes(self) -> int:
-        return len(self) * _PLAN_BYTES_PER_ROW + sum(source.nbytes() for source in self.sources)
+        return len(self) * _BYTES_PER_REFERENCE + sum(source.nbytes() for source in self.sources)
 
 
 Items: TypeAlias = Table | Deferred
@@ -117,8 +115,8 @@ def _all_read(parts: Sequence[Items]) -> bool:
 def joined(parts: Sequence[Items], allocate: Allocate) -> Items:
     """Returns the items of all parts, in order."""
     if _all_read(parts):
-        found = zip(*map(values, parts), strict=True)
-        return Table([columns.concatenate(column, allocate) for column in found])
+        by_field = zip(*map(values, parts), strict=True)
+        return Table([columns.concatenate(column, allocate) for column in by_field])
     sources: dict[int, tuple[int, Table | _Recipe]] = {}
     which, index = [], []
     for part in parts:
@@ -131,12 +129,12 @@ def joined(parts: Sequence[Items], allocate: Allocate) -> Items:
 
 
 def scattered(parts: Sequence[Items], places: Sequence[Array], allocate: Allocate) -> Items:
-    """Returns the items of all parts, each part's at its places."""
+    """Merges the parts, so that the items of `parts[n]` land at the indices `places[n]`."""
     if len(parts) == 1:
         return parts[0]
     if _all_read(parts):
-        found = zip(*map(values, parts), strict=True)
-        return Table([columns.scatter(column, places, allocate) for column in found])
+        by_field = zip(*map(values, parts), strict=True)
+        return Table([columns.scatter(column, places, allocate) for column in by_field])
     return joined(parts, allocate).picked(np.argsort(np.concatenate(places)), allocate)
 
 

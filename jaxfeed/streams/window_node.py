@@ -69,7 +69,7 @@ class WindowNode(StreamNode):
 
     @lazy
     def chain(self) -> Chain:
-        """This node, after the earlier ones that can work on the same windows."""
+        """The chain that ends here. It extends the parent's if both can use the same windows."""
         size = self.window_size
         if isinstance(self.parent, WindowNode):
             earlier = self.parent.chain
@@ -81,8 +81,8 @@ class WindowNode(StreamNode):
     def prepare_for_workers(self) -> None:
         _ = self.schema, self.chain, self.rows.schema, self.needs_values
 
-    def open(self, within: Traversal, position: Any) -> Cursor:
-        return WindowCursor(self.chain, within, position)
+    def open(self, traversal: Traversal, position: Any) -> Cursor:
+        return WindowCursor(self.chain, traversal, position)
 
     @lazy
     def length(self) -> Any:
@@ -100,7 +100,10 @@ def _columns_made(output: Output) -> list[Column]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WindowRows(Node):
-    """Shows a window's rows as a node, so that streams run the same code as Datasets do."""
+    """Presents the current window as a random-access node, so that streams reuse Datasets' code.
+
+    The rows come from `request.window`. Their schema and other properties are those of `source`.
+    """
 
     name = "window"
     is_portable = True
@@ -153,18 +156,18 @@ class WindowRows(Node):
 
     def first_items(self, context: Context, most: int, count: int) -> Iterator[Request]:
         run = Run(Threads(0), self.source)
-        within = Traversal(run, Tally(), sampling=True, defers=not self.source.is_live)
+        traversal = Traversal(run, Tally(), sampling=True, defers=not self.source.is_live)
         try:
-            cursor = open_cursor(self.source, within, None)
+            cursor = open_cursor(self.source, traversal, None)
             for start in range(0, most, count):
                 taken: list[Items] = []
                 while (left := count - sum(map(len, taken))) and (ready := cursor.ready(left)):
                     taken.append(cursor.take(min(ready, left)))
                 if not taken:
                     return
-                found = tables.joined(taken, np.empty)
-                rows = np.arange(start, start + len(found))
+                items = tables.joined(taken, np.empty)
+                rows = np.arange(start, start + len(items))
                 describe = functools.partial(describe_row, self.source, Request.of(range(most)))
-                yield Window(found, rows, rows, describe).request(context)
+                yield Window(items, rows, rows, describe).request(context)
         finally:
             run.close(lifetime.deadline())
