@@ -4,16 +4,17 @@ import numbers
 import operator
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from jaxfeed.errors import SpecError
 
 
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
     """Returns `value` as a Python int."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, but is {value!r}.")
-    number = operator.index(value)
+    try:
+        number = operator.index(cast(Any, None) if isinstance(value, bool) else value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, but is {value!r}.") from None
     if minimum is not None and number < minimum:
         raise SpecError(f"{name} must be at least {minimum}, but is {number}.")
     return number
@@ -51,3 +52,9 @@ def version(value: Any) -> str | None:
     if not isinstance(value, int):
         raise TypeError(f"version must be a string or an integer, but is {value!r}.")
     return str(value)
+
+
+def ordered(name: str, values: Any) -> None:
+    """Refuses a set where the order matters, because a set's order differs between processes."""
+    if isinstance(values, set | frozenset) and len(values) > 1:
+        raise TypeError(f"{name} is a set, which has no fixed order. Pass a list.")

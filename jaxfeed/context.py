@@ -12,7 +12,7 @@ from jaxfeed.errors import ClosedError
 from jaxfeed.rows.columns import Allocate
 
 T = TypeVar("T")
-_MOST_RESOURCES = 16384  # a quarter of Linux's default limit on a process's mappings
+_MOST_RESOURCES = 1 << 17
 
 
 class Context:
@@ -23,12 +23,14 @@ class Context:
         cache_bytes: Returns the bytes that may be spent on keeping what was costly to load.
         call_in_process: Makes a call in a worker process, if the run has any.
         allow_calls: Lets a remote source say how many calls it can have in flight.
+        errors: Faults that spoil whatever the run reads from then on, such as a file cut short.
         on_close: Functions that wake reads which are blocked.
     """
 
     def __init__(self, scratch: Allocate = np.empty, cache_bytes: Callable[[], int] = int) -> None:
         self.scratch, self.cache_bytes = scratch, cache_bytes
         self._closed = False
+        self.errors: list[Exception] = []
         self._resources: dict[Hashable, Any] = {}
         self._lasting: dict[Hashable, Any] = {}
         self._is_wanted: Callable[[], bool] | None = None

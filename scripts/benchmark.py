@@ -109,7 +109,8 @@ def run(name: str, workload: Workload) -> dict[str, Figures]:
     rounds = []
     for number in range(_ROUNDS.value):
         print(f"{name}: round {number + 1} of {_ROUNDS.value}", file=sys.stderr)
-        rounds.append({cell: in_child(name, *task) for cell, task in chosen.items()})
+        turns = list(chosen.items())[:: -1 if number % 2 else 1]  # so that no cell is always first
+        rounds.append({cell: in_child(name, *task) for cell, task in turns})
     return {
         cell: {key: statistics.median(r[cell][key] for r in rounds) for key in figures}
         for cell, figures in rounds[0].items()

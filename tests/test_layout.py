@@ -7,7 +7,7 @@ from tests.support import ROOT
 FOLDERS = re.findall(
     r"^\| `([a-z]+)` \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE
 )
-SHARED = ["errors", "arguments", "extras", "lazy"]
+SHARED = ["errors", "arguments", "extras", "lazy", "watchdog"]
 
 
 def test_the_architecture_page_lists_every_folder():

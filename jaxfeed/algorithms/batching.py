@@ -115,6 +115,7 @@ class BatchBuilder:
         cure: str = "Use padded_batch, bucket or pack, or crop the rows in a map.",
     ) -> None:
         self._row_schema, self._adds_valid = schema, valid
+        schema.require_arrays()
         self.padding = padding or Padding()
         if padding is None:
             self.rules, self._remedy = rules.unpadded(schema, first_shapes), cure

@@ -8,23 +8,27 @@ work of one block, however far into the mix it is.
 These rules decide the order of users' data: never change them.
 """
 
+from __future__ import annotations
+
 import bisect
 import dataclasses
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.algorithms import randomness
 from jaxfeed.errors import SpecError
+from jaxfeed.lazy import lazy
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT, groups
 from jaxfeed.rows.spec import Array
 
 _MAX_PERIOD = 2**20
+_FEWEST_FOR_NUMPY = 12  # positions; Python's own arithmetic is quicker for fewer
 _BLOCK = 64
 
 
@@ -34,6 +38,7 @@ def quotas(weights: Any, parts: int) -> tuple[int, ...]:
     Proportions that are simple fractions (0.7 and 0.3, or thirds) are kept exactly. Others are
     rounded to the longest period by the largest remainder method.
     """
+    arguments.ordered("The weights of mix", weights)
     if not isinstance(weights, Iterable) or len(weights := list(weights)) != parts:
         raise SpecError(f"mix has {parts} parts, but the weights are {weights!r}. Give one each.")
     for weight in weights:
@@ -112,13 +117,18 @@ class Phase:
 
     def _counts_at_edges(self, positions: Array) -> Array:
         """Returns the rows that each part has supplied before each block edge in `positions`."""
-        periods, left = np.divmod(positions, self._period)
-        counts = np.zeros((len(positions), len(self._quotas)), np.int64)
-        unassigned = self._period
+        if len(positions) < _FEWEST_FOR_NUMPY:
+            return np.array([self._counts_at(position) for position in positions.tolist()])
+        return np.stack(self._counts_at(positions), axis=1)
+
+    def _counts_at(self, position: Any) -> list[Any]:
+        """Does the work of `_counts_at_edges`, on one int or on an array of them."""
+        periods, left = divmod(position, self._period)
+        counts, unassigned = [periods * 0] * len(self._quotas), self._period
         for part, quota in enumerate(self._quotas):
             if quota:
                 taken = (left * quota + unassigned // 2) // unassigned
-                counts[:, part] = periods * quota + taken
+                counts[part] = periods * quota + taken
                 left, unassigned = left - taken, unassigned - quota
         return counts
 
@@ -181,57 +191,108 @@ class Phase:
         return int(positions[first]), int(parts[first])
 
 
+class _Stretch(NamedTuple):
+    """A run of a mix's positions that has one phase.
+
+    Attributes:
+        number: The entry of the schedule that it belongs to.
+        rows_before: How many rows each part has supplied before it.
+        exhausted: The parts that have run out by its end.
+    """
+
+    start: int
+    stop: Any
+    phase: Phase
+    number: int
+    rows_before: list[int]
+    exhausted: frozenset[int]
+
+
 class Timeline:
     """The phases of a mix whose parts have known lengths.
 
-    A new phase begins where the schedule says, and where a part runs out under `"continue"`.
+    A new phase begins where the schedule says, and where a part runs out under `"continue"`. Each
+    costs time in proportion to the parts, so none is worked out before it is needed.
     """
 
     def __init__(self, schedule: Schedule, lengths: Sequence[int]) -> None:
-        self._starts: list[int] = []
-        self._phases: list[Phase] = []
-        self._rows_before: list[list[int]] = []
-        self.length = self._lay_out(schedule, lengths)
+        self._schedule, self._lengths = schedule, lengths
+        self._stretches: list[_Stretch] = []
 
-    def _lay_out(self, schedule: Schedule, lengths: Sequence[int]) -> int:
-        """Builds the phases, and returns the length of the mix."""
-        position, used = 0, [0] * len(lengths)
-        ends = [start for start, _ in schedule.phases[1:]] + [ENDLESS]
-        exhausted: set[int] = set()
-        for (_, planned), end in zip(schedule.phases, ends, strict=True):
-            while position < end:
-                active = [0 if part in exhausted else quota for part, quota in enumerate(planned)]
-                if not any(active):  # then the next phase begins early
-                    break
-                phase = Phase(active, schedule.seed, position)
-                self._starts.append(position)
-                self._phases.append(phase)
-                self._rows_before.append(used)
-                left = [length - count for length, count in zip(lengths, used, strict=True)]
+    def with_length(self, part: int, length: int, position: int) -> Timeline:
+        """Returns the timeline once an endless part has proved to end, at the mix's `position`."""
+        lengths = [length if number == part else n for number, n in enumerate(self._lengths)]
+        timeline = Timeline(self._schedule, lengths)
+        timeline._stretches = [each for each in self._stretches if each.stop < position]
+        return timeline
+
+    def _extend(self) -> bool:
+        """Adds the next stretch, unless the mix has ended. Racing threads add the same one."""
+        count, phases = len(self._stretches), self._schedule.phases
+        start, number, used, exhausted = 0, 0, [0] * len(self._lengths), frozenset[int]()
+        if count:
+            last = self._stretches[count - 1]
+            start, number, exhausted = last.stop, last.number, last.exhausted
+            if start == ENDLESS or (exhausted and self._schedule.on_exhausted == "stop"):
+                return False
+            taken = last.phase.counts(start - last.start)
+            used = [a + b for a, b in zip(last.rows_before, taken, strict=True)]
+        for later in range(number, len(phases)):  # if all its parts have run out, the next begins
+            end = phases[later + 1][0] if later + 1 < len(phases) else ENDLESS
+            active = [
+                quota * (part not in exhausted) for part, quota in enumerate(phases[later][1])
+            ]
+            if start < end and any(active):
+                phase = Phase(active, self._schedule.seed, start)
+                left = [length - n for length, n in zip(self._lengths, used, strict=True)]
                 size, part = phase.first_shortage(left)
-                if position + size >= end:
-                    size = end - position
-                elif schedule.on_exhausted == "stop":
-                    return position + size
-                else:
-                    exhausted.add(part)
-                position += size
-                if position != ENDLESS:
-                    used = [a + b for a, b in zip(used, phase.counts(size), strict=True)]
-        return position
+                exhausted |= {part} if start + size < end else set()
+                stretch = _Stretch(start, min(start + size, end), phase, later, used, exhausted)
+                self._stretches[count : count + 1] = [stretch]
+                return True
+        return False
+
+    def _reach(self, position: int) -> list[_Stretch]:
+        while (not self._stretches or self._stretches[-1].stop <= position) and self._extend():
+            pass
+        return self._stretches
+
+    @lazy
+    def _final_counts(self) -> list[int]:
+        """How many rows each part supplies in all. It needs no stretch past the last weights."""
+        goes_on, final = self._schedule.on_exhausted == "continue", len(self._schedule.phases) - 1
+        while not (goes_on and self._stretches and self._stretches[-1].number == final):
+            if not self._extend():
+                return self._counts_before(self._stretches[-1].stop)
+        last, quotas = self._stretches[-1], self._schedule.phases[-1][1]
+        totals = zip(self._lengths, last.rows_before, quotas, strict=True)
+        return [length if quota else before for length, before, quota in totals]
+
+    @lazy
+    def length(self) -> Any:
+        return total if (total := sum(self._final_counts)) < INDEX_LIMIT else ENDLESS
 
     def locate(self, index: Array) -> tuple[Array, Array]:
         """Returns the part that each position reads, and the row of that part."""
+        stretches = self._reach(int(index.max()))
+        starts = [stretch.start for stretch in stretches]
         part, row = np.empty_like(index), np.empty_like(index)
-        for number, rows in groups(np.searchsorted(self._starts, index, side="right") - 1):
-            parts, offsets = self._phases[number].locate(index[rows] - self._starts[number])
-            part[rows], row[rows] = parts, offsets + np.array(self._rows_before[number])[parts]
+        for number, rows in groups(np.searchsorted(starts, index, side="right") - 1):
+            stretch = stretches[number]
+            parts, offsets = stretch.phase.locate(index[rows] - stretch.start)
+            part[rows], row[rows] = parts, offsets + np.array(stretch.rows_before)[parts]
         return part, row
 
     def counts(self, position: int) -> list[int]:
         """Returns how many rows each part has supplied before `position`."""
-        if position > min(self.length, INDEX_LIMIT - 1) or position == ENDLESS:
-            return [ENDLESS] * len(self._rows_before[0])
-        number = bisect.bisect(self._starts, position) - 1
-        counts = self._phases[number].counts(position - self._starts[number])
-        return [a + b for a, b in zip(self._rows_before[number], counts, strict=True)]
+        if position == self.length != ENDLESS:
+            return self._final_counts
+        return self._counts_before(ENDLESS if position > self.length else position)
+
+    def _counts_before(self, position: int) -> list[int]:
+        if position >= INDEX_LIMIT:
+            return [ENDLESS] * len(self._lengths)
+        stretches = self._reach(position)
+        stretch = stretches[bisect.bisect(stretches, position, key=lambda each: each.start) - 1]
+        counts = stretch.phase.counts(position - stretch.start)
+        return [a + b for a, b in zip(stretch.rows_before, counts, strict=True)]

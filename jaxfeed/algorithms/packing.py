@@ -91,6 +91,7 @@ class Packer:
         first_shapes: FirstShapes,
     ) -> None:
         self._fields, self._split, self._overlong = schema.fields, split, overlong
+        schema.require_arrays()
         lengths = options.per_field("length", length, schema.structure)
         self.capacity = [
             self._capacity(f, n) for f, (n, _) in zip(self._fields, lengths, strict=True)

@@ -115,6 +115,7 @@ def _plan_of(node: Node) -> Dataset | Stream:
 def _nodes(parts: Any, join: str) -> tuple[Any, ...]:
     if isinstance(parts, Plan | Mapping) or not isinstance(parts, Iterable):
         raise TypeError(f"{join} takes a list of parts, not {parts!r}. Write {join}([a, b]).")
+    arguments.ordered(f"The parts of {join}", parts)
     parts = list(parts)
     if not parts:
         raise SpecError(f"{join} was given no parts. Pass at least one.")

@@ -9,6 +9,7 @@ They share these arguments:
     storage_options: What fsspec needs to reach a URL.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -28,6 +29,7 @@ from jaxfeed.sources import (
     array_files,
     array_record,
     arrow,
+    delta,
     image_folders,
     parquet,
     tfds,
@@ -35,8 +37,8 @@ from jaxfeed.sources import (
 )
 from jaxfeed.sources.files import FileSource, bad_rows
 from jaxfeed.sources.indexed import IndexedRecords
-from jaxfeed.storage.files import File
-from jaxfeed.storage.paths import COMPRESSED_SUFFIXES, Finder, Paths, StorageOptions
+from jaxfeed.storage.names import COMPRESSED_SUFFIXES
+from jaxfeed.storage.paths import Finder, Paths, StorageOptions
 
 
 def read_tokens(
@@ -58,13 +60,13 @@ def read_tokens(
         astype: A wider type for the rows, cast while they are gathered.
     """
     length = arguments.integer("length", length, 1)
-    files = Finder("read_tokens", storage_options).files(paths)
-    return Dataset(SourceNode(array_files.tokens(files, dtype, length, astype)))
+    finder = Finder("read_tokens", storage_options)
+    return Dataset(SourceNode(array_files.tokens(finder, paths, dtype, length, astype)))
 
 
 def read_npy(paths: Paths, *, storage_options: StorageOptions = None) -> Dataset:
     """Returns the rows along axis 0 of `.npy` files."""
-    return Dataset(SourceNode(array_files.npy(Finder("read_npy", storage_options).files(paths))))
+    return Dataset(SourceNode(array_files.npy(Finder("read_npy", storage_options), paths)))
 
 
 def read_text(
@@ -81,7 +83,8 @@ def read_text(
         skip_blank: Leave out the lines that hold only spaces and tabs.
         encoding: The text encoding. A byte-order mark overrides it.
     """
-    finish, files = _finisher(on_error), _files("read_text", paths, storage_options, ".txt")
+    finder = Finder("read_text", storage_options, _with_compression(".txt"))
+    finish, files = _finisher(on_error, finder), finder.files(paths)
     return finish(IndexedRecords.of(files, lines.text_format(encoding, skip_blank)))
 
 
@@ -95,15 +98,15 @@ def read_jsonl(
     on_error: OnBadRecord = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
-    """Returns a dict for each line of JSON. A missing key counts as a null.
+    """Returns a dict for each line of JSON, or each object of a JSON array. A missing key is null.
 
     Args:
         types: A dtype or a `Spec` by column. The others' come from the first 1,000 lines.
         encoding: The text encoding. A byte-order mark overrides it.
     """
-    finish = _finisher(on_error)
-    files = _files("read_jsonl", paths, storage_options, ".jsonl", ".ndjson")
-    form = jsonl.jsonl_format(encoding, _listed(columns), types, nulls)
+    finder = Finder("read_jsonl", storage_options, _with_compression(".jsonl", ".ndjson"))
+    finish, files = _finisher(on_error, finder), finder.files(paths)
+    form = jsonl.jsonl_format(files, encoding, _listed(columns), types, nulls)
     return finish(IndexedRecords.of(files, form))
 
 
@@ -141,6 +144,7 @@ def read_csv(
         raise SpecError(
             f"header is {header!r}. Pass True or False; for its line, pass skip_lines=."
         )
+    arguments.ordered("names", names)
     if (given := _listed(names)) is not None and len(set(given)) < max(len(given), 1):
         raise SpecError(f"names is {given}. Give each column a name of its own.")
     if decimal:
@@ -149,7 +153,8 @@ def read_csv(
     layout = Layout(
         lines.checked_encoding(encoding), delimiter, header, given, skip_lines, bool(quoted)
     )
-    finish, files = _finisher(on_error), _files("read_csv", paths, storage_options, ".csv", ".tsv")
+    finder = Finder("read_csv", storage_options, _with_compression(".csv", ".tsv"))
+    finish, files = _finisher(on_error, finder), finder.files(paths)
     form = csv_rows.csv_format(layout, decimal, _listed(columns), types, nulls)
     return finish(IndexedRecords.of(files, form))
 
@@ -163,8 +168,8 @@ def read_parquet(
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns a dict for each row. Shuffle large data with `block=` the rows in a row group."""
-    finish = _finisher(on_error)
-    files = Finder("read_parquet", storage_options, (".parquet", ".parq", ".pq")).files(paths)
+    finder = Finder("read_parquet", storage_options, (".parquet", ".parq", ".pq"))
+    finish, files = _finisher(on_error, finder), delta.live_files(finder, paths)
     return finish(parquet.Parquet.of(files, _listed(columns), nulls))
 
 
@@ -177,8 +182,10 @@ def read_arrow(
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns a dict for each row of Arrow IPC files or streams, such as Feather files."""
-    finish = _finisher(on_error)
-    files = _files("read_arrow", paths, storage_options, ".arrow", ".arrows", ".feather")
+    finder = Finder(
+        "read_arrow", storage_options, _with_compression(".arrow", ".arrows", ".feather")
+    )
+    finish, files = _finisher(on_error, finder), finder.files(paths)
     return finish(arrow.Arrow.of(files, _listed(columns), nulls))
 
 
@@ -200,10 +207,10 @@ def read_tfrecord(
         defaults: Values for features that a record lacks, and for padding uneven steps.
         split: Which to read, if `paths` is a directory that TFDS has prepared.
     """
-    finish, parser = _finisher(on_error), _parser(features, sequences, defaults)
     finder = Finder(
         "read_tfrecord", storage_options, _with_compression(".tfrecord", ".tfrecords", ".tfrec")
     )
+    finish, parser = _finisher(on_error, finder), _parser(features, sequences, defaults)
     return finish(IndexedRecords.of(tfds.files(finder, paths, split), tfrecord_format(parser)))
 
 
@@ -218,8 +225,8 @@ def read_array_record(
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns the records of ArrayRecord files. The options are those of `read_tfrecord`."""
-    finish, parser = _finisher(on_error), _parser(features, sequences, defaults)
     finder = Finder("read_array_record", storage_options, (".array_record", ".arrayrecord"))
+    finish, parser = _finisher(on_error, finder), _parser(features, sequences, defaults)
     return finish(array_record.ArrayRecords.of(tfds.files(finder, paths, split), parser))
 
 
@@ -232,8 +239,8 @@ def read_webdataset(
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns a dict for each sample: `__key__`, and each member's `bytes` by its extension."""
-    finish = _finisher(on_error)
-    files = _files("read_webdataset", paths, storage_options, ".tar", ".tgz")
+    finder = Finder("read_webdataset", storage_options, _with_compression(".tar", ".tgz"))
+    finish, files = _finisher(on_error, finder), finder.files(paths)
     return finish(webdataset.WebDataset.of(files, _listed(columns), nulls))
 
 
@@ -252,12 +259,14 @@ def read_images(
         columns: Any of `image`, `label`, `class_name` and `path`.
         classes: The folders' names, in the order of their labels. By default they are sorted.
     """
-    finish = _finisher(on_error)
     finder = Finder("read_images", storage_options, image_folders.SUFFIXES)
+    finish = _finisher(on_error, finder)
     return finish(image_folders.ImageFolders.of(finder, paths, _listed(classes), _listed(columns)))
 
 
 def _listed(names: Names) -> tuple[str, ...] | None:
+    if isinstance(names, set | frozenset):  # its own order differs between processes
+        return tuple(sorted(names))
     return None if names is None else (names,) if isinstance(names, str) else tuple(names)
 
 
@@ -265,20 +274,17 @@ def _with_compression(*suffixes: str) -> tuple[str, ...]:
     return tuple(suffix + ending for suffix in suffixes for ending in COMPRESSED_SUFFIXES)
 
 
-def _files(reader: str, paths: Paths, options: StorageOptions, *suffixes: str) -> list[File]:
-    return Finder(reader, options, _with_compression(*suffixes)).files(paths)
-
-
 def _parser(features: Features, sequences: Features, defaults: Any) -> Parser | None:
     is_raw = features is None and sequences is None and defaults is None
     return None if is_raw else Parser(features, sequences, defaults)
 
 
-def _finisher(on_error: Any) -> Callable[[FileSource], Dataset]:
+def _finisher(on_error: Any, finder: Finder) -> Callable[[FileSource], Dataset]:
     """Checks `on_error` before any file is read, and returns the function that applies it."""
     skips = arguments.skips_errors(on_error)
 
     def finish(source: FileSource) -> Dataset:
+        source = dataclasses.replace(source, skipped_files=finder.mention_passed_over())
         if skips and len(bad := bad_rows(source)):
             return Dataset(IndexMapNode.of(SourceNode(source), SkipBadRecords, bad))
         return Dataset(SourceNode(source))

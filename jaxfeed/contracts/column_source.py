@@ -33,6 +33,7 @@ class ReadRequest:
         columns: The numbers of the fields wanted, in the order wanted, or `None` for all.
         lengths: Answer with the size of each row's first axis, in place of its values.
         allocate: Provides the memory for the answer.
+        python_rows: Answer with one column of whole rows, each as the user's code gave it.
         borrows: The caller copies the rows at once, so the answer may point into the source.
     """
 
@@ -44,6 +45,7 @@ class ReadRequest:
     allocate: Allocate = np.empty
     locality: Locality = None
     borrows: bool = False
+    python_rows: bool = False
 
     def __len__(self) -> int:
         return len(self.index)
@@ -84,6 +86,7 @@ class ColumnSource(Operation):
     schema: Schema
     length: int
     runs_users_code: ClassVar[bool] = False
+    has_python_rows = False  # it can answer a request for `python_rows`
 
     @abc.abstractmethod
     def read(self, request: ReadRequest) -> list[Column]:

@@ -132,7 +132,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             and not value.dtype.hasobject
         ):
             return self._array(value)
-        if isinstance(value, Node) and value.is_live and not value.is_portable:
+        if isinstance(value, Node) and value.is_live and not value.pickles_when_live:
             known = {name: getattr(value, name) for name in (*_KNOWN, "name")}
             return _live, (vars(value).get("schema"), known)
         if isinstance(value, types.FunctionType | type):

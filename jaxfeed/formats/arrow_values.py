@@ -1,5 +1,7 @@
 """Turns Arrow arrays into columns. Importing pyarrow is slow, so import this at first use."""
 
+import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,8 +30,8 @@ def leaves(kind: Any, keys: tuple[str, ...], shape: tuple[int | None, ...] = ())
     """Yields the leaves of a column of type `kind`. A list of structs is a dict of lists."""
     if len(keys) + len(shape) > limits.NESTING:
         raise nested.too_deep(f"The column {keys[0]!r}")
-    if isinstance(kind, pa.FixedShapeTensorType) and not _is_permuted(kind):
-        yield from leaves(kind.value_type, keys, (*shape, *kind.shape))
+    if isinstance(kind, pa.FixedShapeTensorType):
+        yield from leaves(kind.value_type, keys, (*shape, *_tensor_order(kind).shape))
     elif isinstance(kind, pa.BaseExtensionType):
         yield from leaves(kind.storage_type, keys, shape)
     elif isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
@@ -38,15 +40,22 @@ def leaves(kind: Any, keys: tuple[str, ...], shape: tuple[int | None, ...] = ())
         yield from leaves(_as_list(kind), keys, shape)
     elif isinstance(kind, pa.StructType):
         for field in kind:
-            yield from leaves(field.type, (*keys, field.name), shape)
+            is_path = field.name == "path" and _is_file(kind) and pa.types.is_null(field.type)
+            yield from leaves(pa.string() if is_path else field.type, (*keys, field.name), shape)
     elif isinstance(kind, _LISTS):
         yield from leaves(kind.value_type, keys, (*shape, getattr(kind, "list_size", None)))
     else:
         yield Leaf(keys, Spec(shape, _dtype(kind, keys)))
 
 
-def _is_permuted(kind: Any) -> bool:
-    return kind.permutation is not None and kind.permutation != sorted(kind.permutation)
+def _tensor_order(kind: Any) -> Array:
+    """Returns where each entry of a tensor is stored, as an array of the tensor's own shape."""
+    return np.arange(math.prod(kind.shape)).reshape(kind.shape).transpose(kind.permutation)
+
+
+def _is_file(kind: Any) -> bool:
+    """Whether a struct is an image, audio or video of Hugging Face's, whose path is optional."""
+    return sorted(field.name for field in kind) == ["bytes", "path"]
 
 
 def _as_list(kind: Any) -> Any:
@@ -108,7 +117,7 @@ def plain(array: Any, leaf: Leaf) -> Array | Column | None:
     if leaf.spec.is_text or None in (leaf.spec.shape or ())[1:]:
         return None
     try:
-        return column(array, NestedColumn(Leaf(leaf.keys, leaf.spec)))
+        return column(array, NestedColumn(dataclasses.replace(leaf, fill=None)))
     except BadRecordError:
         return None
 
@@ -118,14 +127,16 @@ def column(array: Any, lists: NestedColumn) -> Column:
     keys = list(lists.leaf.keys[1:])
     while True:
         kind = array.type
-        if isinstance(kind, pa.FixedShapeTensorType) and not _is_permuted(kind):
-            array = array.storage
+        if isinstance(kind, pa.FixedShapeTensorType):
+            array, order = array.storage, _tensor_order(kind)
             _note_nulls(array, lists)
             sizes = array.is_valid().to_numpy(zero_copy_only=False).astype(np.int64)
-            for size in kind.shape:
+            for size in order.shape:
                 lists.sizes.append(sizes * size)
                 sizes = np.ones(lists.sizes[-1].sum(), np.int64)
             array = array.flatten()
+            if (np.diff(order := order.ravel()) != 1).any():
+                array = array.take((np.arange(0, len(array), len(order))[:, None] + order).ravel())
         elif isinstance(kind, pa.BaseExtensionType):
             array = array.storage
         elif isinstance(kind, pa.DictionaryType):
@@ -137,7 +148,10 @@ def column(array: Any, lists: NestedColumn) -> Column:
         elif isinstance(kind, pa.MapType):
             array = array.cast(_as_list(kind))
         elif isinstance(kind, pa.StructType):
-            array = pc.struct_field(array, [kind.get_field_index(keys.pop(0))])
+            number = kind.get_field_index(key := keys.pop(0))  # another file may have more fields
+            array = pa.nulls(len(array)) if number < 0 else pc.struct_field(array, [number])
+            if key == "path" and _is_file(kind) and lists.leaf.fill is None:
+                array = array.cast(pa.large_string()).fill_null("")
         elif isinstance(kind, _LISTS):
             _note_nulls(array, lists)
             lengths = pc.list_value_length(array)
@@ -165,6 +179,8 @@ def _scalars(array: Any, lists: NestedColumn) -> Array:
         array = array.cast(_large(array.type))
     elif pa.types.is_time(array.type):
         array = array.cast(pa.int32() if array.type.bit_width == 32 else pa.int64())
+    if not dtype.hasobject and np.dtype(_dtype(array.type, ())) != dtype and lists.leaf.is_promoted:
+        array = _promoted(array, lists)
     if nulls is None:
         return np.asarray(array.to_numpy(zero_copy_only=False), dtype)
     found = np.empty(len(array), dtype)
@@ -174,3 +190,15 @@ def _scalars(array: Any, lists: NestedColumn) -> Array:
         found[~nulls] = array.drop_null().to_numpy(zero_copy_only=False)
     found[nulls] = lists.leaf.fill
     return found
+
+
+def _promoted(array: Any, lists: NestedColumn) -> Any:
+    """Casts to the type that the column has over all the files, if no value changes."""
+    kind = pa.from_numpy_dtype(lists.leaf.spec.storage)
+    try:
+        return array.cast(kind)
+    except pa.ArrowInvalid:
+        changed = pc.not_equal(array.cast(kind, safe=False).cast(array.type, safe=False), array)
+        place = max(pc.index(changed, True).as_py(), 0)
+        why = f"holds {array[place]}, which {kind}, its type in other files, cannot hold exactly"
+        raise lists.refuse(place, f"{why}. Read the files apart") from None

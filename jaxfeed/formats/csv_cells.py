@@ -1,7 +1,8 @@
 """What the text of a CSV cell stands for."""
 
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,10 @@ def value(cell: str, family: str, decimal: str, codes: bool = False) -> Any:
     return None if text.lower() in _NULLS else cell
 
 
+def has_value(cells: Iterable[str]) -> bool:
+    return any(cell.strip().lower() not in _NULLS for cell in cells)
+
+
 def decimal_mark(columns: Sequence[Sequence[str]], delimiters: set[str], where: str) -> str:
     """Returns the mark that the sampled columns use, if they leave no doubt."""
     marked: dict[str, list[str]] = {".": [], ",": []}
@@ -50,6 +55,13 @@ def decimal_mark(columns: Sequence[Sequence[str]], delimiters: set[str], where: 
                 found += [text for text in texts if mark in text]
     sure = [m for m, found in marked.items() if not all(map(_THOUSANDS.fullmatch, found))]
     if sure == [","] and "," not in delimiters and not marked["."]:
+        if ";" not in delimiters:
+            logging.getLogger("jaxfeed").warning(
+                "%s holds cells such as %r, whose commas are read as decimal marks. To confirm "
+                'that, pass decimal=","; for text, pass types={column: str}.',
+                where,
+                marked[","][0],
+            )
         return ","
     if "." not in sure and marked["."] and ";" in delimiters:
         raise DataError(
@@ -85,7 +97,8 @@ def plain_numbers(cells: Any, dtype: np.dtype[Any], decimal: str) -> tuple[Array
 
     is_integer, digits = dtype.kind in "iu", "-?(0|[1-9][0-9]{0,17})"
     fraction = "" if is_integer else f"|{digits}[{decimal}][0-9]+([eE][-+]?[0-9][0-9]?)?"
-    is_plain = pc.match_substring_regex(cells, f"^(0|-?[1-9][0-9]{{0,17}}{fraction})$")
+    more_digits = 17 if is_integer else 14  # a float holds 15 exactly
+    is_plain = pc.match_substring_regex(cells, f"^(0|-?[1-9][0-9]{{0,{more_digits}}}{fraction})$")
     cells = cells if is_plain.false_count == 0 else pc.if_else(is_plain, cells, "0")
     cells = cells if decimal == "." else pc.replace_substring(cells, decimal, ".")
     numbers = cells.cast("int64" if is_integer else "float64")

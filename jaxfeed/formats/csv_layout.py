@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from jaxfeed.errors import DataError
 from jaxfeed.formats import lines
 from jaxfeed.formats.framing import Frames, Header, PlainBytes
@@ -43,7 +45,10 @@ class Layout(lines.Text):
 
     def frames(self, data: PlainBytes, header: Header, start: list[int]) -> Iterator[Frames]:
         quote = ord('"') if self.quoted else -1
-        return lines.find(data, start, (ord(header["delimiter"]), quote, header["spaced"]))
+        warning = None
+        for frames in lines.find(data, start, (ord(header["delimiter"]), quote, header["spaced"])):
+            warning = warning or _swallowed_rows(data, header, frames)
+            yield frames._replace(warning=warning)
 
     def read_header(self, data: PlainBytes) -> tuple[Header, list[int]]:
         """Finds the `delimiter`, the `names`, and whether a space follows each delimiter."""
@@ -139,3 +144,19 @@ def _choose(text: str, is_whole: bool, quoted: bool, where: str) -> str:
     if len(best) > 1:
         raise DataError(f"{where} and those after it split on each of {best}. Pass delimiter=.")
     return (best or below or ",")[0]
+
+
+def _swallowed_rows(data: PlainBytes, header: Header, frames: Frames) -> str | None:
+    """Looks for a record of several lines, each of which would be a whole record but for quotes."""
+    table = frames.table[np.diff(frames.table[:, 2], append=frames.resume_at[1]) > 1].tolist()
+    if not table or (separators := len(header["names"]) - 1) < 1:
+        return None
+    text, delimiter = data.read(base := table[0][0], table[-1][1]), header["delimiter"].encode()
+    for start, stop, line in table:
+        inner = text[start - base : stop - base].splitlines()
+        if len(inner) > 1 and all(each.count(delimiter) == separators for each in inner):
+            return (
+                f"A quote on line {line} of {data.path!r} makes one record of {len(inner)} lines "
+                "that each look like a record. If quotes are only text there, pass quoted=False."
+            )
+    return None

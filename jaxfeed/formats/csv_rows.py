@@ -8,14 +8,14 @@ import codecs
 import contextlib
 import csv
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 import numpy as np
 
 from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.formats import csv_cells, csv_layout, lines, nested, values
+from jaxfeed.formats import csv_cells, csv_layout, framing, lines, nested, values
 from jaxfeed.formats.csv_layout import Layout
 from jaxfeed.formats.framing import BadRecordError, Header, RecordFormat, Sample
 from jaxfeed.formats.nested import Leaf, NestedColumn
@@ -39,7 +39,7 @@ def _split_regular(header: Header, records: list[bytes], wanted: list[str]) -> l
     ends = rf"\x{ord(header['delimiter']):02x}\n"
     well_quoted = rf'^(("([^"]|"")*"|[^"{ends}][^{ends}]*)?[{ends}])*$'  # pyarrow is more lenient
     numbers = [str(number) for number in range(len(names))]
-    chosen = [numbers[names.index(name)] for name in wanted]
+    chosen = list(map(dict(zip(names, numbers, strict=True)).__getitem__, wanted))
     try:
         text = pa.array([data], pa.binary()).cast(pa.string())
         if b'"' in data and not pc.match_substring_regex(text, well_quoted)[0].as_py():
@@ -155,7 +155,7 @@ class CsvDecoder:
             cells = cells.to_pylist()
         if spec.is_text:
             return nested.objects(cells, len(cells))
-        family, codes = spec.storage.kind, lists.leaf.keys[0] in self.guessed
+        family, codes = spec.storage.kind, not lists.leaf.is_declared
         return values.scalars(
             [csv_cells.value(c, family, self.decimal, codes) for c in cells], lists
         )
@@ -181,7 +181,10 @@ def csv_format(
             why = next((why for sample in samples for why in sample.damage.values()), "it is empty")
             raise DataError(f"read_csv: {next(iter(headers))!r} has no columns: {why}.")
         chosen = _columns(headed, names)
-        cells, where = _sampled_cells(samples, chosen), f"read_csv: {next(iter(headed))!r}"
+        cells, where = (
+            _sampled_cells(samples, chosen, Sample.first_records),
+            f"read_csv: {next(iter(headed))!r}",
+        )
         as_text = (Leaf((name,), Spec((), str)) for name in chosen)
         typed = {leaf.keys[0]: leaf for leaf in values.with_types(as_text, types)}
         for name, leaf in typed.items():
@@ -190,6 +193,11 @@ def csv_format(
                     f"types[{name!r}] is {leaf.spec}, but a cell is one value. Give a dtype."
                 )
         guessed = dict.fromkeys(name for name in chosen if name not in (types or ()))
+        if empty := [name for name in guessed if not csv_cells.has_value(cells[name])]:
+            cells |= _sampled_cells(samples, empty, Sample.later_records)
+            framing.warn_of_empty(
+                where, [n for n in empty if not csv_cells.has_value(cells[n])], "text"
+            )
         numeric = [cells[n] for n in chosen if n in guessed or not typed[n].spec.is_text]
         delimiters = {header["delimiter"] for header in headed.values()}
         mark = decimal or csv_cells.decimal_mark(numeric, delimiters, where)
@@ -215,11 +223,13 @@ def _columns(headers: Mapping[str, Header], wanted: Any) -> list[str]:
     return nested.chosen("read_csv", wanted, first_names, "")
 
 
-def _sampled_cells(samples: Iterable[Sample], names: list[str]) -> dict[str, list[str]]:
+def _sampled_cells(
+    samples: Iterable[Sample], names: list[str], records_of: Callable[[Sample], list[bytes]]
+) -> dict[str, list[str]]:
     """Bad records are passed over, so that their errors arrive when they are due."""
     cells: dict[str, list[str]] = {name: [] for name in names}
     for sample in samples:
-        for record in filter(None, sample.records):
+        for record in filter(None, records_of(sample)):
             with contextlib.suppress(BadRecordError):
                 (row,) = _split(sample.header, [record])
                 for name, cell in zip(sample.header["names"], row, strict=True):

@@ -1,7 +1,9 @@
 """Parses `tf.train.Example` and `SequenceExample` records straight into columns."""
 
+import itertools
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,6 +50,23 @@ class Parser:
         if name not in self._sequences and not spec.admits(array.shape):
             raise leaves.wrong_shape(f"defaults[{name!r}]", array.shape, spec, "")
         return array
+
+    def warn_of_absent(self, samples: Iterable[Iterable[bytes]]) -> None:
+        """Warns of a feature that no sampled record has. It would give empty rows, not an error."""
+        may_be_empty = (
+            f for f in self._leaves if f.keys[0] in self._sequences or not f.spec.is_fixed
+        )
+        absent = {leaf.keys[0] for leaf in may_be_empty} - self._defaults.keys()
+        records, count = itertools.chain.from_iterable(samples), 0
+        while absent and (record := next(records, None)) is not None:
+            absent, count = {name for name in absent if name.encode() not in record}, count + 1
+        if absent and count:
+            logging.getLogger("jaxfeed").warning(
+                "None of the %d records sampled has the feature(s) %s, so their rows are empty. "
+                "Check the spelling.",
+                count,
+                sorted(absent),
+            )
 
     def options(self) -> Any:
         return [list(self._sequences), {n: repr(v.tolist()) for n, v in self._defaults.items()}]

@@ -6,6 +6,7 @@ records in any order. `sources/scanned.py` decodes each run of frames as soon as
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -23,6 +24,7 @@ T = TypeVar("T")
 SCAN_BYTES = 1 << 22  # how much of a file is framed at a time
 # Types are inferred from this many first records, of this many files. They decide a row's spec.
 SAMPLE_ROWS, SAMPLE_FILES, SAMPLE_BYTES = 1000, 8, 1 << 23
+_LATER_SAMPLE = 50_000, 1 << 24  # records and bytes
 
 Header: TypeAlias = dict[str, Any]  # what decoding must know of one file, as JSON values
 
@@ -62,12 +64,14 @@ class Frames(NamedTuple):
         resume_at: Where framing goes on after them. The first entry is an offset.
         damage: If set, the one row of `table` stands for a stretch that is no record, and why.
         empty_rows: How many records among them held nothing, and were left out.
+        warning: Something about them that the user should be told once.
     """
 
     table: Array
     resume_at: list[int]
     damage: str | None = None
     empty_rows: int = 0
+    warning: str | None = None
 
     @classmethod
     def damaged(cls, why: str, start: int, resume_at: list[int], *rest: int) -> Frames:
@@ -93,12 +97,24 @@ class Framing(Protocol):
 
 
 class Sample(NamedTuple):
-    """The first records of a file. `damage` says, by a record's number, why it is bad."""
+    """The first records of a file.
+
+    Attributes:
+        read: Returns the first records, up to a number of them and a number of bytes.
+        damage: Says, by a record's number, why it is bad.
+    """
 
     path: str
     header: Header
-    records: list[bytes]
+    read: Callable[[int, int], list[bytes]]
     damage: Mapping[str, str]
+
+    def first_records(self) -> list[bytes]:
+        return self.read(SAMPLE_ROWS, SAMPLE_BYTES)
+
+    def later_records(self) -> list[bytes]:
+        """Returns more, for a column that has no value in the first records."""
+        return self.read(*_LATER_SAMPLE)[len(self.first_records()) :]
 
 
 class Decoder(Protocol):
@@ -144,3 +160,15 @@ def where_is(frame: Sequence[int], is_converted: bool) -> str:
     """Says where a record lies, given its row of the table. A third entry is a line number."""
     line = f"line {frame[2]}, " if len(frame) == 3 else ""
     return f"{line}offset {frame[0]}" + " when unpacked" * is_converted
+
+
+def warn_of_empty(where: str, names: Sequence[str], assumed: str) -> None:
+    """Warns of columns whose type is a guess, because no sampled record has a value in them."""
+    if names:
+        logging.getLogger("jaxfeed").warning(
+            "%s has no value for %s in its first records, so that is read as %s. Give the true "
+            "type in types=, or leave it out of columns=.",
+            where,
+            list(names)[:10],
+            assumed,
+        )

@@ -5,23 +5,28 @@ differently, and says what is wrong with a bad one.
 """
 
 import collections
+import contextlib
 import dataclasses
+import itertools
 import json
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.formats import lines, nested, values
+from jaxfeed.formats import framing, lines, nested, values
 from jaxfeed.formats.framing import BadRecordError, Header, RecordFormat, Sample
+from jaxfeed.formats.json_array import JsonArray
+from jaxfeed.formats.lines import Lines
 from jaxfeed.formats.nested import Leaf, NestedColumn
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.storage import limits
+from jaxfeed.storage.files import File
 from jaxfeed.storage.records import Fetched
 
 _FEWEST_FOR_ARROW = 32  # lines; with fewer, the calls cost more than they save
@@ -143,10 +148,12 @@ def _arrow_type(leaves: list[tuple[tuple[Any, ...], Spec]]) -> Any:
 
 
 def _has_special_floats(array: Array) -> bool:
-    """The two parsers differ on overflow, on how infinity is spelled, and on the integer -0."""
+    """The parsers differ on large numbers, on how infinity is spelled, and on the integer -0."""
     if array.dtype.kind in "Obiu":
         return False
-    return not np.isfinite(array).all() or bool(np.signbit(array[array == 0]).any())
+    return not (np.abs(array.astype(np.float64)) < 2**53).all() or bool(
+        np.signbit(array[array == 0]).any()
+    )
 
 
 def _unknown_key(value: Any, known: values.Observed) -> str | None:
@@ -165,9 +172,14 @@ def _unknown_key(value: Any, known: values.Observed) -> str | None:
     return None
 
 
-def jsonl_format(encoding: str, wanted: Any, types: Any, nulls: Any) -> RecordFormat:
+def jsonl_format(
+    files: Sequence[File], encoding: str, wanted: Any, types: Any, nulls: Any
+) -> RecordFormat:
     def decoder(samples: Iterable[Sample], headers: Mapping[str, Header]) -> JsonDecoder:
-        seen = _observe(samples, path := next(iter(headers)))
+        seen = _observe(samples := list(samples), path := next(iter(headers)))
+        if _untyped(seen, wanted, types):
+            _observe_untyped(seen, samples)
+            framing.warn_of_empty(f"read_jsonl: {path!r}", _untyped(seen, wanted, types), "float64")
         for name in types if isinstance(types, Mapping) else ():
             seen.expect(name)
         available = list(seen.fields)
@@ -184,14 +196,17 @@ def jsonl_format(encoding: str, wanted: Any, types: Any, nulls: Any) -> RecordFo
         return JsonDecoder(encoding, schema, ordered, steps, seen if wanted is None else None)
 
     encoding = lines.checked_encoding(encoding)
-    return RecordFormat("read_jsonl", lines.Lines(encoding, keep_blank=False), decoder)
+    has_arrays = any(map(JsonArray(encoding, False).is_array, framing.sampled(files)))
+    return RecordFormat(
+        "read_jsonl", (JsonArray if has_arrays else Lines)(encoding, False), decoder
+    )
 
 
 def _observe(samples: Iterable[Sample], first_path: str) -> values.Observed:
     """Bad lines are passed over, so that their errors arrive when they are due."""
     seen, complaint = values.Observed(), None
     for sample in samples:
-        for row, line in enumerate(sample.records):
+        for row, line in enumerate(sample.first_records()):
             try:
                 values.Observed().add(value := _objects([line])[0])
                 seen.add(value)
@@ -202,3 +217,30 @@ def _observe(samples: Iterable[Sample], first_path: str) -> values.Observed:
         complaint = complaint or f"{first_path!r} is empty, or holds only empty objects."
         raise DataError(f"read_jsonl found no columns, so this may not be JSON Lines. {complaint}")
     return seen
+
+
+def _untyped(seen: values.Observed, wanted: Any, types: Any) -> list[str]:
+    """Returns the paths that are read, whose type is neither declared nor seen."""
+    declared = tuple(f"{name}." for name in (types if isinstance(types, Mapping) else ()))
+    read = tuple(f"{name}." for name in wanted or seen.fields)
+    return [
+        p for p in seen.untyped() if f"{p}.".startswith(read) and not f"{p}.".startswith(declared)
+    ]
+
+
+def _observe_untyped(seen: values.Observed, samples: Iterable[Sample]) -> None:
+    """Takes from later lines the types that the first lines leave open, and changes no others."""
+    later = values.Observed()
+    for line in itertools.chain.from_iterable(sample.later_records() for sample in samples):
+        with contextlib.suppress(BadRecordError, RecursionError):
+            later.add(_objects([line])[0])
+
+    def complete(ours: values.Observed, theirs: values.Observed) -> None:
+        if ours.kind is None:
+            vars(ours).update(vars(theirs))
+        for key in ours.fields.keys() & theirs.fields.keys():
+            complete(ours.fields[key], theirs.fields[key])
+        if ours.entries and theirs.entries:
+            complete(ours.entries, theirs.entries)
+
+    complete(seen, later)

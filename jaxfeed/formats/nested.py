@@ -1,8 +1,9 @@
 """Turns nested lists, held as sizes and values, into columns, under the rule for nulls."""
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,15 @@ class Leaf:
     Attributes:
         keys: The column, then the fields within it. Lists on the way become axes of the leaf.
         fill: What stands for a null, or `None` if a null makes the record bad.
+        is_declared: The user gave its type.
+        is_promoted: Its type differs between the files, and `spec` has the widest.
     """
 
     keys: tuple[str, ...]
     spec: Spec
     fill: Any = None
+    is_declared: bool = False
+    is_promoted: bool = False
 
     def __str__(self) -> str:
         return repr(".".join(self.keys))
@@ -39,7 +44,8 @@ def chosen(reader: str, columns: Any, available: Sequence[str], where: str) -> l
     if columns is None:
         return list(available)
     names = list(dict.fromkeys([columns] if isinstance(columns, str) else columns))
-    if missing := [name for name in names if name not in available]:
+    known = set(available)
+    if missing := [name for name in names if name not in known]:
         raise SpecError(
             f"{reader}: there is no column {missing[0]!r} in {where}. Choose among "
             f"{list(available)[:100]}."
@@ -58,21 +64,29 @@ def with_fills(found: Iterable[Leaf], nulls: Any) -> list[Leaf]:
         return (
             found if nulls == "error" else [dataclasses.replace(f, fill=f.spec.zero) for f in found]
         )
+    under = finder_of(found)
     for name, value in sorted(nulls.items(), key=lambda pair: len(pair[0])):
-        for number in under(found, name, "nulls"):
+        for number in under(name, "nulls"):
             spec = Spec((), found[number].spec.dtype)
             fill = leaves.conform(value, spec, f"nulls[{name!r}]")[()]
             found[number] = dataclasses.replace(found[number], fill=fill)
     return found
 
 
-def under(found: Sequence[Leaf], name: str, option: str) -> list[int]:
-    """Returns the numbers of the leaves that a column's name, or a dotted path, covers."""
-    names = [".".join(leaf.keys) for leaf in found]
-    starts = [itertools.accumulate(leaf.keys, "{}.{}".format) for leaf in found]
-    if not (numbers := [number for number, own in enumerate(starts) if name in own]):
-        raise SpecError(f"{option} names {name!r}, but the columns read are {names[:100]}.")
-    return numbers
+def finder_of(leaves: Sequence[Leaf]) -> Callable[[str, str], list[int]]:
+    """Returns a function from a column's name or a dotted path to the numbers of its leaves."""
+    numbers = collections.defaultdict(list)
+    for number, leaf in enumerate(leaves):
+        for name in itertools.accumulate(leaf.keys, "{}.{}".format):
+            numbers[name].append(number)
+
+    def under(name: str, option: str) -> list[int]:
+        if name not in numbers:
+            names = [".".join(leaf.keys) for leaf in leaves[:100]]
+            raise SpecError(f"{option} names {name!r}, but the columns read are {names}.")
+        return numbers[name]
+
+    return under
 
 
 def arranged(found: Iterable[Leaf]) -> tuple[Schema, tuple[Leaf, ...]]:

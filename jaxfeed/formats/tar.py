@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from jaxfeed.errors import DataError
 from jaxfeed.formats import framing
-from jaxfeed.storage import limits, paths
+from jaxfeed.storage import limits, names
 from jaxfeed.storage.files import File
 from jaxfeed.storage.index import Advance
 
@@ -74,7 +74,9 @@ def _members(tar: Archive) -> Iterator[tarfile.TarInfo]:
         )
 
 
-def samples(tar: Archive) -> list[TarSample]:
+def samples(tar: Archive) -> tuple[list[TarSample], list[str]]:
+    """Also returns the members that are hidden or have no extension, and so are passed over."""
+    passed_over: list[str] = []
     found: list[TarSample] = []
     latest: dict[str, TarSample] = {}
     contents: dict[str, tuple[int, int]] = {}
@@ -90,7 +92,10 @@ def samples(tar: Archive) -> list[TarSample]:
             contents[posixpath.normpath(member.name)] = span
         is_metadata = re.match(r"__[^/]*__(/|$)", member.name)
         is_link = member.issym() or member.islnk()
-        if not (span or is_link) or not dot or is_metadata or paths.is_junk(member.name):
+        if not (span or is_link) or is_metadata:
+            continue
+        if not dot or names.is_junk(member.name):
+            passed_over += [member.name] * (not names.is_well_known(member.name))
             continue
         key, field = posixpath.join(folder, stem), field.lower()
         if (sample := latest.get(key)) is None or field in sample.spans:
@@ -105,4 +110,4 @@ def samples(tar: Archive) -> list[TarSample]:
             )
         elif member.issparse():
             sample.damage = f"{member.name!r} is stored sparsely. Make the tar without --sparse"
-    return found
+    return found, passed_over

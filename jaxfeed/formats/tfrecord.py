@@ -10,7 +10,7 @@ from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError
 from jaxfeed.formats import framing, nested
 from jaxfeed.formats.examples import Parser
-from jaxfeed.formats.framing import BadRecordError, Frames, Header, PlainBytes, RecordFormat
+from jaxfeed.formats.framing import BadRecordError, Frames, Header, PlainBytes, RecordFormat, Sample
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.storage import compression, limits
@@ -120,4 +120,14 @@ class TFRecordDecoder:
 
 
 def tfrecord_format(parser: Parser | None) -> RecordFormat:
-    return RecordFormat("read_tfrecord", TFRecordFraming(), lambda *_: TFRecordDecoder(parser))
+    def decoder(samples: Iterable[Sample], headers: Any) -> TFRecordDecoder:
+        if parser is not None:  # the first record of all nearly always settles it
+            parser.warn_of_absent(_growing(sample) for sample in samples)
+        return TFRecordDecoder(parser)
+
+    return RecordFormat("read_tfrecord", TFRecordFraming(), decoder)
+
+
+def _growing(sample: Sample) -> Iterator[bytes]:
+    yield from sample.read(1, 1)
+    yield from sample.first_records()[1:]

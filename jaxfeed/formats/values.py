@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import json
+import math
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -46,6 +48,15 @@ class Observed:
             for entry in value if dict in kinds or list in kinds else kinds.values():
                 self.entries.add(entry, depth + 1)
 
+    def untyped(self, path: str = "") -> list[str]:
+        """Returns the dotted paths at which only nulls and empty lists have been seen."""
+        if self.kind is dict:
+            inner = (seen.untyped(f"{path}.{key}") for key, seen in self.fields.items())
+            return list(itertools.chain.from_iterable(inner))
+        if self.kind is list and self.entries:
+            return self.entries.untyped(path)
+        return [] if self.kind else [path[1:]]
+
     def expect(self, path: str) -> None:
         """Makes room for a field that has been named, by keys joined with dots, but not seen."""
         if self.kind is list and self.entries:
@@ -83,12 +94,13 @@ def with_types(found: Iterable[Leaf], types: Any) -> list[Leaf]:
     found = list(found)
     if types is not None and not isinstance(types, Mapping):
         raise TypeError(f"types is {types!r}. Pass a dict from column names to dtypes.")
+    under = nested.finder_of(found)
     for name, given in (types or {}).items():
-        for number in nested.under(found, name, "types"):
+        for number in under(name, "types"):
             spec = given if isinstance(given, Spec) else Spec(found[number].spec.shape, given)
             if spec.shape is None or not (spec.dtype is str or nested.is_real(spec)):
                 raise SpecError(f"types[{name!r}] is {given!r}. Use str, bool or a number's dtype.")
-            found[number] = dataclasses.replace(found[number], spec=spec)
+            found[number] = dataclasses.replace(found[number], spec=spec, is_declared=True)
     return found
 
 
@@ -116,9 +128,10 @@ def scalars(values: list[Any], lists: NestedColumn) -> Array:
     family = "O" if spec.is_text else spec.storage.kind
     allowed: Any = {"O": {str}, "b": {bool}, "i": {int}, "u": {int}}.get(family, {int, float})
     if family in "iu" and float in kinds:  # pandas writes 3.0 in a column that has a null
-        values = [
-            int(v) if type(v) is float and v.is_integer() and abs(v) <= 2**53 else v for v in values
-        ]
+        values = [_as_integer(value) if type(value) is float else value for value in values]
+        kinds = set(map(type, values))
+    elif family == "O" and lists.leaf.is_declared and kinds & {bool, int, float}:
+        values = [json.dumps(v) if type(v) in (bool, int, float) else v for v in values]
         kinds = set(map(type, values))
     _check(values, kinds, allowed, lists, dtype_name(spec.dtype))
     nulls = _nulls(values) if _NULL in kinds else None
@@ -134,10 +147,24 @@ def scalars(values: list[Any], lists: NestedColumn) -> Array:
         place = next(n for n, v in enumerate(values) if type(v) is int and not low <= v <= high)
         why = f"holds {reprlib.repr(values[place])}, which does not fit {dtype}. {_cure(lists)}"
         raise lists.refuse(place, why) from None
+    if int in kinds and family == "f" and not lists.leaf.is_declared:
+        for place in np.flatnonzero(np.abs(found) >= 2**53).tolist():
+            if type(values[place]) is int and values[place] != float(values[place]):
+                why = f"holds {values[place]}, which its column of floats cannot hold exactly"
+                raise lists.refuse(
+                    place, f'{why}. Pass types={{{lists.leaf}: "int64"}}, or "float64"'
+                )
     found = found if dtype == spec.storage else nested.narrowed(found, lists)
     if nulls is not None:
         found[nulls] = lists.leaf.fill
     return found
+
+
+def _as_integer(value: float) -> int | float | None:
+    """In a column of integers, NaN stands for a null."""
+    if math.isnan(value):
+        return None
+    return int(value) if value.is_integer() and abs(value) <= 2**53 else value
 
 
 def _nulls(values: list[Any]) -> Array:
@@ -145,6 +172,8 @@ def _nulls(values: list[Any]) -> Array:
 
 
 def _cure(lists: NestedColumn) -> str:
+    if lists.leaf.is_declared:
+        return "Mend the record, or give the column a type that holds all its values"
     return f"If the record is right, pass types={{{lists.leaf}: ...}}"
 
 

@@ -83,7 +83,7 @@ class HostGroup:
     def gather(self, own: int) -> list[int]:
         """Returns each host's int32, in the order of `processes`. It is a collective."""
         mesh, spread, gather, firsts = self._collective
-        with jax.set_mesh(mesh):
+        with jax.set_mesh(mesh), jax.transfer_guard("allow"):
             cast = jax.make_array_from_callback(
                 (mesh.size,), spread, lambda _: np.full(1, own, "i4")
             )

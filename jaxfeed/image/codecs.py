@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxfeed import extras
 from jaxfeed.errors import DataError
+from jaxfeed.rows.leaves import is_pillow_image
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
 
@@ -42,10 +43,17 @@ class Source(NamedTuple):
         if isinstance(image, np.ndarray) and image.ndim > 1:
             pixels = _to_rgb(image)
             return cls(len(pixels), pixels.shape[1], pixels)
+        if is_pillow_image(image):
+            return cls(image.height, image.width, image.copy())
+        if isinstance(image, np.ndarray) and image.dtype != np.uint8:
+            raise TypeError(
+                f"The image is an array of {image.dtype} with shape {image.shape}. Pass one image "
+                "at a time: call map without batched=True, and before batch."
+            )
         if not isinstance(image, bytes | bytearray | memoryview | np.ndarray):
             raise TypeError(
-                f"The image is a {type(image).__name__}. Pass a file's bytes or a uint8 array; for "
-                "a path, pass pathlib.Path(path).read_bytes()."
+                f"The image is a {type(image).__name__}. Pass a file's bytes, a uint8 array or a "
+                "Pillow image; for a path, pass pathlib.Path(path).read_bytes()."
             )
         data, source = bytes(image), None
         try:
@@ -132,6 +140,12 @@ def _open_with_pillow(data: bytes) -> Any:
 
 
 def _decode_with_pillow(opened: Any) -> Array:
+    # Pillow also uses its 32-bit mode, "I", for the 16 bits of a PNG or a PGM.
+    if opened.mode == "F" or (opened.mode == "I" and opened.format not in ("PNG", "PPM")):
+        raise DataError(
+            f"The image has signed, 32-bit or float pixels (mode {opened.mode}), whose range is "
+            "not known. Open it with Pillow, and scale it to uint8 yourself."
+        )
     try:
         if opened.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
             return _to_rgb((np.asarray(opened) >> 8).astype(np.uint8))

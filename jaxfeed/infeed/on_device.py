@@ -28,7 +28,9 @@ class OnDevice:
                     leaves[number] = jax.device_put(leaves[number], leaf.format)
         if (jitted := self._jitted) is None:
             return placement.treedef.unflatten(leaves)
-        return self._bypass(placement, leaves, lambda batch: jitted(batch, np.uint32(step % 2**32)))
+        count = np.uint32(step % 2**32)
+        with jax.transfer_guard("allow"):  # sending the step is meant, whatever the user's guard
+            return self._bypass(placement, leaves, lambda batch: jitted(batch, count))
 
     def describe(self, placement: Placement, structs: list[Any]) -> Any:
         """Returns the specs of `apply`'s result. Finding its shardings takes a compilation."""

@@ -1,6 +1,7 @@
 """An iterator's state as a file in an Orbax checkpoint, which is the same under both its APIs."""
 
 import json
+from collections.abc import Awaitable
 from typing import Any
 
 from jaxfeed.errors import StateError
@@ -19,15 +20,21 @@ def read(directory: Any) -> Any:
     raise StateError(f"{str(path)!r} {cause}. Use another checkpoint, or start the data afresh.")
 
 
-async def write(directory: Any, state: dict[str, Any]) -> None:
-    """Writes the state, on the first process only, once Orbax has made the directory."""
+def write(directory: Any, state: dict[str, Any]) -> Awaitable[None]:
+    """Writes the state, on Orbax's primary host only, once Orbax has made the directory."""
     import asyncio
 
     from orbax.checkpoint import v1
+    from orbax.checkpoint.experimental.v1._src.context import context  # as its own handlers do
 
-    if v1.multihost.is_primary_host(0):
-        path = await directory.await_creation() / FILE
-        await asyncio.to_thread(path.write_text, json.dumps(state))
+    primary_host = context.get_context().multiprocessing_options.primary_host
+
+    async def in_background() -> None:
+        if v1.multihost.is_primary_host(primary_host):
+            path = await directory.await_creation() / FILE
+            await asyncio.to_thread(path.write_text, json.dumps(state))
+
+    return in_background()
 
 
 async def nothing() -> None:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
-from jaxfeed import arguments
+from jaxfeed import arguments, watchdog
 from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import ClosedError, NoRowsError, StateError, WorkerError
 from jaxfeed.execution import cores, lifetime
@@ -34,6 +34,7 @@ _COUNTERS = (
     "empty_rows",
     "unmixed_rows",
     "unused_tokens",
+    "skipped_files",
 )
 _PAST_A_BAD_ROW = (
     "jaxfeed: a Stream tries again. To go on from saved state, skip(1); if that fails too, have "
@@ -70,6 +71,7 @@ class Iterator:
         self._counts: collections.Counter[str] = collections.Counter()
         self._delivered = 0
         self._waited = 0.0
+        self._wait = watchdog.Wait("the next item of an iterator")
         self._totals, self._watch = Totals(), advice.StarvationWatch()
 
     @property
@@ -87,8 +89,12 @@ class Iterator:
         return self
 
     def __next__(self) -> Any:
-        began = time.perf_counter()
-        item = self._advance(self._hand_over)
+        wait = self._wait
+        began = wait.since = time.perf_counter()
+        try:
+            item = self._advance(self._hand_over)
+        finally:
+            wait.since = None
         if item is END:
             self._ended = True
             raise StopIteration
@@ -264,10 +270,20 @@ class Iterator:
         self._failed = False
         if self._at_end:
             return None
-        reader = self._open()
+        wait, self._wait.thread = self._wait, threading.get_ident()
+        wait.open()
+        try:
+            reader = self._open()
+        except BaseException:
+            wait.close()
+            raise
+
+        def close() -> None:
+            wait.close()
+            reader.close(lifetime.deadline())
+
         with self._lock:
-            self._reader = reader
-            self._guard = lifetime.Guard(self, lambda: reader.close(lifetime.deadline()))
+            self._reader, self._guard = reader, lifetime.Guard(self, close)
             closed = self._closed
         if closed:
             self._release()

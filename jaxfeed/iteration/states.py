@@ -6,6 +6,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any, cast
 
+import numpy as np
+
 from jaxfeed.contracts.operation import DIGESTS
 from jaxfeed.errors import StateError
 from jaxfeed.iteration.stream_reader import StreamPosition
@@ -49,7 +51,7 @@ def load(plan: Node, state: Any) -> tuple[int, Any]:
             f"{FORMAT_VERSION}. Upgrade jaxfeed to the release that saved it, or a later one."
         )
     step = _entry(state, "step")
-    if isinstance(step, bool) or not hasattr(step, "__index__") or not 0 <= step < INDEX_LIMIT:
+    if isinstance(step, bool) or not _is_integer(step) or not 0 <= step < INDEX_LIMIT:
         raise StateError(f"The state's step is {step!r}, not a count. Use another checkpoint.")
     step, position = int(step), cast(Any, None)
     if "position" in state:
@@ -94,3 +96,8 @@ def _compare(plan: Node, saved: Any, rows_read: int) -> None:
     if differing == ["data"]:
         cure += ' If you mended the data on purpose, set state["digests"]["data"] = None.'
     raise StateError(f"The state was saved from another plan: {changes}. {cure}")
+
+
+def _is_integer(value: Any) -> bool:
+    """A store may turn an integer into a NumPy or JAX scalar."""
+    return np.ndim(value) == 0 and np.asarray(value).dtype.kind in "iu"

@@ -22,6 +22,7 @@ from jaxfeed.rows.spec import Array
 # A hand-off between Python threads costs more than a small batch does, so units are coarse.
 _TARGET_SECONDS = 0.025
 _REMOTE_TARGET_SECONDS = 0.15  # a call costs a few milliseconds of Python
+_LONGEST_TRIAL_SECONDS = 0.2
 _MOST_BYTES = 16 << 20
 _MOST_ITEMS = 256
 _UNITS_REMEMBERED = 4
@@ -64,6 +65,35 @@ class IndexedUnits:
         return WorkUnit(self._node.compute, items) if items else None
 
 
+class _OverheadSearch:
+    """Finds out whether a unit takes long because of its items, or whatever its size.
+
+    A mix of many parts, say, pays for each part once in a unit. So the size is doubled for as long
+    as that makes each item much cheaper.
+    """
+
+    def __init__(self) -> None:
+        self._seconds: dict[int, list[float]] = {}  # of the first two units of each size
+        self._least, self._is_done = 1, False
+
+    def least_size(self, count: int, seconds: float) -> int:
+        """Notes the time of a unit, and returns the fewest items that the next should have."""
+        if (
+            self._is_done
+            or count < self._least
+            or len(timed := self._seconds.setdefault(count, [])) > 1
+        ):
+            return self._least
+        timed.append(seconds)
+        if len(timed) == 2 and min(timed) > _TARGET_SECONDS / 2:
+            is_trial = count == self._least > 1
+            if is_trial and min(timed) > 1.5 * min(self._seconds[count // 2]):
+                self._least, self._is_done = count // 2, True
+            elif min(timed) < _LONGEST_TRIAL_SECONDS and count.bit_count() == 1:
+                self._least = 2 * count
+        return self._least
+
+
 class UnitReader:
     """Computes units ahead on the pool, and hands out their items in order.
 
@@ -81,6 +111,7 @@ class UnitReader:
         self._next_unit, self._run, self._finish, self._shares = next_unit, run, finish, shares
         self._size = 1
         self._item_bytes = 0
+        self._overhead = _OverheadSearch()
         self._seconds_per_item = collections.deque[float](maxlen=_UNITS_REMEMBERED)
         self._prefetcher: Prefetcher[_UnitResult] = Prefetcher(run, self)
         self._ready: collections.deque[Delivery] = collections.deque()
@@ -118,7 +149,9 @@ class UnitReader:
         self._item_bytes = unit.nbytes // count
         self._seconds_per_item.append(max(unit.seconds, 1e-9) / count)
         target = _REMOTE_TARGET_SECONDS if pool.is_remote else _TARGET_SECONDS
-        fit_time = target / min(self._seconds_per_item)
+        fit_time = max(
+            target / min(self._seconds_per_item), self._overhead.least_size(count, unit.seconds)
+        )
         fit_memory = min(_MOST_BYTES / max(self._item_bytes, 1), _MOST_ITEMS)
         if fit_time < self._size / 4 or fit_time >= self._size * 2 or fit_memory < self._size:
             self._size = 1 << (int(max(min(fit_time, fit_memory), 1)).bit_length() - 1)

@@ -20,7 +20,7 @@ from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.streams.windows import FREE_WINDOW
+from jaxfeed.streams.windows import FALLBACK_WINDOW
 
 _STACK_ADVICE = (
     'stack needs batches of one shape: use remainder="drop" or "pad", and a fixed pad_to.'
@@ -83,7 +83,7 @@ class Batch(BatchOp):
 
     def window_size(self) -> int:
         size, one_at_a_time = self.grouping.size, self.input.is_live or self.input.batch_axes
-        return size if one_at_a_time else size * max(FREE_WINDOW // size, 1)
+        return size if one_at_a_time else size * max(FALLBACK_WINDOW // size, 1)
 
     def length(self) -> Any:
         return self.grouping.count(self.input.length)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import numbers
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,7 +13,9 @@ from jaxfeed.contracts.block_op import Block, BlockOp, Expand
 from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
+from jaxfeed.plan import list_arguments
 from jaxfeed.plan.functions import Function
+from jaxfeed.plan.list_arguments import with_lists
 from jaxfeed.rows import collate
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Schema
@@ -28,11 +31,18 @@ class FlatMap(BlockOp):
     function: Function
     window: int | None
 
+    @lazy
+    def _wants_lists(self) -> bool:
+        return list_arguments.wants_lists(self.function, self.input, tuple)
+
+    def _call(self, row: Any) -> Any:
+        return self.function.call(with_lists(self.input.schema, row) if self._wants_lists else row)
+
     def window_size(self) -> int | None:
         return self.window
 
     def _results(self, row: Any) -> Iterator[Any]:
-        results = self.function.call(row)
+        results = self._call(row)
         if isinstance(results, Mapping | str | bytes) or not isinstance(results, Iterable):
             raise SpecError(
                 f"{self.function} returned {reprlib.repr(results)}. Return a list of rows, or "
@@ -40,6 +50,10 @@ class FlatMap(BlockOp):
             )
         if getattr(results, "cardinality", 0) == ENDLESS:
             raise SpecError(f"{self.function} returned an endless plan. Bound it with take(n).")
+        if isinstance(results, set | frozenset) and not all(
+            isinstance(r, numbers.Real) for r in results
+        ):
+            return iter(sorted(results))  # the hashes of text differ between processes
         return iter(results)
 
     @lazy
@@ -51,6 +65,7 @@ class FlatMap(BlockOp):
         raise NoRowsError(f"{self.function} gave nothing for the first rows. Pass spec=.")
 
     def schema(self) -> Schema:
+        _ = self._wants_lists  # worker processes cannot try the first rows of a live input
         return self.function.declared or self._schema
 
     def apply(self, block: Block) -> Expand:

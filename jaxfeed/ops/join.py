@@ -44,6 +44,10 @@ class RowJoin(Join):
     def schema(self) -> Schema:
         return common_schema(self.parts, self.name)
 
+    @lazy
+    def has_python_rows(self) -> bool:
+        return all(part.has_python_rows for part in self.parts)
+
     def locate(self, index: Array) -> tuple[Array, Array]:
         """Returns the part that each position reads, and the row of that part."""
         raise NotImplementedError

@@ -1,5 +1,7 @@
 """`map` and `random_map`: a user's function on each row."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -11,10 +13,11 @@ import numpy as np
 
 from jaxfeed.contracts.block_op import ItemShapes
 from jaxfeed.contracts.operation import Fingerprint
-from jaxfeed.errors import DataError
+from jaxfeed.errors import DataError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan import declared_lengths, measuring
+from jaxfeed.plan import declared_lengths, list_arguments, measuring
 from jaxfeed.plan.functions import Function
+from jaxfeed.plan.list_arguments import with_lists
 from jaxfeed.plan.node import Node, Unary, each_row
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import collate, columns, user_columns
@@ -33,7 +36,7 @@ class Map(Unary):
     """Calls a function on each row."""
 
     name = "map"
-    is_portable = True
+    pickles_when_live = True
     function: Function
 
     @lazy
@@ -49,14 +52,65 @@ class Map(Unary):
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
         return Node.item_shapes(self, start, stop)
 
-    def results(self, request: Request, inputs: list[Column]) -> Callable[[int], Any]:
-        """Returns a function that computes the result for one requested row, by its number."""
-        rows = user_columns.rows_of(self.parent.schema, inputs)
+    @lazy
+    def has_python_rows(self) -> bool:
+        return type(self) is Map and self.function.declared is None and self.parent.random_access
+
+    @lazy
+    def _wants_lists(self) -> bool:
+        return type(self) is Map and list_arguments.wants_lists(self.function, self.parent)
+
+    @lazy
+    def _wants_objects(self) -> bool:
+        """Whether the function takes the objects in its rows, such as Pillow images, unchanged."""
+        if self._may_take_objects and any(
+            f.given_as == "object" for f in self.parent.schema.fields
+        ):
+            with contextlib.suppress(Exception):
+                results = self.parent.probes(lambda r: self._on(r, self._python_rows(r))(0), "")
+                return next(results) is not None
+        return False
+
+    @property
+    def _may_take_objects(self) -> bool:
+        return type(self) is Map and self.parent.has_python_rows and not self.function.lengths_from
+
+    def _python_rows(self, request: Request) -> list[Any]:
+        return list(self.parent.read(request.as_input().replace(python_rows=True, columns=(0,)))[0])
+
+    def _rows_of(self, inputs: list[Column]) -> list[Any]:
+        rows = user_columns.rows_of(schema := self.parent.schema, inputs)
+        return [with_lists(schema, row) for row in rows] if self._wants_lists else rows
+
+    def _read_rows(self, request: Request) -> list[Any]:
+        """Returns the function's arguments. A row that does not fit the spec is given as it is."""
+        if self._wants_objects:
+            return self._python_rows(request)
+        try:
+            return self._rows_of(self.parent.read(request.as_input()))
+        except SpecError:
+            if not self._may_take_objects:
+                raise
+        request.report.failed_step = None
+        rows = self._python_rows(request)
+        for number, row in enumerate(rows):
+            with contextlib.suppress(SpecError):
+                (collator := collate.Collator(self.parent.schema, 1)).add(row)
+                (rows[number],) = self._rows_of(collator.columns())
+        return rows
+
+    def _on(self, request: Request, rows: list[Any]) -> Callable[[int], Any]:
         identities = self.parent.identities(request)
         return self.function.on(rows, self.random_stages, request.random_epoch, identities)
 
+    def results(self, request: Request, inputs: list[Column] | None = None) -> Callable[[int], Any]:
+        """Returns a function that computes the result for one requested row, by its number."""
+        return self._on(
+            request, self._read_rows(request) if inputs is None else self._rows_of(inputs)
+        )
+
     def _first_result(self, request: Request) -> Any:
-        result_of = self.results(request, self.parent.read(request))
+        result_of = self.results(request)
         return each_row(self, request, str(self.function), result_of)[0]
 
     @lazy
@@ -90,7 +144,7 @@ class Map(Unary):
         return declared_lengths.resolve(given, self.parent.schema, self.schema, agrees)
 
     def prepare_for_workers(self) -> None:
-        _ = self.schema, self.length_columns
+        _ = self.schema, self.length_columns, self._wants_lists, self._wants_objects
 
     def knows_lengths(self, column: int) -> bool:
         if column in self.length_columns:
@@ -112,24 +166,32 @@ class Map(Unary):
             raise error
         return sizes
 
-    def _compute(self, request: Request, inputs: list[Column]) -> list[Column]:
+    def _compute(self, request: Request, inputs: list[Column] | None) -> list[Column]:
         result_of = self.results(request, inputs)
         collator = collate.Collator(self.schema, len(request), request.allocate)
         each_row(self, request, str(self.function), lambda row: collator.add(result_of(row)))
         return collator.columns()
 
     def produce(self, request: Request) -> list[Column]:
+        if request.python_rows:
+            result_of = self.results(request)
+            rows = each_row(
+                self, request, str(self.function), lambda n: copy.deepcopy(result_of(n))
+            )
+            return [np.fromiter(rows, object, len(rows))]
         if request.lengths:
             wanted = request.wanted(len(self.schema.fields))
             if all(map(self.knows_lengths, wanted)):
                 return [self._lengths(request, column) for column in wanted]
+        if not self.length_columns:
+            return request.answer(self._compute(request, None))
         inputs, fields = self.parent.read(request.as_input()), self.parent.schema.fields
         declared = {
             n: declared_lengths.read_from(fields[t], inputs[t])
             for n, t in self.length_columns.items()
         }
         found = self._compute(request, inputs)
-        if declared and (broken := declared_lengths.first_broken(declared, found, self.schema)):
+        if broken := declared_lengths.first_mismatch(declared, found, self.schema):
             self.blame(broken[1], request, broken[0], str(self.function))
             raise broken[1]
         return request.answer(found)

@@ -53,8 +53,8 @@ class MapColumns(Map):
             error.add_note(f"jaxfeed: in {self.function}, on {len(request)} rows from {first} on.")
             raise
 
-    def _compute(self, request: Request, inputs: list[Column]) -> list[Column]:
-        return self._columns(request, self.schema, inputs)
+    def _compute(self, request: Request, inputs: list[Column] | None) -> list[Column]:
+        return self._columns(request, self.schema, inputs or self.parent.read(request.as_input()))
 
     def _columns(self, request: Request, schema: Schema, inputs: list[Column]) -> list[Column]:
         argument = user_columns.columns_tree(self._input_schema, inputs)

@@ -77,26 +77,25 @@ class Mix(RowJoin):
         parts = list(map(parse_position, self.parts, parts))
         return MixPosition(rows, tuple(map(tuple, ended)), parts)
 
-    def open(self, within: Traversal, position: Any) -> Cursor:
-        return _MixCursor(self, within, position)
+    def open(self, traversal: Traversal, position: Any) -> Cursor:
+        return _MixCursor(self, traversal, position)
 
 
 class _MixCursor(Cursor):
     """Assumes that each part is endless. When one ends, it works out the turns again."""
 
-    def __init__(self, mix: Mix, within: Traversal, position: Any) -> None:
-        self._schedule, self._within, self.position = mix.schedule, within, position
+    def __init__(self, mix: Mix, traversal: Traversal, position: Any) -> None:
+        self._schedule, self._traversal, self.position = mix.schedule, traversal, position
         self._row: int
         self._ended: tuple[tuple[int, int], ...]
         self._row, self._ended, inner = position or (0, (), [None] * len(mix.parts))
         lengths = enumerate(part.length for part in mix.parts)
         self._unread = {part: n for part, n in lengths if n not in (None, ENDLESS)}  # to count once
-        self._parts = [open_cursor(p, within, at) for p, at in zip(mix.parts, inner, strict=True)]
-        self._plan_turns()
-
-    def _plan_turns(self) -> None:
-        lengths = dict.fromkeys(range(len(self._parts)), ENDLESS) | dict(self._ended)
-        self._timeline = mixing.Timeline(self._schedule, list(lengths.values()))
+        self._parts = [
+            open_cursor(p, traversal, at) for p, at in zip(mix.parts, inner, strict=True)
+        ]
+        known = dict.fromkeys(range(len(self._parts)), ENDLESS) | dict(self._ended)
+        self._timeline = mixing.Timeline(self._schedule, list(known.values()))
         self._turns = self._ranks = np.empty(0, np.int64)
 
     def ready(self, wanted: int) -> int:
@@ -108,23 +107,27 @@ class _MixCursor(Cursor):
             if self._parts[first].ready(int((turns == first).sum())):
                 return ready_in_turn(turns, self._parts)
             self._ended += ((first, int(self._ranks[0])),)
-            self._plan_turns()
+            self._timeline = self._timeline.with_length(*self._ended[-1], self._row)
+            self._turns = self._ranks = np.empty(0, np.int64)
         unread, self._unread = self._unread, {}
         used = self._timeline.counts(self._row) if unread else []
-        self._within.tally.counts.update(unmixed_rows=sum(n - used[p] for p, n in unread.items()))
+        self._traversal.tally.counts.update(
+            unmixed_rows=sum(n - used[p] for p, n in unread.items())
+        )
         return 0
 
     def take(self, count: int) -> Items:
-        table = take_in_turn(self._turns[:count], self._parts, self._within)
+        table = take_in_turn(self._turns[:count], self._parts, self._traversal)
         self._row += count
         self._turns, self._ranks = self._turns[count:], self._ranks[count:]
         self.position = MixPosition(self._row, self._ended, [part.position for part in self._parts])
-        self._within.tally.mix_rows = max(self._within.tally.mix_rows, self._row)
+        self._traversal.tally.mix_rows = max(self._traversal.tally.mix_rows, self._row)
         return table
 
     def laps(self) -> int:
         last_start, quotas = self._schedule.phases[-1]
-        read = [n for n, quota in enumerate(quotas) if quota and n not in dict(self._ended)]
+        ended = dict(self._ended)
+        read = [n for n, quota in enumerate(quotas) if quota and n not in ended]
         return min((self._parts[n].laps() for n in read), default=0) * (self._row >= last_start)
 
     def close(self) -> None:

@@ -24,7 +24,7 @@ from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Schema
 
 # A span is a run of consecutive rows that is permuted in one call, to answer several requests.
-_MIN_REQUEST_FOR_SPAN = 16
+_MIN_SPAN = 512  # rows; permuting fewer is hardly quicker
 _REQUESTS_PER_SPAN = 32
 _MAX_SPAN = 1 << 15
 
@@ -82,6 +82,10 @@ class SourceNode(OperationNode):
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return self.op.fingerprint()  # not cached, so that a sample that failed is tried again
+
+    @lazy
+    def has_python_rows(self) -> bool:
+        return self.op.has_python_rows
 
     def varies(self) -> bool:
         return self.op.varies()
@@ -145,7 +149,7 @@ class IndexMapNode(OperationNode, Unary):
         index, epochs = None, request.order_epoch
         if not self.op.is_permutation:
             epochs = np.zeros_like(epochs)
-        elif _MIN_REQUEST_FOR_SPAN <= len(request) < _MAX_SPAN // 2:
+        elif len(request) < _MAX_SPAN // 2:
             index = self._from_span(request)
         if index is None:
             index = self._input_rows(request.index, request.order_epoch)
@@ -183,7 +187,8 @@ class IndexMapNode(OperationNode, Unary):
         for known_epoch, first, order in tuple(spans):
             if known_epoch == epoch and first <= start and stop <= first + len(order):
                 return order[start - first : stop - first]
-        end = min(start + min(len(index) * _REQUESTS_PER_SPAN, _MAX_SPAN), self.length)
+        size = min(max(len(index) * _REQUESTS_PER_SPAN, _MIN_SPAN), _MAX_SPAN)
+        end = min(start + size, self.length)
         order = self._input_rows(np.arange(start, end), np.full(end - start, epoch))
         spans[:] = [(epoch, start, order), *spans[:1]]
         return order[: len(index)]

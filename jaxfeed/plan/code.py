@@ -3,9 +3,12 @@
 import contextlib
 import dis
 import functools
+import hashlib
+import itertools
 import os
+import pickle
 import types
-from typing import Any
+from typing import Any, cast
 
 _DEEPEST = 6
 
@@ -45,3 +48,62 @@ def _closure(function: types.FunctionType) -> list[Any]:
             with contextlib.suppress(ValueError):  # not bound yet
                 values.append(cell.cell_contents)
     return values
+
+
+def bound_objects(function: Any, depth: int = 0) -> dict[str, Any]:
+    """Returns, by name, what a function uses that `identity` leaves out, such as a tokenizer."""
+    if isinstance(function, functools.partial):
+        used: dict[Any, Any] = {
+            "func": function.func,
+            **dict(enumerate(function.args)),
+            **function.keywords,
+        }
+    elif isinstance(function, types.MethodType):
+        used = {"self": function.__self__, "method": function.__func__}
+    elif isinstance(function, types.FunctionType):
+        if depth and "site-packages" in function.__code__.co_filename:
+            return {}  # a library's code is taken to keep its results
+        used = {
+            n: function.__globals__[n]
+            for n in _names(function.__code__)
+            if n in function.__globals__
+        }
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            with contextlib.suppress(ValueError):  # not bound yet
+                used[name] = cell.cell_contents
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        used |= {f"default {number}": value for number, value in enumerate(defaults)}
+    else:
+        owner = getattr(function, "__self__", function)  # as of a compiled method
+        return (
+            {} if owner is None or isinstance(owner, types.ModuleType | type) else {"self": owner}
+        )
+    objects: dict[str, Any] = {}
+    for key, value in used.items():
+        if isinstance(value, functools.partial | types.MethodType | types.FunctionType):
+            inner = bound_objects(value, depth + 1) if depth < _DEEPEST // 2 else {}
+            objects |= {str(key): identity(value), **{f"{key}.{n}": v for n, v in inner.items()}}
+        elif not isinstance(value, types.ModuleType | type):
+            objects[str(key)] = value
+    return objects
+
+
+def _names(code: types.CodeType) -> list[str]:
+    """Returns the global names that some code reads, with those of the code nested in it."""
+    nested = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    read = (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+    return [*read, *itertools.chain.from_iterable(nested)]
+
+
+def content_hash(value: Any) -> str | None:
+    """Hashes an object's pickle, or returns `None` if it has none."""
+    digest = hashlib.blake2b(digest_size=8)
+    pickler = pickle.Pickler(cast(Any, types.SimpleNamespace(write=digest.update)), protocol=5)
+    pickler.fast = True  # or equal objects would differ by which of their parts are shared
+    try:
+        pickler.dump(sorted(value, key=repr) if isinstance(value, set | frozenset) else value)
+    except Exception:
+        return None
+    return digest.hexdigest()

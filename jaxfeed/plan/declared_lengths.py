@@ -54,7 +54,7 @@ def read_from(field: Field, column: Column) -> Array:
     return columns.lengths(column) if field.spec.shape else np.array(column, np.int64)
 
 
-def first_broken(
+def first_mismatch(
     declared: Mapping[int, Array], computed: Sequence[Column], results: Schema
 ) -> tuple[int, SpecError] | None:
     """Returns the first row whose result has another length than was declared, and its error."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -47,13 +48,13 @@ class Node:
     Attributes:
         name: For messages, statistics, digests and the wire.
         random_access: Whether `read` works. If not, the node is a `StreamNode`.
-        is_portable: It is pickled for worker processes even if its input is live. Any other node
+        pickles_when_live: It is pickled for worker processes even if its input is live. Any other node
             that is live is replaced by a placeholder there.
     """
 
     name: ClassVar[str]
     random_access = True
-    is_portable: ClassVar[bool] = False
+    pickles_when_live: ClassVar[bool] = False
 
     @property
     def parents(self) -> Sequence[Node]:
@@ -195,11 +196,19 @@ class Node:
         An item must not depend on which others are requested with it. The caller owns the answer:
         it shares no memory with the source, unless the request `borrows`.
         """
-        return spans.timed(self.label, None if request.lengths else list, self.produce, request)
+        answer = spans.timed(self.label, None if request.lengths else list, self.produce, request)
+        if request.context.errors:
+            raise copy.copy(request.context.errors[0])
+        return answer
 
     def produce(self, request: Request) -> list[Column]:
         """Does the work of `read`, which times it."""
         raise NotImplementedError
+
+    @lazy
+    def has_python_rows(self) -> bool:
+        """Whether the rows come straight from a user's code, and can be read as that gave them."""
+        return False
 
     @lazy
     def has_lookups(self) -> bool:
@@ -284,6 +293,10 @@ class Unary(Node):
 
     def produce(self, request: Request) -> list[Column]:
         return self.parent.read(self.upstream(request))
+
+    @lazy
+    def has_python_rows(self) -> bool:
+        return type(self).produce is Unary.produce and self.parent.has_python_rows
 
     @lazy
     def has_lookups(self) -> bool:

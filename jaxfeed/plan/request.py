@@ -102,4 +102,6 @@ class Request(ReadRequest):
     def as_input(self) -> Request:
         """Returns the request for every field of these rows, in scratch memory."""
         scratch = self.context.scratch
-        return self.replace(columns=None, lengths=False, borrows=False, allocate=scratch)
+        return self.replace(
+            columns=None, lengths=False, borrows=False, python_rows=False, allocate=scratch
+        )

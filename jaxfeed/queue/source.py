@@ -70,8 +70,8 @@ class ThenError(StreamNode, Unary):
     def can_share(self) -> bool:
         return self.parent.can_share
 
-    def open(self, within: Traversal, position: Any) -> Cursor:
-        return _ThenErrorCursor(open_cursor(self.parent, within, None), self.buffer)
+    def open(self, traversal: Traversal, position: Any) -> Cursor:
+        return _ThenErrorCursor(open_cursor(self.parent, traversal, None), self.buffer)
 
 
 class _ThenErrorCursor(Cursor):

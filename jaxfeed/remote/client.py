@@ -25,7 +25,7 @@ from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Tally, Traversal
 from jaxfeed.streams.window_node import WindowNode
-from jaxfeed.streams.windows import FREE_WINDOW
+from jaxfeed.streams.windows import FALLBACK_WINDOW
 
 T = TypeVar("T")
 
@@ -170,7 +170,7 @@ class WorkerClient:
 
 
 def _window(stage: WindowNode, number: int) -> list[Any]:
-    size = stage.chain.size or FREE_WINDOW
+    size = stage.chain.size or FALLBACK_WINDOW
     if not (rows := range(number * size, min((number + 1) * size, stage.chain.base.length))):
         return []
     run = Run(Threads(0), stage)

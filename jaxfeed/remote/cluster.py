@@ -218,7 +218,10 @@ class Cluster:
         if error.code in _BAD_REQUEST:
             raise WorkerError(f"{error} It was asked for {what()}.")
         self._suspend(worker, str(error))
-        if error.had_started and error.code != StatusCode.CANCELLED:
+        # A request that waits out its deadline behind stuck ones never starts.
+        if error.code == StatusCode.DEADLINE_EXCEEDED or (
+            error.had_started and error.code != StatusCode.CANCELLED
+        ):
             losses.append(f"{worker.target.address} ({error.code.name})")
         if len(losses) >= _MAX_LOSSES:
             raise WorkerError(

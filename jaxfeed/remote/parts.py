@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxfeed.algorithms.share import WHOLE, Share
 from jaxfeed.context import Context
+from jaxfeed.errors import DataError, NoRowsError
 from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
@@ -25,6 +26,7 @@ from jaxfeed.streams.window_node import WindowNode, WindowRows
 
 _REQUEST_BYTES = 1 << 29  # about the most that one request may ask for, unless it is one item
 _FREE_WINDOW_ROWS = 1 << 24  # if the trainer's stages decide the size
+_BATCHES_AT_ONCE = 1024
 _OVERHEAD_BYTES = 1024
 _SAMPLED = 2
 
@@ -55,14 +57,21 @@ class Part:
     """
 
     def __init__(self, stage: Node) -> None:
+        with contextlib.suppress(NoRowsError):
+            stage.schema.require_arrays()
         self._node, self.summary = stage, description.summarize(stage)
         node = stage if stage.random_access else WindowRows(stage)
         digest, largest = hashlib.blake2b(digest_size=8), 1
-        with contextlib.closing(Context()) as context, contextlib.suppress(Exception):
-            for request in node.first_items(context, _SAMPLED, 1):  # an error comes when it is due
-                found = node.read(request)
-                digest.update(repr(list(map(sample.checksum, found))).encode())
-                largest = max(largest, columns.nbytes(found))
+        try:
+            with contextlib.closing(Context()) as context:
+                for request in node.first_items(context, _SAMPLED, 1):
+                    found = node.read(request)
+                    digest.update(repr(list(map(sample.checksum, found))).encode())
+                    largest = max(largest, columns.nbytes(found))
+        except Exception as error:  # that of a bad row comes when the row is due
+            if isinstance(error, OSError | MemoryError) and not isinstance(error, DataError):
+                error.add_note("jaxfeed: in the first items, by which replicas know one another.")
+                raise
         self.sample = digest.hexdigest()
         self.summary["most_items"] = min(max(_REQUEST_BYTES // largest, 1), messages.MOST_ITEMS)
 
@@ -73,9 +82,16 @@ class Part:
         _require(asked.HasField("window") != stage.random_access, "it does not fit the part")
         if stage.random_access:
             request = self._request(asked.items, stage.length, run, context, report)
-            if not stage.batch_axes or request.lengths:
+            if not stage.batch_axes:
                 return stage.compute(request)
-            return self._batches(stage, request, results)
+            # Reading takes several times the memory of small batches, so it is done in slices.
+            starts = range(0, len(request), _BATCHES_AT_ONCE)
+            slices = (request.select(slice(at, at + _BATCHES_AT_ONCE)) for at in starts)
+            answers = [
+                stage.compute(each) if each.lengths else self._batches(stage, each, results)
+                for each in slices
+            ]
+            return [columns.concatenate(parts) for parts in zip(*answers, strict=True)]
         if not asked.HasField("items"):
             output, counted = self._window(
                 asked.window, asked.window.plan_only, run, report, results
@@ -100,9 +116,11 @@ class Part:
         self, items: Any, length: Any, run: Run, context: Context, report: Report
     ) -> Request:
         raw = items.index, items.order_epoch, items.random_epoch
+        known = self.summary["schema"]["knows_lengths"] if self.summary["schema"] else []
+        is_cheap = items.lengths and all(n < len(known) and known[n] for n in items.columns)
         count, most = (
             len(items.index) // 8,
-            messages.MOST_ITEMS if items.lengths else self.summary["most_items"],
+            messages.MOST_ITEMS if is_cheap else self.summary["most_items"],
         )
         _require({len(each) for each in raw} == {8 * count}, "its three arrays differ in size")
         _require(0 < count <= most, f"it asks for {count} items, and the limit is {most}")
@@ -156,12 +174,13 @@ class Part:
                 request.report.failed_step = own.report.failed_step
             counts, nbytes = own.report.by_step(), columns.nbytes(found) // len(missing)
             kept = (
-                _Kept(found, row, counts.get(steps[key], {})) for row, key in enumerate(missing)
+                _Kept(found, row, counts.get(step, {}))
+                for row, step in enumerate(own.step.tolist())
             )
             return [(each, nbytes + _OVERHEAD_BYTES) for each in kept]
 
         kept: list[_Kept] = results.get(keys, compute)
-        for step, each in enumerate(kept):
+        for step, each in zip(request.step.tolist(), kept, strict=True):
             for name, amount in each.counts.items():
                 request.report.count(name, np.array([step]), amount)
         first = kept[0]
@@ -195,15 +214,18 @@ class Part:
     ) -> tuple[Output, Report]:
         assert isinstance(self._node, WindowNode)
         chain, rows = self._node.chain, range(window.start, window.stop)
-        most, length = chain.size or _FREE_WINDOW_ROWS, min(chain.base.length, INDEX_LIMIT)
+        fitting = min(max(8 * self.summary["most_items"], 1 << 16), _FREE_WINDOW_ROWS)
+        most, length = chain.size or fitting, min(chain.base.length, INDEX_LIMIT)
         _require(0 <= rows.start < rows.stop <= length, f"its rows are not among the {length}")
         _require(len(rows) <= most, f"its window has {len(rows)} rows, and the limit is {most}")
         epochs = window.order_epoch, window.random_epoch
 
         def compute(_: Any) -> list[tuple[Any, int]]:
-            within, own = Traversal(run, Tally(), *epochs, defers=defers), Report()
+            traversal, own = Traversal(run, Tally(), *epochs, defers=defers), Report()
             try:
-                output = chain.dispatch(within, window.number, rows, None, own, window.is_cut_short)
+                output = chain.dispatch(
+                    traversal, window.number, rows, None, own, window.is_cut_short
+                )
             finally:
                 report.failed_step = own.failed_step
             return [((output, own), output.items.nbytes() + 16 * len(rows) + _OVERHEAD_BYTES)]

@@ -26,6 +26,7 @@ from jaxfeed.remote.parts import InvalidError, Part
 from jaxfeed.remote.results import ResultCache
 from jaxfeed.remote.security import Credentials
 
+STUCK_SECONDS = 60.0
 BY_ADDRESS: dict[str, Service] = {}  # this process's workers, which its clients call directly
 
 
@@ -54,6 +55,7 @@ class Service:
             identity=self._identity, plan=text, concurrency=self.concurrency
         ).SerializeToString()
         self._compute_slots = threading.Semaphore(self.concurrency)
+        self._computing: dict[Callable[[], bool], float] = {}  # when each call in a slot began
         self._results = ResultCache(cache_bytes)
         self._lock = threading.Lock()
         self._counts: collections.Counter[str] = collections.Counter()
@@ -62,6 +64,10 @@ class Service:
 
     def describe(self, request: bytes, metadata: Any) -> bytes:
         self._check_access(metadata)
+        if self.is_stuck():  # so that clients do not take the worker back
+            raise RefusedError(
+                StatusCode.UNAVAILABLE, "It is stuck in abandoned calls. Restart it."
+            )
         return self._description
 
     def fetch(
@@ -85,12 +91,29 @@ class Service:
         if request.part >= len(self._parts):
             raise self._refusal(StatusCode.INVALID_ARGUMENT, f"There is no part {request.part}.")
         report, context = Report(), self._run.context.for_one_call(is_wanted)
-        with self._compute_slots:
+        with self._compute_slot(is_wanted):
             on_start()
             responses = self._answer(request, context, report)
         for response in responses:
             self._count(sent_bytes=len(response))
             yield response
+
+    def is_stuck(self) -> bool:
+        """Whether every slot has long been held by a call whose client has given up on it."""
+        long_ago, calls = time.monotonic() - STUCK_SECONDS, list(self._computing.items())
+        return sum(began < long_ago and not wanted() for wanted, began in calls) >= self.concurrency
+
+    @contextlib.contextmanager
+    def _compute_slot(self, is_wanted: Callable[[], bool]) -> Iterator[None]:
+        while not self._compute_slots.acquire(timeout=1):  # or abandoned calls would pile up
+            if not is_wanted():
+                raise RefusedError(StatusCode.CANCELLED, "The call has been cancelled.")
+        self._computing[is_wanted] = time.monotonic()
+        try:
+            yield
+        finally:
+            self._computing.pop(is_wanted, None)
+            self._compute_slots.release()
 
     def _answer(self, request: Any, context: Context, report: Report) -> Iterator[bytes]:
         began = time.perf_counter()

@@ -102,7 +102,6 @@ class Connection:
             ("grpc.http2.max_frame_size", 2 * wire.DATA_BYTES),
             ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),
-            ("SingleThreadedUnaryStream", 1),  # avoids a thread switch for each message
             ("grpc.use_local_subchannel_pool", 1),  # so no old channel's back-off is inherited
             ("grpc.service_config_disable_resolution", 1),
             ("grpc.keepalive_time_ms", ping_ms),

@@ -117,12 +117,25 @@ class _ThreadPerCall(concurrent.futures.ThreadPoolExecutor):
         return future
 
 
+class _Health(health.HealthServicer):  # type: ignore[misc]
+    """Answers NOT_SERVING while the worker is stuck, so that a liveness probe restarts it."""
+
+    def __init__(self, served: Service) -> None:
+        super().__init__()
+        self._served = served
+
+    def Check(self, request: Any, context: Any) -> Any:  # noqa: N802
+        for name in ("", messages.SERVICE):
+            self.set(name, "NOT_SERVING" if self._served.is_stuck() else "SERVING")
+        return super().Check(request, context)
+
+
 class _Server:
     """Exposes a `Service` over gRPC, along with the standard health check."""
 
     def __init__(self, served: Service, address: str, credentials: Credentials) -> None:
         self.service, self.stopped = served, threading.Event()
-        self._threads, self._health = _ThreadPerCall(), health.HealthServicer()
+        self._threads, self._health = _ThreadPerCall(), _Health(served)
         self._grpc = grpc.server(
             self._threads, options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
         )

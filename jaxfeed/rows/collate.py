@@ -1,5 +1,8 @@
 """Collects rows that arrive one at a time into columns, and checks each against the schema."""
 
+import dataclasses
+import functools
+import logging
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +11,10 @@ import numpy as np
 from jaxfeed.errors import SpecError
 from jaxfeed.rows import columns, leaves, tree
 from jaxfeed.rows.columns import Allocate, Column
-from jaxfeed.rows.spec import Array, Field, Schema, Spec
+from jaxfeed.rows.leaves import is_pillow_image
+from jaxfeed.rows.spec import PYTHON_OBJECT, Array, Field, Schema, Spec
+
+_NOT_COLOURS = ("P", "PA", "CMYK", "YCbCr", "LAB", "HSV")  # Pillow's modes
 
 
 def infer(rows: Iterable[Any], noun: str = "row") -> Schema:
@@ -17,19 +23,41 @@ def infer(rows: Iterable[Any], noun: str = "row") -> Schema:
     An empty list has no dtype, so further rows are read while any field has held nothing else.
     """
     rows = iter(rows)
-    structure, values = tree.flatten(next(rows))
+    first_row = next(rows)
+    structure, values = tree.flatten(tuple(first_row) if _is_tuple(first_row) else first_row)
     while any(map(leaves.is_blank, values)):
         try:
             later = structure.flatten(next(rows))
         except (StopIteration, tree.StructureMismatchError):
             break
         values = [b if leaves.is_blank(a) else a for a, b in zip(values, later, strict=True)]
-    fields = []
-    for path, value in zip(structure.paths(), values, strict=True):
-        array, dtype = leaves.to_array(value, noun + path)
-        spec = Spec([None] * array.ndim, np.int64 if leaves.is_blank(value) else dtype)
-        fields.append(Field(path, spec, is_inferred=True))
+    fields = [
+        _field(noun + path, value) for path, value in zip(structure.paths(), values, strict=True)
+    ]
+    if tree.is_record(first_row.__class__):
+        fields = [dataclasses.replace(field, given_as="object") for field in fields]
     return Schema.of(structure.build(fields))
+
+
+def _field(name: str, value: Any) -> Field:
+    try:
+        array, dtype = leaves.to_array(value, name)
+    except SpecError as error:
+        if value is None:  # a function that returns nothing
+            raise
+        return Field("", PYTHON_OBJECT, is_inferred=True, complaint=str(error))
+    spec = Spec([None] * array.ndim, np.int64 if leaves.is_blank(value) else dtype)
+    given_as: Any = "list" if type(value) is list else "object" if is_pillow_image(value) else None
+    return Field("", spec, is_inferred=True, given_as=given_as)
+
+
+def _is_tuple(row: Any) -> bool:
+    """Whether a row is a list of unlike things, such as PyTorch's `[image, label]`."""
+    if type(row) is not list or (
+        len(kinds := set(map(type, row))) == 1 and np.ndarray not in kinds
+    ):
+        return False
+    return _field("row", row).spec is PYTHON_OBJECT
 
 
 def flatten_row(schema: Schema, row: Any, noun: str = "row") -> list[Any]:
@@ -106,6 +134,8 @@ class _ColumnBuilder:
             self._dense[row] = value
             return
         spec = self._field.spec
+        if is_pillow_image(value) and value.mode in _NOT_COLOURS:
+            _warn_of_mode(value.mode)
         array = leaves.conform(value, spec, "row" + self._field.path, hint(self._field))
         if row == 0:
             self._start(array)
@@ -138,3 +168,12 @@ def _always_fits(kind: type, spec: Spec) -> bool:
     if kind in (bool, int, float):
         return spec.storage == np.dtype(kind)
     return kind in (str, bytes) or issubclass(kind, np.number | np.bool_)
+
+
+@functools.cache
+def _warn_of_mode(mode: str) -> None:
+    logging.getLogger("jaxfeed").warning(
+        "A Pillow image of mode %s becomes an array of its palette indices or channels, not of "
+        "RGB. For RGB, convert it, or call jf.image.decode in a map straight after from_source.",
+        mode,
+    )

@@ -9,6 +9,7 @@ A column holds one field of many rows, in one of three ways:
 A "run" is a range of consecutive entries along axis 0, such as one row of a `Ragged`.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -335,5 +336,7 @@ def nbytes(columns: Sequence[Column]) -> int:
             total += int(column.offsets[-1]) * column.source[:1].nbytes
             continue
         for array in buffers([column]):
-            total += array.nbytes + (sum(map(len, array.flat)) if array.dtype.kind == "O" else 0)
+            total += array.nbytes + (
+                sum(map(operator.length_hint, array.flat)) if array.dtype.kind == "O" else 0
+            )
     return total

@@ -34,6 +34,10 @@ class _FastLoadingCache(caching.FunctionCache):
         rtsys.initialize(target_context)
         return super().load_overload(sig, _WithoutRefresh(target_context))  # type: ignore[no-untyped-call]
 
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with contextlib.suppress(OSError):  # as on a full disk; the kernel works without its cache
+            super().save_overload(sig, data)  # type: ignore[no-untyped-call]
+
 
 class _WithoutRefresh:
     """Wraps a Numba target context to disable `refresh`, which does the slow imports."""

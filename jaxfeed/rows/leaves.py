@@ -1,5 +1,6 @@
 """Converts users' values to arrays and columns, and checks them against a spec."""
 
+import copy
 import reprlib
 import sys
 from typing import Any
@@ -16,6 +17,10 @@ _UNTYPED = (bool, int, float, complex, list, range)
 _KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2, "c": 3}  # bfloat16 has kind "V"
 
 
+def is_pillow_image(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
 def is_blank(value: Any) -> bool:
     """Whether `value` is an empty list, which says nothing about its dtype."""
     return type(value) in (list, range) and all(map(is_blank, value))
@@ -30,13 +35,16 @@ def to_array(value: Any, name: str) -> tuple[Array, DType]:
         if hasattr(value, "detach") and str(getattr(value, "dtype", None)) == "torch.bfloat16":
             bits = value.view(sys.modules["torch"].int16).numpy()  # `numpy()` refuses bfloat16
             value = bits.view(Spec((), "bfloat16").storage)
+        refuse_masked(value, name)
         try:
             # NumPy's own string dtypes cut trailing zero bytes, and turn numbers into text.
             array = np.asarray(value, object if _starts_with_text(value) else None)
             if array.dtype.kind in "US" and isinstance(value, list):
                 array = np.asarray(value, object)
             elif type(value) is list and array.dtype.kind == "f":
-                array = _restore_integers(value, array)
+                array = _restore_integers(value, array, name)
+        except DataError:
+            raise
         except (TypeError, ValueError, RuntimeError) as error:
             raise SpecError(
                 f"{name} is {reprlib.repr(value)}, which NumPy cannot read as one array ({error}). "
@@ -51,13 +59,53 @@ def to_array(value: Any, name: str) -> tuple[Array, DType]:
     return array, array.dtype
 
 
-def _restore_integers(values: list[Any], array: Array) -> Array:
-    """Undoes NumPy's conversion of a list of integers to floats when some fit only uint64."""
-    if array.size and np.abs(array).max() >= 2**63:
+def _restore_integers(values: list[Any], array: Array, name: str) -> Array:
+    """NumPy makes floats of a list's integers if it holds a float, or if some fit only uint64."""
+    if array.size and (is_large := np.abs(array) >= np.float64(2**53)).any():
         exact = np.asarray(values, object)
         if all(type(number) is int for number in exact.flat):
             return exact.astype(np.uint64) if exact.min() >= 0 else exact
+        _refuse_rounded(exact[is_large].tolist(), name)
     return array
+
+
+def _without_rounding(value: Any, name: str) -> Array:
+    """Converts a column of pandas, Polars or Arrow, which make floats of integers beside a null."""
+    array = np.asarray(value)
+    types = [getattr(value, attribute, "") for attribute in ("dtypes", "dtype", "type")]
+    if array.dtype.kind == "f" and not isinstance(value, np.ndarray):
+        types = list(types[0]) if array.ndim == 2 and np.ndim(types[0]) else [types]
+        are_integers = ["int" in str(each).lower() for each in types]
+        suspects = (
+            array[:, are_integers] if len(types) > 1 else array[: None if are_integers[0] else 0]
+        )
+        if (large := suspects[np.abs(suspects) >= np.float64(2**53)]).size:
+            raise DataError(
+                f"{name} has integers near {large[0]:.0f}, which would be rounded to floats "
+                "beside a missing value or a column of floats. Fill the nulls; pass a DataFrame as "
+                "a dict of its columns."
+            )
+    return array
+
+
+def _refuse_rounded(numbers: list[Any], name: str) -> None:
+    for number in numbers:
+        if isinstance(number, int | np.integer) and int(number) != float(number):
+            raise DataError(
+                f"{name} holds {number} among floats, which cannot hold it exactly. Use integers "
+                "alone, with a value such as -1 for a missing one."
+            )
+
+
+def refuse_masked(value: Any, name: str) -> None:
+    """NumPy would drop the mask, and leave the values that lie under it."""
+    if "numpy.ma" in sys.modules:
+        entries = value if type(value) is list and value and hasattr(value[0], "mask") else [value]
+        if any(isinstance(each, np.ma.MaskedArray) and np.ma.is_masked(each) for each in entries):
+            raise DataError(
+                f"{name} has masked entries, and the mask would be lost. Pass its filled(value), "
+                "and np.ma.getmaskarray of it as a field of its own."
+            )
 
 
 def _starts_with_text(value: Any) -> bool:
@@ -87,6 +135,8 @@ def conform(value: Any, spec: Spec, name: str, hint: str = "") -> Array:
     Python numbers and lists have no dtype of their own and take the spec's, if their values fit.
     Arrays are never cast.
     """
+    if spec.dtype is object:
+        return np.fromiter([copy.deepcopy(value)], object, 1).reshape(())
     array = _with_dtype(value, spec, name, hint)
     if array.shape == (0,) and type(value) is list and spec.shape and len(spec.shape) > 1:
         array = array.reshape(0, *(size or 0 for size in spec.shape[1:]))
@@ -113,6 +163,8 @@ def _with_dtype(value: Any, spec: Spec, name: str, hint: str) -> Array:
         return array.astype(spec.storage)
     target = spec.storage
     if untyped and _KIND_ORDER.get(array.dtype.kind, 9) <= _KIND_ORDER.get(target.kind, -1):
+        if hint and array.dtype.kind in "iu" and target.kind == "f":  # nobody asked for floats
+            _refuse_rounded(array[np.abs(array) > 2**53].tolist(), name)
         return narrowed(array, np.empty(array.shape, target), name, "Give a wider dtype in spec=.")
     raise wrong_dtype(name, dtype, spec, hint)
 
@@ -148,7 +200,8 @@ def to_column(value: Any, name: str) -> tuple[Column, Spec]:
         assert isinstance(values, np.ndarray) and spec.shape is not None
         return ragged.unchecked(values, value.offsets), Spec((None, *spec.shape), spec.dtype)
     if type(value) not in _UNTYPED and hasattr(value, "__array__"):
-        value = np.asarray(value)
+        refuse_masked(value, name)
+        value = _without_rounding(value, name)
         if value.dtype.kind != "O" and value.ndim:
             return value, Spec(value.shape[1:], value.dtype)
         if value.ndim == 1 and len(value) and not isinstance(value[0], str | bytes):

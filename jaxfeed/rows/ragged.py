@@ -1,6 +1,7 @@
 """`Ragged`, a column of rows that differ in length."""
 
 import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,10 @@ class Ragged:
     offsets: Array
 
     def __init__(self, values: npt.ArrayLike, offsets: npt.ArrayLike) -> None:
+        if isinstance(
+            values, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())
+        ) and np.ma.is_masked(values):
+            raise SpecError("Ragged: values has masked entries. Pass its filled(value).")
         values, offsets = np.asarray(values), np.asarray(offsets)
         if values.ndim == 0:
             raise SpecError(f"Ragged: values is the scalar {values}. Pass the rows end to end.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -102,6 +102,11 @@ def _canonical(dtype: Any) -> DType:
 SpecTree: TypeAlias = Spec | Mapping[Any, "SpecTree"] | tuple["SpecTree", ...]
 
 
+# The spec of a value that is no array, such as a list of dicts. It can be passed on to a function.
+PYTHON_OBJECT = Spec((), str)
+object.__setattr__(PYTHON_OBJECT, "dtype", object)
+
+
 def dtype_name(dtype: DType) -> str:
     return dtype.__name__ if isinstance(dtype, type) else str(dtype)
 
@@ -113,6 +118,9 @@ class Field:
     Attributes:
         is_inferred: Whether the spec was inferred. Its axes are then free only because nobody
             declared them, and all rows may still have one shape.
+        given_as: What the first row held here in place of an array: a list, or some other object
+            such as a Pillow image. A function may want that back.
+        complaint: If the spec is `PYTHON_OBJECT`, why the first row's value is no array.
         tag: A marker by which the node that added or reshaped this field can find it again.
     """
 
@@ -120,6 +128,8 @@ class Field:
     spec: Spec
     is_inferred: bool = False
     tag: Any = dataclasses.field(default=None, compare=False)
+    given_as: Literal["list", "object"] | None = dataclasses.field(default=None, compare=False)
+    complaint: str = dataclasses.field(default="", compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +157,12 @@ class Schema:
         if not fields:
             raise SpecError(f"A row needs at least one field, but {described!r} has none.")
         return cls(structure, tuple(fields))
+
+    def require_arrays(self) -> None:
+        """Refuses rows that still hold a Python object, which cannot be batched, stored or sent."""
+        for field in self.fields:
+            if field.spec.dtype is object:
+                raise SpecError(field.complaint)
 
     def spec_tree(self) -> Any:
         return self.structure.build([field.spec for field in self.fields])
@@ -187,6 +203,8 @@ class Schema:
                         f'they are {self.structure}. Name them: .map(lambda x: {{"x": x}}).'
                     )
                 return dataclasses.replace(node, tag=(numbers[id(node)], ""))
+            if node is None:
+                return None
             if isinstance(node, tuple):
                 return getattr(node, "_make", tuple)(map(add_siblings, node))
             result = {key: add_siblings(child, in_dict=True) for key, child in node.items()}
@@ -232,7 +250,9 @@ def joined(schemas: dict[int, Schema], by: str) -> Schema:
                     f"but {dtype_name(ours.spec.dtype)} in part {first}. Use map to cast one."
                 )
             spec = Spec(loosened(ours.spec.shape, theirs.spec.shape), ours.spec.dtype)
-            fields[column] = Field(ours.path, spec, ours.is_inferred or theirs.is_inferred)
+            fields[column] = dataclasses.replace(
+                ours, spec=spec, is_inferred=ours.is_inferred or theirs.is_inferred
+            )
     return Schema(result.structure, tuple(fields))
 
 

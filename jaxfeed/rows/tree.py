@@ -1,11 +1,13 @@
-"""Flattens and rebuilds trees of dicts, tuples and namedtuples, without importing JAX."""
+"""Flattens and rebuilds trees of dicts, tuples and dataclasses, without importing JAX."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +19,30 @@ class StructureMismatchError(Exception):
 
 
 def _is_branch(value: Any) -> bool:
-    return type(value) not in _COMMON_LEAVES and isinstance(value, tuple | Mapping)
+    kind: Any = type(value)
+    return kind not in _COMMON_LEAVES and (isinstance(value, tuple | Mapping) or is_record(kind))
+
+
+@functools.lru_cache(1024)
+def is_record(kind: Any) -> bool:
+    """Whether a class is a user's dataclass. It is treated as a namedtuple, which JAX knows."""
+    is_ours = kind.__module__.startswith("jaxfeed.")
+    return dataclasses.is_dataclass(kind) and not is_ours and not hasattr(kind, "__array__")
+
+
+@functools.lru_cache(1024)
+def _namedtuple_of(record: Any) -> Any:
+    names = [field.name for field in dataclasses.fields(record)]
+    return collections.namedtuple(record.__name__, names, rename=True)
+
+
+def _as_tuple(tree: Any) -> Any:
+    if (kind := cast(Any, type(tree))) is list:
+        return tuple(tree)
+    if is_record(kind):
+        values = (getattr(tree, field.name) for field in dataclasses.fields(tree))
+        return _namedtuple_of(kind)(*values)
+    return tree
 
 
 def subscript(key: Any) -> str:
@@ -40,11 +65,16 @@ class Structure:
             return cls()
         if isinstance(tree, Mapping):
             keys = tuple(sorted(tree, key=lambda key: (isinstance(key, str), key)))
-            return cls(dict, "dict", keys, tuple(cls.of(tree[key]) for key in keys))
-        children = tuple(cls.of(child) for child in tree)
+            return cls(dict, "dict", keys, tuple(cls._of_child(tree[key]) for key in keys))
+        children = tuple(map(cls._of_child, tree := _as_tuple(tree)))
         if hasattr(tree, "_fields"):
             return cls(type(tree), "namedtuple", tuple(tree._fields), children)
         return cls(tuple, "tuple", tuple(range(len(tree))), children)
+
+    @classmethod
+    def _of_child(cls, tree: Any) -> Structure:
+        """As in JAX, a `None` within a tree is a branch with no leaves."""
+        return cls(type(None), "none") if tree is None else cls.of(tree)
 
     def flatten(self, tree: Any) -> list[Any]:
         leaves: list[Any] = []
@@ -64,7 +94,11 @@ class Structure:
                 if key not in tree:
                     raise StructureMismatchError
                 child._collect(tree[key], leaves)
+        elif self.family == "none":
+            if tree is not None:
+                raise StructureMismatchError
         else:
+            tree = tree if type(tree) is tuple else _as_tuple(tree)
             if not isinstance(tree, tuple) or len(tree) != len(self.keys):
                 raise StructureMismatchError
             if getattr(tree, "_fields", self.keys) != self.keys:

@@ -1,6 +1,7 @@
 """Files that hold rows of one size: raw tokens, and `.npy` arrays."""
 
 import dataclasses
+import logging
 import math
 import tokenize
 from collections.abc import Callable
@@ -18,10 +19,20 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema, Spec, loosened
 from jaxfeed.sources import sample
-from jaxfeed.storage import files, mapping, parallel, records, stores
+from jaxfeed.storage import compression, files, mapping, parallel, records, stores
 from jaxfeed.storage.files import File
+from jaxfeed.storage.paths import Finder, Paths
 
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".zip", ".npz")
+_OTHER_FILES = (".idx", ".index", ".json", ".jsonl", ".txt", ".md", ".pkl", ".csv", ".safetensors")
+_HEADERS = {
+    **dict.fromkeys([n.to_bytes(4, "little") for n in (20240520, 20240801)], "an llm.c shard"),
+    b"PK\3\4": "a zip or PyTorch file",
+    b"PAR1": "a Parquet file",
+    b"ARROW1": "an Arrow file",
+    b"\x89HDF": "an HDF5 file",
+}
+_LONGEST_NPY_HEADER = 1 << 20
 # From this size, a copy per row is quicker than gathering a file's rows and then scattering them.
 _LARGE_ROW = 1 << 14
 
@@ -58,7 +69,8 @@ class ArrayFiles(ColumnSource):
     shards: tuple[Shard, ...]
     spec: Spec
     reader: str
-    unused_tokens: int = 0
+    unused_tokens: int
+    skipped_files: int
 
     @lazy
     def _records(self) -> records.Records:
@@ -148,7 +160,7 @@ class ArrayFiles(ColumnSource):
         return f"row {within} of {self.shards[number].data.path!r}"
 
     def left_out(self) -> dict[str, int]:
-        return {"unused_tokens": self.unused_tokens}
+        return {"unused_tokens": self.unused_tokens, "skipped_files": self.skipped_files}
 
     def fingerprint(self) -> Fingerprint:
         names, data = (
@@ -161,7 +173,7 @@ class ArrayFiles(ColumnSource):
         return [repr(self.spec), *(shard.data.stamp for shard in self.shards)]
 
 
-def tokens(found: list[File], dtype: Any, length: int, astype: Any) -> ArrayFiles:
+def tokens(finder: Finder, paths: Paths, dtype: Any, length: int, astype: Any) -> ArrayFiles:
     spec = Spec((length,), dtype if astype is None else astype)
     if spec.is_text or Spec((), dtype).is_text:
         raise SpecError(f'read_tokens: dtype is {dtype!r}. Tokens are numbers, such as "uint16".')
@@ -170,7 +182,13 @@ def tokens(found: list[File], dtype: Any, length: int, astype: Any) -> ArrayFile
             f"read_tokens: astype={astype!r} cannot hold every {np.dtype(dtype)}. Choose a wider "
             "type, or narrow the rows in a map."
         )
-    runs = _each(lambda file: _token_run(file, np.dtype(dtype)), found, "read_tokens")
+    doubts: list[str] = []
+    found = finder.files(paths)
+    runs = _each(lambda file: _token_run(file, np.dtype(dtype), doubts), found, "read_tokens")
+    if doubts:
+        logging.getLogger("jaxfeed").warning(
+            "%s, but all its bytes are read as tokens.", min(doubts)
+        )
     for run in runs:
         if run.shape[0] < length:
             raise DataError(
@@ -178,9 +196,8 @@ def tokens(found: list[File], dtype: Any, length: int, astype: Any) -> ArrayFile
                 f"of length={length}. If it was not cut short, lower length or leave the file out."
             )
     shards = (dataclasses.replace(run, shape=(run.shape[0] // length, length)) for run in runs)
-    return ArrayFiles(
-        tuple(shards), spec, "read_tokens", sum(run.shape[0] % length for run in runs)
-    )
+    unused = sum(run.shape[0] % length for run in runs)
+    return ArrayFiles(tuple(shards), spec, "read_tokens", unused, finder.mention_passed_over())
 
 
 def _each(describe: Callable[[File], Shard], found: list[File], reader: str) -> list[Shard]:
@@ -196,12 +213,19 @@ def _each(describe: Callable[[File], Shard], found: list[File], reader: str) -> 
     return shards
 
 
-def _token_run(file: File, dtype: np.dtype[Any]) -> Shard:
-    """Returns all of a file's tokens as one vector."""
+def _token_run(file: File, dtype: np.dtype[Any], doubts: list[str]) -> Shard:
+    """Returns all of a file's tokens as one vector. Adds to `doubts` if they may be no tokens."""
     where = f"read_tokens: {file.path!r}"
     if file.path.lower().endswith(_COMPRESSED):
         raise DataError(f"{where} is compressed, so it cannot be mapped. Unpack it first.")
-    if _is_npy(file):
+    head = file.read(0, 16)
+    if head.startswith(b"MMIDIDX"):
+        raise DataError(f"{where} is the index of a Megatron-LM dataset. Pass only the .bin files.")
+    if kinds := [kind for magic, kind in _HEADERS.items() if head.startswith(magic)]:
+        doubts.append(f"{where} starts with the header of {kinds[0]}")
+    elif compression.is_compressed(head) or file.path.lower().endswith(_OTHER_FILES):
+        doubts.append(f"{where} looks like a file of another kind")
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
         shard = _npy_shard(file, "read_tokens")
         if shard.dtype != dtype:
             raise DataError(f"{where} holds {shard.dtype}, not {dtype}. Pass that as dtype=.")
@@ -216,7 +240,8 @@ def _token_run(file: File, dtype: np.dtype[Any]) -> Shard:
     return Shard(file, 0, (file.size // dtype.itemsize,), dtype)
 
 
-def npy(found: list[File]) -> ArrayFiles:
+def npy(finder: Finder, paths: Paths) -> ArrayFiles:
+    found = finder.files(paths)
     first, *others = shards = _each(lambda file: _npy_shard(file, "read_npy"), found, "read_npy")
     spec = Spec(first.shape[1:], first.dtype)
     for shard in others:
@@ -226,11 +251,7 @@ def npy(found: list[File]) -> ArrayFiles:
                 f"holds {first.dtype}. Read them apart, cast one with map, and concatenate."
             )
         spec = Spec(loosened(spec.shape, shard.shape[1:]), spec.dtype)
-    return ArrayFiles(tuple(shards), spec, "read_npy")
-
-
-def _is_npy(file: File) -> bool:
-    return file.read(0, len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+    return ArrayFiles(tuple(shards), spec, "read_npy", 0, finder.mention_passed_over())
 
 
 def _npy_shard(file: File, reader: str) -> Shard:
@@ -238,6 +259,8 @@ def _npy_shard(file: File, reader: str) -> Shard:
     try:
         with file.open(buffer=4096) as opened:
             oldest = header.read_magic(opened) == (1, 0)
+            if not oldest and int.from_bytes(file.read(8, 12), "little") > _LONGEST_NPY_HEADER:
+                raise ValueError("its header is too long")  # NumPy would allocate it all first
             read = header.read_array_header_1_0 if oldest else header.read_array_header_2_0
             shape, fortran, dtype = read(opened)
             offset = opened.tell()

@@ -14,7 +14,7 @@ import numpy as np
 from jaxfeed import extras
 from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError
-from jaxfeed.formats import nested
+from jaxfeed.formats import framing, nested
 from jaxfeed.formats.examples import Parser
 from jaxfeed.formats.framing import BadRecordError
 from jaxfeed.lazy import lazy
@@ -52,6 +52,12 @@ def _open(file: File, named: File) -> Any:
     )
 
 
+def _first_records(reader: Any, count: int) -> Iterator[bytes]:
+    with contextlib.suppress(RuntimeError):  # damage is reported when its row is due
+        for row in range(min(count, framing.SAMPLE_ROWS)):
+            yield from reader.read([row])
+
+
 class _Readers:
     """Lends readers to one thread at a time. Each holds a descriptor, so few are kept."""
 
@@ -84,6 +90,9 @@ class ArrayRecords(FileSource):
         local = indexed.downloaded(files, cls.name)
         pairs = list(zip(local, files, strict=True))
         counts = parallel.thread_map(lambda pair: _open(*pair).num_records(), pairs, 8)
+        if parser is not None:
+            chosen = framing.sampled([(p, n) for p, n in zip(pairs, counts, strict=True) if n])
+            parser.warn_of_absent(_first_records(_open(*pair), count) for pair, count in chosen)
         return cls(tuple(zip(files, counts, strict=True)), tuple(local), parser)
 
     def contents(self) -> tuple[tuple[File, int], ...]:
@@ -118,5 +127,8 @@ class ArrayRecords(FileSource):
     def _read(self, number: int, rows: list[int], request: ReadRequest) -> list[bytes]:
         readers = request.context.resource(_Readers, _Readers)
         with readers.lent(self.local[number], self.files[number]) as reader:
-            found: list[bytes] = reader.read(rows)
+            try:
+                found: list[bytes] = reader.read(rows)
+            finally:
+                self.local[number].check_unchanged()
         return found

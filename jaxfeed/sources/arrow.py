@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,8 +34,18 @@ def _open(data: Any) -> tuple[Any, Iterator[Any]]:
     if bytes(data[:6]) == b"ARROW1":
         reader = pa.ipc.open_file(buffer, options=options)
         return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
-    stream = pa.ipc.open_stream(buffer, options=options)
-    return stream.schema, iter(stream)
+    first = pa.ipc.open_stream(source := pa.BufferReader(buffer), options=options)
+
+    def batches() -> Iterator[Any]:
+        """Goes on into the streams that follow, as when files are joined by `cat`."""
+        yield from first
+        while re.compile(b"[^\0]").search(data.data, source.tell()):
+            stream = pa.ipc.open_stream(source, options=options)
+            if not stream.schema.equals(first.schema):
+                raise pa.ArrowInvalid("a stream with other columns follows")
+            yield from stream
+
+    return first.schema, batches()
 
 
 def _scan(scan: Scan) -> None:
@@ -51,7 +62,7 @@ def _scan(scan: Scan) -> None:
             "or copy it again."
         ) from None
     within, is_compressed = range(mapped.address, mapped.address + scan.data.size + 1), False
-    unpacked = 0
+    unpacked, end = 0, mapped.address
     while True:
         try:
             if (batch := next(batches, None)) is None:
@@ -60,14 +71,21 @@ def _scan(scan: Scan) -> None:
         except (pa.ArrowException, OSError) as error:
             scan.cut = scan.cut or f"the file is cut short or damaged here ({error})"
             break
-        buffers = itertools.chain.from_iterable(column.buffers() for column in batch.columns)
-        is_compressed |= any(b is not None and b.size and b.address not in within for b in buffers)
+        buffers = [b for column in batch.columns for b in column.buffers() if b is not None]
+        is_compressed |= any(b.size and b.address not in within for b in buffers)
+        end = max([end, *(b.address + b.size for b in buffers if b.address in within)])
         scan.add([0, batch.num_rows])
         size = batch.get_total_buffer_size()
         scan.advance(size * (scan.data is scan.file and not is_compressed))
         if unpacked + size > compression.most_bytes(scan.file):
             raise compression.too_large(scan.file)
         unpacked += size * is_compressed
+    is_file = bytes(mapped.bytes[:6]) == b"ARROW1"
+    if is_file and re.compile(b"ARROW1ARROW1").search(mapped.bytes.data, end - mapped.address):
+        raise DataError(
+            f"read_arrow: {scan.file.path!r} is several Arrow files end to end, of which only one "
+            "could be read. Keep them as separate files."
+        )
     if is_compressed:
         with pa.ipc.new_stream(str(scan.folder / "plain"), schema) as writer:
             for batch in itertools.islice(_open(mapped.bytes)[1], scan.count):

@@ -46,7 +46,7 @@ def describe_structure(structure: tree.Structure) -> Any:
 
 def structure_from(described: Any) -> tree.Structure:
     family, keys = described["family"], tuple(described["keys"])
-    kinds: dict[str, Any] = {"leaf": None, "dict": dict, "tuple": tuple}
+    kinds: dict[str, Any] = {"leaf": None, "dict": dict, "tuple": tuple, "none": type(None)}
     kind = kinds[family] if family in kinds else collections.namedtuple(described["name"], keys)
     return tree.Structure(kind, family, keys, tuple(map(structure_from, described["children"])))
 

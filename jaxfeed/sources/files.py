@@ -1,5 +1,6 @@
 """What all sources of files share: naming and finding bad records, and identifying the files."""
 
+import dataclasses
 import logging
 import pathlib
 from collections.abc import Iterator, Sequence
@@ -24,10 +25,16 @@ from jaxfeed.storage.files import File, identity, sample
 _SCAN_BYTES, _SCAN_ROWS, _SCAN_ROOM = 1 << 24, 1 << 14, 1 << 28
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class FileSource(ColumnSource):
     """Rows that lie in files, each file's after the last's. `name` is that of the reader."""
 
     noun: ClassVar[str] = "record"
+
+    skipped_files: int = dataclasses.field(default=0, kw_only=True)
+
+    def left_out(self) -> dict[str, int]:
+        return {"skipped_files": self.skipped_files}
 
     def contents(self) -> Sequence[tuple[File, int]]:
         """Returns each file with the number of its rows."""

@@ -20,11 +20,11 @@ from jaxfeed.lazy import lazy
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.sources.files import FileSource
-from jaxfeed.storage import files, index, limits, parallel, paths, stores
+from jaxfeed.storage import files, index, limits, names, parallel, paths, stores, urls
 from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import Finder, Paths
 
-_EXTENSIONS = "jpg jpeg jpe jfif png ppm tif tiff webp bmp gif"
+_EXTENSIONS = "jpg jpeg jpe jfif png ppm pgm pbm pnm tif tiff webp bmp gif"
 SUFFIXES = tuple(f".{extension}" for extension in _EXTENSIONS.split())
 _COLUMNS = {"image": bytes, "label": np.int64, "class_name": str, "path": str}
 _FILES_IN_A_SCAN = 1024
@@ -52,7 +52,9 @@ class _Files(Sequence[File]):
         )
 
 
-def _labelled(finder: Finder, given: Paths) -> tuple[list[tuple[str, File]], set[str]]:
+def _labelled(
+    finder: Finder, given: Paths, has_classes: bool
+) -> tuple[list[tuple[str, File]], set[str]]:
     """Returns each image with its class, and the classes that have a folder."""
     found, classes = [], set()
     for entry in paths.entries(given, finder.reader):
@@ -60,20 +62,26 @@ def _labelled(finder: Finder, given: Paths) -> tuple[list[tuple[str, File]], set
             named = finder.files(entry)
             found += [(os.path.basename(os.path.dirname(file.path)), file) for file in named]
             continue
-        listed = [pair for pair in finder.list_folder(entry) if pair[0].lower().endswith(SUFFIXES)]
+        listed, shown = finder.list_folder(entry), urls.redacted(entry)
+        above_classes = {name.partition("/")[0] for name, _ in listed if name.count("/") > 1}
+        if not has_classes and (splits := sorted(filter(names.is_split, above_classes))):
+            raise DataError(
+                f"read_images: the folders {splits} in {shown!r} look like splits, not classes. "
+                f"Pass one, such as {os.path.join(shown, splits[-1])!r}; or list them in classes=."
+            )
         loose = [name for name, _ in listed if "/" not in name]
         if not listed:
-            raise MissingFileError(f"read_images: {entry!r} holds no file that ends in {SUFFIXES}.")
+            raise MissingFileError(f"read_images: {shown!r} holds no file that ends in {SUFFIXES}.")
         if loose and len(loose) < len(listed):
             raise DataError(
-                f"read_images: {loose[0]!r} lies beside the class folders of {entry!r}, so it has "
-                f"no class. Move it, or pass {os.path.join(entry, '*', '*')!r}."
+                f"read_images: {loose[0]!r} lies beside the class folders of {shown!r}, so it has "
+                f"no class. Move it, or pass {os.path.join(shown, '*', '*')!r}."
             )
         own = os.path.basename(entry.rstrip("/"))
         found += [(own if loose else name.partition("/")[0], file) for name, file in listed]
         if not loose and "://" not in entry:
             classes |= {
-                e.name for e in os.scandir(entry) if e.is_dir() and not paths.is_junk(e.name)
+                e.name for e in os.scandir(entry) if e.is_dir() and not names.is_junk(e.name)
             }
     return found, classes | {name for name, _ in found}
 
@@ -90,10 +98,10 @@ class ImageFolders(FileSource):
 
     @classmethod
     def of(cls, finder: Finder, given: Paths, classes: Any, columns: Any) -> ImageFolders:
-        names = nested.chosen(
+        wanted = nested.chosen(
             cls.name, ("image", "label") if columns is None else columns, list(_COLUMNS), "its rows"
         )
-        found, present = _labelled(finder, given)
+        found, present = _labelled(finder, given, classes is not None)
         if classes is None and (empty := present - {name for name, _ in found}):
             raise DataError(
                 f"read_images: the folder {min(empty)!r} holds no image, so it may or may not be a "
@@ -109,7 +117,7 @@ class ImageFolders(FileSource):
                 )
         labels = np.array([numbers[name] for name, _ in found], np.int64)
         return cls(
-            _Files([file for _, file in found]), labels, tuple(classes), tuple(sorted(names))
+            _Files([file for _, file in found]), labels, tuple(classes), tuple(sorted(wanted))
         )
 
     @lazy

@@ -1,8 +1,12 @@
 """Any object with `__len__` and `__getitem__`, as a source."""
 
 import contextlib
+import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from jaxfeed.algorithms.batching import RowError
 from jaxfeed.contracts.column_source import ColumnSource, ReadRequest
@@ -50,6 +54,10 @@ class Indexable(UserSource):
     """Gathers the rows one at a time."""
 
     @lazy
+    def has_python_rows(self) -> bool:
+        return self.declared is None
+
+    @lazy
     def _reads_batches(self) -> bool:
         """Whether it has PyTorch's `__getitems__`, from no class above that of `__getitem__`."""
         classes = map(vars, type(self.source).__mro__)
@@ -69,7 +77,12 @@ class Indexable(UserSource):
         return self.declared or collate.infer(probing.probe(rows, self._first_row, self.name))
 
     def read(self, request: ReadRequest) -> list[Column]:
-        collator = collate.Collator(self.schema, len(request), request.allocate)
+        collator, objects = collate.Collator(self.schema, len(request), request.allocate), []
+        add: Callable[[Any], None] = (
+            (lambda row: objects.append(copy.deepcopy(row)))
+            if request.python_rows
+            else collator.add
+        )
         source, index = self.source, request.index.tolist()
         if self._reads_batches:
             with contextlib.suppress(Exception):  # met again below, where the row can be named
@@ -78,7 +91,9 @@ class Indexable(UserSource):
         for row, number in enumerate(index):
             request.context.check_open()
             try:
-                collator.add(source[number])
+                add(source[number])
             except Exception as error:
                 raise self.failed(request, row, error) from None
+        if request.python_rows:
+            return [np.fromiter(objects, object, len(objects))]
         return request.answer(collator.columns())

@@ -7,9 +7,11 @@ notes give the `width` of a row, and under `damage`, by row, why that stretch is
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import logging
 import pathlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
@@ -20,8 +22,6 @@ from jaxfeed.context import Context
 from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.formats import framing
 from jaxfeed.formats.framing import (
-    SAMPLE_BYTES,
-    SAMPLE_ROWS,
     SCAN_BYTES,
     BadRecordError,
     Decoder,
@@ -38,6 +38,8 @@ from jaxfeed.sources.files import FileSource
 from jaxfeed.storage import compression, index, mapping
 from jaxfeed.storage.files import File
 from jaxfeed.storage.records import Fetched, Records
+
+_COUNTERS = ("empty_rows", "skipped_files")  # the notes that count towards `stats()`
 
 
 class Scan:
@@ -98,7 +100,11 @@ class Part:
     @lazy
     def header(self) -> Header:
         notes = self.entry.notes
-        return {key: notes[key] for key in notes if key not in ("width", "damage", "empty_rows")}
+        return {
+            key: notes[key]
+            for key in notes
+            if key not in ("width", "damage", "warning", *_COUNTERS)
+        }
 
     def table(self, context: Context) -> Array:
         mapped = mapping.shared(self.entry.files["table"], context)
@@ -118,9 +124,19 @@ def parts(found: Sequence[File], reader: str, how: Any, scanner: Scanner) -> tup
                 file.check_unchanged()
             return scan.notes
 
-        return index.Job.of(file, how, build)
+        return index.Job.of(file, how, build, functools.partial(_may_lack_rows, file, how))
 
-    return tuple(map(Part, found, index.entries(list(map(job, found)), f"{reader}: indexing")))
+    entries = index.entries(list(map(job, found)), f"{reader}: indexing")
+    if warning := next(filter(None, (entry.notes.get("warning") for entry in entries)), None):
+        logging.getLogger("jaxfeed").warning("%s: %s", reader, warning)
+    return tuple(map(Part, found, entries))
+
+
+def _may_lack_rows(file: File, how: Any, entry: index.Entry) -> bool:
+    """Entries without checksums come from a release that read only a file's first stream."""
+    if how == "arrow" or ("data" in entry.files and entry.notes["damage"]):
+        return True
+    return "data" in entry.files and compression.has_streams(file.read(0, 16))
 
 
 def downloaded(found: Sequence[File], reader: str) -> list[File]:
@@ -141,6 +157,12 @@ class IndexedSource(FileSource):
 
     def contents(self) -> list[tuple[File, int]]:
         return [(part.file, part.count) for part in self.parts]
+
+    def left_out(self) -> dict[str, int]:
+        counts = collections.Counter(super().left_out())
+        for part in self.parts:
+            counts.update({name: part.entry.notes.get(name, 0) for name in _COUNTERS})
+        return counts
 
     @lazy
     def records(self) -> Records:
@@ -188,9 +210,6 @@ class IndexedRecords(IndexedSource):
     def options(self) -> Any:
         return self.decoder.options()
 
-    def left_out(self) -> dict[str, int]:
-        return {"empty_rows": sum(part.entry.notes.get("empty_rows", 0) for part in self.parts)}
-
     def parse(self, request: ReadRequest) -> list[Column]:
         return self.decoder.decode(self.fetch(request), self._headers(request.index), request)
 
@@ -214,13 +233,17 @@ def index_frames(scan: Scan, framing: Framing) -> None:
     for frames in framing.frames(scan, header, start):
         if frames.damage:
             scan.notes["damage"][str(scan.count)] = frames.damage
+        if frames.warning:
+            scan.notes.setdefault("warning", frames.warning)
         scan.notes["empty_rows"] += frames.empty_rows
         scan.add(frames.table)
 
 
 def _sample(part: Part) -> Sample:
-    with contextlib.closing(Context()) as context:
-        ends = part.table(context)[:SAMPLE_ROWS, 1]
-        rows = np.arange(max(int(ends.searchsorted(SAMPLE_BYTES)), 1))
-        records = Records([part]).fetch(ReadRequest(rows, context)).strings()
-    return Sample(part.file.path, part.header, records, part.entry.notes["damage"])
+    def first_records(most_rows: int, most_bytes: int) -> list[bytes]:
+        with contextlib.closing(Context()) as context:
+            ends = part.table(context)[:most_rows, 1]
+            rows = np.arange(max(int(ends.searchsorted(most_bytes)), 1))
+            return Records([part]).fetch(ReadRequest(rows, context)).strings()
+
+    return Sample(part.file.path, part.header, first_records, part.entry.notes["damage"])

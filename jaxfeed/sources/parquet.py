@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import os
 from typing import Any
 
@@ -10,7 +12,9 @@ import numpy as np
 
 from jaxfeed.context import Context
 from jaxfeed.errors import DataError
+from jaxfeed.formats.nested import NestedColumn
 from jaxfeed.lazy import lazy
+from jaxfeed.rows import columns
 from jaxfeed.rows.indices import locate
 from jaxfeed.sources import row_groups
 from jaxfeed.sources.row_groups import Group, RowGroups, UnreadableError
@@ -18,6 +22,9 @@ from jaxfeed.storage import limits, parallel, records, stores
 from jaxfeed.storage.files import File, RangeReader
 
 _FOOTER_BYTES = 1 << 16
+_SIGNATURE_BYTES = 28  # they follow the footer of a file that has encrypted columns
+_EXPANDED_BYTES = 1 << 28  # a dictionary that might expand to more is kept as a dictionary
+_NANOSECOND_RANGE = 2**63 // 10**6  # in milliseconds: the years 1678 to 2261
 
 
 def _is_damage(error: Exception) -> bool:
@@ -35,9 +42,18 @@ def _footer(file: File) -> tuple[Any, Any]:
     from pyarrow import parquet
 
     start = max(file.size - _FOOTER_BYTES, 0)
-    source = RangeReader(file, [(start, file.read(start, file.size))])
+    source = RangeReader(file, [(start, tail := file.read(start, file.size))])
+    encrypted = DataError(
+        f"read_parquet: {file.path!r} is encrypted. Decrypt it with pyarrow, and write it plainly."
+    )
+    if tail.endswith(b"PARE"):
+        raise encrypted
     try:
         with parquet.ParquetFile(source, pre_buffer=False) as opened:
+            # Asking pyarrow about an encrypted column would abort the process.
+            stored_size = int.from_bytes(tail[-8:-4], "little")
+            if stored_size - opened.metadata.serialized_size == _SIGNATURE_BYTES:
+                raise encrypted
             return opened.metadata, opened.schema_arrow
     except Exception as error:
         if not _is_damage(error):
@@ -78,9 +94,9 @@ class Parquet(RowGroups):
 
     def _column_chunks(self, group: Group) -> list[Any]:
         described = self.footers[group.file].row_group(group.number)
-        prefixes = tuple(f"{name}." for name in self._names)
-        chunks = map(described.column, range(described.num_columns))
-        return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
+        names, chunks = set(self._names), map(described.column, range(described.num_columns))
+        starts = functools.partial(itertools.accumulate, func="{}.{}".format)
+        return [c for c in chunks if names.intersection(starts(c.path_in_schema.split(".")))]
 
     def load(self, group: Group, context: Context) -> tuple[Any, int]:
         from pyarrow import OSFile, parquet
@@ -106,10 +122,19 @@ class Parquet(RowGroups):
             )
             source = RangeReader(file, held)
         options = {"metadata": self.footers[group.file], "page_checksum_verification": True}
+        options["read_dictionary"] = [c.path_in_schema for c in chunks if _may_balloon(c)] or None
         try:
             with parquet.ParquetFile(source, pre_buffer=False, **options) as opened:
                 table = opened.read_row_group(group.number, self._names, use_threads=False)
             table.validate(full=True)
+            if int96 := [c.path_in_schema for c in chunks if c.physical_type == "INT96"]:
+                coarse = parquet.ParquetFile(source, coerce_int96_timestamp_unit="ms", **options)
+                _check_years(file, coarse.read_row_group(group.number, int96, use_threads=False))
+        except MemoryError:
+            raise DataError(
+                f"read_parquet: row group {group.number} of {file.path!r} does not fit in memory. "
+                "Read fewer columns, or write it with smaller row groups."
+            ) from None
         except Exception as error:
             if not _is_damage(error):
                 raise
@@ -126,3 +151,28 @@ class Parquet(RowGroups):
 
 def _start(chunk: Any) -> int:
     return int(min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset))
+
+
+def _may_balloon(chunk: Any) -> bool:
+    """Whether a column is only references to a dictionary of text, and may be huge in full."""
+    if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
+        return False
+    references = chunk.total_compressed_size - (chunk.data_page_offset - _start(chunk))
+    most = chunk.num_values * chunk.total_uncompressed_size
+    return bool(references < 4 * chunk.num_values + 4096 and most > _EXPANDED_BYTES)
+
+
+def _check_years(file: File, table: Any) -> None:
+    """pyarrow reads INT96 timestamps as nanoseconds, which wrap around without an error."""
+    from jaxfeed.formats import arrow_values
+
+    for name, array in zip(table.column_names, table.columns, strict=True):
+        for leaf in arrow_values.leaves(array.type, (name,)):
+            lists = NestedColumn(dataclasses.replace(leaf, fill=leaf.spec.zero))
+            for times in columns.buffers([arrow_values.column(arrow_values.whole(array), lists)]):
+                if (wrapped := times[np.abs(times.view(np.int64)) > _NANOSECOND_RANGE]).size:
+                    raise DataError(
+                        f"read_parquet: {leaf} in {file.path!r} holds {wrapped[0]}, outside the "
+                        "years 1678 to 2261 that an INT96 column is read within. Leave it out of "
+                        "columns=, or write it as timestamp[us]."
+                    )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,39 +50,73 @@ class UnreadableError(Exception):
     """A group's bytes are damaged."""
 
 
-def _kind(name: str, schema: Any, schemas: Sequence[Any]) -> Any:
-    """A column that one file has only nulls in takes its type from another."""
-    kinds = (each.field(name).type for each in (schema, *schemas) if name in each.names)
-    telling = (kind for kind in kinds if not re.fullmatch(r"(\w*list<\w+: )*null>*", str(kind)))
-    return next(telling, schema.field(name).type)
-
-
 def describe(
     reader: str, files: Sequence[File], schemas: Sequence[Any], names: Any, nulls: Any
 ) -> tuple[Schema, tuple[Leaf, ...]]:
-    """Returns the schema and the leaves of the named columns, which all files must agree on."""
-    from jaxfeed.formats import arrow_values
-
-    first: dict[tuple[str, ...], Leaf] | None = None
-    for file, schema in zip(files, schemas, strict=True):
-        if first is not None and schema.equals(schemas[0]):
+    """Returns the schema and the leaves of the named columns, which every file must have."""
+    kinds: dict[str, dict[Any, File]] = {}  # each column's types, with the first file to have each
+    for number, (file, schema) in enumerate(zip(files, schemas, strict=True)):
+        if number and schema.equals(schemas[0]):
             continue
-        own = nested.chosen(reader, names, schema.names, repr(file.path))
-        if twice := [name for name in own if schema.names.count(name) > 1]:
+        own, counts = (
+            nested.chosen(reader, names, schema.names, repr(file.path)),
+            collections.Counter(schema.names),
+        )
+        if twice := [name for name in own if counts[name] > 1]:
             raise SpecError(
                 f"{reader}: {file.path!r} has two columns named {twice[0]!r}. Omit them."
             )
-        kinds = {name: _kind(name, schema, schemas) for name in own}
-        found = {f.keys: f for n in own for f in arrow_values.leaves(kinds[n], (n,))}
-        first = found if first is None else first
-        for keys in sorted(first.keys() | found.keys()):
-            if first.get(keys) != found.get(keys):
-                ours, theirs = (e[keys].spec if keys in e else "missing" for e in (found, first))
-                raise SpecError(
-                    f"{reader}: {'.'.join(keys)!r} is {ours} in {file.path!r}, but {theirs} in "
-                    f"{files[0].path!r}. Leave it out of columns=, or read the files apart."
-                )
-    return nested.arranged(nested.with_fills((first or {}).values(), nulls))
+        if number and (odd := kinds.keys() ^ set(own)):
+            lacking, having = (file, files[0]) if min(odd) in kinds else (files[0], file)
+            raise SpecError(
+                f"{reader}: {min(odd)!r} is missing in {lacking.path!r}, but is in "
+                f"{having.path!r}. Leave it out of columns=, or read the files apart."
+            )
+        for name in own:
+            kinds.setdefault(name, {}).setdefault(_Type(schema.field(name).type), file)
+    leaves = [leaf for name, types in kinds.items() for leaf in _common_leaves(reader, name, types)]
+    return nested.arranged(nested.with_fills(leaves, nulls))
+
+
+class _Type(NamedTuple):
+    """An Arrow type as a key. Extension types cannot be hashed."""
+
+    type: Any
+
+    def __hash__(self) -> int:
+        return hash(str(self.type))
+
+
+def _common_leaves(reader: str, name: str, files: Mapping[_Type, File]) -> list[Leaf]:
+    """Returns the leaves of a column. If its types differ, they take the widest, as in pyarrow."""
+    import pyarrow as pa
+
+    from jaxfeed.formats import arrow_values
+
+    def leaves_of(kind: Any) -> dict[tuple[str, ...], Leaf]:
+        return {leaf.keys: leaf for leaf in arrow_values.leaves(kind, (name,))}
+
+    # A file that has only nulls in the column says nothing of its type.
+    typed = [k for k in files if not re.fullmatch(r"(\w*list<\w+: )*null>*", str(k.type))]
+    first, *others = typed or list(files)[:1]
+    leaves = leaves_of(first.type)
+    if (other := next((kind for kind in others if leaves_of(kind.type) != leaves), None)) is None:
+        return list(leaves.values())
+    with contextlib.suppress(pa.ArrowException):
+        schemas = [pa.schema({name: kind.type}) for kind in typed]
+        common = leaves_of(pa.unify_schemas(schemas, promote_options="permissive").field(0).type)
+        texts = (
+            leaf for kind in typed for leaf in leaves_of(kind.type).values() if leaf.spec.is_text
+        )
+        if all(common[leaf.keys].spec.dtype is leaf.spec.dtype for leaf in texts):
+            return [dataclasses.replace(leaf, is_promoted=True) for leaf in common.values()]
+    theirs = leaves_of(other.type)
+    keys = min(k for k in leaves.keys() | theirs.keys() if leaves.get(k) != theirs.get(k))
+    here, there = (each[keys].spec if keys in each else "missing" for each in (theirs, leaves))
+    raise SpecError(
+        f"{reader}: {'.'.join(keys)!r} is {here} in {files[other].path!r}, but {there} in "
+        f"{files[first].path!r}. Leave it out of columns=, or read the files apart."
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+import json
 import zlib
+from typing import Any
 
 import numpy as np
 
@@ -50,6 +52,11 @@ def checksum(column: Column) -> int:
 
 def _bytes(array: Array) -> bytes:
     if array.dtype.kind in "OT":
-        texts = (t.encode(errors="surrogatepass") if isinstance(t, str) else t for t in array.flat)
-        return b"\0".join(texts)
+        return b"\0".join(map(_text, array.flat))
     return array.tobytes()
+
+
+def _text(value: Any) -> bytes:
+    if not isinstance(value, str | bytes):  # a `repr` could hold an address
+        value = json.dumps(value, skipkeys=True, default=lambda inner: type(inner).__name__)
+    return value.encode(errors="surrogatepass") if isinstance(value, str) else value

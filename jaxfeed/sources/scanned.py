@@ -16,8 +16,6 @@ from jaxfeed.contracts.shard_source import ShardBlock, ShardSource
 from jaxfeed.errors import DataError
 from jaxfeed.formats import framing
 from jaxfeed.formats.framing import (
-    SAMPLE_BYTES,
-    SAMPLE_ROWS,
     SCAN_BYTES,
     BadRecordError,
     Decoder,
@@ -75,6 +73,8 @@ class _Buffer:
 
 
 def _frames(file: File, framing: Framing, start: Any) -> Iterator[tuple[_Buffer, Header, Frames]]:
+    if file.store is not None:
+        file.store.refresh()
     file.check_unchanged()
     header, first_record = framing.read_header(data := _Buffer(file, framing))
     data.release((start := start or first_record)[0])
@@ -85,16 +85,21 @@ def _frames(file: File, framing: Framing, start: Any) -> Iterator[tuple[_Buffer,
 
 
 def _sample(file: File, framing: Framing) -> Sample:
-    records, damage = list[bytes](), {}
-    for data, header, frames in _frames(file, framing, None):  # noqa: B007
-        if frames.damage:
-            damage[str(len(records))] = frames.damage
-        table = frames.table[: SAMPLE_ROWS - len(records)]
-        if len(table := table[: max(table[:, 1].searchsorted(SAMPLE_BYTES), not records)]):
-            records += data.records(table).strings()
-        if len(table) < len(frames.table):
-            break
-    return Sample(file.path, header, records, damage)
+    damage: dict[str, str] = {}
+
+    def first_records(most_rows: int, most_bytes: int) -> list[bytes]:
+        records: list[bytes] = []
+        for data, _, frames in _frames(file, framing, None):
+            if frames.damage:
+                damage[str(len(records))] = frames.damage
+            table = frames.table[: most_rows - len(records)]
+            if len(table := table[: max(table[:, 1].searchsorted(most_bytes), not records)]):
+                records += data.records(table).strings()
+            if len(table) < len(frames.table):
+                break
+        return records
+
+    return Sample(file.path, next(_frames(file, framing, None))[1], first_records, damage)
 
 
 @dataclasses.dataclass

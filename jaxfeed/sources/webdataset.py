@@ -32,7 +32,13 @@ _MOST_FIELDS = 256
 def _scan(scan: Scan) -> None:
     if compression.is_compressed(scan.file.read(0, 16)):
         scan.unpack(compression.chunks(scan.file, scan.advance))
-    samples = tar.samples(scan)
+    samples, passed_over = tar.samples(scan)
+    if passed_over:
+        scan.notes["skipped_files"] = len(passed_over)
+        scan.notes["warning"] = (
+            f"{scan.path!r} has {len(passed_over)} member(s) that are hidden or have no extension, "
+            f"such as {passed_over[0]!r}. They are passed over. To read them, rename them."
+        )
     fields = sorted({field for sample in samples for field in sample.spans})
     if len(fields) > _MOST_FIELDS:
         raise DataError(

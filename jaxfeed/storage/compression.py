@@ -8,7 +8,7 @@ import lzma
 import pathlib
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 from jaxfeed.errors import DataError
@@ -21,20 +21,26 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd as zstd
 
-CHUNK = 1 << 20
-_OPENERS: dict[bytes, Any] = {
-    b"\x1f\x8b\x08": gzip.open,
-    b"\x28\xb5\x2f\xfd": zstd.open,
-    b"\x50\x2a\x4d\x18": zstd.open,  # pzstd starts with a frame to be skipped
-    b"\xfd7zXZ\0": lzma.open,
-    **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
-}
+CHUNK, _READ_BYTES = 1 << 20, 1 << 16
+_XZ = b"\xfd7zXZ\0"
+_BZIP2 = tuple(
+    b"BZh%d%s" % (n, kind) for n in range(1, 10) for kind in (b"1AY&SY", b"\x17rE8P\x90")
+)
+_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd starts with a frame to be skipped
+_GZIP = b"\x1f\x8b\x08"
+_LONG_WINDOWS: Any = {zstd.DecompressionParameter.window_log_max: 31}  # as zstd --long=31 writes
+_SUSPECT_BYTES = 1 << 25  # beyond the allowed ratio; the rest is then measured before it is stored
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError, UnicodeError)
 _AFTER_THE_END = ("Not a gzipped file", "more bytes follow")
 
 
 def is_compressed(head: bytes) -> bool:
-    return head.startswith(tuple(_OPENERS))
+    return head.startswith((_GZIP, *_ZSTD)) or has_streams(head)
+
+
+def has_streams(head: bytes) -> bool:
+    """Whether a file is xz or bzip2, which may hold several streams end to end."""
+    return head.startswith((_XZ, *_BZIP2))
 
 
 def is_zlib(head: bytes) -> bool:
@@ -44,18 +50,55 @@ def is_zlib(head: bytes) -> bool:
 
 def chunks(file: File, advance: Advance, may_be_zlib: bool = False) -> Iterator[bytes]:
     """Yields the file's bytes, decompressed if they are compressed."""
-    head, done = file.read(0, 16), 0
-    with file.open() as raw, contextlib.ExitStack() as stack:
-        opener = next((each for magic, each in _OPENERS.items() if head.startswith(magic)), None)
-        if opener is None and may_be_zlib and is_zlib(head):
-            found = _inflated(raw)
-        else:
-            stream: Any = raw if opener is None else stack.enter_context(opener(raw))
-            found = iter(lambda: stream.read1(CHUNK), b"")  # `read` loses what precedes damage
-        for chunk in found:
-            advance(raw.tell() - done)
-            done = raw.tell()
+    produced, consumed, is_measured = 0, 0, False
+    with file.open() as raw:
+        for chunk in _decompressed(raw, file.read(0, 16), may_be_zlib):
+            advance(raw.tell() - consumed)
+            produced, consumed = produced + len(chunk), raw.tell()
+            if not is_measured and produced > _SUSPECT_BYTES + limits.UNPACKED_RATIO * consumed:
+                _refuse_bomb(file, may_be_zlib)
+                is_measured = True
             yield chunk
+
+
+def _refuse_bomb(file: File, may_be_zlib: bool) -> None:
+    """Decompresses the file without storing it, which is many times quicker."""
+    left = most_bytes(file)
+    with file.open() as raw, contextlib.suppress(OSError, *_DAMAGE):  # met again by the caller
+        for chunk in _decompressed(raw, file.read(0, 16), may_be_zlib):
+            if (left := left - len(chunk)) < 0:
+                break
+    if left < 0:
+        raise too_large(file)
+
+
+def _decompressed(raw: BinaryIO, head: bytes, may_be_zlib: bool) -> Iterator[bytes]:
+    if has_streams(head):
+        return _streams(raw, lzma.LZMADecompressor if head.startswith(_XZ) else bz2.BZ2Decompressor)
+    if may_be_zlib and is_zlib(head) and not is_compressed(head):
+        return _inflated(raw)
+    stream: Any = raw
+    if is_compressed(head):
+        stream = gzip.open(raw) if head.startswith(_GZIP) else zstd.open(raw, options=_LONG_WINDOWS)  # noqa: SIM115
+    return iter(lambda: stream.read1(CHUNK), b"")  # `read` loses what precedes damage
+
+
+def _streams(raw: BinaryIO, new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
+    """Python's own readers stop, in silence, at padding or at damage in a later stream."""
+    data = b""
+    while data := data + raw.read(max(_READ_BYTES - len(data), 0)):
+        if data[0] == 0:  # padding
+            data = data.lstrip(b"\0")
+            continue
+        if not has_streams(data):
+            raise EOFError("more bytes follow the compressed data")
+        decompressor = new_decompressor()
+        while not decompressor.eof:
+            if decompressor.needs_input and not (data := data or raw.read(_READ_BYTES)):
+                raise EOFError("the compressed data ends early")
+            yield decompressor.decompress(data, CHUNK)
+            data = b""
+        data = decompressor.unused_data
 
 
 def head(file: File) -> bytes:

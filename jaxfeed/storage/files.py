@@ -4,11 +4,14 @@ import dataclasses
 import hashlib
 import io
 import os
-from collections.abc import Sequence
+import re
+import time
+from collections.abc import Hashable, Sequence
 from typing import Any, BinaryIO
 
 from jaxfeed.context import Context
 from jaxfeed.errors import DataError, MissingFileError
+from jaxfeed.storage import urls
 from jaxfeed.storage.stores import Store
 
 _SAMPLE_BYTES = 1024
@@ -20,7 +23,7 @@ class File:
     """A file, with the size and version that it had when the plan was built.
 
     Attributes:
-        path: An absolute path, or a URL.
+        path: An absolute path, or a URL without its password and query.
         stamp: Its modification time or ETag. It is empty for files that jaxfeed wrote.
         name: Its path within `store`, if it is remote.
     """
@@ -30,6 +33,12 @@ class File:
     stamp: str = ""
     store: Store | None = None
     name: str = ""
+
+    @property
+    def key(self) -> str:
+        """Tells the file from any other in the index cache."""
+        query = urls.query_hash(self.name)
+        return f"{self.path}?{query}" if query else self.path
 
     def read(self, start: int, stop: int) -> bytes:
         """Returns the bytes from `start` to `stop`, or to the end of the file if that is sooner."""
@@ -70,13 +79,15 @@ class File:
         return io.BufferedReader(RangeReader(self), buffer)
 
     def check_once(self, context: Context) -> None:
-        """Calls `check_unchanged` once in a run. A check per read would double the requests."""
-
-        def check() -> bool:
-            self.check_unchanged()
-            return True
-
-        context.resource(("unchanged", self.path), check)
+        """Checks a remote file once a minute. A check per read would double the requests."""
+        if self.store is not None:
+            checked = context.resource((File, int(time.monotonic() // 60)), set[Hashable])
+            if id(self.store.fs) not in checked:
+                checked.add(id(self.store.fs))
+                self.store.refresh()
+            if (self.store, self.name) not in checked:
+                self.check_unchanged()
+                checked.add((self.store, self.name))
 
     def check_unchanged(self) -> None:
         if self.store is not None:
@@ -130,10 +141,10 @@ class RangeReader(io.RawIOBase):
 
 def identity(files: Sequence[File]) -> list[tuple[str, int]]:
     """Returns relative names and sizes, which stay the same if the files are moved together."""
-    names = [
-        "/" + file.path.rpartition("://")[2].partition("?" if file.store else "\0")[0]
-        for file in files
-    ]
+    paths = (
+        re.split(r"::(?=\w+://)|\?", file.path)[0] if file.store else file.path for file in files
+    )
+    names = ["/" + path.rpartition("://")[2] for path in paths]
     root = os.path.commonpath(list(map(os.path.dirname, names)))
     return [
         (os.path.relpath(name, root), file.size) for name, file in zip(names, files, strict=True)

@@ -1,8 +1,11 @@
 """The disk cache of what scanning a file produces: record offsets and decompressed bytes.
 
 An entry is the folder `v1/<hash of subject>/<hash of version>`. It holds `entry.json` and the files
-listed there. It is built under a temporary name and then renamed, so it is never incomplete.
+listed there. It is built under a temporary name and then renamed, so it is never incomplete. Its
+checksums cover all of a small file, and evenly spaced pieces of a large one.
 """
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
@@ -12,13 +15,17 @@ import json
 import logging
 import os
 import pathlib
+import re
 import shutil
+import socket
 import threading
+import time
 import uuid
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
+from jaxfeed import watchdog
 from jaxfeed.errors import ClosedError
 from jaxfeed.storage import parallel, writing
 from jaxfeed.storage.files import File
@@ -27,6 +34,8 @@ FORMAT_VERSION = 1
 _MANIFEST = "entry.json"
 _END_BYTES = 4096  # checksummed at each end of a file
 _MAX_THREADS = 32
+_PIECES, _PIECE_BYTES = 16, 1 << 14  # what a checksum covers
+_ABANDONED_SECONDS = 24 * 3600
 _log = logging.getLogger("jaxfeed")
 
 Advance: TypeAlias = Callable[[int], None]  # adds a number of bytes to the progress bar
@@ -42,22 +51,24 @@ class Job:
         subject: A JSON list of the path that is indexed and the options that affect its index.
         version: A JSON value that changes with the contents. Other versions' entries are removed.
         size: The total number of bytes that `build` reports as progress.
+        is_outdated: Whether an entry that has no checksums, and so is old, must be built again.
     """
 
     subject: Any
     version: Any
     size: int
     build: Build
+    is_outdated: Callable[[Entry], bool] = lambda entry: False
 
     @classmethod
-    def of(cls, file: File, how: Any, build: Build) -> Self:
+    def of(cls, file: File, how: Any, build: Build, *is_outdated: Callable[[Entry], bool]) -> Self:
         version: list[Any] = [file.size, file.stamp]
         if file.store is None or not file.stamp:  # a coarse mtime can miss a write
             ends = file.read(0, _END_BYTES) + file.read(
                 max(file.size - _END_BYTES, _END_BYTES), file.size
             )
             version.append(zlib.crc32(ends))
-        return cls([file.path, how], version, file.size, build)
+        return cls([file.key, how], version, file.size, build, *is_outdated)
 
     @property
     def folder(self) -> pathlib.Path:
@@ -80,7 +91,7 @@ def root() -> pathlib.Path:
 
 def entries(jobs: Sequence[Job], what: str) -> list[Entry]:
     """Opens the entries, building in parallel those that are missing."""
-    opened = [_open(job.folder) for job in jobs]
+    opened = [_open(job) for job in jobs]
     if missing := [job for job, entry in zip(jobs, opened, strict=True) if entry is None]:
         _log.info("%s: %d file(s), once, into %s", what, len(missing), root())
         with _progress(what, sum(job.size for job in missing)) as advance:
@@ -99,14 +110,43 @@ def _hashed(value: Any) -> str:
     return hashlib.blake2b(json.dumps(value).encode(), digest_size=10).hexdigest()
 
 
-def _open(folder: pathlib.Path) -> Entry | None:
-    """Returns the entry in `folder`, or `None` if it is missing or damaged."""
+def _open(job: Job) -> Entry | None:
+    """Returns the job's entry, or `None` if it is missing, damaged or outdated."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        folder = job.folder
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         files = {name: File(str(folder / name), size) for name, size in manifest["files"].items()}
         if all(os.stat(file.path).st_size == file.size for file in files.values()):
-            return Entry(manifest["notes"], files)
+            entry, checksums = Entry(manifest["notes"], files), manifest.get("checksums")
+            if checksums is None:
+                return None if job.is_outdated(entry) else entry
+            return entry if checksums == _checksums(entry) else None
     return None
+
+
+def _checksums(entry: Entry) -> dict[str, int]:
+    checksums = {_MANIFEST: zlib.crc32(json.dumps(entry.notes).encode())}
+    for name, file in entry.files.items():
+        last, total = max(file.size - _PIECE_BYTES, 0), 0
+        count = min(-(-last // _PIECE_BYTES), _PIECES - 1)
+        with open(file.path, "rb", buffering=0) as opened:
+            for piece in range(count + 1):
+                opened.seek(last * piece // max(count, 1))
+                total = zlib.crc32(opened.read(_PIECE_BYTES), total)
+        checksums[name] = total
+    return checksums
+
+
+def _may_be_in_use(folder: pathlib.Path) -> bool:
+    """Whether another process may be building there. On NFS, a lock may bind only one machine."""
+    if not (builder := re.fullmatch(r"partial-\w+-(\d+)-(.+)", folder.name)):
+        return False
+    try:
+        if builder[2] == socket.gethostname():
+            os.kill(int(builder[1]), 0)
+        return time.time() - folder.stat().st_mtime < _ABANDONED_SECONDS
+    except OSError as error:
+        return isinstance(error, PermissionError)
 
 
 def _build(job: Job, advance: Advance, wait: bool) -> Entry | None:
@@ -116,31 +156,45 @@ def _build(job: Job, advance: Advance, wait: bool) -> Entry | None:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with (folder.parent / "lock").open("w") as lock:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                _lock(lock, wait, job)
             except BlockingIOError:
                 return None
             except OSError:  # this file system has no locks, so each process builds its own copy
                 is_locked = False
             else:
                 is_locked = True
-            if entry := _open(folder):
+            others = list(folder.parent.iterdir())  # stale, damaged or half-built
+            if entry := _open(job):
                 advance(job.size)
                 return entry
-            if is_locked:
-                for old in folder.parent.iterdir():  # stale, damaged or half-built
+            for old in others if is_locked else {folder}.intersection(others):
+                if not _may_be_in_use(old):
                     shutil.rmtree(old, ignore_errors=True)
             _write(job, folder, advance)
-            if entry := _open(folder):
+            if entry := _open(job):
                 return entry
             raise OSError(f"{str(folder)!r} is damaged. Delete it.")
 
 
+def _lock(lock: Any, wait: bool, job: Job) -> None:
+    if not wait:
+        return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with watchdog.waiting_for(f"another process to index {job.subject[0]!r}"):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+
+
 def _write(job: Job, folder: pathlib.Path, advance: Advance) -> None:
-    partial = folder.with_name(f"partial-{uuid.uuid4().hex}")
-    with writing.atomically(partial, folder):
+    partial = folder.with_name(f"partial-{uuid.uuid4().hex}-{os.getpid()}-{socket.gethostname()}")
+    # Syncing takes milliseconds, and a file that is checksummed whole does not need it.
+    with writing.atomically(partial, folder, sync_above=_PIECES * _PIECE_BYTES):
         notes = job.build(partial, advance)
-        sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
-        manifest = {"of": job.subject, "notes": notes, "files": sizes}
+        files = {path.name: File(str(path), path.stat().st_size) for path in partial.iterdir()}
+        manifest = {
+            "of": job.subject,
+            "notes": notes,
+            "files": {name: file.size for name, file in files.items()},
+            "checksums": _checksums(Entry(notes, files)),
+        }
         (partial / _MANIFEST).write_text(json.dumps(manifest))
 
 

@@ -1,15 +1,18 @@
-"""Turns the `paths` argument of a reader into files."""
+"""Turns the `paths` argument of a reader into files, and notes what it passes over."""
 
 import dataclasses
+import fnmatch
 import glob
+import itertools
+import logging
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from jaxfeed.errors import DataError, MissingFileError
-from jaxfeed.storage import parallel, stores
+from jaxfeed.storage import names, parallel, stores, urls
 from jaxfeed.storage.files import File
 from jaxfeed.storage.stores import Store
 
@@ -17,19 +20,9 @@ Path: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = Path | Iterable[Path]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
-COMPRESSED_SUFFIXES = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
-_JUNK = re.compile(r"(^|/)(\.[^/.][^/]*|__MACOSX|Thumbs\.db|desktop\.ini|_SUCCESS)(/|$)", re.I)
-# Spark's bookkeeping folders, and the cache files of Hugging Face Datasets.
-_BY_PRODUCT = re.compile(r"(^|/)(_[^/=]*/|cache-[0-9a-f]{16}[^/]*\.arrow$)")
-_SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=(\.\w+)?$)")
-_BRACE_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_EXTENSION = re.compile(r"(\.[A-Za-z]\w*)+$")
-_MAX_BRACE_RANGE = 1 << 20
-
-
-def is_junk(relative: str) -> bool:
-    """Whether a path is hidden, or is junk such as `Thumbs.db` or `_SUCCESS`."""
-    return _JUNK.search(relative) is not None
+# Git LFS and git-annex leave a few lines of text in place of a file that has not been fetched.
+_POINTERS = (b"version https://git-lfs.github.com/spec/", b"/annex/objects/")
+_POINTER_SIZES = range(60, 400)
 
 
 def entries(paths: Paths, reader: str) -> list[str]:
@@ -39,6 +32,8 @@ def entries(paths: Paths, reader: str) -> list[str]:
             f"{reader} takes a path, a pattern, a URL or a list of them: not {paths!r}."
         )
     listed = [paths] if isinstance(paths, str | bytes | os.PathLike) else list(paths)
+    if isinstance(paths, set | frozenset):  # its own order differs between processes
+        listed.sort(key=os.fsdecode)
     if not listed:
         raise MissingFileError(f"{reader} was given an empty list. Pass at least one path.")
     return [os.path.expanduser(os.fsdecode(entry).removeprefix("file://")) for entry in listed]
@@ -49,52 +44,75 @@ class Finder:
     """Expands paths, folders, patterns and URLs into the files that a reader will read.
 
     Attributes:
-        reader: The name of the reader, for error messages.
+        reader: The name of the reader, for messages.
         suffixes: The suffixes of the files to take from a folder. If empty, a folder is refused.
+        passed_over: The files and folders that were found and are not read, but for known markers.
     """
 
     reader: str
     options: StorageOptions = None
     suffixes: tuple[str, ...] = ()
+    passed_over: list[str] = dataclasses.field(default_factory=list)
+    _refreshed: set[int] = dataclasses.field(default_factory=set)
 
     def files(self, paths: Paths) -> list[File]:
         """Returns the files named, in the order given, with each pattern's matches sorted."""
-        names = [
-            name for entry in entries(paths, self.reader) for name in self._expand_braces(entry)
-        ]
-        threads = stores.CONNECTIONS if "://" in names[0] else 1
-        return [
-            file for files in parallel.thread_map(self._expand, names, threads) for file in files
-        ]
+        expanded = [name for e in entries(paths, self.reader) for name in names.expand_braces(e)]
+        threads = stores.CONNECTIONS if "://" in expanded[0] else 1
+        files = list(itertools.chain(*parallel.thread_map(self._expand, expanded, threads)))
+        small = [file for file in files if file.size in _POINTER_SIZES]
+        parallel.thread_map(self._refuse_pointer, small, threads)
+        return files
+
+    def pass_over(self, folder: str, relative: str) -> None:
+        if not names.is_well_known(relative):
+            self.passed_over.append(urls.redacted(os.path.join(folder, relative)))
+
+    def mention_passed_over(self) -> int:
+        """Logs what has been passed over, and returns how many files and folders that is."""
+        if passed := sorted(set(self.passed_over)):
+            logging.getLogger("jaxfeed").warning(
+                "%s passes over %d file(s) or folder(s), such as %s. To read one, name it, or a "
+                "pattern for the files in it.",
+                self.reader,
+                len(passed),
+                ", ".join(map(repr, passed[:3])),
+            )
+        return len(passed)
 
     def is_folder(self, path: str) -> bool:
         if "://" not in path:
             return os.path.isdir(path)
-        store = Store(path, self.options)
-        if path.startswith("http") or glob.escape(path) != path:
+        if path.startswith("http") or "*" in path:
             return False
-        return bool(store.retrying(f"looking up {path!r}", lambda: store.fs.isdir(store.root)))
+        store = self._store(path)
+        try:
+            what = f"the lookup of {urls.redacted(path)!r}"
+            return bool(store.request(what, "isdir", store.root))
+        except PermissionError:  # reading an object needs no leave to list its bucket
+            return False
 
     def list_folder(self, folder: str) -> list[tuple[str, File]]:
-        """Returns the files in a folder and below it, without junk, sorted by relative path."""
+        """Returns the files below a folder that have one of the suffixes, by sorted path."""
         if "://" not in folder:
             files = list(self._walk(os.path.abspath(folder), "", ()))
         else:
-            store = Store(folder, self.options)
-            listed = store.retrying(
-                f"listing {folder!r}", lambda: store.fs.find(store.root, detail=True)
-            )
-            prefix = len(store.root.rstrip("/")) + 1
+            store = self._store(folder)
+            what = f"the listing of {urls.redacted(folder)!r}"
+            listed = store.request(what, "find", store.root, detail=True)
+            prefix = len(root) + 1 if (root := store.root.rstrip("/")) else 0
             files = [
-                (name[prefix:], self._remote(store, name, info)) for name, info in listed.items()
+                (name[prefix:], self._remote(store, name, info))
+                for name, info in listed.items()
+                if not name.endswith("/") and self._takes(folder, name[prefix:])
             ]
-        return sorted((pair for pair in files if not is_junk(pair[0])), key=lambda pair: pair[0])
+        return sorted(files, key=lambda pair: pair[0])
 
-    def _has_suffix(self, name: str) -> bool:
-        return _SHARD_NUMBER.sub("", name.lower()).endswith(self.suffixes)
-
-    def _is_data(self, relative: str) -> bool:
-        return self._has_suffix(relative) and not _BY_PRODUCT.search(relative)
+    def _takes(self, folder: str, relative: str) -> bool:
+        is_data = not self.suffixes or names.has_suffix(relative, self.suffixes)
+        if not (is_data := is_data and not names.is_junk(relative)):
+            self.pass_over(folder, relative)
+        return is_data
 
     def _walk(
         self, folder: str, prefix: str, ancestors: tuple[str, ...]
@@ -102,23 +120,19 @@ class Finder:
         if (real := os.path.realpath(folder)) in ancestors:  # a symlink cycle
             return
         with os.scandir(folder) as listing:
-            children = [entry for entry in listing if not is_junk(entry.name)]
+            children = list(listing)
         for entry in children:
-            if entry.is_dir():
+            if entry.is_dir() and not names.is_junk(entry.name):
                 yield from self._walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, real))
-            elif not self.suffixes or self._has_suffix(entry.name):
+            elif self._takes(folder, entry.name):
                 yield prefix + entry.name, self._local(entry.path)
 
-    def _expand_braces(self, entry: str) -> list[str]:
-        """Expands `{000..127}`, as a shell does."""
-        if not (match := _BRACE_RANGE.search(entry)) or os.path.exists(entry):
-            return [entry]
-        numbers = range(int(match[1]), int(match[2]) + 1)
-        if not 0 < numbers.stop - numbers.start <= _MAX_BRACE_RANGE:
-            raise DataError(f"{self.reader}: {match[0]} must rise, by at most {_MAX_BRACE_RANGE}.")
-        width = len(match[1]) if match[1].startswith("0") else 0
-        tails = self._expand_braces(entry[match.end() :])
-        return [f"{entry[: match.start()]}{n:0{width}}{tail}" for n in numbers for tail in tails]
+    def _store(self, url: str) -> Store:
+        store = Store(url, self.options)
+        if id(store.fs) not in self._refreshed:
+            self._refreshed.add(id(store.fs))
+            store.refresh()
+        return store
 
     def _expand(self, path: str) -> list[File]:
         if self.is_folder(path):
@@ -128,49 +142,115 @@ class Finder:
         if os.path.exists(path):  # an existing name is never a pattern, even with brackets
             return [self._local(path)]
         where = f"a relative one starts from {os.getcwd()!r}"
-        if glob.escape(path) == path:
+        folder = names.literal_folder(path, os.path.isdir)
+        if glob.escape(pattern := path[len(folder) :]) == pattern:
             raise MissingFileError(
                 f"{self.reader}: {path!r} does not exist. Check the path; {where}."
             )
-        matches = _without_junk(path, glob.glob(_any_case(path), recursive=True))
-        if not (matches := [match for match in matches if not os.path.isdir(match)]):
+        matches = glob.glob(glob.escape(folder) + names.any_case(pattern), recursive=True)
+        is_folder = {match: os.path.isdir(match) for match in matches}
+        if not (files := self._matched(folder, pattern, is_folder, self._local, str)):
             raise MissingFileError(
                 f"{self.reader}: the pattern {path!r} matches no file. Check it; {where}."
             )
-        return list(map(self._local, matches))
+        return files
 
     def _expand_url(self, url: str) -> list[File]:
-        store, what = Store(url, self.options), f"looking up {url!r}"
-        is_pattern = re.search(r"[*\[]" if url.startswith("http") else r"[*?\[]", url)
-        if not is_pattern or ("*" not in url and store.fs.isfile(store.root)):
+        store, shown = self._store(url), urls.redacted(url)
+        is_http, root = url.startswith("http"), store.root
+        is_pattern = re.search(r"^[^?]*[*\[]" if is_http else r"[*?\[]", root)
+        if not is_pattern or "*" not in root:
             try:
-                info = store.retrying(what, lambda: store.fs.info(store.root))
-            except FileNotFoundError as error:
-                if hasattr(error, "__notes__"):  # retries ran out, so the file may well exist
-                    raise
-                raise MissingFileError(
-                    f"{self.reader}: {url!r} does not exist. Check it."
-                ) from None
-            return [self._remote(store, store.root, info)]
-        listed = store.retrying(what, lambda: store.fs.glob(_any_case(store.root), detail=True))
-        names = [n for n in _without_junk(store.root, listed) if listed[n]["type"] == "file"]
-        if not names:
-            raise MissingFileError(f"{self.reader}: the pattern {url!r} matches no file. Check it.")
-        return [self._remote(store, name, listed[name]) for name in names]
-
-    def _in_folder(self, folder: str) -> list[File]:
-        pattern = os.path.join(folder, "*")
-        if not self.suffixes:
-            raise DataError(
-                f"{self.reader}: {folder!r} is a directory. Pass a pattern such as {pattern!r}."
-            )
-        files = [file for name, file in self.list_folder(folder) if self._is_data(name)]
+                return [self._remote(store, root, store.info(root))]
+            except FileNotFoundError:
+                if not is_pattern:
+                    message = f"{self.reader}: {shown!r} does not exist. Check it."
+                    raise MissingFileError(message) from None
+        what = f"the listing of {shown!r}"
+        folder = names.literal_folder(root, lambda name: store.request(what, "isdir", name))
+        pattern = root[len(folder) :]
+        if glob.escape(folder) == folder:
+            listed = store.request(what, "glob", folder + names.any_case(pattern), detail=True)
+        else:  # fsspec's patterns have no escapes
+            depth = None if "**" in pattern else pattern.count("/") + 1
+            below = store.request(what, "find", folder, depth, withdirs=True, detail=True)
+            wanted = glob.escape(folder) + names.any_case(pattern).replace("**/", "*")
+            listed = {name: below[name] for name in fnmatch.filter(below, wanted)}
+        unsized = [n for n, info in listed.items() if info["type"] == "file" and not info["size"]]
+        if is_http:  # a page of links gives no sizes
+            infos = parallel.thread_map(store.info, unsized, stores.CONNECTIONS)
+            listed |= dict(zip(unsized, infos, strict=True))
+        is_folder = {name: info["type"] == "directory" for name, info in listed.items()}
+        files = self._matched(
+            folder, pattern, is_folder, lambda n: self._remote(store, n, listed[n]), store.url
+        )
         if not files:
             raise MissingFileError(
-                f"{self.reader}: {folder!r} holds no {self.suffixes[0]} file. For other names, "
-                f"pass a pattern such as {pattern!r}."
+                f"{self.reader}: the pattern {shown!r} matches no file. Check it."
             )
         return files
+
+    def _matched(
+        self,
+        folder: str,
+        pattern: str,
+        is_folder: Mapping[str, bool],
+        file_of: Callable[[str], File],
+        path_of: Callable[[str], str],
+    ) -> list[File]:
+        """Returns the files that a pattern in `folder` matches, given which matches are folders.
+
+        A folder that is named like a file, as Spark's `data.parquet` is, stands for its files.
+        """
+        wants_junk, files = names.is_junk(pattern), list[File]()
+        for name in sorted(is_folder):
+            if names.is_junk(relative := name[len(folder) :]) and not wants_junk:
+                self.pass_over(folder, relative)
+            elif not is_folder[name]:
+                files.append(file_of(name))
+            elif names.has_suffix(name, self.suffixes):
+                files += self._in_folder(path_of(name))
+            elif "**" not in pattern:  # which matches the folder's files too
+                self.pass_over(folder, relative)
+        self._warn_of_splits(folder + pattern, (name[len(folder) :] for name in is_folder))
+        return list({file.path: file for file in files}.values()) if "**" in pattern else files
+
+    def _in_folder(self, folder: str) -> list[File]:
+        shown = urls.redacted(folder)
+        pattern = os.path.join(shown, "*")
+        if not self.suffixes:
+            raise DataError(
+                f"{self.reader}: {shown!r} is a directory. Pass a pattern such as {pattern!r}."
+            )
+        files = dict(self.list_folder(folder))
+        for name in [name for name in files if names.is_by_product(name)]:
+            self.pass_over(folder, name)
+            del files[name]
+        if not files:
+            raise MissingFileError(
+                f"{self.reader}: {shown!r} holds no {self.suffixes[0]} file. For other names, "
+                f"pass a pattern such as {pattern!r}."
+            )
+        self._warn_of_splits(shown, files)
+        return list(files.values())
+
+    def _warn_of_splits(self, where: str, relative: Iterable[str]) -> None:
+        found = {frozenset(splits) for splits in map(names.splits_in, relative) if splits}
+        if len(found) > 1 and any("train" in splits for splits in found):
+            logging.getLogger("jaxfeed").warning(
+                "%s: %r has files of the splits %s, and all are read together. For one split, pass "
+                "a pattern that matches only its files.",
+                self.reader,
+                urls.redacted(where),
+                sorted(frozenset().union(*found)),
+            )
+
+    def _refuse_pointer(self, file: File) -> None:
+        if file.read(0, file.size).startswith(_POINTERS):
+            raise DataError(
+                f"{self.reader}: {file.path!r} is a Git LFS or git-annex pointer file, not the "
+                "data. Fetch that with git lfs pull, or git annex get."
+            )
 
     def _local(self, path: str) -> File:
         try:
@@ -188,19 +268,4 @@ class Finder:
     def _remote(self, store: Store, name: str, info: Mapping[str, Any]) -> File:
         if info.get("size") is None:
             raise DataError(f"{self.reader}: {store.url(name)!r} has no known size. Download it.")
-        return File(store.url(name), info["size"], stores.stamp(info), store, name)
-
-
-def _any_case(pattern: str) -> str:
-    """Lets `*.jpg` match `A.JPG`."""
-    if not (match := _EXTENSION.search(pattern)):
-        return pattern
-    extension = re.sub("[A-Za-z]", lambda c: f"[{c[0].lower()}{c[0].upper()}]", match[0])
-    return pattern[: match.start()] + extension + pattern[match.end() :]
-
-
-def _without_junk(pattern: str, matches: Iterable[str]) -> list[str]:
-    """Sorts the matches and drops junk, except for any that the pattern names explicitly."""
-    prefix = re.split(r"[*?\[]", pattern)[0].rfind("/") + 1
-    wants_junk = is_junk(pattern[prefix:])
-    return sorted(match for match in set(matches) if wants_junk or not is_junk(match[prefix:]))
+        return File(store.url(name), info["size"], store.stamp(name, info), store, name)

@@ -18,6 +18,7 @@ from jaxfeed.rows.spec import Array
 from jaxfeed.storage import mapping, parallel, stores
 from jaxfeed.storage.chunks import Chunk, ChunkCache
 from jaxfeed.storage.files import File
+from jaxfeed.storage.mapping import MappedFiles
 
 _GAP = 1 << 16  # reading this much more costs less than another request
 _LONGEST_READ = 1 << 24
@@ -87,10 +88,10 @@ class Records:
     def _spans(self, part_of: Array, rows: Array, touched: Array, context: Context) -> Array:
         if self._tables and len(touched) > _FEW_PARTS:
             tables = context.resource((self, "tables"), lambda: mapping.MappedFiles(self._tables))
-            addresses, owner = tables.addresses(touched)
             row_bytes = self._tables[touched[0]].size // self.parts[touched[0]].count
-            places = (addresses[part_of] + rows * row_bytes)[:, None]
-            copied = Fetched(places, np.full_like(places, 16), [owner]).joined(np.empty)
+            offsets = (rows * row_bytes)[:, None]
+            places, owners = tables.find(part_of, offsets, offsets + 16, context)
+            copied = Fetched(places, np.full_like(places, 16), owners).joined(np.empty)
             return copied.values.view("<i8").reshape(-1, 1, 2)
         spans = np.empty((len(rows), self._pieces, 2), np.int64)
         for number, where in groups(part_of):
@@ -98,27 +99,28 @@ class Records:
         return spans
 
     def fetch(self, request: ReadRequest) -> Fetched:
+        """Returns the requested records, in mapped files or in downloaded bytes."""
         context = request.context
         part_of, rows = locate(self.starts, request.index)
-        touched = np.unique(part_of)
-        spans, ends = self._spans(part_of, rows, touched, context), self._sizes[part_of]
-        local = touched[~self._is_remote[touched]]
-        addresses, owner = context.resource(
-            self, lambda: mapping.MappedFiles(self._data)
-        ).addresses(local)
-        bases, owners = addresses[part_of, None].repeat(self._pieces, axis=1), [owner]
-        far = groups(part_of) if len(local) < len(touched) else ()
-        remote = [(number, where) for number, where in far if self._is_remote[number]]
-        starts, stops = spans[..., 0], spans[..., 1]
-        absent = stops < 0
-        if (wrong := ~absent & ((starts < 0) | (starts > stops) | (stops > ends[:, None]))).any():
+        spans = self._spans(part_of, rows, np.unique(part_of), context)
+        starts, stops, ends = spans[..., 0], spans[..., 1], self._sizes[part_of, None]
+        absent, is_zeroed = stops < 0, (stops == 0) & (rows > 0)[:, None] & (ends > 0)
+        if (
+            wrong := ~absent & ((starts < 0) | (starts > stops) | (stops > ends) | is_zeroed)
+        ).any():
             data = self.parts[part_of[wrong.any(axis=1).argmax()]].data
             raise DataError(
                 f"The index of {data.path!r} is damaged. Delete jaxfeed's cache folder."
             )
-        if remote:
-            self._download(request, remote, spans, bases, owners)
-        return Fetched(bases + starts, np.where(absent, -1, stops - starts), owners)
+        is_remote = self._is_remote[part_of]
+        local = ~is_remote if is_remote.any() else slice(None)
+        mapped, addresses = context.resource(self, lambda: MappedFiles(self._data)), starts.copy()
+        addresses[local], owners = mapped.find(part_of[local], starts[local], stops[local], context)
+        if is_remote.any():
+            remote = [(n, where) for n, where in groups(part_of) if self._is_remote[n]]
+            self._download(request, remote, spans, bases := np.zeros_like(starts), owners)
+            addresses += bases
+        return Fetched(addresses, np.where(absent, -1, stops - starts), owners)
 
     def _download(
         self,

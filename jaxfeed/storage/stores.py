@@ -1,27 +1,25 @@
-"""Reads from object stores and other URLs through fsspec, and retries transient errors."""
+"""Reads from object stores and other URLs through fsspec."""
 
 import contextlib
-import logging
-import random
+import os
 import threading
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from jaxfeed.errors import DataError
-
-T = TypeVar("T")
+from jaxfeed.storage import retries, urls
 
 CONNECTIONS = 16  # parallel requests for each thread that reads
-_ATTEMPTS = 6
-_FIRST_PAUSE_SECONDS = 0.1
-_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, TypeError, ValueError)
+# A request may take this long, and longer by a second for each so many bytes that it asks for.
+DEADLINE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 60.0, 1 << 17
+_S3_POOL = 8 * CONNECTIONS  # botocore's default of 10 would hold the requests up
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_CONTENT_STAMPS = ("ETag", "etag", "generation")  # these change only when the contents do
+# These change with the contents. `blob_id` is the Hugging Face Hub's, and `CRC` a zip member's.
+_CONTENT_STAMPS = ("ETag", "etag", "generation", "blob_id", "CRC")
 _STAMPS = (*_CONTENT_STAMPS, "md5Hash", "LastModified", "updated", "mtime", "created")
-_ONE_HANDLE = {"tar", "zip", "libarchive", "ftp", "sftp", "ssh"}
-_ONE_HANDLE_LOCK = threading.RLock()
-_jitter = random.Random()
+_ARCHIVES = {"tar", "zip", "libarchive"}
+_ONE_HANDLE = {*_ARCHIVES, "ftp", "sftp", "ssh"}
+_ONE_HANDLE_LOCK, _HUB_LOCK = threading.RLock(), threading.RLock()
 
 
 class Store:
@@ -30,59 +28,102 @@ class Store:
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         import fsspec
 
+        self._protocol, options = url.partition("://")[0], dict(options or {})
+        if self._protocol in ("s3", "s3a"):
+            pool = {"max_pool_connections": _S3_POOL}
+            options["config_kwargs"] = pool | options.get("config_kwargs", {})
+        elif self._protocol in ("http", "https"):  # or a range would count compressed bytes
+            options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {})}
         try:
-            self.fs, self.root = fsspec.core.url_to_fs(url, **(options or {}))
+            self.fs, self.root = fsspec.core.url_to_fs(url, **options)
         except ImportError as error:
-            if extra := _EXTRAS.get(url.partition("://")[0]):
+            if extra := _EXTRAS.get(self._protocol):
                 error.add_note(f'jaxfeed: in a clone, pip install ".[{extra}]" adds it.')
             raise
         except ValueError as error:
-            raise DataError(f"{url!r} cannot be opened ({error}). Check the URL.") from None
-        self.fs.invalidate_cache()  # an old listing would hide that a file has changed
+            message = f"{url!r} cannot be opened ({error}). Check the URL."
+            raise DataError(urls.redacted(message)) from None
+        self._archive = self._archive_stamp = ""
+        archive = url.partition("::")[2] or options.get("fo")
+        if self._protocol in _ARCHIVES and isinstance(archive, str | os.PathLike):
+            outer = Store(archive := os.fspath(archive), options.get(archive.partition("://")[0]))
+            info = outer.info(outer.root)
+            self._archive = "::" + outer.url(outer.root) + urls.query_hash(archive)
+            self._archive_stamp = f"/{info['size']}/{outer.stamp(outer.root, info)}"
+        self._versions: dict[str, str] = {}
 
     def url(self, name: str) -> str:
-        return str(self.fs.unstrip_protocol(name))
+        """Returns the URL to show for a file. It holds no password and no query."""
+        return urls.redacted(self.fs.unstrip_protocol(name)) + self._archive
 
-    def retrying(self, what: str, call: Callable[[], T]) -> T:
-        """Calls `call` with back-off. Back ends raise many types, so unknown errors are retried."""
-        lock = _ONE_HANDLE_LOCK if _has_one_handle(self.fs) else contextlib.nullcontext()
-        attempt = 0
-        while True:
-            try:
-                with lock:
-                    return call()
-            except Exception as error:
-                if attempt == _ATTEMPTS - 1:
-                    error.add_note(f"jaxfeed: {what} failed {_ATTEMPTS} times.")
-                    raise
-                if isinstance(error, _PERMANENT_ERRORS) and not _is_transient(error.__cause__):
-                    raise
-                logging.getLogger("jaxfeed").warning("Retrying %s after: %r", what, error)
-                time.sleep(_FIRST_PAUSE_SECONDS * 2**attempt * _jitter.uniform(0.5, 1.5))
-            attempt += 1
-
-    def check_unchanged(self, name: str, size: int, expected_stamp: str) -> None:
+    def refresh(self) -> None:
+        """Forgets the listings that fsspec has cached, which would hide that a file has changed."""
         self.fs.invalidate_cache()
-        info = self.retrying(f"looking up {self.url(name)!r}", lambda: self.fs.info(name))
-        if info["size"] != size or (
-            info.keys() & _CONTENT_STAMPS and stamp(info) != expected_stamp
-        ):
+
+    def request(
+        self, what: str, method: str, *arguments: Any, size: int | None = None, **options: Any
+    ) -> Any:
+        """Calls a method of the file system, with retries. Given a `size`, it has a deadline."""
+        if size is not None and self.fs.async_impl:
+            options["timeout"] = DEADLINE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+        # The Hub answers a lookup by listing the folder, which one thread can do for all.
+        is_hub_lookup = self._protocol == "hf" and method != "cat_file"
+        lock = (
+            _ONE_HANDLE_LOCK if _has_one_handle(self.fs) else _HUB_LOCK if is_hub_lookup else None
+        )
+
+        def once() -> Any:
+            with lock or contextlib.nullcontext():
+                result = getattr(self.fs, method)(*arguments, **options)
+            if method == "cat_file" and len(result) != size:
+                raise OSError(
+                    f"{self.url(arguments[0])!r} gave {len(result)} bytes for a range of {size}. "
+                    "Either it has changed since the plan was built, or its server ignores ranges."
+                )
+            return result
+
+        return retries.retrying(what, once)
+
+    def info(self, name: str) -> Mapping[str, Any]:
+        return dict(self.request(f"the lookup of {self.url(name)!r}", "info", name, size=0))
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        what = f"the read of bytes {start} to {stop} of {self.url(name)!r}"
+        options: dict[str, Any] = {"start": start, "end": stop, "size": stop - start}
+        if self._protocol == "hf":
+            options["cache_type"] = "none"  # or it reads 5 MiB ahead
+        return self.request(what, "cat_file", name, **options) if stop > start else b""
+
+    def stamp(self, name: str, info: Mapping[str, Any]) -> str:
+        """Returns the best version marker in a file's metadata, such as its ETag, or else `""`."""
+        if version := _other_version(info):
+            self._versions.setdefault(name, version)
+        return _stamp(info) + self._archive_stamp
+
+    def check_unchanged(self, name: str, size: int, stamp: str) -> None:
+        info = self.info(name)
+        if name in self._versions and (version := _other_version(info)):
+            is_same = version == self._versions[name]
+        else:
+            is_same = (
+                not info.keys() & _CONTENT_STAMPS or _stamp(info) + self._archive_stamp == stamp
+            )
+        if info["size"] != size or not is_same:
             raise DataError(
                 f"{self.url(name)!r} has changed since the plan was built. Build it again."
             )
 
-    def read(self, name: str, start: int, stop: int) -> bytes:
-        def once() -> bytes:
-            data: bytes = self.fs.cat_file(name, start=start, end=stop)
-            if len(data) != stop - start:
-                raise OSError(
-                    f"{self.url(name)!r} gave {len(data)} bytes for a range of {stop - start}. "
-                    "Either it has changed since the plan was built, or its server ignores ranges."
-                )
-            return data
 
-        what = f"the read of bytes {start} to {stop} of {self.url(name)!r}"
-        return self.retrying(what, once) if stop > start else b""
+def _stamp(info: Mapping[str, Any]) -> str:
+    return next((str(info[key]) for key in _STAMPS if info.get(key) is not None), "")
+
+
+def _other_version(info: Mapping[str, Any]) -> str:
+    """Returns a marker that says better than the stamp whether the contents have changed.
+
+    On Google Cloud Storage the ETag also changes with the metadata. A web server may give no ETag.
+    """
+    return str(info.get("generation") or ("ETag" not in info and info.get("Last-Modified")) or "")
 
 
 def _has_one_handle(fs: Any) -> bool:
@@ -90,16 +131,3 @@ def _has_one_handle(fs: Any) -> bool:
     names = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
     inner = vars(fs).get("fs")
     return bool(names & _ONE_HANDLE) or (hasattr(inner, "protocol") and _has_one_handle(inner))
-
-
-def _is_transient(cause: BaseException | None) -> bool:
-    """Whether an error's cause may clear. fsspec reports any HTTP failure as a missing file."""
-    status = getattr(cause, "status", None)
-    if isinstance(status, int):
-        return status == 429 or status >= 500
-    return isinstance(cause, TimeoutError) or "Connect" in type(cause).__name__
-
-
-def stamp(info: Mapping[str, Any]) -> str:
-    """Returns the best version marker in a file's metadata, such as its ETag, or else `""`."""
-    return next((str(info[key]) for key in _STAMPS if info.get(key) is not None), "")

@@ -9,13 +9,17 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def atomically(partial: pathlib.Path, folder: pathlib.Path) -> Iterator[None]:
-    """Creates `partial`, and on success renames it to `folder`, unless another process won."""
+def atomically(partial: pathlib.Path, folder: pathlib.Path, sync_above: int = -1) -> Iterator[None]:
+    """Creates `partial`, and on success renames it to `folder`, unless another process won.
+
+    First it syncs the files that have more than `sync_above` bytes.
+    """
     partial.mkdir(parents=True)
     try:
         yield
         for path in (*partial.iterdir(), partial):
-            _flush(path)
+            if path.stat().st_size > sync_above:
+                _flush(path)
         try:
             partial.rename(folder)
         except OSError:

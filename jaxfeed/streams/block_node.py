@@ -114,7 +114,7 @@ class BlockNode(OperationNode, WindowNode):
         self._check_rows(rows, len(request))
         if np.bincount(rows).max(initial=0) > 1:
             raise TypeError(f"{self.name} kept a row twice. To repeat rows, return Expand.")
-        if not self.calls_function and np.array_equal(rows, window.everything):
+        if not self.calls_function and np.array_equal(rows, window.all_rows):
             return Output(window.items, None)
         return Output(window.items.picked(rows, request.allocate), rows)
 
@@ -156,7 +156,7 @@ class BlockNode(OperationNode, WindowNode):
 
         if not len(layout.sizes):
             return Output(Table([]), np.empty(0, np.int64))
-        firsts = layout.ordered(window.everything)[layout.edges[:-1]]
+        firsts = layout.ordered(window.all_rows)[layout.edges[:-1]]
         if window.defers and self.can_share:
             if shapes is not None:  # every host then meets the error, at the same step
                 builder.overlong(shapes, refuse=builder.padding.overlong != "truncate")
@@ -207,4 +207,4 @@ class _Block:
         key = randomness.key(self._node.name, seed)
         for number in (self._window.order_epoch, self._window.number):
             key = randomness.fold(key, np.array([number]))
-        return randomness.fold(key, self._window.everything)
+        return randomness.fold(key, self._window.all_rows)

@@ -3,29 +3,35 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import pathlib
 import uuid
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from jaxfeed.errors import SpecError
-from jaxfeed.execution import lifetime
+from jaxfeed.execution import lifetime, shipping
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
+from jaxfeed.plan import code
+from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import Node
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array, Field, dtype_name
 from jaxfeed.sources import cache
-from jaxfeed.storage import writing
+from jaxfeed.sources.indexable import UserSource
+from jaxfeed.storage import urls, writing
 from jaxfeed.storage.paths import Path
 from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Tally, Traversal
-from jaxfeed.streams.windows import FREE_WINDOW, open_cursor
+from jaxfeed.streams.windows import FALLBACK_WINDOW, open_cursor
 
+_BOUND = "bound.json"  # hashes of the objects that the folder's name does not cover
 _ROWS_AT_ONCE = 1 << 20
 
 
@@ -33,6 +39,12 @@ def cached(plan: Node, path: Path) -> cache.Cached:
     """Opens the plan's folder under `path`, building it first if it is not there."""
     if plan.length == ENDLESS:
         raise SpecError("cache needs a plan that ends, but this one does not. Cache, then repeat.")
+    if "://" in (path := os.fspath(path).removeprefix("file://")):
+        raise SpecError(
+            f"cache was given the URL {urls.redacted(path)!r}, but it maps its files from a disk. "
+            "Pass a local or mounted folder."
+        )
+    bound = {name: code.content_hash(value) for name, value in _bound_objects(plan).items()}
     identity = json.dumps([plan.digests(ENDLESS), _cache_key(plan)])
     root = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
     folder = root / hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
@@ -44,7 +56,10 @@ def cached(plan: Node, path: Path) -> cache.Cached:
             ),
             writing.atomically(partial, folder),
         ):
+            (partial / _BOUND).write_text(json.dumps(bound))
             _write(plan, partial)
+    else:
+        _warn_of_changes(folder, bound)
     return cache.Cached.open(folder)
 
 
@@ -53,13 +68,45 @@ def _cache_key(stage: Node) -> list[Any]:
     return [stage.cache_key(), *map(_cache_key, stage.parents)]
 
 
+def _bound_objects(plan: Node) -> dict[str, Any]:
+    """Returns, by name, the objects that the plan's functions and sources without a version use."""
+    bound: dict[str, Any] = {}
+    for number, node in enumerate(shipping.stages_of(plan)):
+        owner = getattr(node, "function", None) or getattr(node, "op", None)
+        if isinstance(owner, Function):
+            version, objects = owner.version, code.bound_objects(owner.call)
+        elif isinstance(owner, UserSource):
+            version = owner.version or getattr(owner.source, "fingerprint", None)
+            objects = {"the source": getattr(owner.source, "_fingerprint", owner.source)}
+        else:
+            version, objects = getattr(node, "version", ""), code.bound_objects(owner)
+        if version is None:
+            bound |= {f"{name} in stage {number} ({node.name})": v for name, v in objects.items()}
+    return bound
+
+
+def _warn_of_changes(folder: pathlib.Path, bound: Mapping[str, str | None]) -> None:
+    """It does not rebuild, because an object may differ only in a counter or a cache of its own."""
+    stored = {}
+    with contextlib.suppress(OSError, ValueError):
+        stored = json.loads((folder / _BOUND).read_bytes())
+    if changed := [name for name, now in bound.items() if now is None or stored.get(name) != now]:
+        logging.getLogger("jaxfeed").warning(
+            "The cache %r is used as it is, but %s may have changed since it was built. Give that "
+            "function or source a version=, and change it whenever its results change.",
+            str(folder),
+            ", ".join(changed[:5]),
+        )
+
+
 def _write(plan: Node, folder: pathlib.Path) -> None:
+    plan.schema.require_arrays()
     schema, run, rows = plan.schema, Run(Threads(), plan), 0
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: run.close(lifetime.deadline()))
         writers = [_Writer(f, folder / str(n), stack) for n, f in enumerate(schema.fields)]
         cursor = open_cursor(plan, Traversal(run, Tally()), None)
-        while ready := cursor.ready(FREE_WINDOW):
+        while ready := cursor.ready(FALLBACK_WINDOW):
             for writer, column in zip(writers, tables.values(cursor.take(ready)), strict=True):
                 writer.add(column)
             rows += ready

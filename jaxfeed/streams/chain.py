@@ -50,7 +50,7 @@ class Window:
     defers: bool = False
 
     def __post_init__(self) -> None:
-        self.everything = np.arange(len(self.origins))
+        self.all_rows = np.arange(len(self.origins))
 
     @property
     def columns(self) -> list[Column]:
@@ -61,7 +61,7 @@ class Window:
         """Returns the request for all the rows. A row's step is its origin."""
         order = np.full_like(self.origins, self.order_epoch)
         random = np.full_like(self.origins, self.random_epoch)
-        request = Request(self.everything, context, order, random, self.origins, Report())
+        request = Request(self.all_rows, context, order, random, self.origins, Report())
         return request.replace(window=self, **options)
 
     def narrowed(self, rows: Array, items: Table) -> Window:

@@ -58,12 +58,12 @@ class Live(StreamNode):
                 kept.append(_Started(self.connect()))
             return kept[0] if keep else kept.pop()
 
-    def open(self, within: Traversal, position: Any) -> Cursor:
+    def open(self, traversal: Traversal, position: Any) -> Cursor:
         try:
             _ = self.schema  # it may begin the pass
         except NoRowsError:
             return _EmptyCursor()
-        return _LiveCursor(self, within)
+        return _LiveCursor(self, traversal)
 
 
 class _EmptyCursor(Cursor):
@@ -72,11 +72,13 @@ class _EmptyCursor(Cursor):
 
 
 class _LiveCursor(Cursor):
-    def __init__(self, node: Live, within: Traversal) -> None:
-        self._started = node.started(keep=within.sampling)
-        self._context, self._sampling = within.run.context, within.sampling
+    def __init__(self, node: Live, traversal: Traversal) -> None:
+        self._started = node.started(keep=traversal.sampling)
+        self._context, self._sampling = traversal.run.context, traversal.sampling
         self._table, self._offset, self._seen = Table([]), 0, 0
-        self._pull = Sampler(within.run.totals).stage(node.label, self._started.reader.pull, values)
+        self._pull = Sampler(traversal.run.totals).stage(
+            node.label, self._started.reader.pull, values
+        )
 
     def ready(self, wanted: int) -> int:
         tables = self._started.tables

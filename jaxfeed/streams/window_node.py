@@ -49,7 +49,7 @@ class WindowNode(StreamNode):
 
     window_size = cast("int | None", None)
     one_to_one = needs_whole_windows = is_row_wise = is_cheap = calls_function = borrows = False
-    needs_values = is_portable = True
+    needs_values = pickles_when_live = True
 
     @property
     def parents(self) -> Sequence[Node]:
@@ -106,7 +106,7 @@ class WindowRows(Node):
     """
 
     name = "window"
-    is_portable = True
+    pickles_when_live = True
     source: Node
 
     @lazy
@@ -127,7 +127,7 @@ class WindowRows(Node):
     def read(self, request: Request) -> list[Column]:
         """Not timed: the time counts as that of the node which asks."""
         window: Window = request.window
-        if request.index is window.everything and isinstance(window.items, Table):
+        if request.index is window.all_rows and isinstance(window.items, Table):
             return request.answer(window.columns)
         return window.items.read(request)
 

@@ -17,7 +17,7 @@ from jaxfeed.streams.cursor import Cursor, Position, StreamNode, Tally, Traversa
 from jaxfeed.streams.tables import Items
 
 # The rows in a window when no stage asks for a size. Saved positions depend on it.
-FREE_WINDOW = 256
+FALLBACK_WINDOW = 256
 _MOST_ROWS_WITHOUT_OUTPUT = 1 << 16
 
 
@@ -66,7 +66,7 @@ class WindowCursor(Cursor):
         self._next_number: int = number
         self._resume_offset: int = offset
         base = chain.base
-        self._size = chain.size or (1 if base.batch_axes else FREE_WINDOW)
+        self._size = chain.size or (1 if base.batch_axes else FALLBACK_WINDOW)
         # Nothing may wait on a live input for rows that nobody has asked for yet.
         self._on_demand = chain.size is None and (base.is_live or traversal.sampling)
         self._wanted = self._size

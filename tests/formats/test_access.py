@@ -21,7 +21,7 @@ LAYOUT = csv_layout.Layout("utf-8", None, None, None, 0, True)
 FORMATS = {
     "text": (lines.text_format("utf-8", False), jf.read_text, "a\r\n\r\né\rb\n" * 9 + "end"),
     "jsonl": (
-        jsonl.jsonl_format("utf-8", None, None, "error"),
+        jsonl.jsonl_format([], "utf-8", None, None, "error"),
         jf.read_jsonl,
         "".join(f'{{"x": {list(range(n % 3 + 1))}}}\r\n\n' for n in range(50)),
     ),

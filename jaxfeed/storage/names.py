@@ -1,0 +1,97 @@
+"""What the name of a file says about it, and the patterns that stand for several names."""
+
+import glob
+import os
+import re
+from collections.abc import Callable
+
+from jaxfeed.errors import DataError
+
+COMPRESSED_SUFFIXES = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
+# What operating systems, Spark and Hadoop leave beside data.
+_MARKER = (
+    r"__MACOSX|Thumbs\.db|desktop\.ini|_SUCCESS|_(started|committed)_\w+|_(common_)?metadata"
+    r"|_temporary|_delta_log|_spark_metadata|[^/]*_\$folder\$"
+)
+_JUNK = re.compile(rf"(^|/)(\.[^/.][^/]*|{_MARKER})(/|$)", re.IGNORECASE)
+# Files that are never data, so that passing them over needs no mention.
+_WELL_KNOWN = re.compile(
+    rf"(^|/)({_MARKER}|\.DS_Store|\._[^/]*|\.git\w*|\.[^/]*\.crc|\.ipynb_checkpoints|README[^/]*"
+    r"|LICEN[CS]E[^/]*|(dataset_infos?|dataset_dict|features|state)\.json|cache-[0-9a-f]{16}[^/]*)"
+    r"(/|$)",
+    re.IGNORECASE,
+)
+# Bookkeeping folders, and the cache files of Hugging Face Datasets.
+_BY_PRODUCT = re.compile(r"(^|/)(_[^/=]*/|cache-[0-9a-f]{16}[^/]*\.arrow$)")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=(\.\w+)?$)")
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_EXTENSION = re.compile(r"(\.[A-Za-z]\w*)+$")
+_MAX_EXPANSIONS = 1 << 20
+
+
+def is_junk(relative: str) -> bool:
+    """Whether a path is hidden, or is a marker such as `Thumbs.db` or `_SUCCESS`."""
+    return _JUNK.search(relative) is not None
+
+
+def is_well_known(relative: str) -> bool:
+    """Whether a path is a marker, a README, or a library's own description of a dataset."""
+    return _WELL_KNOWN.search(relative) is not None
+
+
+def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
+    """Whether a name ends in one of `suffixes`, before any `-00000-of-00008`."""
+    return _SHARD_NUMBER.sub("", name.lower()).endswith(suffixes)
+
+
+def is_by_product(relative: str) -> bool:
+    return _BY_PRODUCT.search(relative) is not None
+
+
+def splits_in(relative: str) -> set[str]:
+    """Returns the names of splits, such as `train`, among the words of a path."""
+    return set(_SPLIT.findall(relative.lower()))
+
+
+def is_split(name: str) -> bool:
+    return _SPLIT.fullmatch(name.lower()) is not None
+
+
+def expand_braces(entry: str) -> list[str]:
+    """Expands `{000..127}` and `{a,b}`, as a shell does."""
+    if not (match := _BRACES.search(entry)) or os.path.exists(entry):
+        return [entry]
+    if match[3] is not None:
+        choices = match[3].split(",")
+    else:
+        numbers = range(int(match[1]), int(match[2]) + 1)
+        if not 0 < numbers.stop - numbers.start <= _MAX_EXPANSIONS:
+            raise DataError(f"{match[0]} in a path must rise, by at most {_MAX_EXPANSIONS}.")
+        width = len(match[1]) if match[1].startswith("0") else 0
+        choices = [f"{number:0{width}}" for number in numbers]
+    tails = expand_braces(entry[match.end() :])
+    if len(choices) * len(tails) > _MAX_EXPANSIONS:
+        raise DataError(f"The braces in a path give over {_MAX_EXPANSIONS} names. Use a pattern.")
+    return [entry[: match.start()] + choice + tail for choice in choices for tail in tails]
+
+
+def literal_folder(pattern: str, is_folder: Callable[[str], bool]) -> str:
+    """Returns the start of a pattern that is no pattern, up to and with its last slash.
+
+    A folder that exists stands for itself, even if its name has brackets.
+    """
+    folder = ""
+    for name in pattern.split("/")[:-1]:
+        if glob.escape(name) != name and ("*" in name or not is_folder(folder + name)):
+            break
+        folder += name + "/"
+    return folder
+
+
+def any_case(pattern: str) -> str:
+    """Lets `*.jpg` match `A.JPG`."""
+    if not (match := _EXTENSION.search(pattern)):
+        return pattern
+    extension = re.sub("[A-Za-z]", lambda c: f"[{c[0].lower()}{c[0].upper()}]", match[0])
+    return pattern[: match.start()] + extension + pattern[match.end() :]

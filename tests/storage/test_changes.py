@@ -1,0 +1,158 @@
+"""Files, indexes and objects that change under a plan or a cache."""
+
+import itertools
+import json
+import lzma
+import os
+import signal
+import sys
+
+import pytest
+
+import jaxfeed as jf
+from jaxfeed.storage import bus_errors, mapping
+from tests.formats.writing import saved
+from tests.support import listed, run_python
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs the handler of SIGBUS")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("JAXFEED_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
+
+
+@linux_only
+@pytest.mark.parametrize("read", ["read_text(path)", "read_tokens(path, dtype='u1', length=64)"])
+@pytest.mark.parametrize("threads", [0, 2])
+def test_a_file_cut_short_between_its_check_and_its_read(read, threads, tmp_path):
+    code = f"""
+        import os, sys, jaxfeed as jf
+        from jaxfeed.storage.files import File
+        path = sys.argv[1]
+        batches = jf.{read}.shuffle(0).repeat().batch(64).iterate(jf.Threads({threads}))
+        next(batches)
+        File.check_unchanged = lambda file: None
+        os.truncate(path, 0)
+        try:
+            for batch in batches:
+                assert all(len(row) and row[0] for row in batch)
+        except jf.DataError as error:
+            print(error)
+    """
+    done = run_python(saved(tmp_path / "a", ("x" * 63 + "\n") * 9999), code=code)
+    assert done.returncode == 0 and "cut short while" in done.stdout, done.stderr
+
+
+@linux_only
+def test_a_bus_error_elsewhere_still_ends_the_process(tmp_path):
+    code = """
+        import os, resource, sys, numpy as np, jaxfeed as jf
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        jf.read_text(sys.argv[1])[0]
+        theirs = np.memmap(sys.argv[1], mode="r")
+        os.truncate(sys.argv[1], 0)
+        theirs.sum()
+    """
+    assert run_python(saved(tmp_path / "a", "x" * 9999), code=code).returncode == -signal.SIGBUS
+
+
+def test_files_past_the_budget_of_mappings_are_read_and_none_is_mapped_twice(tmp_path, monkeypatch):
+    rows = [[f"{file} {row} " * 9 for row in range(200)] for file in range(12)]
+    data = jf.read_text([saved(tmp_path / str(n), "\n".join(r)) for n, r in enumerate(rows)])
+    monkeypatch.setattr(mapping, "_MAX_MAPPED", len(bus_errors.guarded) + 5)
+    mapped, map_at = [], mapping.map_at
+    monkeypatch.setattr(mapping, "map_at", lambda *a: mapped.append(a) or map_at(*a))
+    found = listed(data.shuffle(0).batch(100).iterate(jf.Threads(0)))
+    assert sorted(itertools.chain(*found)) == sorted(itertools.chain(*rows))
+    assert len(mapped) <= 5
+
+
+def test_an_array_record_file_that_is_rewritten(tmp_path):
+    from array_record.python import array_record_module
+
+    def write(text):
+        writer = array_record_module.ArrayRecordWriter(str(tmp_path / "a"), "group_size:1")
+        for _ in range(999):
+            writer.write(text)
+        writer.close()
+
+    write(b"one")
+    os.utime(tmp_path / "a", (1, 1))
+    rows = iter(jf.read_array_record(tmp_path / "a"))
+    assert next(rows) == b"one"
+    write(b"two")
+    with pytest.raises(jf.DataError, match="written to"):
+        list(rows)
+
+
+@pytest.mark.parametrize("name", ["table", "data"])
+def test_a_damaged_index_is_built_again(name, tmp_path, cache):
+    jf.read_text(path := saved(tmp_path / "a", lzma.compress(b"a\nb\n")))
+    (damaged,) = cache.rglob(name)
+    damaged.write_bytes(bytes(damaged.stat().st_size))
+    assert list(jf.read_text(path)) == ["a", "b"]
+
+
+def test_an_old_index_that_may_lack_a_stream_is_built_again(tmp_path, cache):
+    jf.read_text(
+        path := saved(tmp_path / "a", lzma.compress(b"a\n") + bytes(4) + lzma.compress(b"b\n"))
+    )
+    (entry,) = cache.rglob("entry.json")
+    manifest = json.loads(entry.read_text())
+    del manifest["checksums"]
+    manifest["files"]["table"] = 24
+    os.truncate(entry.with_name("table"), 24)
+    entry.write_text(json.dumps(manifest))
+    assert list(jf.read_text(path)) == ["a", "b"]
+
+
+def test_small_indexes_are_not_synced(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "fsync")
+    assert len(jf.read_text([saved(tmp_path / str(n), "a") for n in range(9)])) == 9
+
+
+def test_another_machine_may_be_building_the_same_index(tmp_path, cache):
+    jf.read_text(path := saved(tmp_path / "a", "a"))
+    (entry,) = cache.rglob("entry.json")
+    entry.unlink()
+    fresh, old = (entry.parent.with_name(f"partial-{n}-1-elsewhere") for n in "ab")
+    fresh.mkdir()
+    old.mkdir()
+    os.utime(old, (1, 1))
+    assert len(jf.read_text(path)) == 1 and fresh.exists() and not old.exists()
+
+
+VOCABULARY = {}
+
+
+def look_up(word):
+    return VOCABULARY[word]
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        lambda version: jf.from_arrays(["a"]).map(lambda word: look_up(word), version=version),
+        lambda version: jf.from_arrays(["a"]).map(VOCABULARY.get, version=version),
+        lambda version: jf.from_source([0, VOCABULARY["a"]], version=version),
+        lambda version: jf.from_generator(lambda: VOCABULARY.values(), version=version),
+    ],
+)
+def test_a_cache_says_when_an_object_behind_it_has_changed(plan, tmp_path, caplog, monkeypatch):
+    for number, version, warnings_so_far in [
+        (1, None, 0),
+        (1, None, 0),
+        (2, None, 1),
+        (3, 1, 1),
+        (4, 1, 1),
+    ]:
+        monkeypatch.setitem(VOCABULARY, "a", number)
+        plan(version).cache(tmp_path)
+        assert caplog.text.count("version=") == warnings_so_far
+
+
+def test_a_cache_is_not_a_url():
+    with pytest.raises(jf.SpecError, match="local or mounted"):
+        jf.arange(1).cache("s3://bucket/cache")

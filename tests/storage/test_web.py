@@ -1,0 +1,191 @@
+"""Web servers, S3 and the Hugging Face Hub, as mocks on loopback that misbehave."""
+
+import contextlib
+import gzip
+import http.server
+import json
+import os
+import re
+import socket
+import threading
+import time
+import types
+import zipfile
+
+import numpy as np
+import pytest
+
+import jaxfeed as jf
+from jaxfeed.storage import retries, stores
+from tests.support import WAIT
+
+TEXT = b"".join(b"%d\n" % n for n in range(3000))
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves `server.files`, unless `server.reply(request)` gives a status, headers and a body."""
+    resolve = socket.getaddrinfo
+
+    def only_loopback(host, *arguments, **options):
+        assert os.fsdecode(host) in ("127.0.0.1", "localhost")
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setenv("JAXFEED_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    mock = types.SimpleNamespace(
+        files={"a.txt": TEXT}, reply=lambda request: None, log=[], pauses=[]
+    )
+    monkeypatch.setattr(
+        retries, "time", types.SimpleNamespace(sleep=mock.pauses.append, time=time.time)
+    )
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def usual(self):
+            if (body := mock.files.get(self.path.split("?")[0].split("/")[-1])) is None:
+                return 404, {}, b""
+            if not self.headers["Range"]:
+                return 200, {}, body
+            start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+            return (
+                206,
+                {"Content-Range": f"bytes {start}-{last}/{len(body)}"},
+                body[start : last + 1],
+            )
+
+        def do_GET(self):
+            status, headers, body = mock.reply(self) or self.usual()
+            mock.log.append((self.path, len(body) * (self.command == "GET")))
+            if status:
+                self.send_response(status)
+                for name, value in (headers | {"Content-Length": len(body)}).items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                with contextlib.suppress(ConnectionError):
+                    self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET  # noqa: N815
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setattr(http.server.ThreadingHTTPServer, "request_queue_size", 64)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
+        mock.url = f"http://127.0.0.1:{running.server_port}"
+        yield mock
+        running.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "text", "retried"),
+    [
+        (401, PermissionError, "401", 0),
+        (403, PermissionError, "403", 0),
+        (404, FileNotFoundError, "does not exist", 0),
+        (503, OSError, "503", 5),
+        (None, ConnectionError, "connection failed", 5),
+    ],
+)
+def test_a_failure_is_named_without_its_secrets(server, status, kind, text, retried, caplog):
+    server.reply = lambda request: (status, {}, b"")
+    with pytest.raises(kind, match=text) as caught:
+        jf.read_text(server.url.replace("//", "//me:" + "hunter2@") + "/a.txt?sig=" + "5ecret")
+    assert isinstance(caught.value, FileNotFoundError) == (status == 404)
+    assert len(server.pauses) == retried
+    chain = [caught.value, caught.value.__cause__]
+    assert not re.search("hunter2|5ecret", caplog.text + "".join(map(str, chain)))
+
+
+def test_a_signature_is_not_stored_and_does_not_identify_the_file(server, tmp_path):
+    for query in ("id=1&X-Amz-Signature=5ecret*", "id=1&X-Amz-Signature=0ther", "id=2"):
+        assert len(jf.read_text(f"{server.url}/a.txt?{query}")) == 3000
+    manifests = [path.read_text() for path in tmp_path.rglob("entry.json")]
+    assert len(manifests) == 2 and not re.search("5ecret|0ther", "".join(manifests))
+
+
+def test_retry_after_and_deadlines(server, monkeypatch):
+    data, release = jf.read_text(f"{server.url}/a.txt"), threading.Event()
+    monkeypatch.setattr(stores, "DEADLINE_SECONDS", 0.5)
+    replies = [
+        lambda: release.wait(WAIT) and (None, {}, b""),
+        lambda: (429, {"Retry-After": 7}, b""),
+    ]
+    server.reply = lambda request: request.headers["Range"] and replies and replies.pop()()
+    assert data[5] == "5" and server.pauses[0] == 7 and len(server.pauses) >= 2
+    release.set()
+
+
+def test_a_server_that_would_compress_and_a_page_of_links(server):
+    def reply(request):
+        if request.path == "/":
+            return (
+                200,
+                {"Content-Type": "text/html"},
+                b'<a href="a.txt">a</a> <a href="b.csv">b</a>',
+            )
+        if "gzip" in request.headers["Accept-Encoding"]:
+            return 200, {"Content-Encoding": "gzip"}, gzip.compress(TEXT)
+
+    server.reply = reply
+    assert list(jf.read_text(f"{server.url}/*.txt")) == TEXT.decode().split()
+
+
+def test_s3_with_no_leave_to_list_is_read_16_at_a_time(server):
+    server.files |= {f"{n}.bin": bytes([n]) for n in range(16)}
+    together = threading.Barrier(16, timeout=WAIT)
+    server.reply = lambda request: "list-type" in request.path and (403, {}, b"")
+    options = {"endpoint_url": server.url, "key": "dummy", "secret": "dummy"}
+    data = jf.read_tokens("s3://b/{0..15}.bin", dtype="u1", length=1, storage_options=options)
+    server.reply = lambda request: request.headers["Range"] and together.wait() and None
+    assert data[np.arange(16)].ravel().tolist() == list(range(16)) and not together.broken
+
+
+def test_the_hub(server, monkeypatch):
+    from huggingface_hub import constants, hf_hub_url
+
+    def reply(request):
+        files = server.files.items()
+        tree = [{"type": "file", "path": n, "size": len(d), "oid": str(hash(d))} for n, d in files]
+        if request.path.startswith("/api/"):
+            return 200, {}, json.dumps(tree if "/tree/" in request.path else {"id": "x/y"}).encode()
+
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    assert hf_hub_url("x/y", "z").startswith(server.url)
+    server.reply, options = reply, {"storage_options": {"endpoint": server.url, "token": False}}
+    server.files |= {f"{n}.bin": bytes(1 << 20) for n in range(12)}
+    tokens = jf.read_tokens("hf://datasets/x/y/*.bin", dtype="u1", length=1024, **options)
+    assert tokens.shuffle(0)[np.arange(50)].shape == (50, 1024)
+    assert sum("/tree/" in path for path, _ in server.log) <= 4
+    assert sum(size for _, size in server.log) < 1 << 20
+    for text in (TEXT, TEXT.replace(b"1500", b"1\n00")):
+        server.files["a.txt"] = text
+        assert len(jf.read_text("hf://datasets/x/y/a.txt", **options)) == text.count(b"\n")
+
+
+def test_members_of_archives_have_indexes_of_their_own(tmp_path):
+    for name, middle in (("a", "1"), ("b", "2"), ("a", "3")):
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            archive.writestr("m.gz", gzip.compress(TEXT + middle.encode() + TEXT, 0, mtime=0))
+        assert jf.read_text(f"zip://m.gz::{tmp_path / name}")[3000] == middle + "0"
+
+
+def test_on_google_storage_only_the_generation_counts(tmp_path, monkeypatch):
+    import fsspec
+
+    store, markers = fsspec.filesystem("memory"), {"etag": "a", "generation": "1"}
+    store.pipe(url := f"memory://{tmp_path}/a", TEXT)
+    info = type(store).info
+    monkeypatch.setattr(type(store), "info", lambda *a, **k: info(*a, **k) | markers)
+    data = jf.read_text(url)
+    markers["etag"] = "b"
+    assert data[1] == "1"
+    markers["generation"] = "2"
+    with pytest.raises(jf.DataError, match="has changed"):
+        data[1]
