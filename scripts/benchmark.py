@@ -21,7 +21,7 @@ import subprocess
 import sys
 
 from absl import app, flags
-from bench import device, fixed, hosts, images, records, summary, variable, workers
+from bench import device, fixed, hosts, images, records, scaling, summary, variable, workers
 from bench.cells import Figures, Workload
 
 WORKLOADS = (
@@ -31,6 +31,7 @@ WORKLOADS = (
     | images.WORKLOADS
     | workers.WORKLOADS
     | hosts.WORKLOADS
+    | scaling.WORKLOADS
     | device.WORKLOADS
 )
 

@@ -59,3 +59,8 @@ spec:
             grpc:
               port: 5050
             periodSeconds: 5
+          # Restarts a worker that is stuck, once it has had ten minutes to build its plan.
+          livenessProbe:
+            grpc:
+              port: 5050
+            initialDelaySeconds: 600

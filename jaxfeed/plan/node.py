@@ -48,8 +48,8 @@ class Node:
     Attributes:
         name: For messages, statistics, digests and the wire.
         random_access: Whether `read` works. If not, the node is a `StreamNode`.
-        pickles_when_live: It is pickled for worker processes even if its input is live. Any other node
-            that is live is replaced by a placeholder there.
+        pickles_when_live: It is pickled for worker processes even if its input is live. Any other
+            node that is live is replaced by a placeholder there.
     """
 
     name: ClassVar[str]
