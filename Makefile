@@ -4,13 +4,16 @@ VENV ?= .venv
 CONFIG ?= configs/text.py
 BIN := $(VENV)/bin
 
-.PHONY: train test lint docs bench soak clean
+.PHONY: train test test-slow lint docs bench soak clean
 
 train: $(VENV)/.train
 	$(BIN)/python scripts/train.py $(if $(filter --config=%,$(ARGS)),,--config=$(CONFIG)) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

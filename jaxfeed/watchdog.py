@@ -67,13 +67,13 @@ class Wait:
 
 
 @contextlib.contextmanager
-def waiting_for(what: str) -> Iterator[None]:
+def waiting_for(what: str) -> Iterator[Wait]:
     """Watches one wait."""
     wait = Wait(what)
     wait.since = time.perf_counter()
     wait.open()
     try:
-        yield
+        yield wait
     finally:
         wait.close()
 

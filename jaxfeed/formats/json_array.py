@@ -28,10 +28,12 @@ class JsonArray(Lines):
     def is_array(self, file: File) -> bool:
         """Whether the file starts with an array that is more than one bad line among others."""
         head = file.read(0, 4096)
+        if head.lstrip().startswith(b"[") and ".json." not in file.path + ".":
+            head = file.read(0, 1 << 20)  # far enough to see the end of a first line
         if compression.is_compressed(head):
             head = compression.head(file)
         text = head.decode(json.detect_encoding(head), "ignore").encode()
-        return bool(_OPENING.match(text)) and not re.match(rb".*\]\s*\n\s*\{", text)
+        return bool(_OPENING.match(text)) and not re.match(rb".*\]\s*\n\s*[\[{]", text)
 
     def converted(self, file: File, advance: Advance) -> Iterable[bytes] | None:
         if not self.is_array(file):
@@ -57,8 +59,9 @@ def _as_lines(pieces: Iterator[str]) -> Iterator[bytes]:
         except (ValueError, RecursionError) as error:
             yield "".join(lines).encode(errors="surrogateescape")
             if is_whole or len(text) - at > limits.LINE_BYTES:
+                cause = getattr(error, "msg", error)
                 raise EOFError(
-                    f"its JSON array is broken: {getattr(error, 'msg', error)}"
+                    f"its JSON array is broken, so all the rest is lost: {cause}"
                 ) from None
             text, at, lines = text[at:], 0, []
             wanted = 2 * len(text)  # doubling keeps a long entry from being parsed many times

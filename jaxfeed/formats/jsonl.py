@@ -196,7 +196,8 @@ def jsonl_format(
         return JsonDecoder(encoding, schema, ordered, steps, seen if wanted is None else None)
 
     encoding = lines.checked_encoding(encoding)
-    has_arrays = any(map(JsonArray(encoding, False).is_array, framing.sampled(files)))
+    likely = [file for file in files if file.store is None and file.path.endswith(".json")]
+    has_arrays = any(map(JsonArray(encoding, False).is_array, framing.sampled(files) + likely))
     return RecordFormat(
         "read_jsonl", (JsonArray if has_arrays else Lines)(encoding, False), decoder
     )

@@ -40,8 +40,11 @@ class Source(NamedTuple):
 
     @classmethod
     def of(cls, image: Any) -> Self:
+        original = getattr(image, "original", None)
+        if original is not None and original.mode not in ("RGB", "RGBA", "L", "LA"):
+            image = original
         if isinstance(image, np.ndarray) and image.ndim > 1:
-            pixels = _to_rgb(image)
+            pixels = _to_rgb(np.asarray(image))
             return cls(len(pixels), pixels.shape[1], pixels)
         if is_pillow_image(image):
             return cls(image.height, image.width, image.copy())

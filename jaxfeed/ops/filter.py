@@ -10,9 +10,8 @@ from jaxfeed.contracts.block_op import Block, BlockOp, Keep
 from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan import list_arguments
+from jaxfeed.plan import originals
 from jaxfeed.plan.functions import Function
-from jaxfeed.plan.list_arguments import with_lists
 from jaxfeed.rows.spec import Schema
 
 
@@ -27,23 +26,26 @@ class Filter(BlockOp):
     window: int | None
 
     @lazy
-    def _wants_lists(self) -> bool:
-        return list_arguments.wants_lists(self.function, self.input, bool)
+    def _originals(self) -> tuple[int, ...]:
+        return originals.fields_to_restore(self.function, self.input, bool) or ()
 
     def _call(self, row: Any) -> Any:
-        return self.function.call(with_lists(self.input.schema, row) if self._wants_lists else row)
+        fields = self._originals
+        return self.function.call(
+            originals.restored(self.input.schema, row, fields) if fields else row
+        )
 
     def window_size(self) -> int | None:
         return self.window
 
     def schema(self) -> Schema:
-        _ = self._wants_lists  # worker processes cannot try the first rows of a live input
+        _ = self._originals  # worker processes cannot try the first rows of a live input
         return self.input.schema
 
     def apply(self, block: Block) -> Keep:
         keep, call = (
             np.empty(len(block), bool),
-            self._call if self._wants_lists else self.function.call,
+            self._call if self._originals else self.function.call,
         )
 
         def visit(number: int, row: Any) -> None:

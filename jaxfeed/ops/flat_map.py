@@ -13,9 +13,8 @@ from jaxfeed.contracts.block_op import Block, BlockOp, Expand
 from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan import list_arguments
+from jaxfeed.plan import originals
 from jaxfeed.plan.functions import Function
-from jaxfeed.plan.list_arguments import with_lists
 from jaxfeed.rows import collate
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Schema
@@ -32,11 +31,14 @@ class FlatMap(BlockOp):
     window: int | None
 
     @lazy
-    def _wants_lists(self) -> bool:
-        return list_arguments.wants_lists(self.function, self.input, tuple)
+    def _originals(self) -> tuple[int, ...]:
+        return originals.fields_to_restore(self.function, self.input, tuple) or ()
 
     def _call(self, row: Any) -> Any:
-        return self.function.call(with_lists(self.input.schema, row) if self._wants_lists else row)
+        fields = self._originals
+        return self.function.call(
+            originals.restored(self.input.schema, row, fields) if fields else row
+        )
 
     def window_size(self) -> int | None:
         return self.window
@@ -65,7 +67,7 @@ class FlatMap(BlockOp):
         raise NoRowsError(f"{self.function} gave nothing for the first rows. Pass spec=.")
 
     def schema(self) -> Schema:
-        _ = self._wants_lists  # worker processes cannot try the first rows of a live input
+        _ = self._originals  # worker processes cannot try the first rows of a live input
         return self.function.declared or self._schema
 
     def apply(self, block: Block) -> Expand:

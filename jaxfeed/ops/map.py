@@ -1,7 +1,5 @@
 """`map` and `random_map`: a user's function on each row."""
 
-import contextlib
-import copy
 import dataclasses
 import functools
 import itertools
@@ -13,14 +11,14 @@ import numpy as np
 
 from jaxfeed.contracts.block_op import ItemShapes
 from jaxfeed.contracts.operation import Fingerprint
-from jaxfeed.errors import DataError, SpecError
+from jaxfeed.errors import DataError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan import declared_lengths, list_arguments, measuring
+from jaxfeed.ops.map_arguments import RowArguments
+from jaxfeed.plan import declared_lengths, measuring
 from jaxfeed.plan.functions import Function
-from jaxfeed.plan.list_arguments import with_lists
 from jaxfeed.plan.node import Node, Unary, each_row
 from jaxfeed.plan.request import Request
-from jaxfeed.rows import collate, columns, user_columns
+from jaxfeed.rows import collate, columns, leaves
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.streams import tables
@@ -57,47 +55,8 @@ class Map(Unary):
         return type(self) is Map and self.function.declared is None and self.parent.random_access
 
     @lazy
-    def _wants_lists(self) -> bool:
-        return type(self) is Map and list_arguments.wants_lists(self.function, self.parent)
-
-    @lazy
-    def _wants_objects(self) -> bool:
-        """Whether the function takes the objects in its rows, such as Pillow images, unchanged."""
-        if self._may_take_objects and any(
-            f.given_as == "object" for f in self.parent.schema.fields
-        ):
-            with contextlib.suppress(Exception):
-                results = self.parent.probes(lambda r: self._on(r, self._python_rows(r))(0), "")
-                return next(results) is not None
-        return False
-
-    @property
-    def _may_take_objects(self) -> bool:
-        return type(self) is Map and self.parent.has_python_rows and not self.function.lengths_from
-
-    def _python_rows(self, request: Request) -> list[Any]:
-        return list(self.parent.read(request.as_input().replace(python_rows=True, columns=(0,)))[0])
-
-    def _rows_of(self, inputs: list[Column]) -> list[Any]:
-        rows = user_columns.rows_of(schema := self.parent.schema, inputs)
-        return [with_lists(schema, row) for row in rows] if self._wants_lists else rows
-
-    def _read_rows(self, request: Request) -> list[Any]:
-        """Returns the function's arguments. A row that does not fit the spec is given as it is."""
-        if self._wants_objects:
-            return self._python_rows(request)
-        try:
-            return self._rows_of(self.parent.read(request.as_input()))
-        except SpecError:
-            if not self._may_take_objects:
-                raise
-        request.report.failed_step = None
-        rows = self._python_rows(request)
-        for number, row in enumerate(rows):
-            with contextlib.suppress(SpecError):
-                (collator := collate.Collator(self.parent.schema, 1)).add(row)
-                (rows[number],) = self._rows_of(collator.columns())
-        return rows
+    def _arguments(self) -> RowArguments:
+        return RowArguments(self.parent, self.function)
 
     def _on(self, request: Request, rows: list[Any]) -> Callable[[int], Any]:
         identities = self.parent.identities(request)
@@ -106,7 +65,10 @@ class Map(Unary):
     def results(self, request: Request, inputs: list[Column] | None = None) -> Callable[[int], Any]:
         """Returns a function that computes the result for one requested row, by its number."""
         return self._on(
-            request, self._read_rows(request) if inputs is None else self._rows_of(inputs)
+            request,
+            self._arguments.read(request)
+            if inputs is None
+            else self._arguments.from_columns(inputs),
         )
 
     def _first_result(self, request: Request) -> Any:
@@ -115,8 +77,16 @@ class Map(Unary):
 
     @lazy
     def schema(self) -> Schema:
-        what = str(self.function)
-        return self.function.declared or collate.infer(self.parent.probes(self._first_result, what))
+        if self.function.declared:
+            return self.function.declared
+        schema = collate.infer(self.parent.probes(self._first_result, str(self.function)))
+        # A list that passes through as an array may still be a list to the next function.
+        lists = {field.path for field in self.parent.schema.fields if field.given_as == "list"}
+        fields = (
+            dataclasses.replace(f, given_as="list") if f.path in lists and f.spec.shape else f
+            for f in schema.fields
+        )
+        return Schema(schema.structure, tuple(fields))
 
     @lazy
     def length_columns(self) -> dict[int, int]:
@@ -144,7 +114,8 @@ class Map(Unary):
         return declared_lengths.resolve(given, self.parent.schema, self.schema, agrees)
 
     def prepare_for_workers(self) -> None:
-        _ = self.schema, self.length_columns, self._wants_lists, self._wants_objects
+        _ = self.schema, self.length_columns
+        self._arguments.prepare_for_workers()
 
     def knows_lengths(self, column: int) -> bool:
         if column in self.length_columns:
@@ -176,7 +147,7 @@ class Map(Unary):
         if request.python_rows:
             result_of = self.results(request)
             rows = each_row(
-                self, request, str(self.function), lambda n: copy.deepcopy(result_of(n))
+                self, request, str(self.function), lambda n: leaves.copied(result_of(n))
             )
             return [np.fromiter(rows, object, len(rows))]
         if request.lengths:

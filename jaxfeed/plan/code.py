@@ -4,13 +4,20 @@ import contextlib
 import dis
 import functools
 import hashlib
+import inspect
 import itertools
 import os
 import pickle
+import sysconfig
 import types
 from typing import Any, cast
 
 _DEEPEST = 6
+_LIBRARIES = (
+    sysconfig.get_path("stdlib"),
+    sysconfig.get_path("purelib"),
+    os.path.dirname(__file__).removesuffix("plan"),
+)
 
 
 def identity(value: Any, depth: int = 0) -> Any:
@@ -61,7 +68,7 @@ def bound_objects(function: Any, depth: int = 0) -> dict[str, Any]:
     elif isinstance(function, types.MethodType):
         used = {"self": function.__self__, "method": function.__func__}
     elif isinstance(function, types.FunctionType):
-        if depth and "site-packages" in function.__code__.co_filename:
+        if depth and not _is_users(function):
             return {}  # a library's code is taken to keep its results
         used = {
             n: function.__globals__[n]
@@ -98,12 +105,31 @@ def _names(code: types.CodeType) -> list[str]:
 
 
 def content_hash(value: Any) -> str | None:
-    """Hashes an object's pickle, or returns `None` if it has none."""
-    digest = hashlib.blake2b(digest_size=8)
-    pickler = pickle.Pickler(cast(Any, types.SimpleNamespace(write=digest.update)), protocol=5)
-    pickler.fast = True  # or equal objects would differ by which of their parts are shared
-    try:
-        pickler.dump(sorted(value, key=repr) if isinstance(value, set | frozenset) else value)
-    except Exception:
+    """Hashes an object's pickle and its class's code, or returns `None` if it has no pickle."""
+    # Without a memo, equal objects pickle alike whichever of their parts are shared.
+    for is_without_memo in (True, False):
+        digest = hashlib.blake2b(digest_size=8)
+        pickler = _Describer(cast(Any, types.SimpleNamespace(write=digest.update)), protocol=5)
+        pickler.fast = is_without_memo
+        with contextlib.suppress(Exception):
+            pickler.dump(value)
+            return digest.hexdigest()
+    return None
+
+
+class _Describer(pickle.Pickler):
+    """Pickles sets in a fixed order, and a user's functions and classes by their code."""
+
+    def persistent_id(self, value: Any) -> str | None:
+        if isinstance(value, set | frozenset):
+            return repr(sorted(map(repr, value)))
+        if callable(value) and _is_users(function := inspect.unwrap(value)):
+            return repr(identity(function))
+        if isinstance(value, type) and (methods := list(filter(_is_users, vars(value).values()))):
+            return repr([value.__qualname__, *map(identity, methods)])
         return None
-    return digest.hexdigest()
+
+
+def _is_users(function: Any) -> bool:
+    is_python = isinstance(function, types.FunctionType)
+    return is_python and not function.__code__.co_filename.startswith(_LIBRARIES)

@@ -34,8 +34,8 @@ def infer(rows: Iterable[Any], noun: str = "row") -> Schema:
     fields = [
         _field(noun + path, value) for path, value in zip(structure.paths(), values, strict=True)
     ]
-    if tree.is_record(first_row.__class__):
-        fields = [dataclasses.replace(field, given_as="object") for field in fields]
+    if tree.holds_record(first_row):
+        fields = [dataclasses.replace(f, given_as=f.given_as or "record") for f in fields]
     return Schema.of(structure.build(fields))
 
 
@@ -47,7 +47,8 @@ def _field(name: str, value: Any) -> Field:
             raise
         return Field("", PYTHON_OBJECT, is_inferred=True, complaint=str(error))
     spec = Spec([None] * array.ndim, np.int64 if leaves.is_blank(value) else dtype)
-    given_as: Any = "list" if type(value) is list else "object" if is_pillow_image(value) else None
+    is_image = is_pillow_image(getattr(value, "original", None) or value)
+    given_as: Any = "list" if type(value) is list else "image" if is_image else None
     return Field("", spec, is_inferred=True, given_as=given_as)
 
 
@@ -134,8 +135,11 @@ class _ColumnBuilder:
             self._dense[row] = value
             return
         spec = self._field.spec
-        if is_pillow_image(value) and value.mode in _NOT_COLOURS:
-            _warn_of_mode(value.mode)
+        if (
+            is_pillow_image(image := getattr(value, "original", value))
+            and image.mode in _NOT_COLOURS
+        ):
+            _warn_of_mode(image.mode)
         array = leaves.conform(value, spec, "row" + self._field.path, hint(self._field))
         if row == 0:
             self._start(array)

@@ -3,7 +3,7 @@
 import copy
 import reprlib
 import sys
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,6 +15,35 @@ from jaxfeed.rows.spec import Array, DType, Spec, dtype_name
 
 _UNTYPED = (bool, int, float, complex, list, range)
 _KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2, "c": 3}  # bfloat16 has kind "V"
+
+
+class ImageArray(np.ndarray[Any, Any]):
+    """The pixels of a Pillow image, with that image. It tells `jf.image` what the channels mean.
+
+    An array that is computed from it has no `original`.
+    """
+
+    original: Any = None
+
+    @classmethod
+    def of(cls, image: Any) -> Self:
+        pixels = np.array(image).view(cls)
+        pixels.original = image
+        return pixels
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(np.ndarray)
+
+
+def copied(row: Any) -> Any:
+    """Returns a deep copy of a row, sooner than `copy.deepcopy` would."""
+    if type(row) is dict:
+        return {key: copied(value) for key, value in row.items()}
+    if type(row) is list and set(map(type, row)) <= {int, float, str}:
+        return row.copy()
+    if isinstance(row, ImageArray) and row.original is not None:
+        return row  # it was made for this one call
+    return copy.deepcopy(row)
 
 
 def is_pillow_image(value: Any) -> bool:

@@ -118,8 +118,8 @@ class Field:
     Attributes:
         is_inferred: Whether the spec was inferred. Its axes are then free only because nobody
             declared them, and all rows may still have one shape.
-        given_as: What the first row held here in place of an array: a list, or some other object
-            such as a Pillow image. A function may want that back.
+        given_as: What the first row held here in place of an array: a list, a Pillow image, or
+            part of a record such as a dataclass. A function may want that back.
         complaint: If the spec is `PYTHON_OBJECT`, why the first row's value is no array.
         tag: A marker by which the node that added or reshaped this field can find it again.
     """
@@ -128,7 +128,9 @@ class Field:
     spec: Spec
     is_inferred: bool = False
     tag: Any = dataclasses.field(default=None, compare=False)
-    given_as: Literal["list", "object"] | None = dataclasses.field(default=None, compare=False)
+    given_as: Literal["list", "image", "record"] | None = dataclasses.field(
+        default=None, compare=False
+    )
     complaint: str = dataclasses.field(default="", compare=False)
 
 
@@ -251,7 +253,10 @@ def joined(schemas: dict[int, Schema], by: str) -> Schema:
                 )
             spec = Spec(loosened(ours.spec.shape, theirs.spec.shape), ours.spec.dtype)
             fields[column] = dataclasses.replace(
-                ours, spec=spec, is_inferred=ours.is_inferred or theirs.is_inferred
+                ours,
+                spec=spec,
+                is_inferred=ours.is_inferred or theirs.is_inferred,
+                given_as=ours.given_as or theirs.given_as,
             )
     return Schema(result.structure, tuple(fields))
 

@@ -36,6 +36,13 @@ def _namedtuple_of(record: Any) -> Any:
     return collections.namedtuple(record.__name__, names, rename=True)
 
 
+def holds_record(tree: Any) -> bool:
+    children = (
+        tree.values() if isinstance(tree, Mapping) else tree if isinstance(tree, tuple) else ()
+    )
+    return is_record(tree.__class__) or any(map(holds_record, children))
+
+
 def _as_tuple(tree: Any) -> Any:
     if (kind := cast(Any, type(tree))) is list:
         return tuple(tree)

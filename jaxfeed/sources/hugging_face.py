@@ -40,6 +40,8 @@ class HuggingFace(UserSource):
     schema: Schema
     leaves: tuple[Leaf, ...]
 
+    has_python_rows = True
+
     @classmethod
     def of(cls, source: Any, version: str | None) -> HuggingFace:
         from jaxfeed.formats import arrow_values
@@ -48,12 +50,23 @@ class HuggingFace(UserSource):
         schema, leaves = nested.arranged(
             f for c in fields for f in arrow_values.leaves(c.type, (c.name,))
         )
+        # As Python rows, lists of numbers are lists, and a dict of lists here is a list of dicts.
+        marks: Any = [
+            None if not leaf.spec.shape else "list" if len(leaf.keys) == 1 else "record"
+            for leaf in leaves
+        ]
+        marked = (
+            dataclasses.replace(f, given_as=m) for f, m in zip(schema.fields, marks, strict=True)
+        )
+        schema = Schema(schema.structure, tuple(marked))
         return cls(source.with_format("arrow"), len(source), None, version, schema, leaves)
 
     def read(self, request: ReadRequest) -> list[Column]:
         from jaxfeed.formats import arrow_values
 
         table = self.source[request.index.tolist()]
+        if request.python_rows:
+            return [nested.objects(table.to_pylist(), len(request))]
         wanted = [self.leaves[number] for number in request.wanted(len(self.leaves))]
         arrays = {name: arrow_values.whole(table[name]) for name in {f.keys[0] for f in wanted}}
         try:

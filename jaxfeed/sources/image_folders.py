@@ -69,6 +69,9 @@ def _labelled(
                 f"read_images: the folders {splits} in {shown!r} look like splits, not classes. "
                 f"Pass one, such as {os.path.join(shown, splits[-1])!r}; or list them in classes=."
             )
+        finder.warn_of_splits(
+            shown, () if has_classes else {n.split("/")[0] for n, _ in listed if "/" in n}
+        )
         loose = [name for name, _ in listed if "/" not in name]
         if not listed:
             raise MissingFileError(f"read_images: {shown!r} holds no file that ends in {SUFFIXES}.")

@@ -1,7 +1,6 @@
 """Any object with `__len__` and `__getitem__`, as a source."""
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from jaxfeed.algorithms.batching import RowError
 from jaxfeed.contracts.column_source import ColumnSource, ReadRequest
 from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.lazy import lazy
-from jaxfeed.rows import collate, probing
+from jaxfeed.rows import collate, leaves, probing
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.probing import MOST_PROBES
 from jaxfeed.rows.spec import Schema
@@ -79,7 +78,7 @@ class Indexable(UserSource):
     def read(self, request: ReadRequest) -> list[Column]:
         collator, objects = collate.Collator(self.schema, len(request), request.allocate), []
         add: Callable[[Any], None] = (
-            (lambda row: objects.append(copy.deepcopy(row)))
+            (lambda row: objects.append(leaves.copied(row)))
             if request.python_rows
             else collator.add
         )

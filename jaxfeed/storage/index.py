@@ -144,6 +144,9 @@ def _may_be_in_use(folder: pathlib.Path) -> bool:
     try:
         if builder[2] == socket.gethostname():
             os.kill(int(builder[1]), 0)
+            status = pathlib.Path(f"/proc/{builder[1]}/status")
+            if status.exists() and "(zombie)" in status.read_text():
+                return False
         return time.time() - folder.stat().st_mtime < _ABANDONED_SECONDS
     except OSError as error:
         return isinstance(error, PermissionError)

@@ -1,11 +1,12 @@
 """What the name of a file says about it, and the patterns that stand for several names."""
 
 import glob
-import os
+import itertools
 import re
 from collections.abc import Callable
 
 from jaxfeed.errors import DataError
+from jaxfeed.storage import urls
 
 COMPRESSED_SUFFIXES = ("", ".gz", ".zst", ".zstd", ".bz2", ".xz")
 # What operating systems, Spark and Hadoop leave beside data.
@@ -16,8 +17,8 @@ _MARKER = (
 _JUNK = re.compile(rf"(^|/)(\.[^/.][^/]*|{_MARKER})(/|$)", re.IGNORECASE)
 # Files that are never data, so that passing them over needs no mention.
 _WELL_KNOWN = re.compile(
-    rf"(^|/)({_MARKER}|\.DS_Store|\._[^/]*|\.git\w*|\.[^/]*\.crc|\.ipynb_checkpoints|README[^/]*"
-    r"|LICEN[CS]E[^/]*|(dataset_infos?|dataset_dict|features|state)\.json|cache-[0-9a-f]{16}[^/]*)"
+    rf"(^|/)({_MARKER}|\.DS_Store|\._[^/]*|\.git\w*|\.[^/]*\.crc|\.ipynb_checkpoints|README(\.\w+)?"
+    r"|LICEN[CS]E(\.\w+)?|(dataset_infos?|dataset_dict|features|state)\.json|cache-[0-9a-f]{16}[^/]*)"
     r"(/|$)",
     re.IGNORECASE,
 )
@@ -50,17 +51,18 @@ def is_by_product(relative: str) -> bool:
 
 
 def splits_in(relative: str) -> set[str]:
-    """Returns the names of splits, such as `train`, among the words of a path."""
-    return set(_SPLIT.findall(relative.lower()))
+    """Returns the first name of a split, such as `train`, among the words of a path, if any."""
+    return set(_SPLIT.findall(relative.lower())[:1])
 
 
 def is_split(name: str) -> bool:
     return _SPLIT.fullmatch(name.lower()) is not None
 
 
-def expand_braces(entry: str) -> list[str]:
-    """Expands `{000..127}` and `{a,b}`, as a shell does."""
-    if not (match := _BRACES.search(entry)) or os.path.exists(entry):
+def expand_braces(entry: str, exists: Callable[[str], bool]) -> list[str]:
+    """Expands `{000..127}` and `{a,b}`, as a shell does, unless a file or folder has that name."""
+    match = _BRACES.search(entry.partition("?")[0] if urls.is_http(entry) else entry)
+    if not match or exists(entry[: match.end()] + entry[match.end() :].partition("/")[0]):
         return [entry]
     if match[3] is not None:
         choices = match[3].split(",")
@@ -70,10 +72,13 @@ def expand_braces(entry: str) -> list[str]:
             raise DataError(f"{match[0]} in a path must rise, by at most {_MAX_EXPANSIONS}.")
         width = len(match[1]) if match[1].startswith("0") else 0
         choices = [f"{number:0{width}}" for number in numbers]
-    tails = expand_braces(entry[match.end() :])
+    tails = expand_braces(entry[match.end() :], lambda name: False)
     if len(choices) * len(tails) > _MAX_EXPANSIONS:
         raise DataError(f"The braces in a path give over {_MAX_EXPANSIONS} names. Use a pattern.")
-    return [entry[: match.start()] + choice + tail for choice in choices for tail in tails]
+    expanded = [entry[: match.start()] + choice + tail for choice in choices for tail in tails]
+    if "{" in entry[: match.start()]:  # these braces lay within others
+        return list(dict.fromkeys(itertools.chain(*(expand_braces(e, exists) for e in expanded))))
+    return expanded
 
 
 def literal_folder(pattern: str, is_folder: Callable[[str], bool]) -> str:

@@ -1,7 +1,7 @@
 """Turns the `paths` argument of a reader into files, and notes what it passes over."""
 
+import contextlib
 import dataclasses
-import fnmatch
 import glob
 import itertools
 import logging
@@ -47,24 +47,49 @@ class Finder:
         reader: The name of the reader, for messages.
         suffixes: The suffixes of the files to take from a folder. If empty, a folder is refused.
         passed_over: The files and folders that were found and are not read, but for known markers.
+        delta_tables: The folders in which it has come across a `_delta_log`.
     """
 
     reader: str
     options: StorageOptions = None
     suffixes: tuple[str, ...] = ()
     passed_over: list[str] = dataclasses.field(default_factory=list)
+    delta_tables: set[str] = dataclasses.field(default_factory=set)
     _refreshed: set[int] = dataclasses.field(default_factory=set)
 
     def files(self, paths: Paths) -> list[File]:
         """Returns the files named, in the order given, with each pattern's matches sorted."""
-        expanded = [name for e in entries(paths, self.reader) for name in names.expand_braces(e)]
-        threads = stores.CONNECTIONS if "://" in expanded[0] else 1
-        files = list(itertools.chain(*parallel.thread_map(self._expand, expanded, threads)))
+        choices = [names.expand_braces(e, self._exists) for e in entries(paths, self.reader)]
+        threads = stores.CONNECTIONS if "://" in choices[0][0] else 1
+        jobs = [(name, len(each) > 1) for each in choices for name in each]
+        found = iter(parallel.thread_map(lambda job: self._expand_choice(*job), jobs, threads))
+        files = []
+        for each in choices:
+            matched = list(itertools.chain(*itertools.islice(found, len(each))))
+            files += matched or self._expand(each[0])  # which says that it matches nothing
         small = [file for file in files if file.size in _POINTER_SIZES]
         parallel.thread_map(self._refuse_pointer, small, threads)
         return files
 
+    def _expand_choice(self, name: str, is_one_of_several: bool) -> list[File]:
+        """Of `*.{a,b}`, one choice may match nothing."""
+        try:
+            return self._expand(name)
+        except MissingFileError:
+            if is_one_of_several and "*" in name.rpartition("/")[2]:
+                return []
+            raise
+
+    def _exists(self, path: str) -> bool:
+        if "://" not in path:
+            return os.path.exists(path)
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            return not urls.is_http(path) and bool((store := self._store(path)).info(store.root))
+        return False
+
     def pass_over(self, folder: str, relative: str) -> None:
+        if log := re.match(r"(.*/)?_delta_log(/|$)", relative):
+            self.delta_tables.add(os.path.join(folder, log[1] or "").rstrip("/"))
         if not names.is_well_known(relative):
             self.passed_over.append(urls.redacted(os.path.join(folder, relative)))
 
@@ -83,7 +108,7 @@ class Finder:
     def is_folder(self, path: str) -> bool:
         if "://" not in path:
             return os.path.isdir(path)
-        if path.startswith("http") or "*" in path:
+        if urls.is_http(path) or "*" in path:
             return False
         store = self._store(path)
         try:
@@ -100,11 +125,15 @@ class Finder:
             store = self._store(folder)
             what = f"the listing of {urls.redacted(folder)!r}"
             listed = store.request(what, "find", store.root, detail=True)
+            folders = set(map(os.path.dirname, listed))
             prefix = len(root) + 1 if (root := store.root.rstrip("/")) else 0
             files = [
                 (name[prefix:], self._remote(store, name, info))
                 for name, info in listed.items()
-                if not name.endswith("/") and self._takes(folder, name[prefix:])
+                if not (
+                    name.endswith("/") or (name in folders and not info["size"])
+                )  # their markers
+                and self._takes(folder, name[prefix:])
             ]
         return sorted(files, key=lambda pair: pair[0])
 
@@ -157,7 +186,7 @@ class Finder:
 
     def _expand_url(self, url: str) -> list[File]:
         store, shown = self._store(url), urls.redacted(url)
-        is_http, root = url.startswith("http"), store.root
+        is_http, root = urls.is_http(url), store.root
         is_pattern = re.search(r"^[^?]*[*\[]" if is_http else r"[*?\[]", root)
         if not is_pattern or "*" not in root:
             try:
@@ -174,8 +203,12 @@ class Finder:
         else:  # fsspec's patterns have no escapes
             depth = None if "**" in pattern else pattern.count("/") + 1
             below = store.request(what, "find", folder, depth, withdirs=True, detail=True)
-            wanted = glob.escape(folder) + names.any_case(pattern).replace("**/", "*")
-            listed = {name: below[name] for name in fnmatch.filter(below, wanted)}
+            from fsspec.utils import glob_translate
+
+            wanted = re.compile(glob_translate(names.any_case(pattern)))
+            listed = {
+                name: info for name, info in below.items() if wanted.match(name[len(folder) :])
+            }
         unsized = [n for n, info in listed.items() if info["type"] == "file" and not info["size"]]
         if is_http:  # a page of links gives no sizes
             infos = parallel.thread_map(store.info, unsized, stores.CONNECTIONS)
@@ -204,15 +237,18 @@ class Finder:
         """
         wants_junk, files = names.is_junk(pattern), list[File]()
         for name in sorted(is_folder):
-            if names.is_junk(relative := name[len(folder) :]) and not wants_junk:
-                self.pass_over(folder, relative)
+            relative = name[len(folder) :]
+            is_cache = names.is_by_product(os.path.basename(name)) and "cache-" not in pattern
+            if is_cache or (names.is_junk(relative) and not wants_junk):
+                self.pass_over(path_of(folder), relative)
             elif not is_folder[name]:
                 files.append(file_of(name))
             elif names.has_suffix(name, self.suffixes):
-                files += self._in_folder(path_of(name))
+                with contextlib.suppress(MissingFileError):  # what it holds has been passed over
+                    files += self._in_folder(path_of(name))
             elif "**" not in pattern:  # which matches the folder's files too
                 self.pass_over(folder, relative)
-        self._warn_of_splits(folder + pattern, (name[len(folder) :] for name in is_folder))
+        self.warn_of_splits(folder + pattern, (name[len(folder) :] for name in is_folder))
         return list({file.path: file for file in files}.values()) if "**" in pattern else files
 
     def _in_folder(self, folder: str) -> list[File]:
@@ -231,10 +267,10 @@ class Finder:
                 f"{self.reader}: {shown!r} holds no {self.suffixes[0]} file. For other names, "
                 f"pass a pattern such as {pattern!r}."
             )
-        self._warn_of_splits(shown, files)
+        self.warn_of_splits(shown, files)
         return list(files.values())
 
-    def _warn_of_splits(self, where: str, relative: Iterable[str]) -> None:
+    def warn_of_splits(self, where: str, relative: Iterable[str]) -> None:
         found = {frozenset(splits) for splits in map(names.splits_in, relative) if splits}
         if len(found) > 1 and any("train" in splits for splits in found):
             logging.getLogger("jaxfeed").warning(

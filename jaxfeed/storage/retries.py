@@ -51,11 +51,13 @@ def _explained(error: Exception, what: str) -> Exception:
     """Returns the error to raise. fsspec reports any failed HTTP lookup as a missing file."""
     cause = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
     status, _ = _response(cause)
-    said = urls.redacted(f"{type(cause).__name__}: {cause}")
-    if status in (401, 403):
+    said = urls.redacted_text(f"{type(cause).__name__}: {cause}")
+    if error.__cause__ and _response(error.__cause__)[0] == 400 and type(error) is OSError:
+        status = 400  # S3's answer to an expired token has no body to say so
+    if status in (401, 403) or (status == 400 and cause is error and error.__cause__):
         return PermissionError(
             f"The store refused {what} with status {status}. Check the credentials in "
-            "storage_options=, or whether a signed URL has expired."
+            "storage_options=, or whether a token or a signed URL has expired."
         )
     if status not in (None, 404, 410):
         kind = OSError if status in (408, 429) or status >= 500 else DataError
@@ -65,7 +67,7 @@ def _explained(error: Exception, what: str) -> Exception:
     if isinstance(cause, TimeoutError):
         return TimeoutError(f"The store did not answer {what} in time.")
     text = "".join(traceback.format_exception(error))
-    if urls.redacted(text) != text:
+    if urls.redacted_text(text) != text:
         return next((k for k in _PERMANENT_ERRORS if isinstance(error, k)), OSError)(said)
     return error
 

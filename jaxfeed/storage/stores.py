@@ -1,6 +1,7 @@
 """Reads from object stores and other URLs through fsspec."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Mapping
@@ -16,7 +17,15 @@ _S3_POOL = 8 * CONNECTIONS  # botocore's default of 10 would hold the requests u
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # These change with the contents. `blob_id` is the Hugging Face Hub's, and `CRC` a zip member's.
 _CONTENT_STAMPS = ("ETag", "etag", "generation", "blob_id", "CRC")
-_STAMPS = (*_CONTENT_STAMPS, "md5Hash", "LastModified", "updated", "mtime", "created")
+_STAMPS = (
+    *_CONTENT_STAMPS,
+    "md5Hash",
+    "LastModified",
+    "Last-Modified",
+    "updated",
+    "mtime",
+    "created",
+)
 _ARCHIVES = {"tar", "zip", "libarchive"}
 _ONE_HANDLE = {*_ARCHIVES, "ftp", "sftp", "ssh"}
 _ONE_HANDLE_LOCK, _HUB_LOCK = threading.RLock(), threading.RLock()
@@ -25,24 +34,18 @@ _ONE_HANDLE_LOCK, _HUB_LOCK = threading.RLock(), threading.RLock()
 class Store:
     """The fsspec file system of a URL, and the URL's path within it, `root`."""
 
+    fs: Any
+    root: str
+
     def __init__(self, url: str, options: Mapping[str, Any] | None) -> None:
         import fsspec
 
         self._protocol, options = url.partition("://")[0], dict(options or {})
         if self._protocol in ("s3", "s3a"):
             pool = {"max_pool_connections": _S3_POOL}
-            options["config_kwargs"] = pool | options.get("config_kwargs", {})
+            options["config_kwargs"] = pool | (options.get("config_kwargs") or {})
         elif self._protocol in ("http", "https"):  # or a range would count compressed bytes
-            options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {})}
-        try:
-            self.fs, self.root = fsspec.core.url_to_fs(url, **options)
-        except ImportError as error:
-            if extra := _EXTRAS.get(self._protocol):
-                error.add_note(f'jaxfeed: in a clone, pip install ".[{extra}]" adds it.')
-            raise
-        except ValueError as error:
-            message = f"{url!r} cannot be opened ({error}). Check the URL."
-            raise DataError(urls.redacted(message)) from None
+            options["headers"] = {"Accept-Encoding": "identity", **(options.get("headers") or {})}
         self._archive = self._archive_stamp = ""
         archive = url.partition("::")[2] or options.get("fo")
         if self._protocol in _ARCHIVES and isinstance(archive, str | os.PathLike):
@@ -50,7 +53,20 @@ class Store:
             info = outer.info(outer.root)
             self._archive = "::" + outer.url(outer.root) + urls.query_hash(archive)
             self._archive_stamp = f"/{info['size']}/{outer.stamp(outer.root, info)}"
-        self._versions: dict[str, str] = {}
+        try:
+            opening = functools.partial(fsspec.core.url_to_fs, url, **options)
+            what = f"the opening of {urls.redacted(url)!r}"
+            self.fs, self.root = retries.retrying(what, opening) if self._archive else opening()
+        except ImportError as error:
+            if extra := _EXTRAS.get(self._protocol):
+                error.add_note(f'jaxfeed: in a clone, pip install ".[{extra}]" adds it.')
+            raise
+        except ValueError as error:
+            cause = urls.redacted_text(str(error))
+            raise DataError(
+                f"{urls.redacted(url)!r} cannot be opened ({cause}). Check the URL."
+            ) from None
+        self._generations: dict[str, str] = {}
 
     def url(self, name: str) -> str:
         """Returns the URL to show for a file. It holds no password and no query."""
@@ -96,14 +112,14 @@ class Store:
 
     def stamp(self, name: str, info: Mapping[str, Any]) -> str:
         """Returns the best version marker in a file's metadata, such as its ETag, or else `""`."""
-        if version := _other_version(info):
-            self._versions.setdefault(name, version)
+        if generation := info.get("generation"):  # on Google's store, metadata changes the ETag
+            self._generations.setdefault(name, generation)
         return _stamp(info) + self._archive_stamp
 
     def check_unchanged(self, name: str, size: int, stamp: str) -> None:
         info = self.info(name)
-        if name in self._versions and (version := _other_version(info)):
-            is_same = version == self._versions[name]
+        if name in self._generations:
+            is_same = info.get("generation") == self._generations[name]
         else:
             is_same = (
                 not info.keys() & _CONTENT_STAMPS or _stamp(info) + self._archive_stamp == stamp
@@ -116,14 +132,6 @@ class Store:
 
 def _stamp(info: Mapping[str, Any]) -> str:
     return next((str(info[key]) for key in _STAMPS if info.get(key) is not None), "")
-
-
-def _other_version(info: Mapping[str, Any]) -> str:
-    """Returns a marker that says better than the stamp whether the contents have changed.
-
-    On Google Cloud Storage the ETag also changes with the metadata. A web server may give no ETag.
-    """
-    return str(info.get("generation") or ("ETag" not in info and info.get("Last-Modified")) or "")
 
 
 def _has_one_handle(fs: Any) -> bool:

@@ -6,12 +6,15 @@ import json
 import logging
 import os
 import pathlib
+import threading
+import time
 import uuid
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from jaxfeed import watchdog
 from jaxfeed.errors import SpecError
 from jaxfeed.execution import lifetime, shipping
 from jaxfeed.execution.executors import Threads
@@ -89,7 +92,10 @@ def _warn_of_changes(folder: pathlib.Path, bound: Mapping[str, str | None]) -> N
     """It does not rebuild, because an object may differ only in a counter or a cache of its own."""
     stored = {}
     with contextlib.suppress(OSError, ValueError):
-        stored = json.loads((folder / _BOUND).read_bytes())
+        if (folder / _BOUND).exists():
+            stored = json.loads((folder / _BOUND).read_bytes())
+        else:  # an older release built it, so this is the first and only chance to warn
+            (folder / _BOUND).write_text(json.dumps(bound))
     if changed := [name for name, now in bound.items() if now is None or stored.get(name) != now]:
         logging.getLogger("jaxfeed").warning(
             "The cache %r is used as it is, but %s may have changed since it was built. Give that "
@@ -106,7 +112,10 @@ def _write(plan: Node, folder: pathlib.Path) -> None:
         stack.callback(lambda: run.close(lifetime.deadline()))
         writers = [_Writer(f, folder / str(n), stack) for n, f in enumerate(schema.fields)]
         cursor = open_cursor(plan, Traversal(run, Tally()), None)
+        wait = stack.enter_context(watchdog.waiting_for("the next rows to cache"))
+        wait.thread = threading.get_ident()
         while ready := cursor.ready(FALLBACK_WINDOW):
+            wait.since = time.perf_counter()
             for writer, column in zip(writers, tables.values(cursor.take(ready)), strict=True):
                 writer.add(column)
             rows += ready

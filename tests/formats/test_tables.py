@@ -134,10 +134,10 @@ def test_public_files():
 
 def test_files_must_agree(tmp_path):
     pq.write_table(pa.table({"x": [1], "y": [1]}), tmp_path / "1.parquet")
-    pq.write_table(pa.table({"y": [2], "x": [1.0]}), tmp_path / "2.PARQUET")
+    pq.write_table(pa.table({"y": [2], "x": ["1"]}), tmp_path / "2.PARQUET")
     saved(tmp_path / "_SUCCESS", "")
     assert list(jf.read_parquet(tmp_path, ["y"])) == [{"y": 1}, {"y": 2}]
-    with pytest.raises(jf.SpecError, match=r"'x' is Spec\(\(\), float64\) in .*2.PARQUET"):
+    with pytest.raises(jf.SpecError, match=r"'x' is Spec\(\(\), str\) in .*2.PARQUET"):
         jf.read_parquet(tmp_path)
 
 

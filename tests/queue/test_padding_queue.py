@@ -155,6 +155,7 @@ TestAgainstAModel = AgainstAModel.TestCase
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_a_million_rows_with_random_timeouts_are_neither_lost_nor_doubled():
     queue, each = jf.PaddingQueue(100, (jf.Spec((), int), VECTOR)), 125_000
     timeouts, timed_out = [0, 1e-5, 1e-3, None], []

@@ -149,6 +149,7 @@ def test_closing_an_endless_remote_stream_leaves_nothing_to_wait_for():
     assert (done.stdout, done.stderr, done.returncode) == ("10\n['MainThread']\n", "", 0)
 
 
+@pytest.mark.slow
 def test_the_training_script_runs_from_workers():
     data = [flag for flag in TRAIN if flag.startswith("--config.")]
     with processes(data, config="configs/packed.py") as (worker,):
@@ -195,6 +196,7 @@ print("a restarted actor has served")
 """
 
 
+@pytest.mark.slow
 def test_ray_restarts_a_killed_actor(tmp_path):
     done = run_with_ray(RAY, tmp_path)
     assert "a restarted actor has served" in done.stdout, done.stderr

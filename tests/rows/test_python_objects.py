@@ -76,6 +76,25 @@ def test_a_function_gets_lists_or_arrays_as_it_needs(function, expected, warns, 
     assert listed(source.filter(len).flat_map(lambda ids: [function(ids)])) == expected
 
 
+def test_each_field_is_an_array_unless_the_function_needs_otherwise():
+    def function(row):
+        flipped = row["mask"][:, ::-1] == 7
+        return [*row["ids"], *(row["ids"] + [0])], row["xy"] + [10, 20], row["image"].width, flipped
+
+    row = {"ids": [1], "xy": [[1, 2]], "image": BLUE, "mask": Image.new("L", (1, 1), 7)}
+    passed_on = jf.from_source([row]).map(dict)
+    for rows in (passed_on, passed_on.with_index(), passed_on.filter(len)):
+        assert listed(rows.map(function)) == [([1, 1, 0], [[11, 22]], 2, [[True]])]
+
+
+def test_hugging_face_conversations():
+    import datasets
+
+    chats = jf.from_source(datasets.Dataset.from_list(CHATS))
+    assert listed(chats.map(lambda row: row["turns"][-1]["text"])) == ["0", "1", "2", "3"]
+    assert listed(chats.map(lambda row: row["turns"]["text"][-1])) == ["0", "1", "2", "3"]
+
+
 def test_pillow_images_of_any_mode_are_decoded_to_rgb():
     images = [
         BLUE,

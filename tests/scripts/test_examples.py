@@ -21,6 +21,7 @@ def checksums(done):
     return {int(step): checksum for step, checksum in found}
 
 
+@pytest.mark.slow
 def test_pretraining_resumes_on_other_devices_and_skips_a_spike(tmp_path, monkeypatch):
     if "cannot import name" in run_python(code="from flax import nnx").stderr:
         pytest.skip("This release of Flax does not work with this release of JAX.")

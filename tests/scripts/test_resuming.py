@@ -50,6 +50,7 @@ def kill_after_a_checkpoint(folder):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_a_killed_run_resumes_on_other_numbers_of_processes(tmp_path):
     before = kill_after_a_checkpoint(tmp_path / "1")
     shutil.copytree(tmp_path / "1", tmp_path / "4")

@@ -18,6 +18,7 @@ SMALL = [
 @pytest.mark.parametrize(
     ("config", "devices"), [("text", 1), ("text", 8), ("packed", 8), ("bucketed", 2), ("images", 2)]
 )
+@pytest.mark.slow
 def test_training_lowers_the_loss(config, devices):
     done = run_python(
         "scripts/train.py", f"--config=configs/{config}.py", f"--cpu_devices={devices}", *SMALL
@@ -85,6 +86,7 @@ def test_the_benchmark_reports_its_ratios(tmp_path):
     assert re.search(r"\d\.\d\dx limit \(goal", done.stdout)
 
 
+@pytest.mark.slow
 def test_a_short_soak_finds_every_batch_alike():
     done = run_python("scripts/soak.py", "--minutes=0", "--cycles=8", "--interrupts=0")
     assert "15 restores" in done.stdout and "Over 8 cycles" in done.stdout, done.stderr

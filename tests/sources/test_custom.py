@@ -105,7 +105,7 @@ def test_a_wrong_answer_is_named(spoil, message):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda c, i, f: c | {"id": i[::-1]}, "other rows that are read"),
+        (lambda c, i, f: c | {"id": i[::-1]}, r'row\["id"\] .*changes'),
         (lambda c, i, f: c | {"id": i[0] + np.arange(len(i))}, "other rows that are read"),
         (lambda c, i, f: c if f is None else {"id": c["id"]}, "cannot be read alone"),
         (lambda c, i, f: c if f is None else c | {"id": i * 0}, "when it is read alone"),

@@ -10,6 +10,7 @@ import sys
 import pytest
 
 import jaxfeed as jf
+from jaxfeed.plan import code
 from jaxfeed.storage import bus_errors, mapping
 from tests.formats.writing import saved
 from tests.support import listed, run_python
@@ -27,7 +28,7 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.mark.parametrize("read", ["read_text(path)", "read_tokens(path, dtype='u1', length=64)"])
 @pytest.mark.parametrize("threads", [0, 2])
 def test_a_file_cut_short_between_its_check_and_its_read(read, threads, tmp_path):
-    code = f"""
+    program = f"""
         import os, sys, jaxfeed as jf
         from jaxfeed.storage.files import File
         path = sys.argv[1]
@@ -41,13 +42,13 @@ def test_a_file_cut_short_between_its_check_and_its_read(read, threads, tmp_path
         except jf.DataError as error:
             print(error)
     """
-    done = run_python(saved(tmp_path / "a", ("x" * 63 + "\n") * 9999), code=code)
+    done = run_python(saved(tmp_path / "a", ("x" * 63 + "\n") * 9999), code=program)
     assert done.returncode == 0 and "cut short while" in done.stdout, done.stderr
 
 
 @linux_only
 def test_a_bus_error_elsewhere_still_ends_the_process(tmp_path):
-    code = """
+    program = """
         import os, resource, sys, numpy as np, jaxfeed as jf
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         jf.read_text(sys.argv[1])[0]
@@ -55,7 +56,7 @@ def test_a_bus_error_elsewhere_still_ends_the_process(tmp_path):
         os.truncate(sys.argv[1], 0)
         theirs.sum()
     """
-    assert run_python(saved(tmp_path / "a", "x" * 9999), code=code).returncode == -signal.SIGBUS
+    assert run_python(saved(tmp_path / "a", "x" * 9999), code=program).returncode == -signal.SIGBUS
 
 
 def test_files_past_the_budget_of_mappings_are_read_and_none_is_mapped_twice(tmp_path, monkeypatch):
@@ -156,3 +157,13 @@ def test_a_cache_says_when_an_object_behind_it_has_changed(plan, tmp_path, caplo
 def test_a_cache_is_not_a_url():
     with pytest.raises(jf.SpecError, match="local or mounted"):
         jf.arange(1).cache("s3://bucket/cache")
+
+
+def test_a_cache_sees_the_code_of_a_class_and_not_the_order_of_a_set():
+    def instance(method, words):
+        made = type("Tokenizer", (), {"__call__": method})()
+        made.words, made.itself = words, made
+        return code.content_hash(made)
+
+    one, other = (lambda self, x: x + 1), (lambda self, x: x + 2)
+    assert instance(one, {0, 8}) == instance(one, {8, 0}) not in (None, instance(other, {0, 8}))

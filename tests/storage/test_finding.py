@@ -1,6 +1,7 @@
 """Which files a reader takes, and what it says of the others."""
 
 import json
+import os
 import pathlib
 
 import numpy as np
@@ -65,7 +66,7 @@ def test_anything_else_is_counted_and_mentioned_once(tmp_path, place, caplog):
 
 
 def test_folders_that_a_pattern_matches(tmp_path, place, caplog):
-    texts(tmp_path, "1.txt", "2.txt/part-0.txt", "3/a.txt")
+    texts(tmp_path, "1.txt", "2.txt/part-0.txt", "3/a.txt", "4.txt/_SUCCESS")
     assert list(data := jf.read_text(place() + "/*")) == ["1.txt", "2.txt/part-0.txt"]
     assert skipped(data) == 1 and "/3'" in caplog.text
     assert len(data := jf.read_text(place() + "/**/*.txt")) == 3 and skipped(data) == 0
@@ -76,6 +77,7 @@ def test_braces_brackets_and_sets(tmp_path, place):
     folder, names = place() + "/v[1]", ["v[1]/b1.txt", "v[1]/b2.txt", "v[1]/c1.txt"]
     assert list(jf.read_text(folder + "/[bc]*.txt")) == names
     assert list(jf.read_text(folder + "/{c,b}{1..1}.txt")) == [names[2], names[0]]
+    assert list(jf.read_text(folder + "/{c*,{b1,z*}}.txt")) == [names[2], names[0]]
     assert list(jf.read_text({f"{place()}/{name}" for name in names})) == names
 
 
@@ -113,6 +115,13 @@ def test_a_delta_table_gives_its_live_files(tmp_path, place):
     saved(log / f"{10:020}.json", "\n".join(map(json.dumps, actions)))
     assert xs(jf.read_parquet(place())) == xs(jf.read_parquet(place() + "/day=a b/*")) == [1, 2]
     assert xs(jf.read_parquet(place() + "/day=a b/3.parquet")) == [3]
+    assert (
+        xs(jf.read_parquet(os.path.dirname(place()) + f"/{{{tmp_path.name},{tmp_path.name}}}"))
+        == [1, 2] * 2
+    )
+    saved(log / f"{11:020}.json", json.dumps({"add": {"path": "absent.parquet"}}))
+    with pytest.raises(jf.DataError, match="absent.parquet.* is a live file"):
+        jf.read_parquet(place())
     saved(log / f"{11:020}.json", json.dumps({"add": add[1] | {"deletionVector": {"n": 1}}}))
     with pytest.raises(jf.DataError, match="deletion vectors"):
         jf.read_parquet(place())

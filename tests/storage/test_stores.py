@@ -19,7 +19,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from pyarrow import feather
 
 import jaxfeed as jf
-from jaxfeed.storage import stores
+from jaxfeed.storage import retries, stores
 from tests.formats import writing
 from tests.formats.writing import saved
 from tests.support import WAIT, as_host, described, listed
@@ -100,7 +100,7 @@ def store(monkeypatch):
     monkeypatch.setattr(Counted, "store", {})
     monkeypatch.setattr(Counted, "pseudo_dirs", [""])
     monkeypatch.setattr(Counted, "reads", [])
-    monkeypatch.setattr(stores, "_FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0)
     return Counted(skip_instance_cache=True)
 
 

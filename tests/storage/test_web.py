@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import jaxfeed as jf
-from jaxfeed.storage import retries, stores
+from jaxfeed.storage import retries, stores, urls
 from tests.support import WAIT
 
 TEXT = b"".join(b"%d\n" % n for n in range(3000))
@@ -189,3 +189,29 @@ def test_on_google_storage_only_the_generation_counts(tmp_path, monkeypatch):
     markers["generation"] = "2"
     with pytest.raises(jf.DataError, match="has changed"):
         data[1]
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("http://h/o'k now.txt?a=b''c&sig=S", "http://h/o'k now.txt"),
+        ("https://TOKEN@h/a", "https://h/a"),
+        ("zip://a::sftp://me:p'w@h/a?.zip", "zip://a::sftp://h/a?.zip"),
+        ("abfs://container@account/a", "abfs://container@account/a"),
+    ],
+)
+def test_what_is_shown_of_a_url(url, shown):
+    assert urls.redacted(url) == shown
+
+
+def test_a_query_tells_files_apart_and_is_not_expanded(server):
+    queries = ["?skip=0", "?skip=1", "?pageToken=a", "?q={a,b}"]
+    assert len(jf.read_text([f"{server.url}/a.txt{query}" for query in queries])) == 4 * 3000
+    assert len({urls.query_hash(f"http://h/a{query}") for query in queries}) == 4
+
+
+def test_a_refusal_of_an_archive(server):
+    server.reply = lambda request: (403, {}, b"")
+    with pytest.raises(PermissionError, match="403") as caught:
+        jf.read_text(f"zip://a.txt::{server.url}/a.zip?sig=5ecret")
+    assert "5ecret" not in str(caught.value)
