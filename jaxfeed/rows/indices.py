@@ -30,3 +30,8 @@ def locate(starts: Array, index: Array) -> tuple[Array, Array]:
 def first(mask: Array) -> int | None:
     """Returns the position of the first true entry, if there is one."""
     return int(mask.astype(bool, copy=False).argmax()) if mask.any() else None
+
+
+def distinct(labels: Array, count: int) -> Array:
+    """Returns the labels that occur, in rising order. All are below `count`."""
+    return np.flatnonzero(np.bincount(labels)) if count <= 4 * len(labels) else np.unique(labels)

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxfeed.context import Context
 from jaxfeed.errors import DataError
+from jaxfeed.rows.indices import distinct
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import bus_errors
 from jaxfeed.storage.files import File
@@ -124,7 +125,7 @@ class MappedFiles:
         `starts` and `stops` have a row for each entry of `file_of`. As in `shared`, the files are
         checked: every time if there are few for the ranges, and otherwise once a second.
         """
-        numbers, now = np.unique(file_of), time.monotonic()
+        numbers, now = distinct(file_of, len(self._files)), time.monotonic()
         for number in numbers[self._addresses[numbers] == 0].tolist():
             if (file := self._files[number]).size <= _PAGE_BYTES:  # it would take a page anyway
                 data = np.frombuffer(file.read_all(), np.uint8)
@@ -139,9 +140,9 @@ class MappedFiles:
             if file.stamp:
                 file.check_unchanged()
         self._checked_at[due] = now
-        bases = self._addresses[file_of]
+        are_all_held, bases = self._addresses[numbers].all(), self._addresses.take(file_of)
         addresses, owners = bases[:, None] + starts, list[Any]([self])
-        for row in np.flatnonzero(bases == 0).tolist():
+        for row in () if are_all_held else np.flatnonzero(bases == 0).tolist():
             first_byte = int(starts[row].min(where=stops[row] >= 0, initial=stops[row].max()))
             data = self._files[file_of[row]].read(max(first_byte, 0), int(stops[row].max()))
             owners.append(np.frombuffer(data, np.uint8))

@@ -3,7 +3,7 @@
 import ctypes
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError
 from jaxfeed.rows import ragged
 from jaxfeed.rows.columns import FEWEST_RUNS_TO_COMPILE, Allocate
-from jaxfeed.rows.indices import groups, locate
+from jaxfeed.rows.indices import distinct, groups, locate
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import mapping, parallel, stores
@@ -84,6 +84,7 @@ class Records:
         self._data = [part.data for part in parts]
         self._sizes = np.array([file.size for file in self._data])
         self._is_remote = np.array([file.store is not None for file in self._data])
+        self._has_remote = bool(self._is_remote.any())
 
     def _spans(self, part_of: Array, rows: Array, touched: Array, context: Context) -> Array:
         if self._tables and len(touched) > _FEW_PARTS:
@@ -102,9 +103,11 @@ class Records:
         """Returns the requested records, in mapped files or in downloaded bytes."""
         context = request.context
         part_of, rows = locate(self.starts, request.index)
-        spans = self._spans(part_of, rows, np.unique(part_of), context)
+        spans = self._spans(part_of, rows, distinct(part_of, len(self.parts)), context)
         starts, stops, ends = spans[..., 0], spans[..., 1], self._sizes[part_of, None]
-        absent, is_zeroed = stops < 0, (stops == 0) & (rows > 0)[:, None] & (ends > 0)
+        absent, is_zeroed = stops < 0, cast(Array, np.False_)
+        if not stops.all():  # only a file's first record can end at its start
+            is_zeroed = (stops == 0) & (rows > 0)[:, None] & (ends > 0)
         if (
             wrong := ~absent & ((starts < 0) | (starts > stops) | (stops > ends) | is_zeroed)
         ).any():
@@ -112,14 +115,15 @@ class Records:
             raise DataError(
                 f"The index of {data.path!r} is damaged. Delete jaxfeed's cache folder."
             )
-        is_remote = self._is_remote[part_of]
-        local = ~is_remote if is_remote.any() else slice(None)
-        mapped, addresses = context.resource(self, lambda: MappedFiles(self._data)), starts.copy()
-        addresses[local], owners = mapped.find(part_of[local], starts[local], stops[local], context)
-        if is_remote.any():
-            remote = [(n, where) for n, where in groups(part_of) if self._is_remote[n]]
-            self._download(request, remote, spans, bases := np.zeros_like(starts), owners)
-            addresses += bases
+        mapped = context.resource(self, lambda: MappedFiles(self._data))
+        if not self._has_remote:
+            addresses, owners = mapped.find(part_of, starts, stops, context)
+        else:
+            at, addresses = ~self._is_remote[part_of], starts.copy()
+            addresses[at], owners = mapped.find(part_of[at], starts[at], stops[at], context)
+            if remote := [(n, where) for n, where in groups(part_of) if self._is_remote[n]]:
+                self._download(request, remote, spans, bases := np.zeros_like(starts), owners)
+                addresses += bases
         return Fetched(addresses, np.where(absent, -1, stops - starts), owners)
 
     def _download(
