@@ -21,15 +21,17 @@ STARTED = ("jaxfeed-started", "1")  # metadata that a worker sends when it start
 
 _pool = descriptor_pool.DescriptorPool()
 _compiled = importlib.resources.files("jaxfeed.remote").joinpath("worker.binpb").read_bytes()
-_pool.Add(descriptor_pb2.FileDescriptorSet.FromString(_compiled).file[0])
-
-
-def _message(name: str) -> Any:
-    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"jaxfeed.v1.{name}"))
-
-
-Description, FetchRequest, FetchResponse, Header, Column = map(
-    _message, ("Description", "FetchRequest", "FetchResponse", "Header", "Column")
+_file = _pool.AddSerializedFile(
+    descriptor_pb2.FileDescriptorSet.FromString(_compiled).file[0].SerializeToString()
+)
+# Every class is kept, even those that are never named here. Protobuf would otherwise make them on
+# demand, and it crashes if one thread uses a class while the garbage collector frees it in another.
+_classes: dict[str, Any] = {
+    name: message_factory.GetMessageClass(descriptor)
+    for name, descriptor in _file.message_types_by_name.items()
+}
+Description, FetchRequest, FetchResponse, Header, Column = (
+    _classes[name] for name in ("Description", "FetchRequest", "FetchResponse", "Header", "Column")
 )
 
 

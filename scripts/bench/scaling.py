@@ -42,7 +42,6 @@ def _files(count: int, folder: pathlib.Path) -> Any:
 
 
 def _indexing(folder: pathlib.Path, seconds: float) -> Figures:
-
     with tempfile.TemporaryDirectory(dir=folder) as os.environ["JAXFEED_CACHE"]:
         began = time.perf_counter()
         jf.read_text(folder / "many")
@@ -75,7 +74,7 @@ def _cells(name: str, folder: pathlib.Path, seconds: float) -> Figures:
 def _reconnects(folder: pathlib.Path, seconds: float) -> Figures:
     from jaxfeed.remote import service
 
-    with jf.Worker(jf.arange(10**9).batch(2048)) as worker:
+    with jf.Worker(jf.arange(10**9).batch(2048), cache_bytes=0) as worker:
         service.BY_ADDRESS.clear()  # so that the client goes through gRPC
         batches, sizes = jf.connect(worker.address).iterate(jf.Threads(4)), []
         for _ in range(2):

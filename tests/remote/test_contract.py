@@ -1,13 +1,15 @@
 """The wire format, and what each side does with input that breaks it."""
 
 import contextlib
+import gc
+import weakref
 
 import grpc
 import hypothesis
 import numpy as np
 import pytest
 import trustme
-from google.protobuf import descriptor_pb2
+from google.protobuf import descriptor_pb2, message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hypothesis import strategies as st
 
@@ -22,6 +24,15 @@ def test_the_compiled_descriptor_is_that_of_the_proto(tmp_path):
     flags = f"-I{folder}", f"--descriptor_set_out={tmp_path}/out", "worker.proto"
     assert run_python("-m", "grpc_tools.protoc", *flags).returncode == 0
     assert parse((tmp_path / "out").read_bytes()) == parse((folder / "worker.binpb").read_bytes())
+
+
+def test_no_message_class_is_left_to_the_garbage_collector():
+    """Protobuf crashes if one thread uses a class while another frees it."""
+    descriptors = messages.Header.DESCRIPTOR.file.message_types_by_name.values()
+    classes = [weakref.ref(message_factory.GetMessageClass(each)) for each in descriptors]
+    gc.collect()
+    assert all(each() for each in classes)
+    assert not any(each.nested_types for each in descriptors)
 
 
 @pytest.fixture
