@@ -28,11 +28,11 @@ def test_the_compiled_descriptor_is_that_of_the_proto(tmp_path):
 
 def test_no_message_class_is_left_to_the_garbage_collector():
     """Protobuf crashes if one thread uses a class while another frees it."""
-    descriptors = messages.Header.DESCRIPTOR.file.message_types_by_name.values()
-    classes = [weakref.ref(message_factory.GetMessageClass(each)) for each in descriptors]
+    by_name = messages.Header.DESCRIPTOR.file.message_types_by_name
+    classes = [weakref.ref(message_factory.GetMessageClass(by_name[name])) for name in by_name]
     gc.collect()
     assert all(each() for each in classes)
-    assert not any(each.nested_types for each in descriptors)
+    assert not any(by_name[name].nested_types for name in by_name)
 
 
 @pytest.fixture
