@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -110,7 +111,7 @@ class JsonDecoder:
                 ]
         except (pa.ArrowException, OverflowError, BadRecordError):
             return None
-        if any(map(_has_special_floats, columns.buffers(found))):
+        if any(_has_special_floats(array, data) for array in columns.buffers(found)):
             return None
         return [columns.take(c, np.arange(len(raw)), request.allocate) for c in found]  # writable
 
@@ -147,12 +148,12 @@ def _arrow_type(leaves: list[tuple[tuple[Any, ...], Spec]]) -> Any:
     return pa.list_(types[None]) if None in types else pa.struct(types)
 
 
-def _has_special_floats(array: Array) -> bool:
+def _has_special_floats(array: Array, data: bytes) -> bool:
     """The parsers differ on large numbers, on how infinity is spelled, and on the integer -0."""
     if array.dtype.kind in "Obiu":
         return False
     return not (np.abs(array.astype(np.float64)) < 2**53).all() or bool(
-        np.signbit(array[array == 0]).any()
+        np.signbit(array[array == 0]).any() and re.search(rb"-0(?![.\deE])", data)
     )
 
 

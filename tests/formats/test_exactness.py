@@ -222,3 +222,11 @@ def test_a_broken_json_array(end, tmp_path):
     data = jf.read_jsonl(saved(tmp_path / "a", '[{"x": 1}, {"x": 2}, ' + end))
     rows, error = until_error(iter(data))
     assert rows[:2] == [{"x": 1}, {"x": 2}] and "JSON array" in str(error)
+
+
+@pytest.mark.parametrize("zero", ["-0", "-0.0", "-0e1", "0.0"])
+def test_a_json_zero_has_the_same_sign_in_a_large_batch_as_alone(tmp_path, zero):
+    (path := tmp_path / "a.jsonl").write_text(f'{{"x": 0.5}}\n{{"x": {zero}}}\n' * 1000)
+    rows = jf.read_jsonl(path)
+    expected = np.signbit(json.loads(zero))
+    assert np.signbit(rows[1]["x"]) == np.signbit(rows.batch(2000)[0]["x"][1]) == expected
