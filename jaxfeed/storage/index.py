@@ -36,6 +36,7 @@ _END_BYTES = 4096  # checksummed at each end of a file
 _MAX_THREADS = 32
 _PIECES, _PIECE_BYTES = 16, 1 << 14  # what a checksum covers
 _ABANDONED_SECONDS = 24 * 3600
+_EXITING = 4  # a flag of a Linux process, set before its locks are released
 _log = logging.getLogger("jaxfeed")
 
 Advance: TypeAlias = Callable[[int], None]  # adds a number of bytes to the progress bar
@@ -144,8 +145,8 @@ def _may_be_in_use(folder: pathlib.Path) -> bool:
     try:
         if builder[2] == socket.gethostname():
             os.kill(int(builder[1]), 0)
-            status = pathlib.Path(f"/proc/{builder[1]}/status")
-            if status.exists() and "(zombie)" in status.read_text():
+            stat = pathlib.Path(f"/proc/{builder[1]}/stat")
+            if stat.exists() and int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _EXITING:
                 return False
         return time.time() - folder.stat().st_mtime < _ABANDONED_SECONDS
     except OSError as error:

@@ -216,7 +216,9 @@ def test_a_script_needs_no_guard_and_workers_see_only_the_cpu(how, tmp_path):
 
 
 TRAINER = """
-import os, re, subprocess, sys, numpy as np, jaxfeed as jf
+import os, re, signal, subprocess, sys, numpy as np, jaxfeed as jf
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
 def row(i):
     if i > 1:  # starts a process of its own, and then keeps the GIL for good

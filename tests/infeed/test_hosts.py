@@ -30,6 +30,7 @@ def four(folder):
     return run(folder, 4, 2, "save,evaluate,buckets,meshes,item_shapes,live,differences,absent")
 
 
+@pytest.mark.timeout(300)
 def test_a_mixed_packed_run_resumes_on_any_number_of_hosts(four, folder):
     unbroken = listed(on_each_host.mixed_and_packed())
     state = four["save"][0]["state"]
