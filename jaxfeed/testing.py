@@ -19,11 +19,10 @@ from jaxfeed.contracts.column_source import SCATTERED
 from jaxfeed.contracts.index_map import IndexMap
 from jaxfeed.contracts.operation import options_of
 from jaxfeed.errors import DataError, StateError
-from jaxfeed.execution import shipping
 from jaxfeed.execution.executors import Executor, Processes, Threads
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.spec import Array
@@ -70,7 +69,7 @@ def check_plan(
         raise AssertionError("The plan has no items, so there is nothing to check.")
     compare = _Comparison(first, expected)
     compare(_run(first, Threads(0), steps)[0], "when the plan is iterated again", _IMPURE)
-    for node in shipping.stages_of(first):
+    for node in stages_of(first):
         if isinstance(node, IndexMapNode):
             _check_index_map(node.op)
         elif isinstance(node, SourceNode) and node.length:

@@ -22,7 +22,7 @@ from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.execution import shared_memory, shipping
 from jaxfeed.execution.arena import Arena
 from jaxfeed.metering import spans
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.rows.spec import Array
 
@@ -107,7 +107,7 @@ class ProcessPool:
         self._all: set[_Process] = set()
         self._idle: queue.SimpleQueue[_Process | None] = queue.SimpleQueue()
         self._stopped = False
-        stages = shipping.stages_of(plan)
+        stages = stages_of(plan)
         self._names: dict[int, Any] = {id(s): ("stage", n) for n, s in enumerate(stages)}
         self._names |= {id(run): ("run", 0), id(context): ("context", 0)}
         try:

@@ -39,20 +39,6 @@ class _Live(Node):
         return self.described
 
 
-def stages_of(plan: Node) -> list[Node]:
-    """Returns every stage once, each after its parents."""
-    found: dict[Node, None] = {}
-
-    def visit(stage: Node) -> None:
-        if stage not in found:
-            for parent in stage.parents:
-                visit(parent)
-            found[stage] = None
-
-    visit(plan)
-    return list(found)
-
-
 def write(stages: Sequence[Node], file: IO[bytes]) -> None:
     """Writes the arrays, then the pickle, then where the pickle starts."""
     pickled = io.BytesIO()

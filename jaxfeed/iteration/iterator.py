@@ -204,11 +204,11 @@ class Iterator:
                 plan.digests(0)  # samples the sources now, while no worker is reading them
         run = Run(self._executor, plan, destination, self._totals)
         if plan.random_access:
-            return UnitReader(IndexedUnits(plan, self._step), run, finish, self._shares)
+            return UnitReader(IndexedUnits(plan, self._step), run, finish, self._shares, plan)
         position, shares = self._position, self._shares
 
         def planned() -> Reader:
-            return UnitReader(DeferredUnits(plan, position, run), run, finish, shares)
+            return UnitReader(DeferredUnits(plan, position, run), run, finish, shares, plan)
 
         if shares is not None:
             return planned()

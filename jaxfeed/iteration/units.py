@@ -13,7 +13,7 @@ from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import WorkerError
 from jaxfeed.execution.run import Prefetcher, Run
 from jaxfeed.iteration.reader import END, Delivery, Finish
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
@@ -22,6 +22,8 @@ from jaxfeed.rows.spec import Array
 # A hand-off between Python threads costs more than a small batch does, so units are coarse.
 _TARGET_SECONDS = 0.025
 _REMOTE_TARGET_SECONDS = 0.15  # a call costs a few milliseconds of Python
+# Each stage costs about 30 µs in every unit, so a plan with very many stages needs longer units.
+_TARGET_SECONDS_PER_STAGE, _LONGEST_TARGET_SECONDS = 0.0002, 0.5
 _LONGEST_TRIAL_SECONDS = 0.2
 _MOST_BYTES = 16 << 20
 _MOST_ITEMS = 256
@@ -68,8 +70,8 @@ class IndexedUnits:
 class _OverheadSearch:
     """Finds out whether a unit takes long because of its items, or whatever its size.
 
-    A mix of many parts, say, pays for each part once in a unit. So the size is doubled for as long
-    as that makes each item much cheaper.
+    A table of many columns, say, pays for each column once in a unit. So the size is doubled for as
+    long as that makes each item much cheaper.
     """
 
     def __init__(self) -> None:
@@ -107,7 +109,11 @@ class UnitReader:
         run: Run,
         finish: Finish,
         shares: tuple[Share, ...] | None,
+        plan: Node,
     ) -> None:
+        self._least_target = min(
+            len(stages_of(plan)) * _TARGET_SECONDS_PER_STAGE, _LONGEST_TARGET_SECONDS
+        )
         self._next_unit, self._run, self._finish, self._shares = next_unit, run, finish, shares
         self._size = 1
         self._item_bytes = 0
@@ -148,7 +154,9 @@ class UnitReader:
         pool.periods.items += count - 1
         self._item_bytes = unit.nbytes // count
         self._seconds_per_item.append(max(unit.seconds, 1e-9) / count)
-        target = _REMOTE_TARGET_SECONDS if pool.is_remote else _TARGET_SECONDS
+        target = max(
+            _REMOTE_TARGET_SECONDS if pool.is_remote else _TARGET_SECONDS, self._least_target
+        )
         fit_time = max(
             target / min(self._seconds_per_item), self._overhead.least_size(count, unit.seconds)
         )

@@ -338,3 +338,17 @@ def _digest(part: Any, inherited: list[str | None]) -> str | None:
     if part is None and len(inherited) == 1:
         return inherited[0]  # so a new node changes only the digests that it has a part in
     return hashlib.blake2b(json.dumps([part, inherited]).encode(), digest_size=8).hexdigest()
+
+
+def stages_of(plan: Node) -> list[Node]:
+    """Returns every stage once, each after its parents."""
+    found: dict[Node, None] = {}
+
+    def visit(stage: Node) -> None:
+        if stage not in found:
+            for parent in stage.parents:
+                visit(parent)
+            found[stage] = None
+
+    visit(plan)
+    return list(found)

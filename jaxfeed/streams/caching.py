@@ -16,12 +16,12 @@ import numpy as np
 
 from jaxfeed import watchdog
 from jaxfeed.errors import SpecError
-from jaxfeed.execution import lifetime, shipping
+from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
 from jaxfeed.plan import code
 from jaxfeed.plan.functions import Function
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS
@@ -74,7 +74,7 @@ def _cache_key(stage: Node) -> list[Any]:
 def _bound_objects(plan: Node) -> dict[str, Any]:
     """Returns, by name, the objects that the plan's functions and sources without a version use."""
     bound: dict[str, Any] = {}
-    for number, node in enumerate(shipping.stages_of(plan)):
+    for number, node in enumerate(stages_of(plan)):
         owner = getattr(node, "function", None) or getattr(node, "op", None)
         if isinstance(owner, Function):
             version, objects = owner.version, code.bound_objects(owner.call)
