@@ -31,8 +31,11 @@ class _Call:
             self.gate.release()
 
     def wait(self, deadline: float | None) -> bool:
-        timeout = -1 if deadline is None else max(deadline - time.monotonic(), 0)
-        return self.gate.acquire(True, timeout)
+        # It wakes each second, because a Ctrl-C just before a wait is only seen when that ends.
+        while deadline is None or deadline - time.monotonic() > 1:
+            if self.gate.acquire(True, 1):
+                return True
+        return self.gate.acquire(True, max(deadline - time.monotonic(), 0))
 
 
 class Buffer:
