@@ -24,7 +24,9 @@ from jaxfeed.api.sources import (
     arange,
     from_arrays,
     from_generator,
+    from_shards,
     from_source,
+    load,
 )
 from jaxfeed.contracts.source import Source
 from jaxfeed.errors import (
@@ -76,10 +78,12 @@ __all__ = [
     "connect",
     "from_arrays",
     "from_generator",
+    "from_shards",
     "from_source",
     "host_shard",
     "image",
     "interleave",
+    "load",
     "mix",
     "ray_workers",
     "read_array_record",

@@ -90,6 +90,11 @@ class Schedule:
             arguments.choice("on_exhausted", on_exhausted, ("stop", "continue")),
         )
 
+    def for_lanes(self, lanes: int) -> Self:
+        """Returns the schedule of one lane, given that the start rows count all of them."""
+        phases = {-(-start // lanes): quotas for start, quotas in self.phases}
+        return dataclasses.replace(self, phases=tuple(phases.items()))
+
     def cycle(self, cycles: Sequence[int]) -> int:
         """Returns about how many rows of the mix it takes to read `cycles[i]` rows of each part."""
         return self.phases[-1][0] + max(

@@ -22,6 +22,13 @@ from jaxfeed.rows.spec import Array, Field, Schema, Spec
 
 _INT32 = np.dtype(np.int32)
 
+# For windows that are sized by their examples' lengths.
+_FEWEST_SPLIT_ROWS, _FEWEST_WHOLE_ROWS, _WASTE_RATIO, _STEP = 16, 128, 400, 8
+
+
+def _rows_filled(total_and_length: tuple[int, int]) -> float:
+    return total_and_length[0] / total_and_length[1]
+
 
 class Pieces(NamedTuple):
     """Where each piece goes. A piece is a whole example, or the part of one that fits a row."""
@@ -125,6 +132,18 @@ class Packer:
                 "Drop the field in a map, or make it as long as the others."
             )
         return arguments.integer("pack's length", length, 1)
+
+    def examples_wanted(self, count: int, totals: Array) -> int:
+        """Returns how many more examples a window needs, so that its last row wastes little.
+
+        Windows are kept small, since a host may hold one for each of many lanes. This decides the
+        order of users' data: never change it.
+        """
+        total, length = max(zip(totals.tolist(), self.capacity, strict=True), key=_rows_filled)
+        least = length * (_FEWEST_SPLIT_ROWS if self._split else _FEWEST_WHOLE_ROWS)
+        if total < least:  # go half of the way, as the mean length so far suggests
+            return max(min(count * (least - total) // (2 * total + 1), 4 * count), _STEP)
+        return _STEP if self._split and -total % length * _WASTE_RATIO > total else 0
 
     def plan(self, sizes: Array) -> tuple[Layout, dict[str, Array]]:
         """Returns the layout, and the empty, dropped or truncated examples by counter name.

@@ -9,6 +9,7 @@ from jaxfeed.algorithms.options import Padding
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.ops.batch import Batch, Grouping, IndexedBatches
 from jaxfeed.ops.drop_overlong import DropOverlong
+from jaxfeed.ops.lanes import LaneBatches
 from jaxfeed.plan.functions import static_shapes
 from jaxfeed.plan.node import Node
 from jaxfeed.rows.indices import ENDLESS
@@ -41,8 +42,12 @@ def check_one_width(batches: Node) -> None:
                 )
 
 
-def grouped(rows: Node, size: Any, remainder: Any, padding: Padding | None = None) -> Any:
+def grouped(
+    rows: Node, size: Any, remainder: Any, padding: Padding | None = None, lanes: Any = None
+) -> Any:
     groups, rows = grouping(size, remainder, padding), fitting(rows, padding)
+    if lanes is not None:
+        return LaneBatches.of(rows, groups, arguments.integer("lanes", lanes, 1))
     node = (
         IndexedBatches(rows, op=Batch(rows, groups))
         if rows.random_access

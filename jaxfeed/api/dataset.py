@@ -17,7 +17,9 @@ from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
 from jaxfeed.api.types import LengthsFrom, OnError, Version
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.execution.executors import Threads
+from jaxfeed.execution import executors
+from jaxfeed.execution.executors import Executor, Threads
+from jaxfeed.iteration import saving
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.ops import shuffle
 from jaxfeed.ops.bucket import Bucket
@@ -32,7 +34,8 @@ from jaxfeed.plan.adapters import IndexMapNode, SourceNode
 from jaxfeed.plan.functions import Function
 from jaxfeed.rows import columns, user_columns
 from jaxfeed.rows.spec import SpecTree
-from jaxfeed.storage.paths import Path
+from jaxfeed.storage.folders import Folder
+from jaxfeed.storage.paths import Path, StorageOptions
 from jaxfeed.streams import caching
 from jaxfeed.streams.block_node import BlockNode
 from jaxfeed.streams.window_node import DEFAULT_WINDOW
@@ -174,15 +177,44 @@ class Rows(Plan):
         """
         return Dataset(SourceNode(caching.cached(self._node, path)))
 
-    def batch(self, size: int, remainder: Remainder = "keep") -> Batches:
+    def save(
+        self,
+        path: Path,
+        *,
+        executor: Executor | None = None,
+        part: tuple[int, int] | None = None,
+        overwrite: bool = False,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        """Computes the first epoch into a folder or a bucket, for `jf.load`.
+
+        A save that was killed goes on from its finished shards.
+
+        Args:
+            path: A folder or a URL.
+            executor: Computes the shards.
+            part: `(index, count)`: do only this share of the work. Other processes or machines do
+                the rest, with no talk between them.
+            overwrite: Delete what has been saved there, even by this plan, and start afresh.
+            storage_options: What fsspec needs to reach a URL.
+        """
+        folder = Folder(path, storage_options)
+        saving.save(self._node, folder, executors.checked(executor), part, bool(overwrite))
+
+    def batch(
+        self, size: int, remainder: Remainder = "keep", *, lanes: int | None = None
+    ) -> Batches:
         """Groups consecutive rows, which must all have the same shapes.
 
         Args:
             size: The rows in a batch, over all devices.
             remainder: What to do with a short last batch: `"keep"` it, `"drop"` it, or `"pad"` it
                 with zero rows and add a boolean field `valid` to every batch.
+            lanes: Make each batch of this many equal runs of rows, each computed from its own share
+                of the data, so that a host computes only its own. It changes the order. Choose the
+                most hosts that the run may have; it must divide `size`.
         """
-        return Batches(batching.grouped(self._node, size, remainder))
+        return Batches(batching.grouped(self._node, size, remainder, None, lanes))
 
     def padded_batch(
         self,
@@ -195,6 +227,7 @@ class Rows(Plan):
         overlong: Overlong = "error",
         pad_multiple: int = 1,
         widths: Iterable[int] | None = None,
+        lanes: int | None = None,
     ) -> Batches:
         """Groups consecutive rows, padding each free axis at its end.
 
@@ -208,9 +241,10 @@ class Rows(Plan):
             overlong: `"error"`, `"truncate"` or `"drop"`, for a row that does not fit.
             pad_multiple: Round the longest length up to a multiple of this.
             widths: Pad the fields that have no `pad_to` to the smallest of these that fits.
+            lanes: As for `batch`. Every free axis then needs a size in `pad_to`.
         """
         padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths)
-        return Batches(batching.grouped(self._node, size, remainder, padding))
+        return Batches(batching.grouped(self._node, size, remainder, padding, lanes))
 
     def bucket(
         self,
@@ -319,10 +353,30 @@ class Dataset(Rows):
 class Stream(Rows):
     """Rows that can only be read in order. They resume exactly, unless their source is live."""
 
-    def shuffle(self, seed: int, *, window: int = DEFAULT_WINDOW) -> Stream:
-        """Permutes each `window` of rows. To mix all rows, shuffle the Dataset instead."""
+    def shuffle(
+        self, seed: int, *, window: int = DEFAULT_WINDOW, shards: int | None = None
+    ) -> Stream:
+        """Permutes each `window` of rows. To mix all rows, shuffle the Dataset instead.
+
+        After `stream=True` or `from_shards`, with only `map`, `filter`, `flat_map` or `repeat`
+        between, it also permutes the shards, anew in each epoch.
+
+        Args:
+            seed: Decides the order.
+            window: How many rows are permuted together.
+            shards: How many shards take turns at giving a row, in each lane. The default is 8,
+                divided among the lanes.
+        """
         seed, window = arguments.integer("seed", seed), arguments.integer("window", window, 1)
-        return Stream(BlockNode.of(self._node, shuffle.WindowShuffle, seed, window))
+        shards = None if shards is None else arguments.integer("shards", shards, 1)
+        rows = shuffle.with_shuffled_shards(self._node, seed, shards)
+        if rows is None and shards is not None:
+            raise SpecError(
+                f"shuffle: shards={shards} needs a reader with stream=True or from_shards, "
+                f"followed only by map, filter, flat_map or repeat, but this is {self!r}. "
+                "Shuffle earlier."
+            )
+        return Stream(BlockNode.of(rows or self._node, shuffle.WindowShuffle, seed, window))
 
 
 def _window(rows: Any) -> int | None:

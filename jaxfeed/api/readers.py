@@ -1,4 +1,4 @@
-"""The functions that read files. Each gives a Dataset.
+"""The functions that read files. Each gives a Dataset or, with `stream=True`, a Stream.
 
 They share these arguments:
 
@@ -6,17 +6,19 @@ They share these arguments:
     columns: The names of the columns to read, if not all.
     nulls: `"error"`; `"zero"`, for 0, False or the empty string; or `{column: value}`.
     on_error: `"raise"` at a bad record, or `"skip"`: check all records now, and leave those out.
+    stream: Read each file from its front to its back when it is due, with no index and no local
+        copy. The result is a Stream, and `"skip"` leaves bad records out as they are met.
     storage_options: What fsspec needs to reach a URL.
 """
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast, overload
 
 import numpy.typing as npt
 
 from jaxfeed import arguments
-from jaxfeed.api.dataset import Dataset
+from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.api.types import Features, Names, Nulls, OnBadRecord, Types
 from jaxfeed.errors import SpecError
 from jaxfeed.formats import csv_rows, jsonl, lines
@@ -37,8 +39,13 @@ from jaxfeed.sources import (
 )
 from jaxfeed.sources.files import FileSource, bad_rows
 from jaxfeed.sources.indexed import IndexedRecords
+from jaxfeed.sources.scanned import ScannedRecords
+from jaxfeed.sources.streamed import StreamedFiles
+from jaxfeed.sources.streamed_groups import StreamedArrow, StreamedParquet
+from jaxfeed.sources.streamed_tars import StreamedTars
 from jaxfeed.storage.names import COMPRESSED_SUFFIXES
 from jaxfeed.storage.paths import Finder, Paths, StorageOptions
+from jaxfeed.streams.shard_node import ShardNode
 
 
 def read_tokens(
@@ -69,25 +76,47 @@ def read_npy(paths: Paths, *, storage_options: StorageOptions = None) -> Dataset
     return Dataset(SourceNode(array_files.npy(Finder("read_npy", storage_options), paths)))
 
 
+@overload
 def read_text(
     paths: Paths,
     *,
     skip_blank: bool = False,
     encoding: str = "utf-8",
     on_error: OnBadRecord = "raise",
+    stream: Literal[False] = False,
     storage_options: StorageOptions = None,
-) -> Dataset:
+) -> Dataset: ...
+@overload
+def read_text(
+    paths: Paths,
+    *,
+    skip_blank: bool = False,
+    encoding: str = "utf-8",
+    on_error: OnBadRecord = "raise",
+    stream: Literal[True],
+    storage_options: StorageOptions = None,
+) -> Stream: ...
+def read_text(
+    paths: Paths,
+    *,
+    skip_blank: bool = False,
+    encoding: str = "utf-8",
+    on_error: OnBadRecord = "raise",
+    stream: bool = False,
+    storage_options: StorageOptions = None,
+) -> Dataset | Stream:
     """Returns a `str` for each line, without its line end.
 
     Args:
         skip_blank: Leave out the lines that hold only spaces and tabs.
         encoding: The text encoding. A byte-order mark overrides it.
     """
-    finder = Finder("read_text", storage_options, _with_compression(".txt"))
+    finder = Finder("read_text", storage_options, _with_compression(".txt"), stream)
     finish, files = _finisher(on_error, finder), finder.files(paths)
-    return finish(IndexedRecords.of(files, lines.text_format(encoding, skip_blank)))
+    return finish(_records(stream).of(files, lines.text_format(encoding, skip_blank)))
 
 
+@overload
 def read_jsonl(
     paths: Paths,
     columns: Names = None,
@@ -96,20 +125,45 @@ def read_jsonl(
     nulls: Nulls = "error",
     encoding: str = "utf-8",
     on_error: OnBadRecord = "raise",
+    stream: Literal[False] = False,
     storage_options: StorageOptions = None,
-) -> Dataset:
+) -> Dataset: ...
+@overload
+def read_jsonl(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    types: Types = None,
+    nulls: Nulls = "error",
+    encoding: str = "utf-8",
+    on_error: OnBadRecord = "raise",
+    stream: Literal[True],
+    storage_options: StorageOptions = None,
+) -> Stream: ...
+def read_jsonl(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    types: Types = None,
+    nulls: Nulls = "error",
+    encoding: str = "utf-8",
+    on_error: OnBadRecord = "raise",
+    stream: bool = False,
+    storage_options: StorageOptions = None,
+) -> Dataset | Stream:
     """Returns a dict for each line of JSON, or each object of a JSON array. A missing key is null.
 
     Args:
         types: A dtype or a `Spec` by column. The others' come from the first 1,000 lines.
         encoding: The text encoding. A byte-order mark overrides it.
     """
-    finder = Finder("read_jsonl", storage_options, _with_compression(".jsonl", ".ndjson"))
+    finder = Finder("read_jsonl", storage_options, _with_compression(".jsonl", ".ndjson"), stream)
     finish, files = _finisher(on_error, finder), finder.files(paths)
     form = jsonl.jsonl_format(files, encoding, _listed(columns), types, nulls)
-    return finish(IndexedRecords.of(files, form))
+    return finish(_records(stream).of(files, form))
 
 
+@overload
 def read_csv(
     paths: Paths,
     columns: Names = None,
@@ -124,8 +178,44 @@ def read_csv(
     quoted: bool = True,
     encoding: str = "utf-8",
     on_error: OnBadRecord = "raise",
+    stream: Literal[False] = False,
     storage_options: StorageOptions = None,
-) -> Dataset:
+) -> Dataset: ...
+@overload
+def read_csv(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    types: Types = None,
+    nulls: Nulls = "error",
+    delimiter: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+    header: bool | None = None,
+    names: Names = None,
+    skip_lines: int = 0,
+    quoted: bool = True,
+    encoding: str = "utf-8",
+    on_error: OnBadRecord = "raise",
+    stream: Literal[True],
+    storage_options: StorageOptions = None,
+) -> Stream: ...
+def read_csv(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    types: Types = None,
+    nulls: Nulls = "error",
+    delimiter: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+    header: bool | None = None,
+    names: Names = None,
+    skip_lines: int = 0,
+    quoted: bool = True,
+    encoding: str = "utf-8",
+    on_error: OnBadRecord = "raise",
+    stream: bool = False,
+    storage_options: StorageOptions = None,
+) -> Dataset | Stream:
     """Returns a dict for each record. Whatever is not given is worked out, or refused if unclear.
 
     Args:
@@ -153,42 +243,87 @@ def read_csv(
     layout = Layout(
         lines.checked_encoding(encoding), delimiter, header, given, skip_lines, bool(quoted)
     )
-    finder = Finder("read_csv", storage_options, _with_compression(".csv", ".tsv"))
+    finder = Finder("read_csv", storage_options, _with_compression(".csv", ".tsv"), stream)
     finish, files = _finisher(on_error, finder), finder.files(paths)
     form = csv_rows.csv_format(layout, decimal, _listed(columns), types, nulls)
-    return finish(IndexedRecords.of(files, form))
+    return finish(_records(stream).of(files, form))
 
 
+@overload
 def read_parquet(
     paths: Paths,
     columns: Names = None,
     *,
     nulls: Nulls = "error",
     on_error: OnBadRecord = "raise",
+    stream: Literal[False] = False,
     storage_options: StorageOptions = None,
-) -> Dataset:
+) -> Dataset: ...
+@overload
+def read_parquet(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: OnBadRecord = "raise",
+    stream: Literal[True],
+    storage_options: StorageOptions = None,
+) -> Stream: ...
+def read_parquet(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: OnBadRecord = "raise",
+    stream: bool = False,
+    storage_options: StorageOptions = None,
+) -> Dataset | Stream:
     """Returns a dict for each row. Shuffle large data with `block=` the rows in a row group."""
-    finder = Finder("read_parquet", storage_options, (".parquet", ".parq", ".pq"))
+    finder = Finder("read_parquet", storage_options, (".parquet", ".parq", ".pq"), stream)
     finish, files = _finisher(on_error, finder), delta.live_files(finder, paths)
-    return finish(parquet.Parquet.of(files, _listed(columns), nulls))
+    return finish(
+        (StreamedParquet if stream else parquet.Parquet).of(files, _listed(columns), nulls)
+    )
 
 
+@overload
 def read_arrow(
     paths: Paths,
     columns: Names = None,
     *,
     nulls: Nulls = "error",
     on_error: OnBadRecord = "raise",
+    stream: Literal[False] = False,
     storage_options: StorageOptions = None,
-) -> Dataset:
+) -> Dataset: ...
+@overload
+def read_arrow(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: OnBadRecord = "raise",
+    stream: Literal[True],
+    storage_options: StorageOptions = None,
+) -> Stream: ...
+def read_arrow(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: OnBadRecord = "raise",
+    stream: bool = False,
+    storage_options: StorageOptions = None,
+) -> Dataset | Stream:
     """Returns a dict for each row of Arrow IPC files or streams, such as Feather files."""
     finder = Finder(
-        "read_arrow", storage_options, _with_compression(".arrow", ".arrows", ".feather")
+        "read_arrow", storage_options, _with_compression(".arrow", ".arrows", ".feather"), stream
     )
     finish, files = _finisher(on_error, finder), finder.files(paths)
-    return finish(arrow.Arrow.of(files, _listed(columns), nulls))
+    return finish((StreamedArrow if stream else arrow.Arrow).of(files, _listed(columns), nulls))
 
 
+@overload
 def read_tfrecord(
     paths: Paths,
     features: Features = None,
@@ -197,8 +332,32 @@ def read_tfrecord(
     defaults: Mapping[str, Any] | None = None,
     split: str | None = None,
     on_error: OnBadRecord = "raise",
+    stream: Literal[False] = False,
     storage_options: StorageOptions = None,
-) -> Dataset:
+) -> Dataset: ...
+@overload
+def read_tfrecord(
+    paths: Paths,
+    features: Features = None,
+    *,
+    sequences: Features = None,
+    defaults: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    on_error: OnBadRecord = "raise",
+    stream: Literal[True],
+    storage_options: StorageOptions = None,
+) -> Stream: ...
+def read_tfrecord(
+    paths: Paths,
+    features: Features = None,
+    *,
+    sequences: Features = None,
+    defaults: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    on_error: OnBadRecord = "raise",
+    stream: bool = False,
+    storage_options: StorageOptions = None,
+) -> Dataset | Stream:
     """Returns each record as `bytes`, or parsed as a `tf.train.Example`. CRCs are checked.
 
     Args:
@@ -208,12 +367,16 @@ def read_tfrecord(
         split: Which to read, if `paths` is a directory that TFDS has prepared.
     """
     finder = Finder(
-        "read_tfrecord", storage_options, _with_compression(".tfrecord", ".tfrecords", ".tfrec")
+        "read_tfrecord",
+        storage_options,
+        _with_compression(".tfrecord", ".tfrecords", ".tfrec"),
+        stream,
     )
     finish, parser = _finisher(on_error, finder), _parser(features, sequences, defaults)
-    return finish(IndexedRecords.of(tfds.files(finder, paths, split), tfrecord_format(parser)))
+    return finish(_records(stream).of(tfds.files(finder, paths, split), tfrecord_format(parser)))
 
 
+@overload
 def read_array_record(
     paths: Paths,
     features: Features = None,
@@ -222,26 +385,74 @@ def read_array_record(
     defaults: Mapping[str, Any] | None = None,
     split: str | None = None,
     on_error: OnBadRecord = "raise",
+    stream: Literal[False] = False,
     storage_options: StorageOptions = None,
-) -> Dataset:
+) -> Dataset: ...
+@overload
+def read_array_record(
+    paths: Paths,
+    features: Features = None,
+    *,
+    sequences: Features = None,
+    defaults: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    on_error: OnBadRecord = "raise",
+    stream: Literal[True],
+    storage_options: StorageOptions = None,
+) -> Stream: ...
+def read_array_record(
+    paths: Paths,
+    features: Features = None,
+    *,
+    sequences: Features = None,
+    defaults: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    on_error: OnBadRecord = "raise",
+    stream: bool = False,
+    storage_options: StorageOptions = None,
+) -> Dataset | Stream:
     """Returns the records of ArrayRecord files. The options are those of `read_tfrecord`."""
-    finder = Finder("read_array_record", storage_options, (".array_record", ".arrayrecord"))
+    finder = Finder("read_array_record", storage_options, (".array_record", ".arrayrecord"), stream)
     finish, parser = _finisher(on_error, finder), _parser(features, sequences, defaults)
-    return finish(array_record.ArrayRecords.of(tfds.files(finder, paths, split), parser))
+    kind = array_record.StreamedArrayRecords if stream else array_record.ArrayRecords
+    return finish(kind.of(tfds.files(finder, paths, split), parser))
 
 
+@overload
 def read_webdataset(
     paths: Paths,
     columns: Names = None,
     *,
     nulls: Nulls = "error",
     on_error: OnBadRecord = "raise",
+    stream: Literal[False] = False,
     storage_options: StorageOptions = None,
-) -> Dataset:
+) -> Dataset: ...
+@overload
+def read_webdataset(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: OnBadRecord = "raise",
+    stream: Literal[True],
+    storage_options: StorageOptions = None,
+) -> Stream: ...
+def read_webdataset(
+    paths: Paths,
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: OnBadRecord = "raise",
+    stream: bool = False,
+    storage_options: StorageOptions = None,
+) -> Dataset | Stream:
     """Returns a dict for each sample: `__key__`, and each member's `bytes` by its extension."""
-    finder = Finder("read_webdataset", storage_options, _with_compression(".tar", ".tgz"))
+    finder = Finder("read_webdataset", storage_options, _with_compression(".tar", ".tgz"), stream)
     finish, files = _finisher(on_error, finder), finder.files(paths)
-    return finish(webdataset.WebDataset.of(files, _listed(columns), nulls))
+    return finish(
+        (StreamedTars if stream else webdataset.WebDataset).of(files, _listed(columns), nulls)
+    )
 
 
 def read_images(
@@ -261,7 +472,8 @@ def read_images(
     """
     finder = Finder("read_images", storage_options, image_folders.SUFFIXES)
     finish = _finisher(on_error, finder)
-    return finish(image_folders.ImageFolders.of(finder, paths, _listed(classes), _listed(columns)))
+    source = image_folders.ImageFolders.of(finder, paths, _listed(classes), _listed(columns))
+    return cast(Dataset, finish(source))
 
 
 def _listed(names: Names) -> tuple[str, ...] | None:
@@ -279,12 +491,18 @@ def _parser(features: Features, sequences: Features, defaults: Any) -> Parser | 
     return None if is_raw else Parser(features, sequences, defaults)
 
 
-def _finisher(on_error: Any, finder: Finder) -> Callable[[FileSource], Dataset]:
+def _records(stream: bool) -> type[ScannedRecords | IndexedRecords]:
+    return ScannedRecords if stream else IndexedRecords
+
+
+def _finisher(on_error: Any, finder: Finder) -> Callable[[Any], Dataset | Stream]:
     """Checks `on_error` before any file is read, and returns the function that applies it."""
     skips = arguments.skips_errors(on_error)
 
-    def finish(source: FileSource) -> Dataset:
+    def finish(source: FileSource | StreamedFiles) -> Dataset | Stream:
         source = dataclasses.replace(source, skipped_files=finder.mention_passed_over())
+        if isinstance(source, StreamedFiles):
+            return Stream(ShardNode(op=dataclasses.replace(source, skips=skips)))
         if skips and len(bad := bad_rows(source)):
             return Dataset(IndexMapNode.of(SourceNode(source), SkipBadRecords, bad))
         return Dataset(SourceNode(source))

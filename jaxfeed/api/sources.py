@@ -8,11 +8,17 @@ from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.api.types import Version
 from jaxfeed.contracts.source import Source
 from jaxfeed.plan.adapters import SourceNode
+from jaxfeed.plan.functions import Function
 from jaxfeed.rows.spec import Schema, SpecTree
 from jaxfeed.sources import hugging_face, memory
 from jaxfeed.sources.custom import Custom
+from jaxfeed.sources.generated import GeneratedShards
 from jaxfeed.sources.indexable import Indexable
+from jaxfeed.sources.saved import Saved
+from jaxfeed.storage.folders import Folder
+from jaxfeed.storage.paths import Path, StorageOptions
 from jaxfeed.streams import live
+from jaxfeed.streams.shard_node import ShardNode
 
 
 def from_arrays(tree: Any) -> Dataset:
@@ -68,3 +74,33 @@ def from_generator(
         )
     declared = None if spec is None else Schema.of(spec)
     return Stream(live.Generator(fn, declared, arguments.version(version)))
+
+
+def from_shards(
+    shards: Iterable[Any],
+    fn: Callable[[Any], Iterable[Any]],
+    spec: SpecTree | None = None,
+    version: Version = None,
+) -> Stream:
+    """Returns the rows that `fn(shard)` yields, shard after shard. The Stream resumes exactly.
+
+    It shuffles and takes lanes as a reader with `stream=True` does.
+
+    Args:
+        shards: A list of strings or numbers.
+        fn: A pure function. It runs for several shards at once, on threads, unless the executor is
+            `Threads(0)` or `Threads(1)`. Resuming calls it again for each shard that was open.
+        spec: A tree of `Spec`s. Without it, dtype and rank come from the first row.
+        version: Change it when `fn` changes, to refuse state that was saved before.
+    """
+    function = Function.of("from_shards", fn, spec, version)
+    return Stream(ShardNode(op=GeneratedShards.of(shards, function)))
+
+
+def load(path: Path, *, storage_options: StorageOptions = None) -> Dataset:
+    """Returns the rows that `save` has stored in a folder or a bucket, with their lengths known.
+
+    Raises:
+        DataError: If the save is unfinished.
+    """
+    return Dataset(SourceNode(Saved.open(Folder(path, storage_options))))

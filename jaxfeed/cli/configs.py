@@ -1,6 +1,7 @@
 """What the commands share: the `--config` flag, the executor flags, and error handling.
 
-A config file defines `get_config()`, whose result has `make_batches(config, scratch_folder)`.
+A config file defines `get_config()`, whose result has `make_batches(config, scratch_folder)` and,
+for `jaxfeed save`, `make_rows` with the same arguments.
 """
 
 import contextlib
@@ -30,17 +31,17 @@ def executor_flags(module: str, threads_help: str) -> Callable[[], Executor]:
 
 
 @contextlib.contextmanager
-def plan() -> Iterator[Plan]:
-    """Yields the config's plan, and deletes its scratch folder afterwards."""
-    if not callable(getattr(config := _CONFIG.value, "make_batches", None)):
-        raise app.UsageError("The config has no make_batches(config, scratch_folder). Add one.")
+def plan(maker: str = "make_batches") -> Iterator[Plan]:
+    """Yields the plan that the config's function makes, and then deletes its scratch folder."""
+    if not callable(make := getattr(config := _CONFIG.value, maker, None)):
+        raise app.UsageError(f"The config has no {maker}(config, scratch_folder). Add one.")
     with tempfile.TemporaryDirectory(prefix="jaxfeed-") as scratch:
-        if not isinstance(result := config.make_batches(config, pathlib.Path(scratch)), Plan):
-            raise app.UsageError(f"make_batches returned a {type(result).__name__}. Return a plan.")
+        if not isinstance(result := make(config, pathlib.Path(scratch)), Plan):
+            raise app.UsageError(f"{maker} returned a {type(result).__name__}. Return a plan.")
         yield result
 
 
-def run(command: Callable[[], None]) -> None:
+def run(command: Callable[[], None], needs_config: bool = True) -> None:
     """Runs a command under absl. Like a script, the config can import modules from its folder."""
     for word, following in zip(sys.argv, [*sys.argv[1:], ""], strict=True):
         if (name := word.partition("=")[0]) == "--config":
@@ -60,7 +61,9 @@ def run(command: Callable[[], None]) -> None:
             sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
 
     if {"--help", "-h"} & set(sys.argv):
-        print(flags.FLAGS.module_help(command.__module__).strip(), "\n  --config: The config file.")
+        print(flags.FLAGS.module_help(command.__module__).strip())
+        print("  --config: The config file.\n" * needs_config, end="")
         return
-    flags.mark_flag_as_required("config")
+    if needs_config:
+        flags.mark_flag_as_required("config")
     app.run(main)

@@ -14,6 +14,8 @@ from jaxfeed.rows.spec import Array, Schema, Shape
 
 T = TypeVar("T")
 ItemShapes: TypeAlias = tuple[Shape | None, ...]  # the shape of each field of one item
+# Given a window's rows so far and each field's total length, returns how many more rows it needs.
+WindowRule: TypeAlias = Callable[[int, Array], int]
 
 
 class Input(Protocol):
@@ -32,6 +34,13 @@ class Input(Protocol):
 
     @property
     def is_live(self) -> bool: ...
+
+    @property
+    def has_shards(self) -> bool: ...
+
+    @property
+    def ends_by_lane(self) -> bool:
+        """Whether the items end when lanes do, which a host cannot tell from its own lanes."""
 
     @property
     def can_share(self) -> bool:
@@ -131,6 +140,14 @@ class BlockOp(Operation):
     def window_size(self) -> int | None:
         """Returns the rows in a window, or `None` if the output is the same for any size."""
         return None
+
+    def window_rule(self) -> WindowRule | None:
+        """Returns a rule that sizes each window by its rows' lengths, up to `window_size` rows."""
+        return None
+
+    def ends_chain(self) -> bool:
+        """Whether later operations should have windows of their own, since these are large."""
+        return False
 
     def schema(self) -> Schema:
         """Returns the fields of the output."""

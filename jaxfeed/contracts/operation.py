@@ -51,6 +51,10 @@ class Operation(abc.ABC):
         function = getattr(self, "function", None)
         return function.cache_key() if function else None
 
+    def portable_key(self) -> Any:
+        """Returns `cache_key` without what differs between copies of the data, for `save`."""
+        return self.cache_key()
+
     def left_out(self) -> dict[str, int]:
         """Counts, by their name in `stats()`, the rows that are left out before any is read."""
         return {}

@@ -25,6 +25,7 @@ from jaxfeed.metering import spans
 from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.rows.spec import Array
+from jaxfeed.storage.writing import anonymous_file
 
 _MAX_DEATHS = 3  # a call fails once this many workers have died on it
 _JAX_SETTINGS = (
@@ -102,14 +103,14 @@ class ProcessPool:
         self._context, self._destination = context, destination
         self._memory = shared_memory.SharedMemory()
         destination.create = self._memory.block
-        self._plan = shared_memory.anonymous_file()
+        self._plan = anonymous_file()
         self._lock = threading.Lock()
         self._all: set[_Process] = set()
         self._idle: queue.SimpleQueue[_Process | None] = queue.SimpleQueue()
         self._stopped = False
         stages = stages_of(plan)
         self._names: dict[int, Any] = {id(s): ("stage", n) for n, s in enumerate(stages)}
-        self._names |= {id(run): ("run", 0), id(context): ("context", 0)}
+        self._run_class: type = type(run)
         try:
             for _ in range(count):  # the workers do their imports while the plan is written
                 self._idle.put(self._start())
@@ -196,6 +197,7 @@ class ProcessPool:
         return reply
 
     def _pickle_call(self, function: Any, arguments: Any) -> tuple[bytes, dict[int, Report]]:
+        run_class = self._run_class
         names, scratch, reports = self._names, self._context.scratch, {}
 
         class Pickler(pickle.Pickler):
@@ -205,8 +207,8 @@ class ProcessPool:
                 if type(value) is Report:
                     reports[id(value)] = value
                     return "report", id(value)
-                if isinstance(value, Context):
-                    return "context", 0
+                if isinstance(value, Context | run_class):
+                    return ("context" if isinstance(value, Context) else "run"), 0
                 return (value.kind, 0) if type(value) is _AllocatorName else names.get(id(value))
 
             def reducer_override(self, value: Any) -> Any:

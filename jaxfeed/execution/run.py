@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import itertools
 import sys
 import weakref
@@ -12,7 +13,8 @@ from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 from jaxfeed.context import Context
 from jaxfeed.execution import cores
 from jaxfeed.execution.arena import Arena, warm_malloc
-from jaxfeed.execution.executors import Executor, Processes
+from jaxfeed.execution.background import Background
+from jaxfeed.execution.executors import Executor, Processes, Threads
 from jaxfeed.execution.threads import Pool
 from jaxfeed.metering.totals import Sampler, Totals
 from jaxfeed.plan.node import Node
@@ -30,6 +32,7 @@ class Run:
     Attributes:
         destination: The memory that finished items are written to.
         is_parallel: Functions run in worker processes.
+        threads: The number of threads, if the user has chosen it.
     """
 
     def __init__(
@@ -49,6 +52,9 @@ class Run:
         self.pool = Pool(count, executor.memory, self.totals, not plan.runs_users_code)
         self.context = Context(self._scratch.empty, self.pool.spare_bytes)
         self.context.allow_calls = self.pool.allow_calls
+        self._background = Background()
+        self.context.in_background = self._background.start
+        self.threads = executor.n if isinstance(executor, Threads) else None
         self.generations = itertools.count()
         self._processes: ProcessPool | None = None
         if self.is_parallel and count:
@@ -60,15 +66,23 @@ class Run:
             )
             self.context.call_in_process = self._processes.call
 
+    def branch(self, threads: int, memory: int) -> Run:
+        """Returns a run for another consumer thread. Only its pool is its own, to stop and join."""
+        branch = copy.copy(self)
+        branch.pool = Pool(threads, memory, self.totals, may_inline=True)
+        return branch
+
     def stop(self) -> None:
         self.context.close()
         self.pool.stop()
+        self._background.stop()
         if self._processes is not None:
             self._processes.stop()
 
     def close(self, until: float) -> None:
         self.stop()
         self.pool.join(until)
+        self._background.join(until)
         self.context.close()  # again, for what a worker acquired as it was told to stop
         self._scratch.close()
         if self._owns_destination:
@@ -101,6 +115,7 @@ class Prefetcher(Generic[T]):
         self._jobs: Jobs[T] = weakref.proxy(jobs)
         self._keys = zip(itertools.repeat(next(run.generations)), itertools.count())
         self._sampler = Sampler(run.totals)
+        self._held_bytes = 0
         self._submitted: collections.deque[tuple[int, int]] = collections.deque()
 
     def next(self) -> T | None:
@@ -117,7 +132,20 @@ class Prefetcher(Generic[T]):
             if not self._pool.has_room(nbytes, not self._submitted) or not self._submit(nbytes):
                 return
 
+    def use_idle_threads(self) -> None:
+        """Submits a job for each idle thread, however many results other prefetchers hold."""
+        while not self._inline and len(self._submitted) < self._pool.size:
+            nbytes = self._jobs.expected_bytes()
+            if not self._pool.has_idle_thread(nbytes) or not self._submit(nbytes):
+                return
+
+    def hold(self, nbytes: int) -> None:
+        """Counts the collected result that is in use, in place of the last, towards the budget."""
+        self._pool.held_bytes += nbytes - self._held_bytes
+        self._held_bytes = nbytes
+
     def close(self) -> None:
+        self.hold(0)
         while self._submitted:
             self._pool.forget(self._submitted.popleft())
 

@@ -2,22 +2,14 @@
 
 import mmap
 import os
-import tempfile
 import threading
 import weakref
-from typing import IO
 
 from jaxfeed.execution.arena import Block
 from jaxfeed.storage import mapping
+from jaxfeed.storage.writing import anonymous_file
 
 _MAP_FIXED = 0x10
-
-
-def anonymous_file() -> IO[bytes]:
-    """Opens a nameless file. On Linux, the size of `/dev/shm` does not limit it."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("jaxfeed"), "r+b", buffering=0)
-    return tempfile.TemporaryFile(buffering=0)
 
 
 def view(descriptor: int, offset: int, size: int, kind: type[Block] = Block) -> Block:

@@ -38,6 +38,8 @@ class Pool:
         self._reserved_bytes: dict[Hashable, int] = {}
         self._inline: dict[Hashable, Callable[[], Any]] = {}
         self._unstarted: dict[Hashable, Callable[[], Any]] = {}
+        self._unfinished: set[Hashable] = set()
+        self.held_bytes = 0  # of results that have been collected, and are still in use
         self._turn_jobs = 1  # how many jobs the worker thread runs in one turn
         self._jobs: queue.SimpleQueue[tuple[Hashable, Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
@@ -67,7 +69,7 @@ class Pool:
 
     def spare_bytes(self) -> int:
         """Returns the part of the memory budget that no job has reserved. Any thread may ask."""
-        return self._memory - sum(list(self._reserved_bytes.values()))
+        return self._memory - self.held_bytes - sum(list(self._reserved_bytes.values()))
 
     def has_room(self, nbytes: int, first: bool) -> bool:
         """Returns whether a job may be submitted before its result is needed.
@@ -79,9 +81,11 @@ class Pool:
         max_jobs = self.size + (self.size if self._remote_calls else self._tuner.spare)
         if self.size == 0:
             first, max_jobs = False, self._turn_jobs * (self._is_tuned and not self._may_inline)
-        return (first or len(self._reserved_bytes) < max_jobs) and (
-            sum(self._reserved_bytes.values()) + nbytes <= self._memory
-        )
+        return (first or len(self._reserved_bytes) < max_jobs) and nbytes <= self.spare_bytes()
+
+    def has_idle_thread(self, nbytes: int) -> bool:
+        """Returns whether a job would start at once, and its result would fit the budget."""
+        return len(self._unfinished) < self.size and nbytes <= self.spare_bytes()
 
     def submit(self, key: Hashable, job: Callable[[], Any], nbytes: int, inline: bool) -> None:
         """Starts a job or, if it is `inline`, keeps it for `collect` to run."""
@@ -136,6 +140,7 @@ class Pool:
                 self._live_threads -= 1
                 self._jobs.put(None)
             for key in list(self._unstarted):
+                self._unfinished.add(key)
                 self._jobs.put((key, self._unstarted.pop(key)))
             while self._live_threads < min(size, len(self._reserved_bytes)):
                 self._threads = [thread for thread in self._threads if thread.is_alive()]
@@ -173,6 +178,7 @@ class Pool:
             outcome = job(), None
         except BaseException as error:
             outcome = None, error
+        self._unfinished.discard(key)
         try:
             self._results.send(key, outcome)
         except ClosedError as closed:

@@ -26,7 +26,7 @@ from jaxfeed.formats.nested import Leaf, NestedColumn
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema, Spec
-from jaxfeed.storage import limits
+from jaxfeed.storage import limits, parallel
 from jaxfeed.storage.files import File
 from jaxfeed.storage.records import Fetched
 
@@ -198,7 +198,8 @@ def jsonl_format(
 
     encoding = lines.checked_encoding(encoding)
     likely = [file for file in files if file.store is None and file.path.endswith(".json")]
-    has_arrays = any(map(JsonArray(encoding, False).is_array, framing.sampled(files) + likely))
+    is_array, sampled = JsonArray(encoding, False).is_array, framing.sampled(files)
+    has_arrays = any(parallel.thread_map(is_array, sampled + likely, len(sampled)))
     return RecordFormat(
         "read_jsonl", (JsonArray if has_arrays else Lines)(encoding, False), decoder
     )

@@ -36,7 +36,7 @@ class TarSample:
     damage: str | None = None
 
 
-class _Header(tarfile.TarInfo):
+class Header(tarfile.TarInfo):
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
         """tarfile would read a long name or an extended header of any size into memory."""
         if self.type in b"LKxgX" and self.size > _LONGEST_HEADER:
@@ -49,7 +49,7 @@ def _members(tar: Archive) -> Iterator[tarfile.TarInfo]:
     done = end = 0
     with tar.data.open() as raw:
         try:
-            archive = tarfile.TarFile(fileobj=raw, tarinfo=_Header)
+            archive = tarfile.TarFile(fileobj=raw, tarinfo=Header)
             while member := archive.next():
                 yield member
                 end = archive.offset
@@ -74,6 +74,31 @@ def _members(tar: Archive) -> Iterator[tarfile.TarInfo]:
         )
 
 
+def place_of(member: tarfile.TarInfo, passed_over: list[str]) -> tuple[str, str] | None:
+    """Returns a member's key and field, or `None` if it is no part of a sample.
+
+    Members that are hidden or have no extension are added to `passed_over`.
+    """
+    folder, name = posixpath.split(member.name)
+    stem, dot, field = name.partition(".")
+    is_metadata = re.match(r"__[^/]*__(/|$)", member.name)
+    if not (member.isreg() or member.issym() or member.islnk()) or is_metadata:
+        return None
+    if not dot or names.is_junk(member.name):
+        passed_over += [member.name] * (not names.is_well_known(member.name))
+        return None
+    return posixpath.join(folder, stem), field.lower()
+
+
+def fault_of(member: tarfile.TarInfo) -> str | None:
+    """Says why a member's bytes cannot be read, if they cannot."""
+    if member.size > limits.RECORD_BYTES:
+        return f"{member.name!r} has {member.size} bytes, over the limit of {limits.RECORD_BYTES}"
+    if member.issparse():
+        return f"{member.name!r} is stored sparsely. Make the tar without --sparse"
+    return None
+
+
 def samples(tar: Archive) -> tuple[list[TarSample], list[str]]:
     """Also returns the members that are hidden or have no extension, and so are passed over."""
     passed_over: list[str] = []
@@ -81,33 +106,23 @@ def samples(tar: Archive) -> tuple[list[TarSample], list[str]]:
     latest: dict[str, TarSample] = {}
     contents: dict[str, tuple[int, int]] = {}
     for member in _members(tar):
-        folder, name = posixpath.split(member.name)
-        stem, dot, field = name.partition(".")
         # tar stores identical files once, and links the others to the first.
         span = contents.get(posixpath.normpath(member.linkname)) if member.islnk() else None
         if member.issym():
-            span = contents.get(posixpath.normpath(posixpath.join(folder, member.linkname)))
+            target = posixpath.join(posixpath.dirname(member.name), member.linkname)
+            span = contents.get(posixpath.normpath(target))
         elif member.isreg():
             span = member.offset_data, member.offset_data + member.size
             contents[posixpath.normpath(member.name)] = span
-        is_metadata = re.match(r"__[^/]*__(/|$)", member.name)
-        is_link = member.issym() or member.islnk()
-        if not (span or is_link) or is_metadata:
+        if (place := place_of(member, passed_over)) is None:
             continue
-        if not dot or names.is_junk(member.name):
-            passed_over += [member.name] * (not names.is_well_known(member.name))
-            continue
-        key, field = posixpath.join(folder, stem), field.lower()
+        key, field = place
         if (sample := latest.get(key)) is None or field in sample.spans:
             found.append(sample := TarSample(key, member.offset))
             latest[key] = sample
         sample.spans[field] = span or (0, 0)
         if span is None:
             sample.damage = f"{member.name!r} links to no earlier member. Make the tar with -h"
-        elif member.size > limits.RECORD_BYTES:
-            sample.damage = (
-                f"{member.name!r} has {member.size} bytes, over the limit of {limits.RECORD_BYTES}"
-            )
-        elif member.issparse():
-            sample.damage = f"{member.name!r} is stored sparsely. Make the tar without --sparse"
+        else:
+            sample.damage = fault_of(member) or sample.damage
     return found, passed_over

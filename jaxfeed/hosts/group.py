@@ -1,4 +1,4 @@
-"""The hosts that share a feed, and the two things that they do together: agree and gather."""
+"""The hosts that share a feed, and the things that they do together: agree, merge and gather."""
 
 import collections
 import functools
@@ -19,6 +19,7 @@ from jaxfeed.execution import cores
 
 _REFUSED, _PLACE = "refused", "place"
 _WAKE_MILLISECONDS = 1000  # a wait inside the runtime does not see Ctrl-C
+_LATE_MILLISECONDS = 100  # for each further host, once the time is up
 _MOST_NAMED = 8
 
 
@@ -34,6 +35,7 @@ class HostGroup:
         self.processes = tuple(sorted({device.process_index for device in devices}))
         # The coordination service has deadlines and carries text, which collectives do not.
         self._store: Any = distributed.global_state.client
+        self._last_round, self._last_merge = -1, ""
         if self._store is None:
             raise SpecError(
                 f"The sharding spans {len(self.processes)} hosts, which cannot reach one another. "
@@ -80,6 +82,30 @@ class HostGroup:
             reports = self._verdict({process: reports}, lambda name: False)
         self._store.key_value_set(self._key(self._next_round(), process), json.dumps(reports))
 
+    def merge_states(self, step: int, own: Any, merge: Callable[[Any, Any], Any]) -> Any:
+        """Returns the JSON values of all hosts, which must all be at `step`, merged into one."""
+        until = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
+        keys = {p: f"{self._key(self._last_round, p)}-state-{step}" for p in self.processes}
+        leader, *others = self.processes
+        if jax.process_index() != leader:
+            self._store.key_value_set(keys[jax.process_index()], json.dumps(own), True)
+            late = [leader] * ((whole := self._await(keys[leader], until)) is None)
+        else:
+            theirs = {process: self._await(keys[process], until) for process in others}
+            if not (late := [process for process in others if theirs[process] is None]):
+                whole = functools.reduce(merge, theirs.values(), own)
+                self._store.key_value_set(keys[leader], json.dumps(whole), True)
+                for key in filter(None, [self._last_merge, *map(keys.get, others)]):
+                    self._store.key_value_delete(key)  # all have read the last result by now
+                self._last_merge = keys[leader]
+        if late:
+            raise TimeoutError(
+                f"get_state() at step {step} waited {self._timeout:g} s for {name_hosts(late)}. "
+                "With lanes=, each host knows only its own lanes' positions, so every host must "
+                "call get_state() at the same step, even if only one of them stores the result."
+            )
+        return whole
+
     def gather(self, own: int) -> list[int]:
         """Returns each host's int32, in the order of `processes`. It is a collective."""
         mesh, spread, gather, firsts = self._collective
@@ -100,15 +126,17 @@ class HostGroup:
 
     def _next_round(self) -> int:
         _rounds[self.processes] += 1
-        return _rounds[self.processes] - 1
+        self._last_round = _rounds[self.processes] - 1
+        return self._last_round
 
     def _key(self, number: int, process: int) -> str:
         return f"jaxfeed/{zlib.crc32(repr(self.processes).encode())}/{number}/{process}"
 
     def _await(self, key: str, until: float) -> Any:
         while True:
+            patience = _WAKE_MILLISECONDS if time.monotonic() < until else _LATE_MILLISECONDS
             try:
-                return json.loads(self._store.blocking_key_value_get(key, _WAKE_MILLISECONDS))
+                return json.loads(self._store.blocking_key_value_get(key, patience))
             except jax.errors.JaxRuntimeError as error:
                 if "DEADLINE_EXCEEDED" not in str(error):
                     raise

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import inspect
+import json
+import logging
 import reprlib
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -18,6 +20,7 @@ from jaxfeed.contracts.operation import DIGESTS
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.execution import executors, lifetime
 from jaxfeed.hosts.group import HostGroup
+from jaxfeed.hosts.lane_ends import LaneEnds
 from jaxfeed.hosts.lockstep import Lockstep
 from jaxfeed.infeed.bundles import Bundler, Unbundler
 from jaxfeed.infeed.host_rows import HostRows
@@ -28,14 +31,17 @@ from jaxfeed.infeed.placement import Placement
 from jaxfeed.infeed.ring import Ring
 from jaxfeed.infeed.shardings import Shardings
 from jaxfeed.infeed.transfers import Transfers
-from jaxfeed.iteration import checkpoints
+from jaxfeed.iteration import checkpoints, states
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.iteration.reader import Finish, Reader
+from jaxfeed.iteration.repeated_work import advice_on_repeated_work
 from jaxfeed.lazy import lazy
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Sampler
+from jaxfeed.plan.node import Node
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import SpecTree
+from jaxfeed.streams.windows import position_text
 
 
 class Infeed(Iterator):
@@ -58,7 +64,8 @@ class Infeed(Iterator):
             (`True`; see `host_shard`) or every whole batch (`False`). One host ignores it.
         spec: For an iterable, a tree of `Spec`s that describes a batch and may have free axes.
             Without it, the first batch decides.
-        timeout: On several hosts, the seconds to wait for the others to ask for their first batch.
+        timeout: On several hosts, the seconds to wait for the others to ask for their first batch
+            or, with lanes, to call `get_state`.
     """
 
     def __init__(
@@ -93,6 +100,8 @@ class Infeed(Iterator):
         together = len(processes) > 1 and jax.process_index() in processes
         self._hosts = HostGroup(devices, timeout) if together else None
         self._checked = False  # that the hosts stand at the same place
+        self._has_warned = False
+        self._whole_step = 0  # the last step at which this host knew every lane's position
         self._moves_past_errors = self._hosts is None  # the others would not have met the error
         self._on_device = OnDevice(on_device, seed, self._shardings)
         self._apply = self._on_device.apply
@@ -132,12 +141,21 @@ class Infeed(Iterator):
         route = {"route": "dma"} if reason is None else {"route": "plain", "route_reason": reason}
         return super().stats() | route
 
+    def get_state(self) -> dict[str, Any]:
+        """Returns the position. With lanes on several hosts, all must call it at the same step."""
+        if self._hosts is not None and self._lacks_lanes():
+            own = json.loads(position_text(self._position))
+            whole = self._hosts.merge_states(self._step, own, states.merged)
+            self._position, self._whole_step = states.parsed(self._stateful(), whole), self._step
+        return super().get_state()
+
     def set_state(self, state: dict[str, Any]) -> None:
         """Moves to a saved position. On several hosts, each must be given the same state."""
         self._check_open()
         self._stateful()
         with self._sharing_errors():
             super().set_state(state)
+        self._whole_step = self._step
 
     def close(self) -> None:
         """Ends all work, and frees the batches that were moved ahead."""
@@ -175,6 +193,19 @@ class Infeed(Iterator):
         super()._seek(step, position)
         self._checked = False
 
+    def _divides_lanes(self) -> bool:
+        return self._host_rows is HostRows.SHARE and bool(self._plan and self._plan.lanes)
+
+    def _lacks_lanes(self) -> bool:
+        return self._divides_lanes() and self._step != self._whole_step
+
+    def _skip_planned(self, stream: Node, count: int) -> None:
+        if self._divides_lanes() and stream.ends_by_lane:  # the hosts must find the end together
+            return self._skip_by_reading(count)
+        if self._divides_lanes():
+            self._choose_shares()
+        super()._skip_planned(stream, count)
+
     def _start(self) -> Reader | None:
         self._check_hosts_once()
         return super()._start()
@@ -192,7 +223,8 @@ class Infeed(Iterator):
         if self._is_live:
             facts["local="] = self._local
         else:
-            state = self.get_state()
+            position = None if self._lacks_lanes() else self._position
+            state = states.save(self._stateful(), self._step, position)
             facts |= {names[name]: digest for name, digest in state["digests"].items()}
             facts["the position"] = state.get("position")
         if self._plan is None or self._plan.length != 0:
@@ -215,6 +247,8 @@ class Infeed(Iterator):
             bundler = Bundler(staged, ring)
             return Unbundler(Transfers(bundler, *moving), bundler, self._shardings)
         transfers = Transfers(staged, *moving)
+        if self._hosts is not None and self._divides_lanes() and self._stateful().ends_by_lane:
+            return LaneEnds(transfers, self._hosts)
         if self._hosts is None or not self._is_live:
             return transfers
         # A reader must not keep its iterator alive.
@@ -222,12 +256,20 @@ class Infeed(Iterator):
             transfers, self._hosts, functools.partial(Infeed._check_hosts, weakref.proxy(self))
         )
 
+    def _choose_shares(self) -> None:
+        shares = tuple(leaf.share for leaf in self._placement.leaves)
+        if set(shares) == {WHOLE} or self._plan is None or self._is_live:
+            return
+        if self._host_rows is HostRows.SHARE:
+            self._shares = shares
+        if not self._has_warned and (warning := advice_on_repeated_work(self._plan)):
+            self._has_warned = True
+            logging.getLogger("jaxfeed").warning("%s", warning)
+
     def _preparer(self, ring: Ring) -> Finish:
         """Returns the function that checks a batch and stages it in `ring`."""
         placement = self._placement
-        shares = tuple(leaf.share for leaf in placement.leaves)
-        if self._host_rows is HostRows.SHARE and set(shares) != {WHOLE}:
-            self._shares = shares
+        self._choose_shares()
         prepare = Sampler(self._totals).stage(advice.STAGING, placement.prepare)
         return lambda leaves: (placement, prepare(leaves, ring))
 

@@ -21,6 +21,7 @@ from jaxfeed.iteration.stream_reader import DeferredUnits, StreamReader
 from jaxfeed.iteration.units import IndexedUnits, UnitReader
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Totals
+from jaxfeed.ops.lanes import CUT_SHORT, HELD_LANES_ENDED
 from jaxfeed.plan.node import Node
 
 _COUNTERS = (
@@ -133,9 +134,7 @@ class Iterator:
         n = arguments.integer("The number to skip", n, 0)
         self._check_open()
         if self._is_live:
-            for _ in range(n):
-                if self._advance(lambda item: None) is END:
-                    return
+            self._skip_by_reading(n)
         elif n and not self._at_end and self._is_indexed:
             self._seek(min(self._step + n, self._stateful().length), None)
         elif n and not self._at_end:
@@ -148,7 +147,8 @@ class Iterator:
             "delivered": self._delivered,
             "wait_seconds": self._waited,
             **dict.fromkeys(_COUNTERS, 0),
-            **left_out,
+            **({CUT_SHORT: 0} if self._plan and self._plan.ends_by_lane else {}),
+            **{name: count for name, count in left_out.items() if name != HELD_LANES_ENDED},
             "threads": self._totals.threads,
             "stages": {label: total.public() for label, total in self._totals.stages().items()},
         }
@@ -173,12 +173,19 @@ class Iterator:
         """Takes the state from Orbax, which all hosts do together."""
         self.set_state(checkpoints.read(directory))
 
+    def _skip_by_reading(self, count: int) -> None:
+        for _ in range(count):
+            if self._advance(lambda item: None) is END:
+                return
+
     def _skip_planned(self, stream: Node, count: int) -> None:
         """Plans the items without reading them, so only what decides their order is computed."""
         self._release()
         run = Run(self._executor, stream)
         try:
-            passed, position, counts = stream_reader.skip(stream, self._position, run, count)
+            passed, position, counts = stream_reader.skip(
+                stream, self._position, run, count, self._shares
+            )
         finally:
             run.close(lifetime.deadline())
         self._counts += counts
@@ -208,9 +215,9 @@ class Iterator:
         position, shares = self._position, self._shares
 
         def planned() -> Reader:
-            return UnitReader(DeferredUnits(plan, position, run), run, finish, shares, plan)
+            return UnitReader(DeferredUnits(plan, position, run, shares), run, finish, shares, plan)
 
-        if shares is not None:
+        if shares is not None or plan.lanes:  # lanes only refer to their rows, for threads to copy
             return planned()
         return StreamReader(
             plan, position, run, finish, None if self._is_live or position is None else planned

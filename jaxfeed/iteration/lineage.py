@@ -1,7 +1,9 @@
 """Finds the source rows that make up one item of a plan."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from jaxfeed.iteration import stream_reader
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array
 from jaxfeed.streams.chain import Output
 from jaxfeed.streams.cursor import Tally, Traversal
 from jaxfeed.streams.tables import Deferred, Items
@@ -59,18 +62,27 @@ class _Tracer:
         self.source_rows: list[tuple[Node, str]] = []
 
     def traced(
-        self, base: Node, source: Request, table: Items | None, outputs: list[Output], made: Items
+        self,
+        base: Node,
+        source: Request | None,
+        table: Items | None,
+        outputs: list[Output],
+        made: Items,
     ) -> Items:
         def read(request: Request) -> list[Column]:
             if request.window is self:
                 rows = request.index.tolist()
                 for output in reversed(outputs):
                     rows = list(dict.fromkeys(itertools.chain(*map(output.inputs_of, rows))))
-                if table is not None:
+                if source is None:  # the rows come straight from shards
+                    places = cast(Array, made.places)[rows].tolist()
+                    self.source_rows += [(base, str(base.describe_place(*at))) for at in places]
+                elif table is not None:
                     table.read(Request.of(rows, request.context, window=self))
                 else:
                     self.source_rows += _origins(base, source.select(np.array(rows)))
                 request = request.replace(window=None)
             return made.read(request)
 
-        return Deferred.of(read, len(made), made) if len(made) else made
+        traced = dataclasses.replace(Deferred.of(read, len(made), made), places=made.places)
+        return traced if len(made) else made

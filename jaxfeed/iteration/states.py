@@ -13,9 +13,9 @@ from jaxfeed.errors import StateError
 from jaxfeed.iteration.stream_reader import StreamPosition
 from jaxfeed.plan.node import Node
 from jaxfeed.rows.indices import INDEX_LIMIT
-from jaxfeed.streams.windows import parse_position
+from jaxfeed.streams.windows import parse_position, position_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 is a subset of it
 
 
 def save(plan: Node, step: int, position: Any) -> dict[str, Any]:
@@ -23,14 +23,27 @@ def save(plan: Node, step: int, position: Any) -> dict[str, Any]:
     if plan.random_access:
         return {"version": FORMAT_VERSION, "step": step, "digests": dict(plan.digests(step))}
     # As text, it survives stores that turn lists into dicts or integers into arrays.
-    text = json.dumps(position or (None, 0), separators=(",", ":"))
+    text = position_text(position or (None, 0))
     return {
         "version": FORMAT_VERSION,
         "step": step,
         "digests": dict(plan.digests(position[1] if position else 0)),
         "position": text,
         "check": _check(step, text),
-    }
+    } | ({"lanes": plan.lanes} if plan.lanes else {})
+
+
+def parsed(plan: Node, stored: Any) -> StreamPosition:
+    return StreamPosition(parse_position(plan, stored[0]), stored[1])
+
+
+def merged(one: Any, other: Any) -> Any:
+    """Joins two hosts' stored positions, which differ in their lanes and in `mix_rows`."""
+    if isinstance(one, dict):
+        return dict(sorted((one | other).items(), key=lambda lane: int(lane[0])))
+    if isinstance(one, list):
+        return list(map(merged, one, other))
+    return max(one, other) if isinstance(one, int) else one
 
 
 def _check(step: int, position: Any) -> str:
@@ -45,9 +58,9 @@ def load(plan: Node, state: Any) -> tuple[int, Any]:
             "was stored as JSON, parse it first."
         )
     version = _entry(state, "version")
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise StateError(
-            f"The state has format version {version!r}, but this jaxfeed reads version "
+            f"The state has format version {version!r}, but this jaxfeed reads up to version "
             f"{FORMAT_VERSION}. Upgrade jaxfeed to the release that saved it, or a later one."
         )
     step = _entry(state, "step")
@@ -60,6 +73,11 @@ def load(plan: Node, state: Any) -> tuple[int, Any]:
                 "The state's step or position has been altered. Use another checkpoint."
             )
         position = json.loads(state["position"])
+    if (lanes := state.get("lanes")) != plan.lanes:
+        raise StateError(
+            f"The state was saved with lanes={lanes}, but this plan has lanes={plan.lanes}. Keep "
+            "the number of lanes for the whole run: the number of hosts may change without it."
+        )
     _compare(plan, _entry(state, "digests"), position[1] if position else step)
     if not plan.random_access:
         if "position" not in state:
@@ -67,7 +85,7 @@ def load(plan: Node, state: Any) -> tuple[int, Any]:
                 'The state has no "position", which a Stream needs. It was cut short, or was saved '
                 'before the plan gained a Stream stage, such as filter or on_error="skip".'
             )
-        return step, StreamPosition(parse_position(plan, position[0]), position[1])
+        return step, parsed(plan, position)
     if step > plan.length:
         raise StateError(
             f"The state's step is {step}, but the plan ends at {plan.length}. Use another "

@@ -2,19 +2,23 @@
 
 import collections
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.execution.run import Run
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.iteration.units import WorkUnit
+from jaxfeed.ops.lanes import held_lanes
 from jaxfeed.plan.node import Node
 from jaxfeed.rows import columns
 from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Cursor, Position, Tally, Traversal
 from jaxfeed.streams.windows import open_cursor
+
+Shares: TypeAlias = tuple[Share, ...] | None  # the rows wanted of each field, if not all
 
 
 class StreamPosition(NamedTuple):
@@ -27,10 +31,14 @@ class StreamPosition(NamedTuple):
 class _ItemCursor:
     """Takes a stream's items one at a time."""
 
-    def __init__(self, node: Node, position: Any, run: Run, defers: bool) -> None:
+    def __init__(
+        self, node: Node, position: Any, run: Run, defers: bool, shares: Shares = None
+    ) -> None:
         inner, mix_rows = position or (None, 0)
         self.tally = Tally(mix_rows=mix_rows)
-        self._cursor: Cursor = open_cursor(node, Traversal(run, self.tally, defers=defers), inner)
+        held = held_lanes(shares, node.lanes) if shares and node.lanes else None
+        traversal = Traversal(run, self.tally, defers=defers, held_lanes=held)
+        self._cursor: Cursor = open_cursor(node, traversal, inner)
 
     def next(self) -> Delivery:
         """Returns the next item, as a `Table` or a `Deferred` that holds only that item."""
@@ -49,10 +57,10 @@ class _ItemCursor:
 
 
 def skip(
-    node: Node, position: Any, run: Run, count: int
+    node: Node, position: Any, run: Run, count: int, shares: Shares = None
 ) -> tuple[int, Any, collections.Counter[str]]:
     """Skips up to `count` items. Returns how many, the position after them, and their counts."""
-    items, counts = _ItemCursor(node, position, run, defers=True), collections.Counter[str]()
+    items, counts = _ItemCursor(node, position, run, True, shares), collections.Counter[str]()
     for passed in range(count):
         item, after, counted = items.next()
         counts.update(counted or {})
@@ -114,8 +122,8 @@ class StreamReader:
 class DeferredUnits:
     """Takes a stream's items as references, and groups them in units for a `UnitReader`."""
 
-    def __init__(self, node: Node, position: Any, run: Run) -> None:
-        self._items = _ItemCursor(node, position, run, defers=True)
+    def __init__(self, node: Node, position: Any, run: Run, shares: Shares) -> None:
+        self._items = _ItemCursor(node, position, run, True, shares)
         self._ended = False
 
     def __call__(self, count: int) -> WorkUnit | None:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,12 @@ from jaxfeed.lazy import lazy
 from jaxfeed.plan import forming, measuring
 from jaxfeed.plan.adapters import OperationNode
 from jaxfeed.plan.gathering import Gatherer
-from jaxfeed.plan.node import Unary
+from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.streams.block_node import BlockNode
 from jaxfeed.streams.windows import FALLBACK_WINDOW
 
 _STACK_ADVICE = (
@@ -147,6 +148,11 @@ class IndexedBatches(OperationNode, Unary):
     @lazy
     def batch_axes(self) -> int:
         return self.parent.batch_axes + 1
+
+    def with_parents(self, parents: Sequence[Node]) -> Node:
+        if parents[0].random_access:
+            return IndexedBatches(parents[0], op=Batch(parents[0], self.op.grouping))
+        return BlockNode.of(parents[0], Batch, self.op.grouping)
 
     @lazy
     def _tail(self) -> int:

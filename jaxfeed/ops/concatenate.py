@@ -10,7 +10,7 @@ import numpy as np
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.join import RowJoin
 from jaxfeed.plan.node import Node
-from jaxfeed.rows.indices import INDEX_LIMIT
+from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array
 from jaxfeed.streams.cursor import Cursor, Traversal
 from jaxfeed.streams.in_turn import SequenceCursor, SequencePosition
@@ -54,4 +54,4 @@ class Concatenate(RowJoin):
         def open_part(number: int, inner: Any) -> Cursor:
             return open_cursor(self.parts[number], traversal, inner)
 
-        return SequenceCursor(len(self.parts), open_part, position, refuse_empty=False)
+        return SequenceCursor(len(self.parts), open_part, position, most_empty=ENDLESS)

@@ -27,6 +27,9 @@ class Join(HybridNode):
     def parents(self) -> Sequence[Node]:
         return self.parts
 
+    def with_parents(self, parents: Sequence[Node]) -> Node:
+        return dataclasses.replace(self, parts=tuple(parents))
+
     def for_parts(self, request: Request) -> Request:
         """Returns the request for the parts. A finite join tells them how far an epoch reads."""
         return request if self.length == ENDLESS else request.replace(rows_read_bound=self.length)

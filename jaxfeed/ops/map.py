@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,11 @@ class Map(Unary):
     @lazy
     def random_stages(self) -> int:
         return self.parent.random_stages + (self.function.seed is not None)
+
+    def with_parents(self, parents: Sequence[Node]) -> Node:
+        if parents[0].random_access:
+            return super().with_parents(parents)
+        return PerWindow(parents[0], self.function, type(self))
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return self.function.fingerprint()

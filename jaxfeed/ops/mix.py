@@ -28,12 +28,21 @@ class MixPosition(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Mix(RowJoin):
-    """Takes each row from the part whose turn it is."""
+    """Takes each row from the part whose turn it is.
+
+    Attributes:
+        in_order: It is a stream even if its parts are Datasets, so each has a position of its own.
+    """
 
     name = "mix"
     has_mix = True
 
     schedule: mixing.Schedule
+    in_order: bool = dataclasses.field(default=False, kw_only=True)
+
+    @lazy
+    def random_access(self) -> bool:
+        return not self.in_order and all(part.random_access for part in self.parts)
 
     @lazy
     def _timeline(self) -> mixing.Timeline:
@@ -54,7 +63,11 @@ class Mix(RowJoin):
     def length(self) -> Any:
         lengths = [part.length for part in self.parts]
         if None not in lengths:
-            return self._timeline.length
+            return (
+                self._timeline.length
+                if not self.in_order or self._timeline.length == ENDLESS
+                else None
+            )
         last = zip(lengths, self.schedule.phases[-1][1], strict=True)
         goes_on = self.schedule.on_exhausted == "continue"
         return ENDLESS if goes_on and any(n == ENDLESS and quota for n, quota in last) else None
@@ -86,11 +99,19 @@ class _MixCursor(Cursor):
 
     def __init__(self, mix: Mix, traversal: Traversal, position: Any) -> None:
         self._schedule, self._traversal, self.position = mix.schedule, traversal, position
+        lengths = [part.length for part in mix.parts]
+        if (lane := traversal.lane) is not None:  # or all lanes would read the same part at once
+            self._schedule = dataclasses.replace(
+                mix.schedule, seed=lane.distinct(mix.schedule.seed)
+            )
+            epoch = traversal.random_epoch
+            lengths = [lane.length(p.length, epoch) if p.random_access else None for p in mix.parts]
         self._row: int
         self._ended: tuple[tuple[int, int], ...]
         self._row, self._ended, inner = position or (0, (), [None] * len(mix.parts))
-        lengths = enumerate(part.length for part in mix.parts)
-        self._unread = {part: n for part, n in lengths if n not in (None, ENDLESS)}  # to count once
+        self._unread = {
+            part: n for part, n in enumerate(lengths) if n not in (None, ENDLESS)
+        }  # to count once
         self._parts = [
             open_cursor(p, traversal, at) for p, at in zip(mix.parts, inner, strict=True)
         ]

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxfeed.algorithms import options
 from jaxfeed.algorithms.packing import Packer
-from jaxfeed.contracts.block_op import Block, BlockOp, PackRows
+from jaxfeed.contracts.block_op import Block, BlockOp, PackRows, WindowRule
 from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.lazy import lazy
 from jaxfeed.plan import measuring
@@ -24,6 +24,7 @@ class Pack(BlockOp):
     fill: Any
     overlong: str
     window: int
+    by_length: bool = dataclasses.field(default=False, kw_only=True)  # `window` is only a limit
 
     @lazy
     def _packer(self) -> Packer:
@@ -32,6 +33,9 @@ class Pack(BlockOp):
 
     def window_size(self) -> int:
         return self.window
+
+    def window_rule(self) -> WindowRule | None:
+        return self._packer.examples_wanted if self.by_length else None
 
     def schema(self) -> Schema:
         return self._packer.schema

@@ -45,7 +45,7 @@ class Repeat(HybridNode, Unary):
 
     @property
     def can_share(self) -> bool:
-        return self.parent.can_share
+        return self.parent.can_share and not self.parent.ends_by_lane
 
     def upstream(self, request: Request) -> Request:
         size = self.parent.length
@@ -95,4 +95,5 @@ class Repeat(HybridNode, Unary):
             this_pass = traversal.replace(order_epoch=order, random_epoch=random)
             return open_cursor(self.parent, this_pass, inner)
 
-        return SequenceCursor(self.count, open_pass, position, refuse_empty=endless)
+        most_empty = traversal.most_empty_passes if endless else ENDLESS
+        return SequenceCursor(self.count, open_pass, position, most_empty)

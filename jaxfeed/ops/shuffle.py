@@ -12,8 +12,12 @@ from jaxfeed.contracts.index_map import IndexMap
 from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
+from jaxfeed.ops.repeat import Repeat
+from jaxfeed.plan.node import Node
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT, groups
 from jaxfeed.rows.spec import Array
+from jaxfeed.streams.shard_node import ShardNode
+from jaxfeed.streams.window_node import WindowNode
 
 BLOCKS_PER_WINDOW = 32
 # Rows that all share one key are permuted far faster. Runs this long get a call of their own.
@@ -116,6 +120,9 @@ class WindowShuffle(BlockOp):
     def window_size(self) -> int:
         return self.window
 
+    def ends_chain(self) -> bool:
+        return self.input.has_shards  # so that a window of images is not decoded all at once
+
     def length(self) -> Any:
         return self.input.length
 
@@ -127,3 +134,13 @@ class WindowShuffle(BlockOp):
 
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(seeds=self.seed, lengths=self.window)
+
+
+def with_shuffled_shards(node: Node, seed: int, open_shards: int | None) -> Node | None:
+    """Returns `node` with its shards permuted, or `None` if it is not their rows one by one."""
+    if isinstance(node, ShardNode):
+        return dataclasses.replace(node, seed=seed, open_shards=open_shards)
+    keeps_rows = isinstance(node, Repeat) or (isinstance(node, WindowNode) and node.is_row_wise)
+    if keeps_rows and (parent := with_shuffled_shards(node.parents[0], seed, open_shards)):
+        return node.with_parents([parent])
+    return None

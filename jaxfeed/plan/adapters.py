@@ -51,6 +51,9 @@ class OperationNode(Node):
     def cache_key(self) -> Any:
         return self.op.cache_key()
 
+    def portable_key(self) -> Any:
+        return self.op.portable_key()
+
     def left_out(self) -> collections.Counter[str]:
         return super().left_out() + collections.Counter(self.op.left_out())
 

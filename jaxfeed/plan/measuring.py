@@ -54,5 +54,5 @@ def shapes(
 def can_share(builder: BatchBuilder, rows: Input) -> bool:
     """Whether one host's share of a batch can be built without reading the other rows."""
     if rows.batch_axes:
-        return rows.can_share
+        return rows.can_share and not rows.ends_by_lane
     return has_shapes(builder, rows, builder.sized_by_batch)

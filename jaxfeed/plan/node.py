@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -48,12 +48,15 @@ class Node:
     Attributes:
         name: For messages, statistics, digests and the wire.
         random_access: Whether `read` works. If not, the node is a `StreamNode`.
+        is_remote_stream: A worker computes it in order. Later stages then have other windows and
+            positions than they would have after the same stages in this process.
         pickles_when_live: It is pickled for worker processes even if its input is live. Any other
             node that is live is replaced by a placeholder there.
     """
 
     name: ClassVar[str]
     random_access = True
+    is_remote_stream = False
     pickles_when_live: ClassVar[bool] = False
 
     @property
@@ -126,6 +129,25 @@ class Node:
         return any(parent.has_mix for parent in self.parents)
 
     @lazy
+    def has_shards(self) -> bool:
+        """Whether this node or one before it reads shards from front to back."""
+        return any(parent.has_shards for parent in self.parents)
+
+    @lazy
+    def lanes(self) -> int | None:
+        """The number of lanes, if this node or one before it is a batch that has them."""
+        return self.parents[0].lanes if self.batch_axes and self.parents else None
+
+    @lazy
+    def ends_by_lane(self) -> bool:
+        """Whether the items end when lanes do, which a host cannot tell from its own lanes."""
+        return self.lanes is not None and self.parents[0].ends_by_lane
+
+    def with_parents(self, parents: Sequence[Node]) -> Node:
+        """Returns the same operation on other inputs."""
+        return cast(Node, dataclasses.replace(cast(Any, self), parent=parents[0]))
+
+    @lazy
     def cycle(self) -> int:
         """For a random-access node, about how many items make one pass over every source."""
         if self.length != ENDLESS:
@@ -142,6 +164,9 @@ class Node:
             with contextlib.suppress(NoRowsError):
                 _ = self.schema
 
+    def check_lanes(self) -> None:
+        """Raises if this node cannot be computed for one lane's rows."""
+
     def prepare_for_workers(self) -> None:
         """Computes what is inferred from the first rows now, so that it is pickled too."""
         _ = self.schema
@@ -155,6 +180,15 @@ class Node:
     def cache_key(self) -> Any:
         """Returns, as JSON, what changes the values but is not in the fingerprint, for `cache`."""
         return None
+
+    def portable_key(self) -> Any:
+        """Returns `cache_key` without what differs between copies of the data, for `save`."""
+        return self.cache_key()
+
+    def describe_place(self, key: int, shard: int, row: int) -> str | None:
+        """Names a row of a shard, if the source with that key feeds this node."""
+        named = (parent.describe_place(key, shard, row) for parent in self.parents)
+        return next(filter(None, named), None)
 
     def parent_rows_read(self, rows_read: int) -> Sequence[int]:
         """Bounds how many items of each parent the first `rows_read` items depend on."""
@@ -182,7 +216,10 @@ class Node:
 
     def _digests(self, rows_read: int) -> Digests:
         fingerprint = self.fingerprint(rows_read)
-        parts = fingerprint._replace(structure=[self.name, fingerprint.structure])._asdict()
+        structure = [self.name, fingerprint.structure]
+        if any(parent.is_remote_stream for parent in self.parents) and not self.lanes:
+            structure.append("after connect")
+        parts = fingerprint._replace(structure=structure)._asdict()
         unchanged = [rows_read] * len(self.parents)
         bounds = self.parent_rows_read(rows_read) if self.random_access else unchanged
         inherited = [p.digests(bound) for p, bound in zip(self.parents, bounds, strict=True)]

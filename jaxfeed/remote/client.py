@@ -1,6 +1,7 @@
 """What a trainer calls."""
 
 import dataclasses
+import json
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
@@ -9,16 +10,18 @@ from jaxfeed import arguments
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.context import Context
-from jaxfeed.errors import ClosedError, SpecError
+from jaxfeed.errors import ClosedError, SpecError, WorkerError
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
-from jaxfeed.remote import discovery, security, sources
+from jaxfeed.remote import description, discovery, security
 from jaxfeed.remote.cluster import Cluster
 from jaxfeed.remote.discovery import Addresses, Replicas
+from jaxfeed.remote.in_order import RemoteStream
 from jaxfeed.remote.security import Credentials
+from jaxfeed.remote.sources import Fetch, Positions, RemoteItems, RemoteWindows
 from jaxfeed.remote.transport import Call, Connection, Settings
 from jaxfeed.rows import user_columns
 from jaxfeed.rows.indices import ENDLESS
@@ -54,8 +57,34 @@ def connect(
     fewest = None if min_workers is None else arguments.integer("min_workers", min_workers, 1)
     settings = _settings(credentials, timeout, deadline)
     replicas, described = discovery.find(addresses, settings, fewest)
-    kind, plan, _ = sources.plan_of(described, replicas.identity, _Through(replicas), compress)
+    kind, plan, _ = plan_of(described, replicas.identity, _Through(replicas), compress)
     return _KINDS[kind](plan)
+
+
+def plan_of(text: str, identity: str, fetch: Fetch, compress: bool) -> tuple[str, Node, list[Node]]:
+    """Returns the kind of plan that a worker has described, that plan, and its parts."""
+    try:
+        summary, parts = json.loads(text), list[Node]()
+        for number, part in enumerate(summary["parts"]):
+            fields = {
+                "summary": part,
+                "identity": identity,
+                "number": number,
+                "fetch": fetch,
+                "compress": compress,
+            }
+            if "windows" in part:
+                parts.append(RemoteWindows(parent=Positions(part, identity), **fields))
+            elif "in_order" in part:
+                parts.append(RemoteStream(**fields))
+            else:
+                parts.append(RemoteItems(**fields))
+        return summary["kind"], description.joined(summary["whole"], parts), parts
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise WorkerError(
+            f"The worker's plan cannot be understood ({error!r}). Upgrade jaxfeed here to the "
+            "worker's release."
+        ) from None
 
 
 def _settings(credentials: Any, timeout: Any, deadline: Any) -> Settings:
@@ -97,14 +126,14 @@ class WorkerClient:
     def describe(self) -> dict[str, Any]:
         """Returns the plan's `kind`, `cardinality`, `spec`, `digests`, `identity` and `parts`."""
         told = self._call(lambda call: self._connection.describe(call, self._settings.timeout))
-        kind, plan, self._parts = sources.plan_of(told.plan, told.identity, self._fetch, False)
+        kind, plan, self._parts = plan_of(told.plan, told.identity, self._fetch, False)
         return {
             "kind": kind,
             "cardinality": plan.length,
             "spec": plan.schema.spec_tree(),
             "digests": plan.digests(ENDLESS),
             "identity": told.identity,
-            "parts": ["items" if part.random_access else "windows" for part in self._parts],
+            "parts": list(map(_kind_of_part, self._parts)),
         }
 
     def fetch(
@@ -117,6 +146,8 @@ class WorkerClient:
         if self._parts is None:
             self.describe()
         stage = (self._parts or [])[part]
+        if stage.is_remote_stream:
+            raise SpecError("This part of the worker's plan is read in order. Use jf.connect.")
         if stage.random_access and index is not None and window is None:
             request = Request.of(list(index))
             found = stage.read(request) if len(request) else []
@@ -167,6 +198,10 @@ class WorkerClient:
         if call.error is not None:
             raise call.error
         return call.value  # type: ignore[return-value]
+
+
+def _kind_of_part(part: Node) -> str:
+    return "items" if part.random_access else "in order" if part.is_remote_stream else "windows"
 
 
 def _window(stage: WindowNode, number: int) -> list[Any]:

@@ -1,7 +1,8 @@
 """Splits a plan into the parts that a worker computes and the stages that a client runs on them.
 
-A part is a random-access node, or a chain of windows on one. What comes after the parts only cuts,
-joins and shapes rows, so it can be sent as JSON: the name of each node, and its arguments.
+A part is a random-access node, a chain of windows on one, or a stream that is computed in order:
+one that comes from shards, or a lane's. What comes after the parts only cuts, joins and shapes
+rows, so it can be sent as JSON: the name of each node, and its arguments.
 """
 
 import bisect
@@ -19,14 +20,14 @@ import numpy as np
 from jaxfeed.contracts.block_op import BlockOp, ItemShapes
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan.node import Digests, Node
+from jaxfeed.ops.lanes import LaneBatches
+from jaxfeed.plan.node import Digests, Node, stages_of
 from jaxfeed.rows import tree
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Field, Schema, Spec, dtype_name
 from jaxfeed.sources import cache
 from jaxfeed.streams.block_node import BlockNode
 from jaxfeed.streams.cursor import HybridNode
-from jaxfeed.streams.shard_node import ShardNode
 from jaxfeed.streams.window_node import WindowNode
 
 # Operations and their options travel under their own names, apart from these, which were renamed
@@ -42,7 +43,7 @@ def _wire_name(kind: type) -> str:
 def _classes() -> dict[str, Any]:
     """Finds, by name, the operations that can be built from data, and their options' classes."""
     by_name: dict[str, Any] = {}
-    waiting: list[Any] = [BlockOp, HybridNode]
+    waiting: list[Any] = [BlockOp, HybridNode, LaneBatches]
     while waiting:
         kind = waiting.pop()
         waiting += kind.__subclasses__()
@@ -65,25 +66,31 @@ def _sent_fields(value: Any) -> dict[str, Any]:
     return {_WIRE_NAMES.get(name, name): option for name, option in sent.items()}
 
 
-def split(plan: Node) -> tuple[list[Node], Any]:
-    """Returns the parts, and the whole as a JSON value that refers to them by number."""
+def split(plan: Node) -> tuple[list[tuple[Node, bool]], Any]:
+    """Returns the parts, and the whole as a JSON value that refers to them by number.
+
+    With each part comes whether it is computed in order.
+    """
     if plan.is_live:
         raise SpecError(
             "A worker cannot serve a live input, whose rows exist only once. cache(path) it first, "
             "or build the plan from a Dataset."
         )
-    parts: dict[Node, int] = {}
+    parts: dict[tuple[Node, bool], int] = {}
+    in_lanes = {stage.parent for stage in stages_of(plan) if isinstance(stage, LaneBatches)}
 
     def encoded(value: Any) -> Any:
+        if isinstance(value, Node) and not value.random_access:
+            calls_function = isinstance(value, WindowNode) and value.calls_function
+            if value in in_lanes or (calls_function if value.lanes else value.has_shards):
+                return {"part": parts.setdefault((value, True), len(parts))}
         if (
             isinstance(value, Node)
             and (value.chain.base if isinstance(value, WindowNode) else value).random_access
         ):
-            return {"part": parts.setdefault(value, len(parts))}
+            return {"part": parts.setdefault((value, False), len(parts))}
         if isinstance(value, BlockNode) and not value.calls_function:
             return described(value.op, parent=value.parent)
-        if isinstance(value, ShardNode):
-            raise SpecError(f"A worker cannot serve {value.name} in order. Give it a Dataset.")
         if isinstance(value, WindowNode):
             what = getattr(value, "function", value.name)
             raise SpecError(
@@ -179,7 +186,7 @@ def _digest_steps(node: Node) -> list[Any]:
     return steps
 
 
-def summarize(node: Node) -> dict[str, Any]:
+def summarize(node: Node, is_in_order: bool) -> dict[str, Any]:
     """Returns, as a JSON value, all that a client needs to know of a part."""
     summary: dict[str, Any] = {
         "length": _encoded_count(node.length),
@@ -191,7 +198,9 @@ def summarize(node: Node) -> dict[str, Any]:
         "can_share": False,
     }
     base = node
-    if isinstance(node, WindowNode):
+    if is_in_order:
+        summary["in_order"] = {"has_shards": node.has_shards}
+    elif isinstance(node, WindowNode):
         base, chain = node.chain.base, node.chain
         summary["windows"] = {
             "size": chain.size,
@@ -199,7 +208,11 @@ def summarize(node: Node) -> dict[str, Any]:
             "is_row_wise": all(each.is_row_wise for each in chain.stages),
         }
     length = _encoded_count(base.length)
-    summary["base"] = {"length": length, "cycle": base.cycle, "has_mix": base.has_mix}
+    summary["base"] = {
+        "length": length,
+        "cycle": 0 if is_in_order else base.cycle,
+        "has_mix": base.has_mix,
+    }
     with contextlib.suppress(NoRowsError):
         fields, last = node.schema.fields, _last_index(node)
         summary["can_share"] = node.can_share

@@ -35,6 +35,15 @@ Description, FetchRequest, FetchResponse, Header, Column = (
 )
 
 
+class InvalidError(Exception):
+    """A request that no correct client sends."""
+
+
+def require(condition: Any, complaint: str) -> None:
+    if not condition:
+        raise InvalidError(complaint)
+
+
 def items(request: Request, field_count: int) -> dict[str, Any]:
     """Returns the fields of the `Items` message that asks for a request's items."""
     block, span = request.locality or (0, 0)

@@ -1,18 +1,26 @@
-"""Runs workers as Ray actors, so that Ray schedules and restarts them."""
+"""Runs workers as Ray actors, and the parts of a save as Ray tasks, which Ray restarts."""
 
 import contextlib
+import dataclasses
 import functools
+import io
+import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxfeed import arguments, extras
-from jaxfeed.api.plan import Plan
+from jaxfeed.api.dataset import Rows
+from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.errors import WorkerError
-from jaxfeed.execution import executors
+from jaxfeed.execution import executors, shipping
+from jaxfeed.plan.node import stages_of
 from jaxfeed.remote.client import connect
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.worker import Worker
+from jaxfeed.storage import writing
+from jaxfeed.storage.progress import progress
 
 
 class _Actor:
@@ -85,3 +93,29 @@ def ray_workers(
     finally:
         for actor in actors:
             ray.kill(actor)
+
+
+def save_parts(rows: Rows, path: str, parts: int, executor: executors.Executor) -> None:
+    """Runs every part of a save as a Ray task, with a CPU for each thread or process."""
+    ray, cpus = extras.load("ray", "ray", "jaxfeed save --ray"), executor.n or 1
+    with writing.anonymous_file() as file:
+        shipping.write(stages_of(node_of(rows)), file)
+        file.seek(0)
+        plan = ray.put(file.read())
+    environment = {"env_vars": {"JAX_PLATFORMS": "cpu"}}
+    task = ray.remote(_save_part).options(num_cpus=cpus, runtime_env=environment)
+    executor = dataclasses.replace(executor, n=cpus)
+    path = path if "://" in path else os.path.abspath(path)
+    running = [task.remote(plan, path, (part, parts), executor) for part in range(parts)]
+    with progress("save", parts, "part") as advance:
+        while running:
+            done, running = ray.wait(running)
+            ray.get(done)
+            advance(1)
+
+
+def _save_part(plan: bytes, path: str, part: tuple[int, int], executor: executors.Executor) -> None:
+    with writing.anonymous_file() as file:
+        shutil.copyfileobj(io.BytesIO(plan), file)
+        stages = shipping.read(file.fileno())
+    Rows(stages[-1]).save(path, executor=executor, part=part)

@@ -13,12 +13,13 @@ from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.remote import description, messages
-from jaxfeed.remote.results import ResultCache
+from jaxfeed.remote.messages import require
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.rows.spec import Array
 from jaxfeed.sources import sample
+from jaxfeed.storage.results import ResultCache
 from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Output
 from jaxfeed.streams.cursor import Tally, Traversal
@@ -31,15 +32,6 @@ _OVERHEAD_BYTES = 1024
 _SAMPLED = 2
 
 
-class InvalidError(Exception):
-    """A request that no correct client sends."""
-
-
-def _require(condition: Any, complaint: str) -> None:
-    if not condition:
-        raise InvalidError(complaint)
-
-
 class _Kept(NamedTuple):
     """A batch, as a row of the columns that it was computed with, and what was counted for it."""
 
@@ -49,17 +41,17 @@ class _Kept(NamedTuple):
 
 
 class Part:
-    """A random-access node, or a chain of windows.
+    """A random-access node, a chain of windows, or a stream that `Stretches` computes in order.
 
     Attributes:
         summary: Its description.
         sample: A hash of its first items.
     """
 
-    def __init__(self, stage: Node) -> None:
+    def __init__(self, stage: Node, is_in_order: bool) -> None:
         with contextlib.suppress(NoRowsError):
             stage.schema.require_arrays()
-        self._node, self.summary = stage, description.summarize(stage)
+        self._node, self.summary = stage, description.summarize(stage, is_in_order)
         node = stage if stage.random_access else WindowRows(stage)
         digest, largest = hashlib.blake2b(digest_size=8), 1
         try:
@@ -79,7 +71,7 @@ class Part:
         self, asked: Any, run: Run, context: Context, report: Report, results: ResultCache
     ) -> list[Column]:
         stage = self._node
-        _require(asked.HasField("window") != stage.random_access, "it does not fit the part")
+        require(asked.HasField("window") != stage.random_access, "it does not fit the part")
         if stage.random_access:
             request = self._request(asked.items, stage.length, run, context, report)
             if not stage.batch_axes:
@@ -122,23 +114,23 @@ class Part:
             len(items.index) // 8,
             messages.MOST_ITEMS if is_cheap else self.summary["most_items"],
         )
-        _require({len(each) for each in raw} == {8 * count}, "its three arrays differ in size")
-        _require(0 < count <= most, f"it asks for {count} items, and the limit is {most}")
+        require({len(each) for each in raw} == {8 * count}, "its three arrays differ in size")
+        require(0 < count <= most, f"it asks for {count} items, and the limit is {most}")
         index, order, random = (np.frombuffer(each, "<i8").copy() for each in raw)
-        _require(index.min() >= 0 and int(index.max()) < length, f"an index is not below {length}")
+        require(index.min() >= 0 and int(index.max()) < length, f"an index is not below {length}")
         fields, axis = self._node.schema.fields, self._node.batch_axes - 1
         wanted = tuple(items.columns)
-        _require(
+        require(
             wanted and len(set(wanted)) == len(wanted) and max(wanted) < len(fields),
             "it names no field, one twice, or one that is not there",
         )
-        _require(
+        require(
             not items.shares or (axis >= 0 and len(items.shares) == len(fields)),
             "its shares do not fit the fields",
         )
         for share in items.shares:
-            _require(share.mine and max(share.mine) < share.parts, "a share is not of its parts")
-        _require(min(items.reach, items.block, items.span) >= 0, "it has a negative size")
+            require(share.mine and max(share.mine) < share.parts, "a share is not of its parts")
+        require(min(items.reach, items.block, items.span) >= 0, "it has a negative size")
         return Request(
             index,
             context,
@@ -216,8 +208,8 @@ class Part:
         chain, rows = self._node.chain, range(window.start, window.stop)
         fitting = min(max(8 * self.summary["most_items"], 1 << 16), _FREE_WINDOW_ROWS)
         most, length = chain.size or fitting, min(chain.base.length, INDEX_LIMIT)
-        _require(0 <= rows.start < rows.stop <= length, f"its rows are not among the {length}")
-        _require(len(rows) <= most, f"its window has {len(rows)} rows, and the limit is {most}")
+        require(0 <= rows.start < rows.stop <= length, f"its rows are not among the {length}")
+        require(len(rows) <= most, f"its window has {len(rows)} rows, and the limit is {most}")
         epochs = window.order_epoch, window.random_epoch
 
         def compute(_: Any) -> list[tuple[Any, int]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import hashlib
+import itertools
 import json
 import threading
 import time
@@ -22,9 +23,11 @@ from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report
 from jaxfeed.remote import description, messages, security, wire
-from jaxfeed.remote.parts import InvalidError, Part
-from jaxfeed.remote.results import ResultCache
+from jaxfeed.remote.messages import InvalidError, require
+from jaxfeed.remote.parts import Part
 from jaxfeed.remote.security import Credentials
+from jaxfeed.remote.stretches import Stretches
+from jaxfeed.storage.results import ResultCache
 
 STUCK_SECONDS = 60.0
 BY_ADDRESS: dict[str, Service] = {}  # this process's workers, which its clients call directly
@@ -44,8 +47,9 @@ class Service:
     def __init__(
         self, plan: Node, kind: str, executor: Executor, credentials: Credentials, cache_bytes: int
     ) -> None:
-        stages, whole = description.split(plan)
-        self._parts, self._credentials = list(map(Part, stages)), credentials
+        found, whole = description.split(plan)
+        stages, self._credentials = [stage for stage, _ in found], credentials
+        self._parts = list(itertools.starmap(Part, found))
         parts = [part.summary for part in self._parts]
         text = json.dumps({"kind": kind, "parts": parts, "whole": whole})
         samples = "".join(part.sample for part in self._parts)
@@ -60,6 +64,11 @@ class Service:
         self._lock = threading.Lock()
         self._counts: collections.Counter[str] = collections.Counter()
         self._is_closed = False
+        self._in_order = {
+            number: Stretches(stage, summary["most_items"], self.concurrency, executor.memory)
+            for number, (stage, summary) in enumerate(zip(stages, parts, strict=True))
+            if "in_order" in summary
+        }
         self._run = Run(executor, plan)
 
     def describe(self, request: bytes, metadata: Any) -> bytes:
@@ -119,9 +128,15 @@ class Service:
         began = time.perf_counter()
         try:
             context.check_open()
-            columns = self._parts[request.part].answer(
-                request, self._run, context, report, self._results
+            require(
+                request.HasField("stretch") == (request.part in self._in_order),
+                "it does not fit the part",
             )
+            if stretches := self._in_order.get(request.part):
+                columns, marks = stretches.answer(request.stretch, self._run, self._results)
+            else:
+                part, marks = self._parts[request.part], []
+                columns = part.answer(request, self._run, context, report, self._results)
         except InvalidError as error:
             raise self._refusal(
                 StatusCode.INVALID_ARGUMENT, f"The request is wrong: {error}."
@@ -137,7 +152,7 @@ class Service:
             ) from None
         self._count(requests=1, compute_seconds=time.perf_counter() - began)
         counts = [{"name": n, "places": at.tolist(), "amount": k} for n, at, k in report.counted]
-        return wire.write(columns, request.compress, counts=counts)
+        return wire.write(columns, request.compress, counts=counts, marks=marks)
 
     def stats(self) -> dict[str, float]:
         names = ("requests", "failures", "refusals", "sent_bytes", "compute_seconds")
@@ -149,6 +164,9 @@ class Service:
 
     def close(self) -> None:
         self._is_closed = True
+        self._run.stop()
+        for stretches in self._in_order.values():
+            stretches.close()
         self._run.close(lifetime.deadline())
         self._results.clear()
 

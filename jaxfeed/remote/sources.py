@@ -2,17 +2,15 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from jaxfeed.context import Context
-from jaxfeed.errors import WorkerError
+from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.metering import spans
-from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.remote import description, messages, wire
 from jaxfeed.remote.description import Described
@@ -50,7 +48,7 @@ class Fetch(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Remote(Described):
+class Remote(Described):
     """The base of the nodes that fetch part `number` of a worker's plan."""
 
     number: int
@@ -65,8 +63,8 @@ class _Remote(Described):
         what: Callable[[], str],
         affinity: Any,
         **asked: Any,
-    ) -> list[Column]:
-        """Sends one request, and returns its columns. Counts and errors go to `request.report`.
+    ) -> Answer:
+        """Sends one request, and returns the answer. Counts and errors go to `request.report`.
 
         Args:
             specs: Given the response's header, returns the spec that each column must have.
@@ -89,7 +87,7 @@ class _Remote(Described):
             raise messages.exception(header.failure, answer.address)
         for count in header.counts:
             request.report.count(count.name, request.step[list(count.places)], count.amount)
-        return answer.columns
+        return answer
 
     def _items(
         self, request: Request, what: Callable[[], str], affinity: Any, **asked: Any
@@ -115,7 +113,14 @@ class _Remote(Described):
         items = messages.items(request, len(fields))
         return self._ask(
             request, lambda _: specs, len(request), what, affinity, items=items, **asked
-        )
+        ).columns
+
+
+def lanes_refusal() -> SpecError:
+    return SpecError(
+        "lanes= cannot follow a Stream that workers compute, since they must know the lanes. Move "
+        "the batch with lanes= into the workers' plan."
+    )
 
 
 def _read(
@@ -135,7 +140,7 @@ def _read(
     return Answer(header, decoded, address)
 
 
-class RemoteItems(_Remote):
+class RemoteItems(Remote):
     """Fetches the items of a random-access part."""
 
     def produce(self, request: Request) -> list[Column]:
@@ -149,7 +154,7 @@ class RemoteItems(_Remote):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Positions(Described):
+class Positions(Described):
     """Stands for the node under a worker's windows. Its rows are only their own positions."""
 
     @lazy
@@ -172,7 +177,7 @@ class _Positions(Described):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class RemoteWindows(_Remote, WindowNode):
+class RemoteWindows(Remote, WindowNode):
     """Fetches the windows of a chain. Later stages fuse with it as with the real one."""
 
     @lazy
@@ -187,6 +192,9 @@ class RemoteWindows(_Remote, WindowNode):
     def chain(self) -> Chain:
         stage: Any = self
         return Chain(self.parent, (stage,), self.summary["windows"]["size"])
+
+    def check_lanes(self) -> None:
+        raise lanes_refusal()
 
     def apply(self, request: Request, window: Window) -> Output:
         positions: Any = window.columns[0]
@@ -210,33 +218,9 @@ class RemoteWindows(_Remote, WindowNode):
 
         *values, sources, identities = self._ask(
             request, specs, None, what, affinity, window=asked | {"plan_only": window.defers}
-        )
+        ).columns
         assert isinstance(sources, np.ndarray) and isinstance(identities, np.ndarray)
         if not window.defers:
             return Output(Table(values), sources, identities)
         read = functools.partial(self._items, what=what, affinity=affinity, window=asked)
         return Output(Deferred.of(read, len(sources)), sources, identities)
-
-
-def plan_of(text: str, identity: str, fetch: Fetch, compress: bool) -> tuple[str, Node, list[Node]]:
-    """Returns the kind of plan that a worker has described, that plan, and its parts."""
-    try:
-        summary, parts = json.loads(text), list[Node]()
-        for number, part in enumerate(summary["parts"]):
-            fields = {
-                "summary": part,
-                "identity": identity,
-                "number": number,
-                "fetch": fetch,
-                "compress": compress,
-            }
-            if "windows" in part:
-                parts.append(RemoteWindows(parent=_Positions(part, identity), **fields))
-            else:
-                parts.append(RemoteItems(**fields))
-        return summary["kind"], description.joined(summary["whole"], parts), parts
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise WorkerError(
-            f"The worker's plan cannot be understood ({error!r}). Upgrade jaxfeed here to the "
-            "worker's release."
-        ) from None

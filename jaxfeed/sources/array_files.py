@@ -169,6 +169,9 @@ class ArrayFiles(ColumnSource):
         )
         return Fingerprint(lengths=[self.length, self.spec.shape], files=names, data=data)
 
+    def portable_key(self) -> Any:
+        return repr(self.spec)
+
     def cache_key(self) -> Any:
         return [repr(self.spec), *(shard.data.stamp for shard in self.shards)]
 

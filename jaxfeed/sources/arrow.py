@@ -2,6 +2,9 @@
 
 Their index has a row for each record batch, whose second entry is its number of rows. One that is
 compressed is written out plainly, as a stream, since a row cannot be taken from it in place.
+
+A file on a store is read by range. Its index also has each batch's first byte and the byte after
+its last, and its notes have the ranges of the schema and the dictionaries, as `preamble`.
 """
 
 from __future__ import annotations
@@ -17,12 +20,15 @@ import numpy as np
 from jaxfeed.context import Context
 from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError
+from jaxfeed.formats.arrow_messages import find_messages
+from jaxfeed.formats.damage import is_damage
+from jaxfeed.lazy import lazy
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import locate
 from jaxfeed.sources import indexed, row_groups
 from jaxfeed.sources.indexed import Part, Scan
 from jaxfeed.sources.row_groups import Group, RowGroups, UnreadableError
-from jaxfeed.storage import compression, mapping
+from jaxfeed.storage import compression, mapping, parallel, stores
 from jaxfeed.storage.files import File
 
 
@@ -96,6 +102,41 @@ def _scan(scan: Scan) -> None:
         scan.add([0, 1])
 
 
+def _scan_remote(scan: Scan) -> None:
+    if (messages := find_messages(scan.file)) is None:
+        return _scan(scan)
+    scan.notes |= {"width": 3, "preamble": messages.preamble}
+    scan.add(messages.batches)
+    scan.advance(scan.file.size)
+
+
+def _schema(part: Part) -> Any:
+    if "preamble" not in part.entry.notes:
+        return _open(mapping.Mapped(part.data).bytes)[0]
+    return _open(np.frombuffer(part.file.read(*part.entry.notes["preamble"][0]), np.uint8))[0]
+
+
+def _fetch(part: Part, number: int, context: Context) -> tuple[Any, int]:
+    """Fetches one record batch, with the messages that decoding it needs."""
+    import pyarrow as pa
+
+    start, rows, stop = part.table(context)[number].tolist()
+    part.file.check_once(context)
+    earlier = [span for span in part.entry.notes["preamble"] if span[0] < start]
+    pieces = [part.file.read(*span) for span in earlier]
+    try:
+        data = b"".join([*pieces, part.file.read(start, stop)])
+        (batch,) = _open(np.frombuffer(data, np.uint8))[1]
+        batch.validate(full=True)
+    except (pa.ArrowException, OSError) as error:
+        if not is_damage(error):
+            raise
+        raise UnreadableError(f"its record batch is damaged ({error})") from None
+    if batch.num_rows != rows:
+        raise UnreadableError(f"its record batch holds {batch.num_rows} rows, not {rows}")
+    return batch, max(len(data), batch.get_total_buffer_size())
+
+
 def _batches(part: Part, context: Context) -> list[Any]:
     """Lists all of a file's record batches, since a stream has no directory. None is copied."""
     good = part.count - len(part.entry.notes["damage"])
@@ -111,8 +152,11 @@ class Arrow(RowGroups):
 
     @classmethod
     def of(cls, files: list[File], columns: Any, nulls: Any) -> Arrow:
-        parts = indexed.parts(files, cls.name, "arrow", _scan)
-        schemas = [_open(mapping.Mapped(part.data).bytes)[0] for part in parts]
+        local = iter(indexed.parts([f for f in files if not f.store], cls.name, "arrow", _scan))
+        on_stores = [file for file in files if file.store]
+        remote = iter(indexed.parts(on_stores, cls.name, "arrow by range", _scan_remote))
+        parts = tuple(next(remote if file.store else local) for file in files)
+        schemas = parallel.thread_map(_schema, parts, stores.CONNECTIONS if on_stores else 1)
         groups = (
             Group(file, number, rows)
             for file, part in enumerate(parts)
@@ -122,14 +166,21 @@ class Arrow(RowGroups):
         described = row_groups.describe(cls.name, files, schemas, columns, nulls)
         return cls(tuple(files), tuple(groups), *described, parts)
 
+    @lazy
+    def is_remote(self) -> bool:
+        return any("preamble" in part.entry.notes for part in self.parts)
+
     def load(self, group: Group, context: Context) -> tuple[Any, int]:
         part = self.parts[group.file]
         if why := part.entry.notes["damage"].get(str(group.number)):
             raise UnreadableError(why)
+        if "preamble" in part.entry.notes:
+            return _fetch(part, group.number, context)
         return context.resource(part, lambda: _batches(part, context))[group.number], 0
 
     def parse(self, request: ReadRequest) -> list[Column]:
         touched = np.unique(locate(self.starts, request.index)[0])
         for file in touched.tolist():  # the groups that are kept point into these mappings
-            mapping.shared(self.parts[file].data, request.context)
+            if self.parts[file].data.store is None:
+                mapping.shared(self.parts[file].data, request.context)
         return super().parse(request)

@@ -95,6 +95,9 @@ class FileSource(ColumnSource):
     def cache_key(self) -> Any:
         return [self.how(), [file.stamp for file in self.files]]
 
+    def portable_key(self) -> Any:
+        return self.how()
+
     def how(self) -> Any:
         """Returns, as a JSON value, all besides the files that decides the values."""
         return [self.name, repr(self.schema.spec_tree()), self.options()]

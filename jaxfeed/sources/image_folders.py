@@ -142,6 +142,9 @@ class ImageFolders(FileSource):
             "data": files.sample(self.images),
         }
 
+    def portable_key(self) -> Any:
+        return self.columns
+
     def cache_key(self) -> Any:
         return [
             self.columns,

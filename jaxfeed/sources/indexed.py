@@ -22,7 +22,6 @@ from jaxfeed.context import Context
 from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.formats import framing
 from jaxfeed.formats.framing import (
-    SCAN_BYTES,
     BadRecordError,
     Decoder,
     Framing,
@@ -137,16 +136,6 @@ def _may_lack_rows(file: File, how: Any, entry: index.Entry) -> bool:
     if how == "arrow" or ("data" in entry.files and entry.notes["damage"]):
         return True
     return "data" in entry.files and compression.has_streams(file.read(0, 16))
-
-
-def downloaded(found: Sequence[File], reader: str) -> list[File]:
-    """Returns local files, with a copy in the cache standing for each remote one."""
-
-    def copy(scan: Scan) -> None:
-        scan.unpack(scan.read(at, at + SCAN_BYTES) for at in range(0, scan.file.size, SCAN_BYTES))
-
-    copies = iter(parts([file for file in found if file.store], reader, "copy", copy))
-    return [next(copies).data if file.store else file for file in found]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

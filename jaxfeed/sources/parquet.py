@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxfeed.context import Context
 from jaxfeed.errors import DataError
+from jaxfeed.formats.damage import is_damage
 from jaxfeed.formats.nested import NestedColumn
 from jaxfeed.lazy import lazy
 from jaxfeed.rows import columns
@@ -27,17 +28,7 @@ _EXPANDED_BYTES = 1 << 28  # a dictionary that might expand to more is kept as a
 _NANOSECOND_RANGE = 2**63 // 10**6  # in milliseconds: the years 1678 to 2261
 
 
-def _is_damage(error: Exception) -> bool:
-    """pyarrow reports bad bytes as `OSError` too, but with no error number."""
-    import pyarrow as pa
-
-    is_own = isinstance(error, pa.ArrowException | UnicodeError) and not isinstance(
-        error, MemoryError
-    )
-    return is_own or (type(error) is OSError and error.errno is None)
-
-
-def _footer(file: File) -> tuple[Any, Any]:
+def read_footer(file: File) -> tuple[Any, Any]:
     """Returns the file's metadata and its Arrow schema."""
     from pyarrow import parquet
 
@@ -56,7 +47,7 @@ def _footer(file: File) -> tuple[Any, Any]:
                 raise encrypted
             return opened.metadata, opened.schema_arrow
     except Exception as error:
-        if not _is_damage(error):
+        if not is_damage(error):
             raise
         raise DataError(
             f"read_parquet: {file.path!r} is cut short or is not a Parquet file ({error}). Write "
@@ -74,7 +65,7 @@ class Parquet(RowGroups):
     @classmethod
     def of(cls, files: list[File], columns: Any, nulls: Any) -> Parquet:
         footers, schemas = zip(
-            *parallel.thread_map(_footer, files, stores.CONNECTIONS), strict=True
+            *parallel.thread_map(read_footer, files, stores.CONNECTIONS), strict=True
         )
         groups = (
             Group(file, number, footer.row_group(number).num_rows)
@@ -136,7 +127,7 @@ class Parquet(RowGroups):
                 "Read fewer columns, or write it with smaller row groups."
             ) from None
         except Exception as error:
-            if not _is_damage(error):
+            if not is_damage(error):
                 raise
             raise UnreadableError(f"its row group is damaged ({str(error).strip()})") from None
         if len(table) != group.rows:

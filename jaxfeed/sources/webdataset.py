@@ -65,6 +65,17 @@ def _scan(scan: Scan) -> None:
         scan.add_damage(scan.data.size, scan.cut)
 
 
+def describe_fields(
+    fields: list[str], first: File, chosen: Any, nulls: Any
+) -> tuple[Schema, tuple[Leaf, ...]]:
+    """Returns the schema and the leaves of samples that have these fields."""
+    if not fields:
+        raise DataError(f"read_webdataset: {first.path!r} has no member named KEY.EXTENSION.")
+    names = nested.chosen("read_webdataset", chosen, [KEY, *fields], repr(first.path))
+    leaves = (Leaf((name,), Spec((), str if name == KEY else bytes)) for name in names)
+    return nested.arranged(nested.with_fills(leaves, nulls))
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Fields:
     """Shows a file's samples as records with one piece for each of `names`."""
@@ -102,13 +113,7 @@ class WebDataset(IndexedSource):
     def of(cls, files: list[File], columns: Any, nulls: Any) -> WebDataset:
         parts = indexed.parts(files, cls.name, "webdataset", _scan)
         fields = sorted({field for part in parts for field in part.entry.notes["fields"]})
-        if not fields:
-            raise DataError(
-                f"read_webdataset: {files[0].path!r} has no member named KEY.EXTENSION."
-            )
-        names = nested.chosen(cls.name, columns, [KEY, *fields], repr(files[0].path))
-        leaves = (Leaf((name,), Spec((), str if name == KEY else bytes)) for name in names)
-        return cls(parts, *nested.arranged(nested.with_fills(leaves, nulls)))
+        return cls(parts, *describe_fields(fields, files[0], columns, nulls))
 
     @lazy
     def _fields(self) -> tuple[str, ...]:

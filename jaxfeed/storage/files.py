@@ -55,6 +55,17 @@ class File:
             self.check_unchanged()
         return data
 
+    def read_checked(self, start: int, stop: int, context: Context) -> bytes:
+        """Like `read`, but raises if the file is no longer the one that the plan was built from."""
+        if self.store is not None and self.store.has_costly_lookups:
+            self.check_once(context)
+            return self.read(start, stop)
+        if self.store is not None:
+            return self.store.read_checked(self.name, start, stop, self.size, self.stamp)
+        data = self.read(start, stop)
+        self.check_unchanged()
+        return data
+
     def read_all(self) -> bytes:
         """Returns all of a small file, using as few system calls as possible if it is local."""
         if self.store is not None:

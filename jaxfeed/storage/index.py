@@ -18,17 +18,17 @@ import pathlib
 import re
 import shutil
 import socket
-import threading
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
 from jaxfeed import watchdog
-from jaxfeed.errors import ClosedError
-from jaxfeed.storage import parallel, writing
+from jaxfeed.storage import disk_budget, parallel, writing
 from jaxfeed.storage.files import File
+from jaxfeed.storage.progress import Advance as Advance
+from jaxfeed.storage.progress import progress
 
 FORMAT_VERSION = 1
 _MANIFEST = "entry.json"
@@ -39,7 +39,6 @@ _ABANDONED_SECONDS = 24 * 3600
 _EXITING = 4  # a flag of a Linux process, set before its locks are released
 _log = logging.getLogger("jaxfeed")
 
-Advance: TypeAlias = Callable[[int], None]  # adds a number of bytes to the progress bar
 # Writes an entry's files into a folder, and returns the JSON notes to store with them.
 Build: TypeAlias = Callable[[pathlib.Path, Advance], dict[str, Any]]
 
@@ -92,10 +91,11 @@ def root() -> pathlib.Path:
 
 def entries(jobs: Sequence[Job], what: str) -> list[Entry]:
     """Opens the entries, building in parallel those that are missing."""
+    disk_budget.keep(root(), [job.folder for job in jobs])
     opened = [_open(job) for job in jobs]
     if missing := [job for job, entry in zip(jobs, opened, strict=True) if entry is None]:
         _log.info("%s: %d file(s), once, into %s", what, len(missing), root())
-        with _progress(what, sum(job.size for job in missing)) as advance:
+        with progress(what, sum(job.size for job in missing)) as advance:
             threads = min(max(os.cpu_count() or 1, 4), _MAX_THREADS)
             # Skip at first what another process is building, so that hosts divide the work.
             first = parallel.thread_map(
@@ -104,6 +104,7 @@ def entries(jobs: Sequence[Job], what: str) -> list[Entry]:
             pairs = zip(missing, first, strict=True)
             built = iter([entry or _build(job, advance, wait=True) for job, entry in pairs])
         opened = [entry or next(built) for entry in opened]
+        disk_budget.enforce(root())
     return [entry for entry in opened if entry is not None]
 
 
@@ -200,27 +201,3 @@ def _write(job: Job, folder: pathlib.Path, advance: Advance) -> None:
             "checksums": _checksums(Entry(notes, files)),
         }
         (partial / _MANIFEST).write_text(json.dumps(manifest))
-
-
-@contextlib.contextmanager
-def _progress(what: str, total: int) -> Iterator[Advance]:
-    """Shows a progress bar on a terminal. Advancing it after exit raises, which stops builders."""
-    import tqdm
-
-    kind: Any = type("Bar", (tqdm.tqdm,), {"monitor_interval": 0})  # no monitor thread
-    kind.set_lock(threading.RLock())
-    bar = kind(
-        desc=what, total=total, unit="B", unit_scale=True, delay=1, disable=None, leave=False
-    )
-    ended = False
-
-    def advance(size: int) -> None:
-        if ended:
-            raise ClosedError("Indexing was interrupted.")
-        bar.update(size)
-
-    try:
-        yield advance
-    finally:
-        ended = True
-        bar.close()

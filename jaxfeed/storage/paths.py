@@ -1,7 +1,9 @@
 """Turns the `paths` argument of a reader into files, and notes what it passes over."""
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import glob
 import itertools
 import logging
@@ -23,6 +25,15 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 # Git LFS and git-annex leave a few lines of text in place of a file that has not been fetched.
 _POINTERS = (b"version https://git-lfs.github.com/spec/", b"/annex/objects/")
 _POINTER_SIZES = range(60, 400)
+_FEWEST_TO_LIST = 32  # fewer files of one folder are looked up one by one, in parallel
+
+
+def refuse_pointer(reader: str, file: File) -> None:
+    if file.size in _POINTER_SIZES and file.read(0, file.size).startswith(_POINTERS):
+        raise DataError(
+            f"{reader}: {file.path!r} is a Git LFS or git-annex pointer file, not the data. Fetch "
+            "that with git lfs pull, or git annex get."
+        )
 
 
 def entries(paths: Paths, reader: str) -> list[str]:
@@ -46,6 +57,7 @@ class Finder:
     Attributes:
         reader: The name of the reader, for messages.
         suffixes: The suffixes of the files to take from a folder. If empty, a folder is refused.
+        is_streaming: The files will be read front to back, so none is opened now.
         passed_over: The files and folders that were found and are not read, but for known markers.
         delta_tables: The folders in which it has come across a `_delta_log`.
     """
@@ -53,6 +65,7 @@ class Finder:
     reader: str
     options: StorageOptions = None
     suffixes: tuple[str, ...] = ()
+    is_streaming: bool = False
     passed_over: list[str] = dataclasses.field(default_factory=list)
     delta_tables: set[str] = dataclasses.field(default_factory=set)
     _refreshed: set[int] = dataclasses.field(default_factory=set)
@@ -62,14 +75,35 @@ class Finder:
         choices = [names.expand_braces(e, self._exists) for e in entries(paths, self.reader)]
         threads = stores.CONNECTIONS if "://" in choices[0][0] else 1
         jobs = [(name, len(each) > 1) for each in choices for name in each]
-        found = iter(parallel.thread_map(lambda job: self._expand_choice(*job), jobs, threads))
+        listed = self._listed_together([name for name, _ in jobs])
+        others = [job for job in jobs if job[0] not in listed]
+        expanded = iter(parallel.thread_map(lambda job: self._expand_choice(*job), others, threads))
+        found = ([listed[name]] if name in listed else next(expanded) for name, _ in jobs)
         files = []
         for each in choices:
             matched = list(itertools.chain(*itertools.islice(found, len(each))))
             files += matched or self._expand(each[0])  # which says that it matches nothing
-        small = [file for file in files if file.size in _POINTER_SIZES]
-        parallel.thread_map(self._refuse_pointer, small, threads)
+        small = [file for file in files if file.size in _POINTER_SIZES and not self.is_streaming]
+        parallel.thread_map(functools.partial(refuse_pointer, self.reader), small, threads)
         return files
+
+    def _listed_together(self, named: list[str]) -> dict[str, File]:
+        """Finds, by one listing of their folder, the files of a store that are named one by one."""
+        by_folder = collections.defaultdict(list)
+        for url in named:
+            if "://" in url and not (urls.is_http(url) or re.search(r"[*?\[]|::", url)):
+                by_folder[url.rpartition("/")[0]].append(url)
+        found = {}
+        for folder, members in by_folder.items():
+            if len(members) >= _FEWEST_TO_LIST:
+                store, what = self._store(folder), f"the listing of {urls.redacted(folder)!r}"
+                with contextlib.suppress(PermissionError, FileNotFoundError):  # each is looked up
+                    listing = store.request(what, "ls", store.root, detail=True)
+                    infos = {os.path.basename(i["name"]): i for i in listing if i["type"] == "file"}
+                    for url in members:
+                        if info := infos.get(os.path.basename(url)):
+                            found[url] = self._remote(store, info["name"], info)
+        return found
 
     def _expand_choice(self, name: str, is_one_of_several: bool) -> list[File]:
         """Of `*.{a,b}`, one choice may match nothing."""
@@ -279,13 +313,6 @@ class Finder:
                 self.reader,
                 urls.redacted(where),
                 sorted(frozenset().union(*found)),
-            )
-
-    def _refuse_pointer(self, file: File) -> None:
-        if file.read(0, file.size).startswith(_POINTERS):
-            raise DataError(
-                f"{self.reader}: {file.path!r} is a Git LFS or git-annex pointer file, not the "
-                "data. Fetch that with git lfs pull, or git annex get."
             )
 
     def _local(self, path: str) -> File:

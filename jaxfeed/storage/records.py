@@ -2,7 +2,7 @@
 
 import ctypes
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -51,6 +51,13 @@ class Fetched:
     def strings(self, piece: int = 0) -> list[bytes]:
         sizes = np.maximum(self.sizes[:, piece], 0)
         return list(map(ctypes.string_at, self.addresses[:, piece].tolist(), sizes.tolist()))
+
+    def views(self) -> Iterator[Any]:
+        """Yields each record's first piece as a buffer, which is valid while this object lives."""
+        for address, size in zip(
+            self.addresses[:, 0].tolist(), self.sizes[:, 0].tolist(), strict=True
+        ):
+            yield (ctypes.c_char * size).from_address(address)
 
     def joined(self, allocate: Allocate) -> Ragged:
         """Returns a copy of each record's first piece, end to end."""

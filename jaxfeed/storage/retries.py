@@ -20,6 +20,7 @@ _ATTEMPTS = 6
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 300  # of those that a server asks for
 _PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, TypeError, ValueError)
+_GAVE_UP = f"failed {_ATTEMPTS} times."
 _jitter = random.Random()
 
 
@@ -34,7 +35,7 @@ def retrying(what: str, call: Callable[[], T]) -> T:
             if isinstance(error, _PERMANENT_ERRORS):
                 break
             if attempt == _ATTEMPTS:
-                error.add_note(f"jaxfeed: {what} failed {_ATTEMPTS} times.")
+                error.add_note(f"jaxfeed: {what} {_GAVE_UP}")
                 break
             logging.getLogger("jaxfeed").warning(
                 "Retrying %s after %s: %s", what, type(error).__name__, error
@@ -70,6 +71,16 @@ def _explained(error: Exception, what: str) -> Exception:
     if urls.redacted_text(text) != text:
         return next((k for k in _PERMANENT_ERRORS if isinstance(error, k)), OSError)(said)
     return error
+
+
+def gave_up(error: Exception) -> bool:
+    """Whether `retrying` raised the error. The fault then lies with the store, not the bytes."""
+    return any(note.endswith(_GAVE_UP) for note in getattr(error, "__notes__", ()))
+
+
+def status_of(error: Exception) -> int | None:
+    """Returns the HTTP status behind a back end's error, if there is one."""
+    return _response(error.__cause__ or error)[0]
 
 
 def _response(error: BaseException) -> tuple[int | None, Mapping[str, str]]:

@@ -5,9 +5,9 @@ import functools
 import os
 import threading
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
-from jaxfeed.errors import DataError
+from jaxfeed.errors import DataError, MissingFileError
 from jaxfeed.storage import retries, urls
 
 CONNECTIONS = 16  # parallel requests for each thread that reads
@@ -67,6 +67,7 @@ class Store:
                 f"{urls.redacted(url)!r} cannot be opened ({cause}). Check the URL."
             ) from None
         self._generations: dict[str, str] = {}
+        self.has_costly_lookups = self._protocol == "hf"
 
     def url(self, name: str) -> str:
         """Returns the URL to show for a file. It holds no password and no query."""
@@ -81,9 +82,9 @@ class Store:
     ) -> Any:
         """Calls a method of the file system, with retries. Given a `size`, it has a deadline."""
         if size is not None and self.fs.async_impl:
-            options["timeout"] = DEADLINE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+            options["timeout"] = _deadline(size)
         # The Hub answers a lookup by listing the folder, which one thread can do for all.
-        is_hub_lookup = self._protocol == "hf" and method != "cat_file"
+        is_hub_lookup = self.has_costly_lookups and method != "cat_file"
         lock = (
             _ONE_HANDLE_LOCK if _has_one_handle(self.fs) else _HUB_LOCK if is_hub_lookup else None
         )
@@ -110,6 +111,53 @@ class Store:
             options["cache_type"] = "none"  # or it reads 5 MiB ahead
         return self.request(what, "cat_file", name, **options) if stop > start else b""
 
+    def read_checked(self, name: str, start: int, stop: int, size: int, stamp: str) -> bytes:
+        """Reads a range of a file that must still have the given size and stamp."""
+        try:
+            if self._protocol in ("s3", "s3a") and stamp.startswith('"') and _is_s3(self.fs):
+                return self._read_from_s3(name, start, stop, stamp)
+            try:
+                return self.read(name, start, stop)
+            finally:  # a change is also the better explanation of a read that failed
+                self.refresh()
+                self.check_unchanged(name, size, stamp)
+        except FileNotFoundError:
+            raise MissingFileError(
+                f"{self.url(name)!r} has been removed since the plan was built. Put it back."
+            ) from None
+
+    def _read_from_s3(self, name: str, start: int, stop: int, etag: str) -> bytes:
+        """S3 can check the ETag as part of the read, which saves a second request."""
+        from fsspec import asyn
+
+        bucket, key, version = self.fs.split_path(name)
+        wanted = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{stop - 1}"}
+        wanted |= {"IfMatch": etag, **({"VersionId": version} if version else {})}
+
+        async def get() -> bytes:
+            try:
+                answer = await self.fs._call_s3("get_object", **self.fs.req_kw, **wanted)
+            except OSError as error:
+                if retries.status_of(error) in (412, 416):
+                    raise self._changed(name) from None
+                raise
+            with contextlib.closing(answer["Body"]) as body:
+                if answer["ETag"] != etag:  # some servers ignore If-Match
+                    raise self._changed(name)
+                data: bytes = await body.read()
+            if len(data) != stop - start:
+                raise OSError(f"It gave {len(data)} bytes for a range of {stop - start}.")
+            return data
+
+        call = functools.partial(asyn.sync, self.fs.loop, get, timeout=_deadline(stop - start))
+        what = f"the read of bytes {start} to {stop} of {self.url(name)!r}"
+        return cast(bytes, retries.retrying(what, call))
+
+    def _changed(self, name: str) -> DataError:
+        return DataError(
+            f"{self.url(name)!r} has changed since the plan was built. Build it again."
+        )
+
     def stamp(self, name: str, info: Mapping[str, Any]) -> str:
         """Returns the best version marker in a file's metadata, such as its ETag, or else `""`."""
         if generation := info.get("generation"):  # on Google's store, metadata changes the ETag
@@ -125,9 +173,16 @@ class Store:
                 not info.keys() & _CONTENT_STAMPS or _stamp(info) + self._archive_stamp == stamp
             )
         if info["size"] != size or not is_same:
-            raise DataError(
-                f"{self.url(name)!r} has changed since the plan was built. Build it again."
-            )
+            raise self._changed(name)
+
+
+def _deadline(size: int) -> float:
+    return DEADLINE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
+
+
+def _is_s3(fs: Any) -> bool:
+    """Whether it is s3fs itself, and not a cache or an archive on top of it."""
+    return type(fs).__name__ == "S3FileSystem"
 
 
 def _stamp(info: Mapping[str, Any]) -> str:

@@ -1,11 +1,14 @@
-"""Writes a folder so that it appears whole or not at all."""
+"""Writes files and folders that appear whole or not at all, and files that never appear."""
 
 import contextlib
 import errno
 import os
 import pathlib
 import shutil
+import tempfile
+import uuid
 from collections.abc import Iterator
+from typing import IO
 
 
 @contextlib.contextmanager
@@ -27,6 +30,18 @@ def atomically(partial: pathlib.Path, folder: pathlib.Path, sync_above: int = -1
                 raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def replace_file(path: pathlib.Path, data: bytes) -> None:
+    """Writes under a hidden name that ends in `.partial`, and then renames."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(data)
+        _flush(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _flush(path: pathlib.Path) -> None:
@@ -51,3 +66,10 @@ def explain_errors(what: str, how_to_move: str) -> Iterator[None]:
         cure = "The disk is full: make room, or" if is_full else "To use another folder,"
         error.add_note(f"jaxfeed: while {what}; none of it was kept. {cure} {how_to_move}.")
         raise
+
+
+def anonymous_file() -> IO[bytes]:
+    """Opens a nameless file. On Linux, the size of `/dev/shm` does not limit it."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("jaxfeed"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)

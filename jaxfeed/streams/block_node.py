@@ -48,6 +48,12 @@ class BlockNode(OperationNode, WindowNode):
     def of(cls, parent: Node, kind: type[BlockOp], *options: Any, **named: Any) -> BlockNode:
         return cls(parent, op=kind(WindowRows(parent), *options, **named))
 
+    def with_parents(self, parents: Sequence[Node]) -> BlockNode:
+        return BlockNode(parents[0], op=dataclasses.replace(self.op, input=WindowRows(parents[0])))
+
+    def with_options(self, **options: Any) -> BlockNode:
+        return BlockNode(self.parent, op=dataclasses.replace(self.op, **options))
+
     def __post_init__(self) -> None:
         """Sets the attributes of a `WindowNode` from the operation, though the node is frozen."""
         op, makes_batches = self.op, isinstance(self.op, BatchOp)
@@ -56,6 +62,8 @@ class BlockNode(OperationNode, WindowNode):
             function=getattr(op, "function", None),
             calls_function=hasattr(op, "function"),
             window_size=op.window_size(),
+            rows_wanted=op.window_rule(),
+            ends_chain=op.ends_chain(),
             is_row_wise=op.is_row_wise,
             borrows=op.copies_input,
             needs_whole_windows=makes_batches,
@@ -205,6 +213,7 @@ class _Block:
 
     def noise(self, seed: int) -> Array:
         key = randomness.key(self._node.name, seed)
-        for number in (self._window.order_epoch, self._window.number):
+        window = self._window
+        for number in (window.order_epoch, window.number):
             key = randomness.fold(key, np.array([number]))
         return randomness.fold(key, self._window.all_rows)

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import logging
 import os
 import pathlib
 import threading
@@ -19,18 +18,15 @@ from jaxfeed.errors import SpecError
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
-from jaxfeed.plan import code
-from jaxfeed.plan.functions import Function
-from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.plan.node import Node
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array, Field, dtype_name
 from jaxfeed.sources import cache
-from jaxfeed.sources.indexable import UserSource
 from jaxfeed.storage import urls, writing
 from jaxfeed.storage.paths import Path
-from jaxfeed.streams import tables
+from jaxfeed.streams import identity, tables
 from jaxfeed.streams.cursor import Tally, Traversal
 from jaxfeed.streams.windows import FALLBACK_WINDOW, open_cursor
 
@@ -47,10 +43,10 @@ def cached(plan: Node, path: Path) -> cache.Cached:
             f"cache was given the URL {urls.redacted(path)!r}, but it maps its files from a disk. "
             "Pass a local or mounted folder."
         )
-    bound = {name: code.content_hash(value) for name, value in _bound_objects(plan).items()}
-    identity = json.dumps([plan.digests(ENDLESS), _cache_key(plan)])
+    bound = identity.bound_hashes(plan)
+    key = json.dumps([plan.digests(ENDLESS), identity.value_keys(plan, lambda n: n.cache_key())])
     root = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
-    folder = root / hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
+    folder = root / hashlib.blake2b(key.encode(), digest_size=8).hexdigest()
     if not folder.exists():
         partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
         with (
@@ -66,47 +62,18 @@ def cached(plan: Node, path: Path) -> cache.Cached:
     return cache.Cached.open(folder)
 
 
-def _cache_key(stage: Node) -> list[Any]:
-    """What changes rows without changing their order, as far as it can be seen."""
-    return [stage.cache_key(), *map(_cache_key, stage.parents)]
-
-
-def _bound_objects(plan: Node) -> dict[str, Any]:
-    """Returns, by name, the objects that the plan's functions and sources without a version use."""
-    bound: dict[str, Any] = {}
-    for number, node in enumerate(stages_of(plan)):
-        owner = getattr(node, "function", None) or getattr(node, "op", None)
-        if isinstance(owner, Function):
-            version, objects = owner.version, code.bound_objects(owner.call)
-        elif isinstance(owner, UserSource):
-            version = owner.version or getattr(owner.source, "fingerprint", None)
-            objects = {"the source": getattr(owner.source, "_fingerprint", owner.source)}
-        else:
-            version, objects = getattr(node, "version", ""), code.bound_objects(owner)
-        if version is None:
-            bound |= {f"{name} in stage {number} ({node.name})": v for name, v in objects.items()}
-    return bound
-
-
 def _warn_of_changes(folder: pathlib.Path, bound: Mapping[str, str | None]) -> None:
-    """It does not rebuild, because an object may differ only in a counter or a cache of its own."""
     stored = {}
     with contextlib.suppress(OSError, ValueError):
         if (folder / _BOUND).exists():
             stored = json.loads((folder / _BOUND).read_bytes())
         else:  # an older release built it, so this is the first and only chance to warn
             (folder / _BOUND).write_text(json.dumps(bound))
-    if changed := [name for name, now in bound.items() if now is None or stored.get(name) != now]:
-        logging.getLogger("jaxfeed").warning(
-            "The cache %r is used as it is, but %s may have changed since it was built. Give that "
-            "function or source a version=, and change it whenever its results change.",
-            str(folder),
-            ", ".join(changed[:5]),
-        )
+    identity.warn_of_changes(f"The cache {str(folder)!r}", stored, bound)
 
 
 def _write(plan: Node, folder: pathlib.Path) -> None:
-    plan.schema.require_arrays()
+    identity.check_storable(plan.schema, "cache")
     schema, run, rows = plan.schema, Run(Threads(), plan), 0
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: run.close(lifetime.deadline()))
@@ -131,12 +98,7 @@ def _write(plan: Node, folder: pathlib.Path) -> None:
 
 class _Writer:
     def __init__(self, field: Field, stem: pathlib.Path, stack: contextlib.ExitStack) -> None:
-        if field.spec.shape is None or field.spec.storage.names:
-            raise SpecError(
-                f"cache cannot store row{field.path}, which is {field.spec}. Give it one rank and "
-                "a plain dtype in a map."
-            )
-        self._field, self._stem, self._rank = field, stem, len(field.spec.shape)
+        self._field, self._stem, self._rank = field, stem, len(field.spec.shape or ())
         kinds = ["values", "shapes", *["text"] * field.spec.is_text]
         self._files: dict[str, BinaryIO] = {
             kind: stack.enter_context(self._path(kind).open("wb")) for kind in kinds

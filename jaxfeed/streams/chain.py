@@ -167,7 +167,10 @@ class Chain:
         """Calls `run`: in a worker process, if there are any and the whole window is worth it."""
 
         def what() -> str:
-            first = describe_row(self.base, self._base_request(traversal, rows, Report()), 0)
+            places = None if table is None else table.places
+            first = describe_row(
+                self.base, self._base_request(traversal, rows, Report()), places, 0
+            )
             return f"window {number}, which starts with {first}"
 
         arguments = traversal, number, rows, table, report, is_cut_short
@@ -181,7 +184,10 @@ class Chain:
         places = np.arange(len(rows))
         order = np.full(len(rows), traversal.order_epoch)
         random = np.full(len(rows), traversal.random_epoch)
-        return Request(places + rows.start, traversal.run.context, order, random, places, report)
+        index, lane = places + rows.start, traversal.lane
+        if lane is not None and self.base.random_access:
+            index = lane.rows(index, traversal.random_epoch)
+        return Request(index, traversal.run.context, order, random, places, report)
 
     def run(
         self,
@@ -198,6 +204,9 @@ class Chain:
         writer = max((n for n, stage in enumerate(self.stages) if not stage.is_cheap), default=-1)
         base_request = self._base_request(traversal, rows, report)
         identities, origins = base_request.index, base_request.step
+        if (lane := traversal.lane) is not None:  # each lane has random draws of its own
+            number = lane.distinct(number)
+            identities = identities if self.base.random_access else lane.distinct(identities)
         epochs, defers = (traversal.order_epoch, traversal.random_epoch), traversal.defers
         items: Items
         if table is not None:
@@ -208,7 +217,9 @@ class Chain:
             allocate = destination if writer < 0 else context.scratch
             borrows = writer >= 0 and self.stages[0].borrows
             items = Table(self.base.read(base_request.replace(allocate=allocate, borrows=borrows)))
-        describe = functools.partial(describe_row, self.base, base_request)
+        describe = functools.partial(
+            describe_row, self.base, base_request, in_shards := items.places
+        )
         outputs: list[Output] = []
         for place, stage in enumerate(self.stages):
             if len(origins) == 0:
@@ -238,11 +249,15 @@ class Chain:
                     identities = randomness.fold(identities.view(np.uint64), turn).view(np.int64)
         if traversal.trace:
             items = traversal.trace(self.base, base_request, table, outputs, items)
+        if in_shards is not None:
+            items = dataclasses.replace(items, places=in_shards[origins])
         return Output(items, origins, identities)
 
 
-def describe_row(base: Node, rows: Request, row: int) -> str:
+def describe_row(base: Node, rows: Request, places: Array | None, row: int) -> str:
     """Names the source row behind one of the requested items of `base`, as far as that is known."""
+    if places is not None and (named := base.describe_place(*places[row].tolist())):
+        return named if not base.batch_axes else f"the batch that starts with {named}"
     request = rows.select(np.array([row]))
     if base.random_access:
         return base.origin(request)

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.execution.run import Run
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.node import Node
@@ -48,6 +49,8 @@ class Traversal:
         sampling: Only the first few items are wanted, to infer a spec. A live input keeps them for
             the real pass.
         defers: Items are passed on as `Deferred` references, until a stage `needs_values`.
+        lane: The lane whose share of each source is read, below a batch that has lanes.
+        held_lanes: The lanes that this host computes, if not all.
         trace: For `jaxfeed inspect`: sees how each window was computed, and wraps its output.
     """
 
@@ -57,7 +60,14 @@ class Traversal:
     random_epoch: int = 0
     sampling: bool = False
     defers: bool = False
+    lane: Lane | None = None
+    held_lanes: tuple[int, ...] | None = None
     trace: Callable[..., Items] | None = None
+
+    @property
+    def most_empty_passes(self) -> int:
+        """How many passes in a row may give no rows by chance, since a lane reads only a share."""
+        return 0 if self.lane is None else 32 * self.lane.lanes
 
     def replace(self, **changes: Any) -> Traversal:
         return dataclasses.replace(self, **changes)
@@ -72,6 +82,9 @@ class Cursor:
     """
 
     position: Position = None
+
+    def expect(self, wanted: int) -> None:
+        """Hints that `ready(wanted)` will soon be called. It does not wait."""
 
     def ready(self, wanted: int) -> int:
         """Waits for the next item, and returns how many can be taken now: 0 only at the end.

@@ -1,7 +1,9 @@
-"""What the cursors over several inputs share: reading them one after another, or taking turns."""
+"""What the cursors over several inputs share: reading them one after another, or in turns."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxfeed.errors import ClosedError, DataError
 from jaxfeed.rows.indices import ENDLESS, groups
@@ -24,14 +26,15 @@ class SequenceCursor(Cursor):
     """Reads `count` cursors one after another, opening each only when the one before has ended.
 
     Args:
-        refuse_empty: Raise if a cursor has no items, since an endless `repeat` would then hang.
+        most_empty: Raise if more cursors than this in a row have no items, since an endless
+            `repeat` would then hang.
     """
 
     def __init__(
-        self, count: int, open_part: Callable[[int, Any], Cursor], position: Any, refuse_empty: bool
+        self, count: int, open_part: Callable[[int, Any], Cursor], position: Any, most_empty: float
     ) -> None:
         self._count, self._open_part, self.position = count, open_part, position
-        self._refuse_empty = refuse_empty
+        self._most_empty, self._empty = most_empty, 0
         self._number: int
         self._number, inner = position or (0, None)
         self._part = open_part(self._number, inner) if count else None
@@ -40,7 +43,8 @@ class SequenceCursor(Cursor):
         while self._part is not None:
             if ready := self._part.ready(wanted):
                 return ready
-            if self._refuse_empty and self._part.position is None:
+            self._empty = self._empty + 1 if self._part.position is None else 0
+            if self._empty > self._most_empty:
                 raise empty_pass()
             self._part.close()
             self._number += 1
@@ -97,3 +101,92 @@ def take_in_turn(turns: Array, parts: Sequence[Cursor | None], traversal: Traver
         taken.append(part.take(len(rows)))
         places.append(rows)
     return tables.scattered(taken, places, traversal.run.destination.empty)
+
+
+class InterleavePosition(NamedTuple):
+    """Where an interleave stands.
+
+    Attributes:
+        opened: How many parts have been opened.
+        turn: The slot whose turn it is.
+        drawn: How many rows that slot has given in this turn.
+        slots: For each slot that is in use, the number of its part and that part's position.
+    """
+
+    opened: int
+    turn: int
+    drawn: int
+    slots: list[tuple[int, Position] | None]
+
+
+class InterleaveCursor(Cursor):
+    """Visits the slots in turn, as `interleaving.Rounds` describes.
+
+    Args:
+        count: The number of parts.
+        lengths: How many parts are open at a time, and how many rows each gives in its turn.
+    """
+
+    _opened: int
+    _turn: int
+    _drawn: int
+
+    def __init__(
+        self,
+        count: int,
+        open_part: Callable[[int, Any], Cursor],
+        lengths: tuple[int, int],
+        traversal: Traversal,
+        position: Any,
+    ) -> None:
+        self._count, self._open_part, (cycle_length, self._block_length) = count, open_part, lengths
+        self._traversal, self.position = traversal, position
+        vacant = [None] * min(cycle_length, count)
+        self._opened, self._turn, self._drawn, slots = position or (0, 0, 0, vacant)
+        self._slots = [slot and self._open(*slot) for slot in slots]
+
+    def _open(self, number: int, position: Any) -> tuple[int, Cursor]:
+        return number, self._open_part(number, position)
+
+    def ready(self, wanted: int) -> int:
+        while True:
+            slot = self._slots[self._turn]
+            if slot is None and self._opened < self._count:
+                slot = self._slots[self._turn] = self._open(self._opened, None)
+                self._opened += 1
+            if slot is not None:
+                if slot[1].ready(min(wanted, self._block_length - self._drawn)):
+                    return self._plan(wanted)
+                slot[1].close()
+                self._slots[self._turn] = None
+            elif not any(self._slots):
+                return 0
+            self._turn, self._drawn = (self._turn + 1) % len(self._slots), 0
+
+    def _plan(self, wanted: int) -> int:
+        """Finds the slot of each coming row, up to the first turn that would open or end a part."""
+        block, count = self._block_length, len(self._slots)
+        waiting = self._opened < self._count
+        cycle = [(self._turn + step) % count for step in range(count)]
+        cycle = [number for number in cycle if waiting or self._slots[number]]
+        draws = np.arange(self._drawn, self._drawn + min(wanted, TURNS_AT_ONCE))
+        self._turns = np.array(cycle)[draws // block % len(cycle)]
+        return ready_in_turn(self._turns, self._cursors())
+
+    def _cursors(self) -> list[Cursor | None]:
+        return [slot and slot[1] for slot in self._slots]
+
+    def take(self, count: int) -> Items:
+        table = take_in_turn(self._turns[:count], self._cursors(), self._traversal)
+        self._drawn = (self._drawn + count) % self._block_length
+        self._turn = (int(self._turns[count - 1]) + (self._drawn == 0)) % len(self._slots)
+        slots = [slot and (slot[0], slot[1].position) for slot in self._slots]
+        self.position = InterleavePosition(self._opened, self._turn, self._drawn, slots)
+        return table
+
+    def laps(self) -> int:
+        return min((slot[1].laps() for slot in self._slots if slot), default=0)
+
+    def close(self) -> None:
+        for slot in filter(None, self._slots):
+            slot[1].close()

@@ -25,18 +25,26 @@ _BYTES_PER_REFERENCE = 64  # an estimate of what one deferred item costs, for th
 
 @dataclasses.dataclass(slots=True)
 class Table:
-    """Items that have been read, as a column for each field."""
+    """Items that have been read, as a column for each field.
+
+    Attributes:
+        places: If the items come from shards, where each began, so that errors can name the file.
+            It has a row for each: a `ShardNode.key`, a shard and a row of it; or -1 three times.
+    """
 
     columns: list[Column]
+    places: Array | None = None
 
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
 
     def cut(self, start: int, stop: int) -> Table:
-        return Table([columns.cut(column, start, stop) for column in self.columns])
+        parts = [columns.cut(column, start, stop) for column in self.columns]
+        return Table(parts, None if self.places is None else self.places[start:stop])
 
     def picked(self, rows: Array, allocate: Allocate) -> Table:
-        return Table([columns.take(column, rows, allocate) for column in self.columns])
+        parts = [columns.take(column, rows, allocate) for column in self.columns]
+        return Table(parts, None if self.places is None else self.places[rows])
 
     def read(self, request: Request) -> list[Column]:
         return [request.take_from(self.columns[n]) for n in request.wanted(len(self.columns))]
@@ -63,6 +71,7 @@ class Deferred:
     sources: Sequence[Table | _Recipe]
     which: Array
     index: Array
+    places: Array | None = None  # as in `Table`
 
     @classmethod
     def of(cls, read: Read, count: int, *inputs: Items) -> Deferred:
@@ -82,10 +91,11 @@ class Deferred:
         return len(self.index)
 
     def cut(self, start: int, stop: int) -> Deferred:
-        return Deferred(self.sources, self.which[start:stop], self.index[start:stop])
+        return self.picked(slice(start, stop), np.empty)
 
-    def picked(self, rows: Array, allocate: Allocate) -> Deferred:
-        return Deferred(self.sources, self.which[rows], self.index[rows])
+    def picked(self, rows: Array | slice, allocate: Allocate) -> Deferred:
+        places = None if self.places is None else self.places[rows]
+        return Deferred(self.sources, self.which[rows], self.index[rows], places)
 
     def read(self, request: Request) -> list[Column]:
         index = self.index[request.index]
@@ -112,11 +122,19 @@ def _all_read(parts: Sequence[Items]) -> bool:
     return all(isinstance(part, Table) for part in parts)
 
 
+def _places(parts: Sequence[Items]) -> Array | None:
+    if all(part.places is None for part in parts):
+        return None
+    return np.concatenate(
+        [np.full((len(p), 3), -1) if p.places is None else p.places for p in parts]
+    )
+
+
 def joined(parts: Sequence[Items], allocate: Allocate) -> Items:
     """Returns the items of all parts, in order."""
     if _all_read(parts):
         by_field = zip(*map(values, parts), strict=True)
-        return Table([columns.concatenate(column, allocate) for column in by_field])
+        return Table([columns.concatenate(column, allocate) for column in by_field], _places(parts))
     sources: dict[int, tuple[int, Table | _Recipe]] = {}
     which, index = [], []
     for part in parts:
@@ -125,7 +143,8 @@ def joined(parts: Sequence[Items], allocate: Allocate) -> Items:
         numbers = [sources.setdefault(id(s), (len(sources), s))[0] for s in part.sources]
         which.append(np.array(numbers)[part.which])
         index.append(part.index)
-    return Deferred([s for _, s in sources.values()], np.concatenate(which), np.concatenate(index))
+    distinct = [source for _, source in sources.values()]
+    return Deferred(distinct, np.concatenate(which), np.concatenate(index), _places(parts))
 
 
 def scattered(parts: Sequence[Items], places: Sequence[Array], allocate: Allocate) -> Items:
@@ -134,14 +153,17 @@ def scattered(parts: Sequence[Items], places: Sequence[Array], allocate: Allocat
         return parts[0]
     if _all_read(parts):
         by_field = zip(*map(values, parts), strict=True)
-        return Table([columns.scatter(column, places, allocate) for column in by_field])
+        merged = Table([columns.scatter(column, places, allocate) for column in by_field])
+        if (in_shards := _places(parts)) is not None:
+            merged.places = in_shards[np.argsort(np.concatenate(places))]
+        return merged
     return joined(parts, allocate).picked(np.argsort(np.concatenate(places)), allocate)
 
 
 def zipped(parts: Sequence[Items], owners: Callable[[], Sequence[tuple[int, int]]]) -> Items:
     """Returns the parts side by side. `owners` returns what `routing.read_fields` needs."""
     if _all_read(parts):
-        return Table([column for part in parts for column in values(part)])
+        return Table([column for part in parts for column in values(part)], parts[0].places)
     reads = [part.read for part in parts]
     return Deferred.of(
         lambda asked: routing.read_fields(owners(), reads, asked), len(parts[0]), *parts

@@ -16,16 +16,22 @@ from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
 from jaxfeed.lazy import lazy
 from jaxfeed.metering import spans
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Chain, Output, Window, describe_row
-from jaxfeed.streams.cursor import Cursor, StreamNode, Tally, Traversal
+from jaxfeed.streams.cursor import Cursor, Position, StreamNode, Tally, Traversal
 from jaxfeed.streams.tables import Items, Table
-from jaxfeed.streams.windows import WindowCursor, WindowPosition, open_cursor, parse_position
+from jaxfeed.streams.windows import (
+    WindowCursor,
+    WindowPosition,
+    gather,
+    open_cursor,
+    parse_position,
+)
 
 DEFAULT_WINDOW = 4096  # it decides the output of shuffle and pack: never change it
 
@@ -36,6 +42,8 @@ class WindowNode(StreamNode):
 
     Attributes:
         window_size: The rows that it needs in a window, or `None` if any number will do.
+        rows_wanted: A `WindowRule` that ends each window, or `None`. `window_size` still limits it.
+        ends_chain: Later stages do not share its windows.
         one_to_one: Each input row gives one output row.
         needs_values: Its input must be read first, even in a traversal that defers reading.
         needs_whole_windows: Every window but the last must bring exactly `window_size` rows.
@@ -48,6 +56,8 @@ class WindowNode(StreamNode):
     parent: Node
 
     window_size = cast("int | None", None)
+    rows_wanted = cast(Any, None)
+    ends_chain = False
     one_to_one = needs_whole_windows = is_row_wise = is_cheap = calls_function = borrows = False
     needs_values = pickles_when_live = True
 
@@ -71,9 +81,10 @@ class WindowNode(StreamNode):
     def chain(self) -> Chain:
         """The chain that ends here. It extends the parent's if both can use the same windows."""
         size = self.window_size
-        if isinstance(self.parent, WindowNode):
+        if isinstance(self.parent, WindowNode) and not (self.parent.ends_chain or self.rows_wanted):
             earlier = self.parent.chain
-            agreed = size is None or earlier.size in (None, size)
+            is_even = earlier.stages[0].rows_wanted is None
+            agreed = size is None or (earlier.size in (None, size) and is_even)
             if agreed and (not self.needs_whole_windows or earlier.is_one_to_one):
                 return Chain(earlier.base, (*earlier.stages, self), size or earlier.size)
         return Chain(self.parent, (self,), size)
@@ -90,8 +101,8 @@ class WindowNode(StreamNode):
         return length if self.one_to_one or length in (0, ENDLESS) else None
 
     def parse_position(self, stored: Any) -> WindowPosition:
-        window, offset, inner = stored
-        return WindowPosition(window, offset, parse_position(self.chain.base, inner))
+        position = WindowPosition(*stored)
+        return position._replace(input=parse_position(self.chain.base, position.input))
 
 
 def _columns_made(output: Output) -> list[Column]:
@@ -142,6 +153,14 @@ class WindowRows(Node):
     def knows_lengths(self, column: int) -> bool:
         return self.source.knows_lengths(column)
 
+    @lazy
+    def has_shards(self) -> bool:
+        return self.source.has_shards
+
+    @lazy
+    def ends_by_lane(self) -> bool:
+        return self.source.ends_by_lane
+
     @property
     def can_share(self) -> bool:
         return self.source.can_share
@@ -161,13 +180,26 @@ class WindowRows(Node):
             cursor = open_cursor(self.source, traversal, None)
             for start in range(0, most, count):
                 taken: list[Items] = []
-                while (left := count - sum(map(len, taken))) and (ready := cursor.ready(left)):
-                    taken.append(cursor.take(min(ready, left)))
-                if not taken:
+                if not gather(cursor, count, taken):
                     return
                 items = tables.joined(taken, np.empty)
                 rows = np.arange(start, start + len(items))
-                describe = functools.partial(describe_row, self.source, Request.of(range(most)))
-                yield Window(items, rows, rows, describe).request(context)
+                describe = functools.partial(
+                    describe_row, self.source, Request.of(rows), items.places
+                )
+                yield Window(items, rows, rows - start, describe).request(context)
         finally:
             run.close(lifetime.deadline())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class InOrder(Unary, StreamNode):
+    """A Dataset as a stream, for a stage that must take its rows a few at a time."""
+
+    name = "in order"
+
+    def parse_position(self, stored: Any) -> Position:
+        return parse_position(self.parent, stored)
+
+    def open(self, traversal: Traversal, position: Any) -> Cursor:
+        return open_cursor(self.parent, traversal, position)

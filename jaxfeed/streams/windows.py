@@ -4,29 +4,51 @@ A window's output is a pure function of its number and its input. So a position 
 offset into its output and the input's position before it, and resuming computes one window again.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from __future__ import annotations
 
+import functools
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+import numpy as np
+
+from jaxfeed.context import Context
+from jaxfeed.contracts.block_op import WindowRule
 from jaxfeed.errors import ClosedError, DataError
 from jaxfeed.execution.run import Prefetcher
+from jaxfeed.plan import measuring
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.request import Request
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams import tables
-from jaxfeed.streams.chain import Chain, Computed
+from jaxfeed.streams.chain import Chain, Computed, Window, describe_row
 from jaxfeed.streams.cursor import Cursor, Position, StreamNode, Tally, Traversal
 from jaxfeed.streams.tables import Items
 
+if TYPE_CHECKING:
+    from jaxfeed.streams.window_node import WindowNode
+
 # The rows in a window when no stage asks for a size. Saved positions depend on it.
 FALLBACK_WINDOW = 256
+_LANE_WINDOW = 64  # the same, in a lane, of which one host may hold many
+_SAMPLED_ROWS = 16
 _MOST_ROWS_WITHOUT_OUTPUT = 1 << 16
 
 
 class WindowPosition(NamedTuple):
-    """A window, how many of its output items were taken, and the input's position before it."""
+    """A window, how many of its output items were taken, and the input's position before it.
+
+    Attributes:
+        first_row: The input's rows before the window, unless all windows so far were of one size.
+        size: If the window is open, its input rows, unless they are what the plan would choose.
+    """
 
     window: int
     offset: int
     input: Position  # `None` if the input has random access
+    first_row: int | None = None
+    size: int | None = None
 
 
 def open_cursor(node: Node, traversal: Traversal, position: Position) -> Cursor:
@@ -45,11 +67,24 @@ def parse_position(node: Node, stored: Any) -> Position:
     return cast(StreamNode, node).parse_position(stored)
 
 
+def position_text(position: Position) -> str:
+    """Returns a position as the JSON that `parse_position` reads."""
+    return json.dumps(_stored(position), separators=(",", ":"))
+
+
+def _stored(position: Position) -> Any:
+    if isinstance(position, WindowPosition) and position.first_row is None:
+        position = position[:3]
+    if isinstance(position, dict):
+        return {key: _stored(inner) for key, inner in position.items()}
+    return list(map(_stored, position)) if isinstance(position, tuple | list) else position
+
+
 class _ComputedWindow(NamedTuple):
     """A window that has been computed, with the input's position before and after it."""
 
     number: int
-    input_rows: int
+    rows: range
     laps: int
     before: Position
     after: Position
@@ -62,20 +97,31 @@ class WindowCursor(Cursor):
 
     def __init__(self, chain: Chain, traversal: Traversal, position: Any) -> None:
         self._chain, self._traversal, self.position = chain, traversal, position
-        number, offset, inner = position or WindowPosition(0, 0, None)
-        self._next_number: int = number
-        self._resume_offset: int = offset
-        base = chain.base
-        self._size = chain.size or (1 if base.batch_axes else FALLBACK_WINDOW)
+        start: WindowPosition = position or WindowPosition(0, 0, None)
+        self._next_number, self._resume_offset, inner = start[:3]
+        self._resume_size, base, lane = start.size, chain.base, traversal.lane
+        self._size = chain.size or (
+            1 if base.batch_axes else _LANE_WINDOW if lane else FALLBACK_WINDOW
+        )
+        self._rule = chain.stages[0].rows_wanted if chain.stages else None
+        if traversal.sampling and base.has_shards and not _needs_whole_windows(chain):
+            self._size = min(self._size, _SAMPLED_ROWS)  # a spec is not worth fetching many shards
+        self._base_rows = base.length
+        if lane is not None and base.random_access:
+            self._base_rows = lane.length(base.length, traversal.random_epoch)
         # Nothing may wait on a live input for rows that nobody has asked for yet.
         self._on_demand = chain.size is None and (base.is_live or traversal.sampling)
         self._wanted = self._size
-        self._next_row = self._next_number * self._size
+        self._next_row = start.window * self._size if start.first_row is None else start.first_row
+        self._is_even = start.first_row is None and self._rule is None
 
         self._input: Cursor | None = None
         self._input_tally = Tally()
         if not base.random_access:
-            self._input = open_cursor(base, traversal.replace(tally=self._input_tally), inner)
+            # A rule needs the rows' lengths, so rows that hide theirs are computed first.
+            defers = traversal.defers and not (self._rule and chain.stages[0].needs_values)
+            for_input = traversal.replace(tally=self._input_tally, defers=defers)
+            self._input = open_cursor(base, for_input, inner)
         self._before = inner
         self._gathered: list[Items] = []
         self._input_ended = False
@@ -99,6 +145,8 @@ class WindowCursor(Cursor):
             # While sampling, windows grow for as long as a filter lets nothing through.
             fruitless = self._rows_without_output if self._traversal.sampling else 0
             self._wanted = min(max(wanted, fruitless), self._size)
+            if self._traversal.lane is not None and not self._traversal.sampling:
+                self._prefetcher.use_idle_threads()
             window = self._prefetcher.next()
             if window is None:
                 self._traversal.tally.add(self._input_tally.drain())
@@ -112,8 +160,13 @@ class WindowCursor(Cursor):
         self._offset += count
         if self._offset < self._length or window.computed.error is not None:
             self.position = WindowPosition(window.number, self._offset, window.before)
+            if not self._is_even:
+                self.position = self.position._replace(
+                    first_row=window.rows.start, size=len(window.rows)
+                )
         else:
-            self.position = WindowPosition(window.number + 1, 0, window.after)
+            first_row = None if self._is_even else window.rows.stop
+            self.position = WindowPosition(window.number + 1, 0, window.after, first_row)
         return window.computed.table.cut(start, self._offset)
 
     def laps(self) -> int:
@@ -138,10 +191,10 @@ class WindowCursor(Cursor):
         self._laps = window.laps
         if self._length or self._last_lap_with_output is None:
             self._rows_without_output, self._last_lap_with_output = 0, window.laps
-        self._rows_without_output += 0 if self._length else window.input_rows
+        self._rows_without_output += 0 if self._length else len(window.rows)
         is_stuck = (
             self._rows_without_output > _MOST_ROWS_WITHOUT_OUTPUT
-            and window.laps > self._last_lap_with_output + 1
+            and window.laps > self._last_lap_with_output + 1 + self._traversal.most_empty_passes
         )
         if is_stuck and self._error is None:
             self._error = DataError(
@@ -150,7 +203,9 @@ class WindowCursor(Cursor):
                 "filter."
             )
         if self._error is None:
-            self._nbytes = max(table.nbytes(), self._nbytes // 2)
+            self._nbytes = max(nbytes := table.nbytes(), self._nbytes // 2)
+            if self._traversal.lane is not None:  # the open windows of many lanes add up
+                self._prefetcher.hold(nbytes)
             # Looking ahead waits for the input, which must not delay the very first item.
             self._look_ahead_pending = is_first and self._input is not None
             if not self._look_ahead_pending:
@@ -170,32 +225,40 @@ class WindowCursor(Cursor):
             return None
         base, size = self._chain.base, self._wanted if self._on_demand else self._size
         table, error, after = None, None, None
+        rule, size = (None, self._resume_size) if self._resume_size else (self._rule, size)
         if self._input is None:
-            size = min(size, base.length - self._next_row)
-            tally = Tally(mix_rows=self._next_row + size if base.has_mix else 0)
-            laps = self._next_row // max(base.cycle, 1) if base.length == ENDLESS else 0
+            size = min(size, self._base_rows - self._next_row)
+            reach = (self._next_row + size) * (lane.lanes if (lane := self._traversal.lane) else 1)
+            tally = Tally(mix_rows=reach if base.has_mix else 0)
+            laps = (reach - size) // max(base.cycle, 1) if base.length == ENDLESS else 0
         else:
-            table, error = self._gather(self._input, size)
+            table, error = self._gather(self._input, size, rule)
             size, after, tally = len(table), self._input.position, self._input_tally
             laps = self._input.laps()
         if size <= 0 and error is None:
             self._input_ended = True
             return None
         number, rows = self._next_number, range(self._next_row, self._next_row + size)
-        head = (number, size, laps, self._before, after, tally.drain())
+        self._resume_size = None
+        head = (number, rows, laps, self._before, after, tally.drain())
         self._next_number, self._next_row, self._before = number + 1, rows.stop, after
         self._input_ended = error is not None
         chain, traversal = self._chain, self._traversal
         return lambda: _ComputedWindow(*head, chain.compute(traversal, number, rows, table, error))
 
-    def _gather(self, source: Cursor, size: int) -> tuple[Items, Exception | None]:
-        """Returns the next `size` rows of the input, or those before its end or its error."""
+    def _gather(
+        self, source: Cursor, size: int, rule: WindowRule | None
+    ) -> tuple[Items, Exception | None]:
+        """Returns the next `size` rows of the input, or those before its end or its error.
+
+        With a `rule`, it stops as soon as that asks for no more rows.
+        """
         error = None
         try:
-            left = size - sum(map(len, self._gathered))  # Ctrl-C may have left some
-            while left > 0 and (ready := source.ready(left)):
-                self._gathered.append(source.take(min(ready, left)))
-                left -= len(self._gathered[-1])
+            if rule is None:
+                gather(source, size, self._gathered)
+            else:
+                self._gather_by_rule(source, size, rule)
         except ClosedError:
             raise
         except Exception as raised:
@@ -203,3 +266,36 @@ class WindowCursor(Cursor):
         table = tables.joined(self._gathered, self._traversal.run.destination.empty)
         self._gathered = []
         return table, error
+
+    def _gather_by_rule(self, source: Cursor, most: int, rule: WindowRule) -> None:
+        stage, context = self._chain.stages[0], self._traversal.run.context
+        count, totals = 0, np.zeros(len(stage.parent.schema.fields), np.int64)
+        while more := min(rule(count, totals), most - count):
+            measured = len(self._gathered)
+            has_ended = gather(source, count + more, self._gathered) < count + more
+            for items in self._gathered[measured:]:
+                totals += _total_lengths(stage, items, context)
+            if has_ended:
+                return
+            count += more
+
+
+def gather(source: Cursor, size: int, gathered: list[Items]) -> int:
+    """Adds to `gathered` until it holds `size` items or the source ends, and returns how many."""
+    count = sum(map(len, gathered))  # Ctrl-C may have left some
+    while count < size and (ready := source.ready(size - count)):
+        gathered.append(source.take(min(ready, size - count)))
+        count += len(gathered[-1])
+    return count
+
+
+def _total_lengths(stage: WindowNode, items: Items, context: Context) -> list[int]:
+    rows, base = np.arange(len(items)), stage.parent
+    describe = functools.partial(describe_row, base, Request.of(rows), items.places)
+    request = Window(items, rows, rows, describe).request(context)
+    lengths = measuring.lengths(stage.rows, request, range(len(base.schema.fields)))
+    return [int(each.sum()) for each in lengths]
+
+
+def _needs_whole_windows(chain: Chain) -> bool:
+    return any(stage.needs_whole_windows for stage in chain.stages)

@@ -81,10 +81,18 @@ def fingerprint(value):
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def as_version_1(iterator):
+    """Later versions of state only add entries."""
+    entries = iterator.get_state().items()
+    return {k: v for k, v in entries if k in ("step", "digests", "position", "check")} | {
+        "version": 1
+    }
+
+
 def observed(name):
     """Returns fingerprints of a plan's first 400 items, and of the state after them."""
     with iter(PLANS[name]()) as items:
-        return fingerprint(listed(itertools.islice(items, 400))), fingerprint(items.get_state())
+        return fingerprint(listed(itertools.islice(items, 400))), fingerprint(as_version_1(items))
 
 
 GOLDEN = {

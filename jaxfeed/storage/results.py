@@ -1,4 +1,4 @@
-"""A worker's cache of results, which lets several hosts or trainers share one computation."""
+"""A cache of results, which lets several lanes, hosts or trainers share one computation."""
 
 import collections
 import threading

@@ -1,0 +1,36 @@
+"""`jaxfeed save`: computes the rows of a config's `make_rows` into a folder or a bucket."""
+
+from absl import app, flags
+
+from jaxfeed.api.dataset import Rows
+from jaxfeed.cli import configs
+from jaxfeed.remote import on_ray
+from jaxfeed.storage import urls
+
+_OUTPUT = flags.DEFINE_string("output", None, "The folder or URL to save to.", required=True)
+_PART = flags.DEFINE_integer("part", None, "Do only this part, from 0, of --parts.", 0)
+_PARTS = flags.DEFINE_integer("parts", None, "How many parts share the work.", 1)
+_RAY = flags.DEFINE_bool("ray", False, "Run all --parts as tasks on the Ray cluster.")
+_OVERWRITE = flags.DEFINE_bool("overwrite", False, "Delete what has been saved there first.")
+_EXECUTOR = configs.executor_flags(__name__, "Threads that compute; default: the cores.")
+
+
+def _save() -> None:
+    if (_PART.value is not None) + _RAY.value != (_PARTS.value is not None):
+        raise app.UsageError("--parts goes with either --part, for one of them, or --ray, for all.")
+    if _PARTS.value and _OVERWRITE.value:
+        raise app.UsageError("Parts cannot --overwrite. Delete the old save, or change --output.")
+    with configs.plan("make_rows") as rows:
+        if not isinstance(rows, Rows):
+            raise app.UsageError(f"make_rows returned {rows!r}. Return the rows, before batch.")
+        if _RAY.value:
+            on_ray.save_parts(rows, _OUTPUT.value, _PARTS.value or 1, _EXECUTOR())
+        else:
+            part = None if _PART.value is None else (_PART.value, _PARTS.value or 1)
+            rows.save(_OUTPUT.value, executor=_EXECUTOR(), part=part, overwrite=_OVERWRITE.value)
+    share = "" if _PART.value is None else f"part {_PART.value} of {_PARTS.value} "
+    print(f"Saved {share}to {urls.redacted(_OUTPUT.value)!r}.")
+
+
+def run() -> None:
+    configs.run(_save)

@@ -1,0 +1,85 @@
+"""The files of a saved plan. `docs/saving.md` describes them for other programs."""
+
+import contextlib
+import io
+import json
+import re
+import zipfile
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.errors import DataError
+from jaxfeed.rows import columns, ragged
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Schema, Spec
+from jaxfeed.storage import pages
+from jaxfeed.storage.files import File
+
+FORMAT_VERSION = 1
+PLAN, ALL_SHARDS = "saved.json", "shards.json"
+INT = np.dtype("<i8")
+OWN_FILE = re.compile(r"\.?(saved\.json|shards\.json|shard-\d+-\d+\.(json|npz))(\.\w+\.partial)?")
+
+
+def stem(task: int, number: int) -> str:
+    """Names a task's shard. Its rows are in a `.npz`, and its description in a `.json`."""
+    return f"shard-{task:06d}-{number:06d}"
+
+
+def sealed(value: dict[str, Any]) -> bytes:
+    return json.dumps(value | {"checksum": zlib.crc32(json.dumps(value).encode())}).encode()
+
+
+def unsealed(file: File) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        value: dict[str, Any] = json.loads(file.read(0, file.size))
+        if value.pop("checksum") == zlib.crc32(json.dumps(value).encode()):
+            return value
+    raise DataError(f"{file.path!r} is damaged. Copy it again, or delete it and save again.")
+
+
+def encode(schema: Schema, found: Sequence[Column]) -> tuple[bytes, dict[str, Any]]:
+    """Returns a shard's `.npz`, and what a reader needs to know to fetch ranges of it."""
+    arrays, shapes = dict[str, Array](), []
+    for number, (field, column) in enumerate(zip(schema.fields, found, strict=True)):
+        each = columns.shapes(column, len(field.spec.shape or ()))
+        varies = (each != each[0]).any(axis=0)
+        shapes.append([None if v else n for n, v in zip(each[0].tolist(), varies, strict=True)])
+        arrays |= {f"{number}.{kind}": a for kind, a in _arrays(field.spec, column, each).items()}
+    out, places = io.BytesIO(), {}
+    with zipfile.ZipFile(out, "w") as archive:
+
+        def add(name: str, array: Array) -> int:
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                header = np.lib.format.header_data_from_array_1_0(array)
+                np.lib.format.write_array_header_1_0(member, header)
+                start = out.tell()
+                member.write(array.reshape(-1).view(np.uint8).data)
+            return start
+
+        places = {name: add(name, array) for name, array in arrays.items()}
+        with out.getbuffer() as written:
+            covered, sums = len(written), pages.checksums(written)
+        checksums_at = add("checksums", sums)
+    data = out.getvalue()
+    described = {"rows": len(found[0]), "bytes": len(data), "shapes": shapes, "arrays": places}
+    return data, described | {"covered": covered, "checksums_at": checksums_at}
+
+
+def _arrays(spec: Spec, column: Column, shapes: Array) -> dict[str, Array]:
+    flat = [buffer.reshape(-1) for buffer in columns.buffers([column])]
+    values = np.ascontiguousarray(flat[0] if len(flat) == 1 else np.concatenate(flat))
+    arrays = {"values": values if values.dtype.kind != "V" else values.view(f"u{values.itemsize}")}
+    if spec.is_text:
+        raw = [s.encode(errors="surrogatepass") if isinstance(s, str) else s for s in values]
+        edges = ragged.offsets_of(list(map(len, raw))).astype(INT)
+        arrays["values"] = np.column_stack([edges[:-1], edges[1:]])
+        arrays["text"] = np.frombuffer(b"".join(raw), np.uint8)
+    if not spec.is_fixed:
+        arrays["offsets"] = ragged.offsets_of(shapes.prod(axis=1)).astype(INT)
+        if shapes.shape[1] > 1:
+            arrays["shapes"] = shapes.astype(INT)
+    return arrays

@@ -1,0 +1,290 @@
+"""`batch(lanes=)`: each batch is made of equal runs of rows, one from each lane.
+
+A lane is a cursor on the same rows as the others, whose `Traversal.lane` gives it its own share of
+each source. A host opens only the lanes that it holds.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
+from jaxfeed.algorithms.lanes import Lane
+from jaxfeed.algorithms.share import WHOLE, Share
+from jaxfeed.contracts.block_op import ItemShapes
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.errors import NoRowsError, SpecError
+from jaxfeed.lazy import lazy
+from jaxfeed.metering import spans
+from jaxfeed.ops.batch import Batch, Grouping
+from jaxfeed.ops.concatenate import Concatenate
+from jaxfeed.ops.map import Map
+from jaxfeed.ops.mix import Mix
+from jaxfeed.ops.pack import Pack
+from jaxfeed.ops.repeat import Repeat
+from jaxfeed.ops.shuffle import WindowShuffle
+from jaxfeed.ops.slice import Slice
+from jaxfeed.ops.zip import Zip
+from jaxfeed.plan import forming
+from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.request import Request
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import ENDLESS
+from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.streams import tables
+from jaxfeed.streams.block_node import BlockNode
+from jaxfeed.streams.chain import Window
+from jaxfeed.streams.cursor import Cursor, Position, StreamNode, Traversal
+from jaxfeed.streams.tables import Deferred, Items, Table
+from jaxfeed.streams.window_node import DEFAULT_WINDOW, InOrder, WindowRows
+from jaxfeed.streams.windows import gather, open_cursor, parse_position
+
+# Among a batch's counts: this host's lanes have ended, and the batch holds only filler rows.
+HELD_LANES_ENDED = "held lanes ended"
+CUT_SHORT = "cut_short"
+_SMALLEST_SHUFFLE = 256
+_LARGEST_PACK = 1 << 16  # examples; the rule in `Packer.examples_wanted` nearly always stops sooner
+
+
+class LanesPosition(NamedTuple):
+    """The batches so far, and the position of each lane, or on several hosts of each held one."""
+
+    batches: int
+    lanes: dict[int, Position]
+
+
+def _for_lanes(node: Node, lanes: int) -> Node:
+    """Returns the plan that each lane runs, or refuses one whose meaning lanes would change."""
+    if node.random_access and not (node.has_mix and isinstance(node, _RUN_IN_EACH_LANE)):
+        return node  # its output is shared out
+    if isinstance(node, Slice | Zip):
+        what = "take or skip" if isinstance(node, Slice) else "zip"
+        cure = (
+            "Call it on the batches, or on a Dataset" if isinstance(node, Slice) else "Zip Datasets"
+        )
+        raise SpecError(
+            f"lanes={lanes} cannot follow the {what} of a Stream, since each lane would apply it "
+            f"to its own rows. {cure}; to turn a Stream into one, save it and jf.load it."
+        )
+    node.check_lanes()
+    parents = [_for_lanes(parent, lanes) for parent in node.parents]
+    if any(new is not old for new, old in zip(parents, node.parents, strict=True)):
+        node = node.with_parents(parents)
+    if isinstance(node, Mix):
+        return dataclasses.replace(node, schedule=node.schedule.for_lanes(lanes), in_order=True)
+    if isinstance(node, BlockNode) and node.window_size == DEFAULT_WINDOW:
+        if isinstance(node.op, WindowShuffle):
+            return node.with_options(window=max(DEFAULT_WINDOW // lanes, _SMALLEST_SHUFFLE))
+        if isinstance(node.op, Pack):
+            rows = node.parent
+            rows = InOrder(rows) if rows.random_access else rows
+            return node.with_parents([rows]).with_options(window=_LARGEST_PACK, by_length=True)
+    return node
+
+
+_RUN_IN_EACH_LANE = (Mix, Map, Repeat, Concatenate)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LaneBatches(Unary, StreamNode):
+    """Takes `grouping.size // count` rows from each of `count` lanes for each batch."""
+
+    name = "batch in lanes"
+
+    grouping: Grouping
+    count: int
+
+    @classmethod
+    def of(cls, rows: Node, grouping: Grouping, count: int) -> LaneBatches:
+        if grouping.size % count:
+            raise SpecError(
+                f"lanes={count} does not divide the batch size, {grouping.size}. Choose one that "
+                "does, and is a multiple of every number of hosts that the run may have."
+            )
+        if rows.is_live:
+            raise SpecError(
+                f"lanes={count} needs rows that can be shared out, but this input is live. Use "
+                "jf.from_shards, or give each host its own input with Infeed(local=True)."
+            )
+        if grouping.remainder == "keep" and rows.length != ENDLESS:
+            raise SpecError(
+                f"With lanes={count}, rows that end need another remainder, since the lanes end at "
+                'different steps. Pass remainder="pad" to read every row, or "drop" to stop when '
+                "the first lane does; or repeat() the rows."
+            )
+        node = cls(_for_lanes(rows, count), grouping, count)
+        with contextlib.suppress(NoRowsError):
+            if sized := node.builder.sized_by_batch:
+                raise SpecError(
+                    f"lanes={count} needs batches of one shape, but the padding of "
+                    f"row{rows.schema.fields[sized[0]].path} would depend on other lanes' rows. "
+                    "Give it a size in pad_to, or pack."
+                )
+        return node
+
+    @lazy
+    def rows(self) -> WindowRows:
+        return WindowRows(self.parent)
+
+    @lazy
+    def _batch(self) -> Batch:
+        return Batch(self.rows, self.grouping)
+
+    @property
+    def builder(self) -> BatchBuilder:
+        return self._batch.builder
+
+    @lazy
+    def lanes(self) -> int:
+        return self.count
+
+    @lazy
+    def ends_by_lane(self) -> bool:
+        return bool(self.parent.length != ENDLESS)
+
+    @lazy
+    def batch_axes(self) -> int:
+        return 1
+
+    @lazy
+    def length(self) -> Any:
+        rows = self.parent.length
+        return self.grouping.count(rows) if self.parent.random_access or rows == ENDLESS else None
+
+    @lazy
+    def schema(self) -> Schema:
+        return self.builder.schema(self.grouping.size)
+
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        return self.builder.item_shapes([self.grouping.size])
+
+    @property
+    def can_share(self) -> bool:
+        return True
+
+    def fingerprint(self, rows_read: int) -> Fingerprint:
+        return self._batch.fingerprint()._replace(structure=[self.grouping.remainder, self.count])
+
+    def parse_position(self, stored: Any) -> LanesPosition:
+        batches, lanes = stored
+        parsed = {n: parse_position(self.parent, lanes[str(n)]) for n in range(self.count)}
+        return LanesPosition(batches, parsed)
+
+    def open(self, traversal: Traversal, position: LanesPosition | None) -> Cursor:
+        return _LanesCursor(self, traversal, position)
+
+
+def held_lanes(shares: Iterable[Share], count: int) -> tuple[int, ...]:
+    """Returns the lanes that have rows in any of a host's shares."""
+    held = set[int]()
+    for share in set(shares):
+        for part in share.mine:
+            held.update(range(part * count // share.parts, -(-(part + 1) * count // share.parts)))
+    return tuple(sorted(held))
+
+
+class _LanesCursor(Cursor):
+    """Gathers references to one batch's rows at a time. They are read when the batch is."""
+
+    def __init__(self, node: LaneBatches, traversal: Traversal, position: Any) -> None:
+        self._node, self._traversal, self.position = node, traversal, position
+        self._batches: int = position.batches if position else 0
+        saved = position.lanes if position else {}
+        self._held = traversal.held_lanes or range(node.count)
+        self._lanes = [
+            open_cursor(node.parent, traversal.replace(lane=Lane(n, node.count)), saved.get(n))
+            for n in self._held
+        ]
+        self._gathered: list[list[Items]] = [[] for _ in self._held]
+        self._sizes: list[int] = []
+        self._has_ended = False
+
+    def ready(self, wanted: int) -> int:
+        if self._sizes or self._has_ended:
+            return int(not self._has_ended)
+        run, counts = self._node.grouping.size // self._node.count, self._traversal.tally.counts
+        for lane in self._lanes:
+            lane.expect(run)
+        sizes = list(map(gather, self._lanes, itertools.repeat(run), self._gathered))
+        if min(sizes) < run and self._node.grouping.remainder != "pad":
+            self._has_ended = True
+            counts.update({"dropped_rows": sum(sizes), CUT_SHORT: int(any(sizes))})
+        elif not any(sizes) and len(self._held) == self._node.count:
+            self._has_ended = True
+        else:
+            self._sizes = sizes
+            if not any(sizes):  # other hosts' lanes may go on
+                counts[HELD_LANES_ENDED] = 1
+        return int(not self._has_ended)
+
+    def take(self, count: int) -> Items:
+        parts = list(itertools.chain.from_iterable(self._gathered))
+        run = self._traversal.run
+        batch = _Batch(self._node, self._held, self._sizes, parts)
+        self._gathered, self._sizes = [[] for _ in self._held], []
+        self._batches += 1
+        positions = {n: lane.position for n, lane in zip(self._held, self._lanes, strict=True)}
+        self.position = LanesPosition(self._batches, positions)
+        if self._traversal.defers:
+            return Deferred.of(batch.read, 1, *parts)
+        request = Request.of([0], run.context, allocate=run.destination.empty)
+        table = Table(batch.read(request))
+        self._traversal.tally.counts += request.report.total()
+        return table
+
+    def close(self) -> None:
+        for lane in self._lanes:
+            lane.close()
+
+
+class _Batch(NamedTuple):
+    """One batch of a host's lanes, with `sizes` real rows from each, which lie in `parts`."""
+
+    node: LaneBatches
+    held: Sequence[int]
+    sizes: list[int]
+    parts: list[Items]
+
+    def read(self, request: Request) -> list[Column]:
+        return spans.timed(self.node.label, list, self._build, request)
+
+    def _build(self, request: Request) -> list[Column]:
+        node, sizes = self.node, np.array(self.sizes)
+        builder, run = node.builder, node.grouping.size // node.count
+        rows = np.arange(sizes.sum())
+        items = tables.joined(self.parts, request.context.scratch)
+
+        def describe(row: int) -> str:
+            lane = self.held[int(sizes.cumsum().searchsorted(row, "right"))]
+            in_shard = items.places is not None and node.describe_place(*items.places[row].tolist())
+            return in_shard or f"a row of lane {lane}"
+
+        asked = Window(items, rows, rows, describe).request(
+            request.context,
+            report=request.report,
+            step=np.full_like(rows, request.step[0]),
+            allocate=request.allocate,
+        )
+        if not len(rows):
+            inputs = list(map(builder.empty_column, range(len(builder.rules))))
+        else:  # a tracer is passed on as the request's window
+            read = asked.as_input() if builder.pads else asked
+            inputs = items.read(read.replace(window=request.window))
+        layout = BatchLayout(sizes, np.full_like(sizes, run))
+        by_lane = forming.build_batches(builder, node.rows, asked, inputs, layout, node.name)
+        shares = request.shares or (WHOLE,) * len(by_lane)
+        return request.answer(list(map(self._share_of, by_lane, shares)))
+
+    def _share_of(self, by_lane: Any, share: Share) -> Array:
+        """Joins the lanes' runs, and leaves out the rows of a lane that the share only overlaps."""
+        lanes, run, *rest = by_lane.shape
+        batch: Array = by_lane.reshape(1, lanes * run, *rest)
+        if len(wanted := share.rows(self.node.grouping.size)) == lanes * run:
+            return batch
+        return batch[:, np.searchsorted(self.held, wanted // run) * run + wanted % run]

@@ -1,0 +1,129 @@
+"""`from_shards`: the rows that a user's function yields for each shard."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import operator
+import os
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxfeed import arguments
+from jaxfeed.context import Context
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.contracts.shard_source import ShardBlock, ShardSource
+from jaxfeed.errors import DataError, NoRowsError, SpecError
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.functions import Function
+from jaxfeed.rows import collate
+from jaxfeed.rows.spec import Schema
+from jaxfeed.storage import urls
+
+_BLOCK_ROWS, _BLOCK_BYTES = 256, 1 << 20
+_ROWS_SAMPLED = 4096
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class GeneratedShards(ShardSource):
+    """A scan resumes by calling the function again, and passing over the rows before."""
+
+    name = "from_shards"
+    runs_users_code = True
+
+    shards: tuple[Any, ...]
+    function: Function
+
+    @classmethod
+    def of(cls, shards: Any, function: Function) -> GeneratedShards:
+        arguments.ordered("shards", shards)
+        if isinstance(shards, str | bytes | Mapping) or not isinstance(shards, Iterable):
+            raise TypeError(f"shards is {reprlib.repr(shards)}. Pass a list of strings or numbers.")
+        listed = tuple(s.item() if isinstance(s, np.generic) else s for s in shards)
+        for shard in listed:
+            if not isinstance(shard, str | int | float):
+                raise TypeError(
+                    f"from_shards was given the shard {reprlib.repr(shard)}. Name each by a string "
+                    "or a number, which saved state can identify; for a path, use str(path)."
+                )
+        if not listed:
+            raise SpecError("from_shards was given no shards. Pass at least one.")
+        return cls(listed, function)
+
+    @lazy
+    def schema(self) -> Schema:
+        if self.function.declared:
+            return self.function.declared
+        every_row = itertools.chain.from_iterable(map(self._rows, range(len(self.shards))))
+        rows = itertools.islice(every_row, _ROWS_SAMPLED)
+        for first in rows:
+            return collate.infer(itertools.chain([first], rows))
+        raise NoRowsError("from_shards has no rows to take a spec from. Pass spec=.")
+
+    def shard_count(self) -> int:
+        return len(self.shards)
+
+    def describe(self, shard: int, row: int) -> str:
+        return f"row {row} of the shard {self._shown(shard)!r}"
+
+    def fingerprint(self) -> Fingerprint:
+        """Folders are left out of paths and URLs, so that shards may move together."""
+        names = list(map(self._shown, range(len(self.shards))))
+        texts = [name for name in names if isinstance(name, str)]
+        folder = len(os.path.commonprefix(texts).rpartition("/")[0])  # noqa: RUF071
+        relative = [name[folder:] if isinstance(name, str) else name for name in names]
+        return Fingerprint(files=relative, versions=self.function.version)
+
+    def cache_key(self) -> Any:
+        return [self.function.cache_key(), list(map(self._shown, range(len(self.shards))))]
+
+    def scan(self, shard: int, start: int | None, context: Context) -> Iterator[ShardBlock]:
+        rows, passed = self._rows(shard), 0
+        for _ in itertools.islice(rows, start or 0):
+            passed += 1
+            context.check_open()
+        if passed < (start or 0):
+            raise DataError(
+                f"from_shards: the shard {self._shown(shard)!r} ended after {passed} rows, but had "
+                f"at least {start} before. The function must yield the same rows every time."
+            )
+        while True:
+            collator, nbytes, error = collate.Collator(self.schema, _BLOCK_ROWS), 0, None
+            try:
+                for row in rows:
+                    collator.add(row)
+                    context.check_open()
+                    nbytes = nbytes or _size(self.schema, row)
+                    if len(collator) == _BLOCK_ROWS or len(collator) * nbytes >= _BLOCK_BYTES:
+                        break
+            except Exception as raised:
+                where = self.describe(shard, passed + len(collator))
+                (error := raised).add_note(f"jaxfeed: in {self.function}, on {where}.")
+            if not len(collator) and error is None:
+                return
+            passed += len(collator)
+            yield ShardBlock(collator.columns() if len(collator) else [], passed, {}, error)
+
+    def _shown(self, shard: int) -> Any:
+        name = self.shards[shard]
+        return urls.redacted(name) if isinstance(name, str) and "://" in name else name
+
+    def _rows(self, shard: int) -> Iterator[Any]:
+        rows = self.function.call(self.shards[shard])
+        if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
+            raise SpecError(
+                f"{self.function} returned {reprlib.repr(rows)} for the shard "
+                f"{self._shown(shard)!r}. Return a list of rows, or yield them."
+            )
+        yield from rows
+
+
+def _size(schema: Schema, row: Any) -> int:
+    """Estimates a row's bytes, in a way that is the same in every process."""
+    values = collate.flatten_row(schema, row)
+    return 1 + sum(
+        getattr(value, "nbytes", None) or operator.length_hint(value) for value in values
+    )
