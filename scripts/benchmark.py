@@ -21,7 +21,18 @@ import subprocess
 import sys
 
 from absl import app, flags
-from bench import device, fixed, hosts, images, records, scaling, summary, variable, workers
+from bench import (
+    corpora,
+    device,
+    fixed,
+    hosts,
+    images,
+    records,
+    scaling,
+    summary,
+    variable,
+    workers,
+)
 from bench.cells import Figures, Workload
 
 WORKLOADS = (
@@ -32,6 +43,7 @@ WORKLOADS = (
     | workers.WORKLOADS
     | hosts.WORKLOADS
     | scaling.WORKLOADS
+    | corpora.WORKLOADS
     | device.WORKLOADS
 )
 

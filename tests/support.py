@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import concurrent.futures
+import itertools
 import json
 import os
 import pathlib
@@ -137,3 +138,13 @@ class Recorded:
     def wait_for_row(self, index):
         with self.changed:
             assert self.changed.wait_for(lambda: index in self.reads, WAIT)
+
+
+def take(iterator, count):
+    return listed(itertools.islice(iterator, count))
+
+
+def resumed(plan, state, **options):
+    iterator = iter(plan)
+    iterator.set_state(through_json(state), **options)
+    return iterator

@@ -44,6 +44,10 @@ def odds():
     return numbers().filter(is_odd, window=5)
 
 
+def shards():
+    return jf.from_shards([0, 1, 2, 3], [X[:3], X[3:10], X[10:], []].__getitem__)
+
+
 def padded(rows, width=None, fill=0):
     width = max(map(len, rows)) if width is None else width
     return [(row + [fill] * width)[:width] for row in rows]
@@ -196,6 +200,18 @@ CASES = {
         lambda: jf.zip({"s": seqs()}).pack(4, True, window=9).map(lambda row: row["s"]),
         [row for w in chunks(SEQS, 9) for row in padded(chunks(list(itertools.chain(*w)), 4), 4)],
     ),
+    "from_shards": (shards, X),
+    "shards shuffle": (lambda: shards().shuffle(0, window=4, shards=2).repeat(2), AnyOrder(X * 2)),
+    "shards filter": (lambda: shards().filter(is_odd).map(np.negative), [-i for i in ODD]),
+    "one lane": (lambda: shards().batch(5, "drop", lanes=1), chunks(X, 5)[:-1]),
+    "lanes": (
+        lambda: shards().batch(4, "drop", lanes=2),
+        [[0, 1, 3, 4], [2, 10, 5, 6], [11, 12, 7, 8]],
+    ),
+    "lanes padded": (
+        lambda: shards().map(lambda i: {"x": i}).batch(20, "pad", lanes=2).map(lambda b: b["x"]),
+        [[0, 1, 2, *X[10:17], *X[3:10], 0, 0, 0], [*X[17:], *[0] * 14]],
+    ),
     "a chain of windows": (
         lambda: (
             jf.mix([odds().repeat(), numbers().shuffle(0).repeat()], [1, 2])
@@ -322,6 +338,15 @@ def test_a_cache_holds_the_same_rows(case, tmp_path):
         cached = plan.cache(tmp_path)
         assert cached.spec == plan.spec
         assert listed(cached) == listed(plan) == listed(cached[::-1])[::-1]
+
+
+def test_a_save_holds_the_same_rows(case, tmp_path):
+    plan = case[0]()
+    if not isinstance(plan, jf.Batches):
+        plan.save(tmp_path)
+        loaded = jf.load(tmp_path)
+        assert loaded.spec == plan.spec
+        assert listed(loaded) == listed(plan) == listed(loaded[::-1])[::-1]
 
 
 def test_skip_equals_reading(case):

@@ -203,14 +203,15 @@ class _LanesCursor(Cursor):
         ]
         self._gathered: list[list[Items]] = [[] for _ in self._held]
         self._sizes: list[int] = []
-        self._has_ended = False
+        self._has_begun = self._has_ended = False
 
     def ready(self, wanted: int) -> int:
         if self._sizes or self._has_ended:
             return int(not self._has_ended)
         run, counts = self._node.grouping.size // self._node.count, self._traversal.tally.counts
-        for lane in self._lanes:
+        for lane in () if self._has_begun else self._lanes:
             lane.expect(run)
+        self._has_begun = True
         sizes = list(map(gather, self._lanes, itertools.repeat(run), self._gathered))
         if min(sizes) < run and self._node.grouping.remainder != "pad":
             self._has_ended = True

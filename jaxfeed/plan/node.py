@@ -217,7 +217,7 @@ class Node:
     def _digests(self, rows_read: int) -> Digests:
         fingerprint = self.fingerprint(rows_read)
         structure = [self.name, fingerprint.structure]
-        if any(parent.is_remote_stream for parent in self.parents) and not self.lanes:
+        if any(p.is_remote_stream and p.lanes == self.lanes for p in self.parents):
             structure.append("after connect")
         parts = fingerprint._replace(structure=structure)._asdict()
         unchanged = [rows_read] * len(self.parents)

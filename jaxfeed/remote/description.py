@@ -21,6 +21,7 @@ from jaxfeed.contracts.block_op import BlockOp, ItemShapes
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.lanes import LaneBatches
+from jaxfeed.ops.map import PerWindow
 from jaxfeed.plan.node import Digests, Node, stages_of
 from jaxfeed.rows import tree
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
@@ -81,7 +82,7 @@ def split(plan: Node) -> tuple[list[tuple[Node, bool]], Any]:
 
     def encoded(value: Any) -> Any:
         if isinstance(value, Node) and not value.random_access:
-            calls_function = isinstance(value, WindowNode) and value.calls_function
+            calls_function = any(s.lanes and isinstance(s, PerWindow) for s in stages_of(value))
             if value in in_lanes or (calls_function if value.lanes else value.has_shards):
                 return {"part": parts.setdefault((value, True), len(parts))}
         if (
@@ -199,7 +200,11 @@ def summarize(node: Node, is_in_order: bool) -> dict[str, Any]:
     }
     base = node
     if is_in_order:
-        summary["in_order"] = {"has_shards": node.has_shards}
+        summary["in_order"] = {
+            "has_shards": node.has_shards,
+            "lanes": node.lanes,
+            "ends_by_lane": node.ends_by_lane,
+        }
     elif isinstance(node, WindowNode):
         base, chain = node.chain.base, node.chain
         summary["windows"] = {

@@ -30,6 +30,14 @@ class RemoteStream(Remote, StreamNode):
     def has_shards(self) -> bool:
         return bool(self.summary["in_order"]["has_shards"])
 
+    @lazy
+    def lanes(self) -> int | None:
+        return cast("int | None", self.summary["in_order"]["lanes"])
+
+    @lazy
+    def ends_by_lane(self) -> bool:
+        return bool(self.summary["in_order"]["ends_by_lane"])
+
     @property
     def can_share(self) -> bool:
         return False

@@ -151,7 +151,12 @@ class Store:
 
         call = functools.partial(asyn.sync, self.fs.loop, get, timeout=_deadline(stop - start))
         what = f"the read of bytes {start} to {stop} of {self.url(name)!r}"
-        return cast(bytes, retries.retrying(what, call))
+        try:
+            return cast(bytes, retries.retrying(what, call))
+        except DataError:
+            self.refresh()
+            self.info(name)  # some servers answer If-Match alike for a file that is gone
+            raise
 
     def _changed(self, name: str) -> DataError:
         return DataError(

@@ -84,7 +84,7 @@ class Cursor:
     position: Position = None
 
     def expect(self, wanted: int) -> None:
-        """Hints that `ready(wanted)` will soon be called. It does not wait."""
+        """Starts the work for the first `ready(wanted)`, so that lanes can begin side by side."""
 
     def ready(self, wanted: int) -> int:
         """Waits for the next item, and returns how many can be taken now: 0 only at the end.

@@ -39,6 +39,10 @@ class SequenceCursor(Cursor):
         self._number, inner = position or (0, None)
         self._part = open_part(self._number, inner) if count else None
 
+    def expect(self, wanted: int) -> None:
+        if self._part is not None:
+            self._part.expect(wanted)
+
     def ready(self, wanted: int) -> int:
         while self._part is not None:
             if ready := self._part.ready(wanted):

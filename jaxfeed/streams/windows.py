@@ -136,6 +136,16 @@ class WindowCursor(Cursor):
         self._error: Exception | None = None
         self._look_ahead_pending = False
 
+    def expect(self, wanted: int) -> None:
+        if (
+            self._input is not None
+            and self._chain.base.runs_users_code
+            and self._chain.base.parents
+        ):
+            self._input.expect(wanted)  # waiting for that input here would hold up the other lanes
+        elif not self._traversal.sampling:
+            self._prefetcher.look_ahead(1)
+
     def ready(self, wanted: int) -> int:
         if self._look_ahead_pending:
             self._look_ahead()

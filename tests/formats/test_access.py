@@ -9,37 +9,20 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxfeed as jf
-from jaxfeed.formats import csv_layout, csv_rows, framing, jsonl, lines, tfrecord
-from jaxfeed.sources.scanned import ScannedRecords
-from jaxfeed.storage.paths import Finder
-from jaxfeed.streams.shard_node import ShardNode
+from jaxfeed.formats import csv_rows, framing, jsonl
 from jaxfeed.testing import check_plan
 from tests.formats.writing import framed, saved
 from tests.support import listed, plain, until_error
 
-LAYOUT = csv_layout.Layout("utf-8", None, None, None, 0, True)
 FORMATS = {
-    "text": (lines.text_format("utf-8", False), jf.read_text, "a\r\n\r\né\rb\n" * 9 + "end"),
+    "text": (jf.read_text, "a\r\n\r\né\rb\n" * 9 + "end"),
     "jsonl": (
-        jsonl.jsonl_format([], "utf-8", None, None, "error"),
         jf.read_jsonl,
         "".join(f'{{"x": {list(range(n % 3 + 1))}}}\r\n\n' for n in range(50)),
     ),
-    "csv": (
-        csv_rows.csv_format(LAYOUT, None, None, None, "error"),
-        jf.read_csv,
-        "n;s\r\n" + "".join(f'{n},5;"a\n{n}"\r\n;\n' for n in range(50)),
-    ),
-    "tfrecord": (
-        tfrecord.tfrecord_format(None),
-        jf.read_tfrecord,
-        framed([bytes(n * 3) for n in range(30)]),
-    ),
+    "csv": (jf.read_csv, "n;s\r\n" + "".join(f'{n},5;"a\n{n}"\r\n;\n' for n in range(50))),
+    "tfrecord": (jf.read_tfrecord, framed([bytes(n * 3) for n in range(30)])),
 }
-
-
-def scanned(paths, form):
-    return jf.Stream(ShardNode(ScannedRecords.of(Finder("test").files(paths), form)))
 
 
 @pytest.mark.parametrize("piece", [41, 1 << 22])
@@ -47,11 +30,11 @@ def scanned(paths, form):
 def test_scanning_gives_the_indexed_rows_and_resumes(name, piece, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXFEED_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(framing, "SCAN_BYTES", piece)
-    form, read, data = FORMATS[name]
+    read, data = FORMATS[name]
     raw, wide = (data.encode(), data.encode("utf-16")) if type(data) is str else (data, data)
     contents = [raw, b"", gzip.compress(raw), wide]
     paths = [saved(tmp_path / str(number), each) for number, each in enumerate(contents)]
-    with iter(stream := scanned(paths, form)) as rows:
+    with iter(stream := read(paths, stream=True)) as rows:
         found, empty = listed(rows), rows.stats()["empty_rows"]
     check_plan(stream, steps=200)
     assert not (tmp_path / "cache").exists()
@@ -66,7 +49,7 @@ def test_scanning_gives_the_indexed_rows_and_resumes(name, piece, tmp_path, monk
     ],
 )
 def test_a_scan_delivers_the_rows_before_damage(data, message, tmp_path):
-    rows = iter(scanned(saved(tmp_path / "a", data), FORMATS["jsonl"][0]))
+    rows = iter(jf.read_jsonl(saved(tmp_path / "a", data), stream=True))
     found, error = until_error(rows)
     assert found == [{"x": 1}, {"x": 2}] and re.search(message, str(error))
     assert until_error(rows)[0] == []
@@ -120,7 +103,7 @@ def test_both_parsers_read_json_alike(tmp_path_factory, usual, others, dtype, nu
 
 @pytest.mark.parametrize("name", ["csv", "jsonl"])
 def test_regular_records_never_reach_the_python_parser(name, tmp_path, monkeypatch):
-    data = FORMATS[name][1](saved(tmp_path / "a", FORMATS[name][2]))
+    data = FORMATS[name][0](saved(tmp_path / "a", FORMATS[name][1]))
     expected = listed(data)
     monkeypatch.delattr(csv_rows, "_split")
     monkeypatch.delattr(jsonl, "_objects")

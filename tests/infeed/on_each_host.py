@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging.handlers
 import pathlib
 import sys
 
@@ -13,6 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxfeed as jf
+from tests.streams import corpora
 from tests.support import Recorded, described, plain
 
 
@@ -238,6 +240,85 @@ def differences(folder):
         "state on host 0": failure(lambda: restoring(jax.process_index() == 0)),
         "failing": failing(),
     }
+
+
+def in_lanes(folder, seen=None):
+    def tokenise(row):
+        (set() if seen is None else seen).add(int(row["id"]))
+        return corpora.tokenise(row)
+
+    rows = jf.read_jsonl(f"{folder}/corpus/*.zst", stream=True).shuffle(0).repeat()
+    return rows.map(tokenise).pack(32, split=True).batch(16, lanes=8).take(20)
+
+
+def save_lanes(folder):
+    import orbax.checkpoint as ocp
+
+    from jaxfeed.orbax import Save
+
+    plan = in_lanes(folder, seen := set())
+    seen.clear()  # of the first rows, which gave the spec
+    with jf.Infeed(plan) as feed, ocp.CheckpointManager(folder / "lanes") as manager:
+        feed.skip(2)
+        batches = [gathered(batch) for batch in itertools.islice(feed, 5)]
+        manager.save(7, args=ocp.args.Composite(data=Save(feed)))
+        state = feed.get_state()
+        batches += map(gathered, feed)
+        assert feed.get_state()["step"] == 20
+    return {"batches": batches, "state": state, "seen": sorted(seen)}
+
+
+def resume_lanes(folder):
+    import orbax.checkpoint as ocp
+
+    from jaxfeed.orbax import Restore
+
+    with jf.Infeed(in_lanes(folder)) as feed, ocp.CheckpointManager(folder / "lanes") as manager:
+        manager.restore(7, args=ocp.args.Composite(data=Restore(feed)))
+        return list(map(gathered, feed))
+
+
+def uneven_lanes(remainder, sizes):
+    rows = jf.from_shards(
+        range(len(sizes)), lambda n: ({"id": n * 1000 + i} for i in range(sizes[n]))
+    )
+    return rows.batch(16, remainder, lanes=8)
+
+
+UNEVEN = [[90, 1, 0, 7, 3, 3, 20, 5, 11], [30, 5], [41], [6] * 8]
+
+
+def ending_lanes(folder):
+    def run(remainder, sizes):
+        with jf.Infeed(uneven_lanes(remainder, sizes)) as feed:
+            feed.skip(1)
+            return [list(map(gathered, feed)), feed.stats()["cut_short"], feed.get_state()]
+
+    return [run(remainder, sizes) for remainder in ("pad", "drop") for sizes in UNEVEN]
+
+
+def lone_get_state(folder):
+    with jf.Infeed(in_lanes(folder), timeout=60) as feed:
+        next(feed)
+        feed._hosts._timeout = 0.5  # only now, since the hosts may have started far apart
+        found = failure(feed.get_state) if jax.process_index() == 0 else None
+        feed._hosts._timeout = 60
+        gathered(next(feed))
+        return [found, feed.get_state()["step"]]
+
+
+def repeated_work(folder):
+    def warnings(batches):
+        logging.getLogger("jaxfeed").addHandler(handler := logging.handlers.BufferingHandler(9))
+        with jf.Infeed(batches) as feed:
+            next(feed)
+            feed.set_state(feed.get_state())
+            next(feed)
+        return [record.getMessage() for record in handler.buffer]
+
+    rows = jf.zip({"id": jf.arange(99)}).repeat().map(corpora.tokenise)
+    plans = rows.pack(32).batch(8), rows.pack(32).batch(8, lanes=4), rows.padded_batch(8, 32)
+    return list(map(warnings, plans))
 
 
 def absent(folder):

@@ -1,5 +1,6 @@
 """Real `jax.distributed` processes on loopback. `on_each_host.py` is what they run."""
 
+import itertools
 import json
 
 import numpy as np
@@ -7,7 +8,8 @@ import pytest
 
 import jaxfeed as jf
 from tests.infeed import on_each_host
-from tests.support import listed, run_python
+from tests.streams import corpora
+from tests.support import listed, run_python, take
 
 
 def run(folder, hosts, devices, names):
@@ -42,6 +44,51 @@ def test_a_mixed_packed_run_resumes_on_any_number_of_hosts(four, folder):
     assert two["resume_with_orbax"] == [[unbroken[7:]] * 2] * 2
     assert all("saved from another plan" in error for error in two["resume_another_plan"])
     assert run(folder, 8, 1, "resume")["resume"] == [unbroken[7:]] * 8
+
+
+@pytest.fixture(scope="module")
+def lanes(folder):
+    corpora.write(folder / "corpus", [2000] * 16)
+    return run(folder, 4, 2, "save_lanes,ending_lanes,lone_get_state,repeated_work")
+
+
+@pytest.mark.timeout(300)
+def test_lanes_resume_on_any_number_of_hosts(lanes, folder):
+    with iter(on_each_host.in_lanes(folder)) as local:
+        unbroken, state = take(local, 7), local.get_state()
+        unbroken += listed(local)
+    assert all(each["batches"] == unbroken[2:] for each in lanes["save_lanes"])
+    assert all(each["state"] == state for each in lanes["save_lanes"])
+    assert len(json.dumps(state)) < 1000 + 8 * 150
+    assert on_each_host.resume_lanes(folder) == unbroken[7:]
+    for hosts in (2, 8):
+        assert (
+            run(folder, hosts, 8 // hosts, "resume_lanes")["resume_lanes"] == [unbroken[7:]] * hosts
+        )
+
+
+def test_each_document_is_tokenised_on_one_host(lanes):
+    seen = [document for each in lanes["save_lanes"] for document in each["seen"]]
+    assert len(seen) == len(set(seen)) > 500
+
+
+def test_lanes_end_together(lanes):
+    expected = []
+    for remainder, sizes in itertools.product(("pad", "drop"), on_each_host.UNEVEN):
+        with iter(on_each_host.uneven_lanes(remainder, sizes)) as local:
+            expected.append([listed(local)[1:], local.stats()["cut_short"], local.get_state()])
+    assert lanes["ending_lanes"] == [expected] * 4
+
+
+def test_get_state_on_one_host_alone_raises_and_says_why(lanes):
+    (error, _), *_ = lanes["lone_get_state"]
+    assert error.startswith("TimeoutError: get_state() at step 1 waited 0.5 s for hosts 1, 2, 3")
+    assert "every host must call" in error and {step for _, step in lanes["lone_get_state"]} == {2}
+
+
+def test_computing_other_hosts_rows_warns_once(lanes):
+    for (warning,), with_lanes, shared in lanes["repeated_work"]:
+        assert "lanes=" in warning and not with_lanes and not shared
 
 
 def test_an_evaluation_is_exact_in_one_shape(four):

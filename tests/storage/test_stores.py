@@ -1,67 +1,17 @@
-import contextlib
 import functools
-import gzip
 import http.server
-import json
-import shutil
-import socket
-import subprocess
 import tarfile
 import threading
-import time
 
 import fsspec
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
-from pyarrow import feather
 
 import jaxfeed as jf
-from jaxfeed.storage import retries, stores
+from jaxfeed.storage import stores
 from tests.formats import writing
-from tests.formats.writing import saved
+from tests.storage.stored import READERS, Counted, N
 from tests.support import WAIT, as_host, described, listed
-
-N = 60
-EXAMPLE = {"features": {"x": jf.Spec((None,), "i8")}}
-READERS = {
-    "t.txt": (jf.read_text, {}),
-    "t.jsonl.gz": (jf.read_jsonl, {}),
-    "t.csv": (jf.read_csv, {}),
-    "t.tfrecord": (jf.read_tfrecord, EXAMPLE),
-    "t.array_record": (jf.read_array_record, EXAMPLE),
-    "t.parquet": (jf.read_parquet, {}),
-    "t.arrow": (jf.read_arrow, {}),
-    "t.tar": (jf.read_webdataset, {}),
-    "t.npy": (jf.read_npy, {}),
-    "t.bin": (jf.read_tokens, {"dtype": "u2", "length": 3, "astype": "i4"}),
-    "images": (jf.read_images, {}),
-}
-
-
-@pytest.fixture(scope="module")
-def local(tmp_path_factory):
-    folder, numbers = tmp_path_factory.mktemp("data"), range(N)
-    records = [writing.example({"x": list(range(n % 7))}) for n in numbers]
-    table = pa.table({"x": [[n] * (n % 3) for n in numbers], "s": list(map(str, numbers))})
-    saved(folder / "t.txt", "\n".join(map(str, numbers)))
-    saved(
-        folder / "t.jsonl.gz", gzip.compress("\n".join(map(json.dumps, table.to_pylist())).encode())
-    )
-    saved(folder / "t.csv", "a;b\n" + "".join(f"{n};x\n" for n in numbers))
-    saved(folder / "t.tfrecord", writing.framed(records))
-    writing.array_record(folder / "t.array_record", records)
-    pq.write_table(table, folder / "t.parquet", row_group_size=7)
-    feather.write_feather(table, folder / "t.arrow", chunksize=7)
-    saved(folder / "t.tar", writing.tar((f"{n}.{e}", b"%d" % n) for n in numbers for e in "ab"))
-    np.save(folder / "t.npy", np.arange(N * 2, dtype=">f4").reshape(N, 2))
-    np.arange(N * 3, dtype="u2").tofile(folder / "t.bin")
-    for n in numbers:
-        saved(folder / f"images/{n % 3}/{n}.png", b"%d" % n)
-    saved(folder / "images/0/.DS_Store", b"litter")
-    return folder
 
 
 def check_reads_as_local(name, local, url, **remote):
@@ -76,32 +26,6 @@ def check_reads_as_local(name, local, url, **remote):
         with iter(order(near)) as expected, iter(order(far)) as found:
             assert listed(found) == listed(expected)
             assert found.get_state() == expected.get_state()
-
-
-class Counted(MemoryFileSystem):
-    """A store that notes its reads, and calls `before` ahead of each."""
-
-    protocol = "counted"
-    reads, before = (), staticmethod(lambda: None)
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(str(path).removeprefix("counted://"))
-
-    def cat_file(self, path, start=None, end=None, **options):
-        self.before()
-        self.reads.append(end - start)
-        return self.store[self._strip_protocol(path)].getvalue()[start:end]
-
-
-@pytest.fixture
-def store(monkeypatch):
-    fsspec.register_implementation("counted", Counted, clobber=True)
-    monkeypatch.setattr(Counted, "store", {})
-    monkeypatch.setattr(Counted, "pseudo_dirs", [""])
-    monkeypatch.setattr(Counted, "reads", [])
-    monkeypatch.setattr(retries, "_FIRST_PAUSE_SECONDS", 0)
-    return Counted(skip_instance_cache=True)
 
 
 @pytest.mark.parametrize("name", READERS)
@@ -178,58 +102,6 @@ def test_a_changed_object_and_a_missing_one(store):
         jf.read_text("counted://b.txt")
     with pytest.raises(jf.DataError, match="Check the URL"):
         jf.read_text("nonsense://b.txt")
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory, local):
-    """SeaweedFS on loopback, holding the local files in the bucket `data`."""
-    if not (weed := shutil.which("weed")):
-        pytest.skip("SeaweedFS is not installed")
-    folder = tmp_path_factory.mktemp("s3")
-    identity = {"name": "test", "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}]}
-    config = saved(
-        folder / "s3.json", json.dumps({"identities": [identity | {"actions": ["Admin"]}]})
-    )
-    names = [
-        f"{s}.port{kind}" for s in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
-    ]
-    ports = dict(zip(names, free_ports(len(names))))
-    command = [weed, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
-    command += [f"-s3.config={config}", "-s3.port.iceberg=0", "-master.telemetry=false"]
-    command += ["-master.volumeSizeLimitMB=16", "-master.raftHashicorp", "-volume.minFreeSpace=0"]
-    command += [f"-{name}={port}" for name, port in ports.items()]
-    options = {
-        "endpoint_url": f"http://127.0.0.1:{ports['s3.port']}",
-        "key": "dummy",
-        "secret": "dummy",
-        "client_kwargs": {"region_name": "us-east-1"},
-    }
-    with pytest.MonkeyPatch.context() as patch, (folder / "log").open("w") as log:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        server = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
-        try:
-            until = time.monotonic() + 2 * WAIT
-            while socket.socket().connect_ex(("127.0.0.1", ports["s3.port"])):
-                assert server.poll() is None and time.monotonic() < until, (
-                    folder / "log"
-                ).read_text()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    server.wait(0.2)
-            client = fsspec.filesystem("s3", **options)
-            client.mkdir("data")
-            client.put(f"{local}/", "data/", recursive=True)
-            yield options
-        finally:
-            server.kill()
-            server.wait()
 
 
 @pytest.mark.parametrize("name", READERS)

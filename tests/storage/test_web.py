@@ -1,83 +1,17 @@
 """Web servers, S3 and the Hugging Face Hub, as mocks on loopback that misbehave."""
 
-import contextlib
 import gzip
-import http.server
-import json
-import os
 import re
-import socket
 import threading
-import time
-import types
 import zipfile
 
 import numpy as np
 import pytest
 
 import jaxfeed as jf
-from jaxfeed.storage import retries, stores, urls
+from jaxfeed.storage import stores, urls
+from tests.storage.stored import TEXT
 from tests.support import WAIT
-
-TEXT = b"".join(b"%d\n" % n for n in range(3000))
-
-
-@pytest.fixture
-def server(tmp_path, monkeypatch):
-    """Serves `server.files`, unless `server.reply(request)` gives a status, headers and a body."""
-    resolve = socket.getaddrinfo
-
-    def only_loopback(host, *arguments, **options):
-        assert os.fsdecode(host) in ("127.0.0.1", "localhost")
-        return resolve(host, *arguments, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
-    monkeypatch.setenv("JAXFEED_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    mock = types.SimpleNamespace(
-        files={"a.txt": TEXT}, reply=lambda request: None, log=[], pauses=[]
-    )
-    monkeypatch.setattr(
-        retries, "time", types.SimpleNamespace(sleep=mock.pauses.append, time=time.time)
-    )
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def usual(self):
-            if (body := mock.files.get(self.path.split("?")[0].split("/")[-1])) is None:
-                return 404, {}, b""
-            if not self.headers["Range"]:
-                return 200, {}, body
-            start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
-            return (
-                206,
-                {"Content-Range": f"bytes {start}-{last}/{len(body)}"},
-                body[start : last + 1],
-            )
-
-        def do_GET(self):
-            status, headers, body = mock.reply(self) or self.usual()
-            mock.log.append((self.path, len(body) * (self.command == "GET")))
-            if status:
-                self.send_response(status)
-                for name, value in (headers | {"Content-Length": len(body)}).items():
-                    self.send_header(name, str(value))
-                self.end_headers()
-                with contextlib.suppress(ConnectionError):
-                    self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET  # noqa: N815
-
-        def log_message(self, *_):
-            pass
-
-    monkeypatch.setattr(http.server.ThreadingHTTPServer, "request_queue_size", 64)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
-        mock.url = f"http://127.0.0.1:{running.server_port}"
-        yield mock
-        running.shutdown()
 
 
 @pytest.mark.parametrize(
@@ -144,21 +78,8 @@ def test_s3_with_no_leave_to_list_is_read_16_at_a_time(server):
     assert data[np.arange(16)].ravel().tolist() == list(range(16)) and not together.broken
 
 
-def test_the_hub(server, monkeypatch):
-    from huggingface_hub import constants, hf_hub_url
-
-    def reply(request):
-        files = server.files.items()
-        tree = [{"type": "file", "path": n, "size": len(d), "oid": str(hash(d))} for n, d in files]
-        if request.path.startswith("/api/"):
-            return 200, {}, json.dumps(tree if "/tree/" in request.path else {"id": "x/y"}).encode()
-
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    assert hf_hub_url("x/y", "z").startswith(server.url)
-    server.reply, options = reply, {"storage_options": {"endpoint": server.url, "token": False}}
+def test_the_hub(server, hub):
+    options = {"storage_options": hub}
     server.files |= {f"{n}.bin": bytes(1 << 20) for n in range(12)}
     tokens = jf.read_tokens("hf://datasets/x/y/*.bin", dtype="u1", length=1024, **options)
     assert tokens.shuffle(0)[np.arange(50)].shape == (50, 1024)
