@@ -4,11 +4,13 @@ Orbax's v1 API does not need this module: pass it the iterator itself.
 """
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from jaxfeed import extras
 from jaxfeed.iteration import checkpoints
 from jaxfeed.iteration.iterator import Iterator
+from jaxfeed.recipes.settings import Change
 
 ocp = extras.load("orbax.checkpoint", "orbax", "jaxfeed.orbax")
 
@@ -34,7 +36,7 @@ class IteratorHandler(ocp.JsonCheckpointHandler):  # type: ignore[misc, name-def
                 f"{str(directory)!r} holds an iterator's position. Pass the iterator to move "
                 "there: jaxfeed.orbax.Restore(feed)."
             )
-        iterator._restore(directory)
+        iterator._restore(directory, getattr(args, "allow", ()))
         return iterator
 
 
@@ -57,6 +59,8 @@ class Restore(ocp.args.CheckpointArgs):  # type: ignore[misc, name-defined]
 
     Attributes:
         item: The iterator or `Infeed`, which is changed in place.
+        allow: The changes of recipe to accept, as in `Iterator.set_state`.
     """
 
     item: Iterator
+    allow: Iterable[Change] = ()

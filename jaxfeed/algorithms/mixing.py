@@ -32,13 +32,14 @@ _FEWEST_FOR_NUMPY = 12  # positions; Python's own arithmetic is quicker for fewe
 _BLOCK = 64
 
 
-def quotas(weights: Any, parts: int) -> tuple[int, ...]:
+def quotas(weights: Any, parts: int, names: Sequence[str] | None = None) -> tuple[int, ...]:
     """Returns how many rows each part supplies in one period.
 
     Proportions that are simple fractions (0.7 and 0.3, or thirds) are kept exactly. Others are
     rounded to the longest period by the largest remainder method.
     """
     arguments.ordered("The weights of mix", weights)
+    weights = _in_order(weights, names)
     if not isinstance(weights, Iterable) or len(weights := list(weights)) != parts:
         raise SpecError(f"mix has {parts} parts, but the weights are {weights!r}. Give one each.")
     for weight in weights:
@@ -61,10 +62,31 @@ def quotas(weights: Any, parts: int) -> tuple[int, ...]:
     for part, (weight, quota) in enumerate(zip(weights, result, strict=True)):
         if weight and not quota:
             raise SpecError(
-                f"mix: part {part} has weight {weight!r}, under 1/{_MAX_PERIOD} of the total, "
+                f"mix: part {names[part] if names else part!r} has weight {weight!r}, under "
+                f"1/{_MAX_PERIOD} of the total, "
                 "so it would never be read. Raise it, or write 0 to leave the part out."
             )
     return tuple(result)
+
+
+def _in_order(weights: Any, names: Sequence[str] | None) -> Any:
+    if names is None:
+        if isinstance(weights, Mapping):
+            raise SpecError(
+                f"mix: the weights {weights!r} have names, but the parts have none. Pass the parts "
+                "as a dict with the same names."
+            )
+        return weights
+    if not isinstance(weights, Mapping):
+        raise SpecError(
+            f"mix: the parts have names, but the weights are {weights!r}. Pass a dict with a "
+            f"weight for each of {list(names)}."
+        )
+    if unknown := [name for name in weights if name not in names]:
+        raise SpecError(f"mix: the weights name {unknown}, but the parts are {list(names)}.")
+    if missing := [name for name in names if name not in weights]:
+        raise SpecError(f"mix: the weights leave out {missing}. Give each part one; 0 is allowed.")
+    return [weights[name] for name in names]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,10 +98,18 @@ class Schedule:
     on_exhausted: str
 
     @classmethod
-    def of(cls, weights: Any, parts: int, seed: int, on_exhausted: str) -> Self:
-        by_row = weights if isinstance(weights, Mapping) else {0: weights}
+    def of(
+        cls,
+        weights: Any,
+        parts: int,
+        seed: int,
+        on_exhausted: str,
+        names: Sequence[str] | None = None,
+    ) -> Self:
+        is_schedule = isinstance(weights, Mapping) and not any(isinstance(k, str) for k in weights)
+        by_row = weights if is_schedule else {0: weights}
         phases = sorted(
-            (arguments.integer("A start row in mix's weights", start, 0), quotas(row, parts))
+            (arguments.integer("A start row in mix's weights", start, 0), quotas(row, parts, names))
             for start, row in by_row.items()
         )
         if not phases or phases[0][0] != 0:
@@ -106,8 +136,21 @@ class Schedule:
 
     def fingerprint_parts(self, rows_read: int) -> dict[str, Any]:
         """Returns the settings that decide the first `rows_read` rows, for the fingerprint."""
-        begun = [phase for phase in self.phases if phase[0] < max(rows_read, 1)]
-        return {"structure": self.on_exhausted, "seeds": self.seed, "weights": begun}
+        return {
+            "structure": self.on_exhausted,
+            "seeds": self.seed,
+            "weights": self.begun(rows_read),
+        }
+
+    def begun(self, rows_read: int) -> list[tuple[int, tuple[int, ...]]]:
+        """Returns the phases that decide the first `rows_read` rows."""
+        return [phase for phase in self.phases if phase[0] < max(rows_read, 1)]
+
+    def reads(self, part: int, from_row: int) -> bool:
+        """Whether a part has any weight from a row on."""
+        ends = [*(start for start, _ in self.phases[1:]), ENDLESS]
+        pairs = zip(self.phases, ends, strict=True)
+        return any(quotas[part] and end > from_row for (_, quotas), end in pairs)
 
 
 class Phase:

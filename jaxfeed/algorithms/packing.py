@@ -154,6 +154,27 @@ class Packer:
         pieces = self._plan_split(sizes) if self._split else self._plan_first_fit(sizes, left_out)
         return Layout(pieces, int(pieces.row.max(initial=-1)) + 1, sizes), left_out
 
+    def plan_rest(self, earlier: Layout, rows_taken: int) -> tuple[Layout, dict[str, Array]]:
+        """Like `plan`, for what another packer's layout holds after its first rows."""
+        old = earlier.pieces
+        left = np.flatnonzero(old.row >= rows_taken)
+        left = left[np.lexsort((old.skipped[left, 0], old.example[left]))]
+        example, skipped, size = old.example[left], old.skipped[left], old.size[left]
+        continues = np.zeros(len(left), bool)  # such a piece is joined to the one before it
+        continues[1:] = (example[1:] == example[:-1]) & (skipped[1:] == (skipped + size)[:-1]).all(
+            1
+        )
+        firsts = np.flatnonzero(~continues)
+        example, skipped = example[firsts], skipped[firsts]
+        try:
+            layout, left_out = self.plan(np.add.reduceat(size, firsts) if len(left) else size)
+        except RowError as wrapper:
+            raise RowError(int(example[wrapper.row]), wrapper.error) from None
+        new = layout.pieces
+        new = new._replace(example=example[new.example], skipped=skipped[new.example] + new.skipped)
+        left_out = {name: example[rows] for name, rows in left_out.items()}
+        return Layout(new, layout.rows, earlier.sizes), left_out
+
     def write(
         self, example_columns: Sequence[Column], layout: Layout, allocate: Allocate
     ) -> list[Column]:

@@ -7,6 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 
+from jaxfeed import arguments
 from jaxfeed.algorithms.options import Remainder
 from jaxfeed.api import batching
 from jaxfeed.api.plan import Plan
@@ -59,5 +60,6 @@ class Batches(Plan):
 
         Rows are then axis 1. `remainder` is for a short last stack, as in `batch`.
         """
+        n = arguments.integer("The batch size", n, 1)
         batching.check_one_width(self._node)
         return Batches(batching.grouped(self._node, n, remainder))

@@ -1,6 +1,7 @@
 """Builds the stage that groups items, for random-access nodes and for streams alike."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 from jaxfeed import arguments
@@ -11,14 +12,23 @@ from jaxfeed.ops.batch import Batch, Grouping, IndexedBatches
 from jaxfeed.ops.drop_overlong import DropOverlong
 from jaxfeed.ops.lanes import LaneBatches
 from jaxfeed.plan.functions import static_shapes
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams.block_node import BlockNode
 
 
 def grouping(size: Any, remainder: Any, padding: Padding | None) -> Grouping:
-    size = arguments.integer("The batch size", size, 1)
-    return Grouping(size, arguments.choice("remainder", remainder, options.REMAINDERS), padding)
+    phases = sorted(
+        (
+            arguments.integer("A start step of the batch sizes", step, 0),
+            arguments.integer("The batch size", each, 1),
+        )
+        for step, each in (size if isinstance(size, Mapping) else {0: size}).items()
+    )
+    if not phases or phases[0][0] != 0:
+        raise SpecError(f"The schedule of batch sizes {size!r} has no size for step 0. Add one.")
+    remainder = arguments.choice("remainder", remainder, options.REMAINDERS)
+    return Grouping(phases[0][1], remainder, padding, later=tuple(phases[1:]))
 
 
 def fitting(rows: Node, padding: Padding | None) -> Node:
@@ -32,6 +42,9 @@ def fitting(rows: Node, padding: Padding | None) -> Node:
 
 def check_one_width(batches: Node) -> None:
     """Refuses to stack batches that differ by more than a short last one."""
+    for stage in stages_of(batches):
+        if getattr(getattr(getattr(stage, "op", stage), "grouping", None), "later", ()):
+            raise SpecError("stack needs batches of one shape, not a schedule of sizes. Give one.")
     if not batches.schema_must_wait:
         with contextlib.suppress(NoRowsError):
             fixed = static_shapes(batches.item_shapes(0, ENDLESS))

@@ -15,7 +15,7 @@ from jaxfeed.algorithms.options import FieldName, Fill, Overlong, Padding, PadTo
 from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
-from jaxfeed.api.types import LengthsFrom, OnError, Version
+from jaxfeed.api.types import BatchSize, LengthsFrom, OnError, Version
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.execution import executors
 from jaxfeed.execution.executors import Executor, Threads
@@ -202,12 +202,12 @@ class Rows(Plan):
         saving.save(self._node, folder, executors.checked(executor), part, bool(overwrite))
 
     def batch(
-        self, size: int, remainder: Remainder = "keep", *, lanes: int | None = None
+        self, size: BatchSize, remainder: Remainder = "keep", *, lanes: int | None = None
     ) -> Batches:
         """Groups consecutive rows, which must all have the same shapes.
 
         Args:
-            size: The rows in a batch, over all devices.
+            size: The rows in a batch, over all devices, or a schedule, `{start_step: size}`.
             remainder: What to do with a short last batch: `"keep"` it, `"drop"` it, or `"pad"` it
                 with zero rows and add a boolean field `valid` to every batch.
             lanes: Make each batch of this many equal runs of rows, each computed from its own share
@@ -218,7 +218,7 @@ class Rows(Plan):
 
     def padded_batch(
         self,
-        size: int,
+        size: BatchSize,
         pad_to: PadTo = None,
         fill: Fill = 0,
         lengths: bool = False,
@@ -232,7 +232,7 @@ class Rows(Plan):
         """Groups consecutive rows, padding each free axis at its end.
 
         Args:
-            size: The rows in a batch.
+            size: The rows in a batch, or a schedule, `{start_step: size}`.
             pad_to: A length or a shape, or a dict of them by field. `None`, also within a shape,
                 means the longest in the batch, and so a new shape for JAX with most batches.
             fill: The value to pad with, or a dict of them.

@@ -47,14 +47,20 @@ def concatenate(parts: Iterable[Rows]) -> Rows:
 
 @overload
 def mix(  # type: ignore[overload-overlap]
-    parts: Iterable[Dataset], weights: Weights, seed: int = 0, on_exhausted: OnExhausted = "stop"
+    parts: Iterable[Dataset] | Mapping[str, Dataset],
+    weights: Weights,
+    seed: int = 0,
+    on_exhausted: OnExhausted = "stop",
 ) -> Dataset: ...
 @overload
 def mix(
-    parts: Iterable[Rows], weights: Weights, seed: int = 0, on_exhausted: OnExhausted = "stop"
+    parts: Iterable[Rows] | Mapping[str, Rows],
+    weights: Weights,
+    seed: int = 0,
+    on_exhausted: OnExhausted = "stop",
 ) -> Stream: ...
 def mix(
-    parts: Iterable[Rows],
+    parts: Iterable[Rows] | Mapping[str, Rows],
     weights: Weights,
     seed: int = 0,
     on_exhausted: OnExhausted = "stop",
@@ -62,17 +68,26 @@ def mix(
     """Interleaves parts in exact proportions, keeping each part's rows in order.
 
     Args:
-        parts: Datasets or Streams, all with the same structure and dtypes.
-        weights: A proportion of the rows for each part, or a schedule, `{start_row: weights}`.
-            Saved state stays valid if you add a phase that the run has not reached.
+        parts: Datasets or Streams, all with the same structure and dtypes. Give them as a dict to
+            name them: you can then add and drop parts at a checkpoint, and `stats()` counts each.
+        weights: A proportion of the rows for each part, as a list or by name, or a schedule,
+            `{start_row: weights}`. Saved state stays valid if you add a phase that the run has not
+            reached.
         seed: Decides the pattern in which the parts take turns.
         on_exhausted: `"stop"` ends the mix when a part has no row for its turn. `"continue"`
             goes on with the others, so every row appears once.
     """
-    nodes = _nodes(parts, "mix")
-    schedule = mixing.Schedule.of(weights, len(nodes), seed, on_exhausted)
-    check_parts(nodes, "mix")
-    return _plan_of(Mix(nodes, schedule))
+    names = listed = None
+    if isinstance(parts, Mapping):
+        for name in (listed := tuple(parts)):
+            if not isinstance(name, str):
+                raise TypeError(f"mix: the name {name!r} is not a string. Name parts with strings.")
+        names = tuple(sorted(listed))
+        parts = [parts[name] for name in names]
+    nodes = _nodes(parts, "mix", names)
+    schedule = mixing.Schedule.of(weights, len(nodes), seed, on_exhausted, names)
+    check_parts(nodes, "mix", names)
+    return _plan_of(Mix(nodes, schedule, names=names, listed=listed))
 
 
 @overload
@@ -112,7 +127,7 @@ def _plan_of(node: Node) -> Dataset | Stream:
     return Dataset(node) if node.random_access else Stream(node)
 
 
-def _nodes(parts: Any, join: str) -> tuple[Any, ...]:
+def _nodes(parts: Any, join: str, names: Sequence[str] | None = None) -> tuple[Any, ...]:
     if isinstance(parts, Plan | Mapping) or not isinstance(parts, Iterable):
         raise TypeError(f"{join} takes a list of parts, not {parts!r}. Write {join}([a, b]).")
     arguments.ordered(f"The parts of {join}", parts)
@@ -122,7 +137,8 @@ def _nodes(parts: Any, join: str) -> tuple[Any, ...]:
     for number, part in enumerate(parts):
         if not isinstance(part, Rows):
             raise TypeError(
-                f"{join}: part {number} is a {type(part).__name__}, not a Dataset or a Stream. "
-                "Join before batching, and wrap arrays with jf.from_arrays."
+                f"{join}: part {names[number] if names else number!r} is a {type(part).__name__}, "
+                "not a Dataset or a Stream. Join before batching, and wrap arrays with "
+                "jf.from_arrays."
             )
     return tuple(map(node_of, parts))

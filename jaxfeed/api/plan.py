@@ -8,6 +8,7 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.context import Context
 from jaxfeed.errors import NoRowsError
+from jaxfeed.iteration import lineage
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.ops.map import Map, PerWindow
 from jaxfeed.ops.repeat import Repeat
@@ -74,6 +75,17 @@ class Plan:
     def skip(self, n: int) -> Self:
         """Leaves out the first `n` items: the same ones in every epoch."""
         return type(self)(Slice(self._node, arguments.integer("skip's count", n, 0), ENDLESS))
+
+    def source_rows(
+        self, step: int | None = None, state: dict[str, Any] | None = None
+    ) -> list[str]:
+        """Names the file and the record behind each row of one item, as `jaxfeed inspect` does.
+
+        Args:
+            step: The item, counted from 0. By default it is the next one after `state`.
+            state: A saved state at or before `step`. A Stream is computed from there, not from 0.
+        """
+        return [row for _, row in lineage.source_rows(self._node, step, state)]
 
     def _mapped(self, kind: type[Map], function: Function) -> Self:
         parent = self._node

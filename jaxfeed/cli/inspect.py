@@ -3,18 +3,23 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from absl import flags
 
 from jaxfeed.api.plan import node_of
 from jaxfeed.cli import configs, tables
 from jaxfeed.errors import NoRowsError
-from jaxfeed.iteration import lineage
+from jaxfeed.iteration import checkpoints, lineage
 from jaxfeed.plan.node import Node
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Spec
 
 _STEP = flags.DEFINE_integer("step", None, "List the source rows of this step, from 0.", 0)
+
+_STATE = flags.DEFINE_string(
+    "state", None, "Start from this saved state: a JSON file, or its folder in an Orbax checkpoint."
+)
 
 
 def _inspect() -> None:
@@ -23,20 +28,41 @@ def _inspect() -> None:
         tables.show(["stage", "items"], list(_node_lines(root, source_numbers, "")))
         with contextlib.suppress(NoRowsError):
             _show_shapes(root)
-        if _STEP.value is not None:
-            source_rows = lineage.source_rows(root, _STEP.value)
-            print(f"\nStep {_STEP.value} is made of {len(source_rows):,} source row(s):")
-            for source, row in source_rows:
-                print(
-                    f"  [{source_numbers[source]}] {row}"
-                    if source in source_numbers
-                    else f"  {row}"
-                )
+        state = None if _STATE.value is None else checkpoints.read_path(_STATE.value)
+        if _STEP.value is None and state is None:
+            return
+        source_rows = lineage.source_rows(root, _STEP.value, state)
+        with iter(plan) as iterator:
+            if state is not None:
+                iterator.set_state(state)
+            step = iterator.step if _STEP.value is None else _STEP.value
+            if root.has_named_mix:
+                iterator.skip(max(step - iterator.step, 0))
+                _show_sources(iterator.step, iterator.stats()["sources"])
+        print(f"\nStep {step} is made of {len(source_rows):,} source row(s):")
+        for source, row in source_rows:
+            print(f"  [{source_numbers[source]}] {row}" if source in source_numbers else f"  {row}")
+
+
+def _show_sources(step: int, sources: dict[str, dict[str, Any]]) -> None:
+    print(f"\nBefore step {step}:")
+    rows = [
+        [
+            name,
+            f"{each['rows']:,}",
+            "unknown" if each["epochs"] is None else f"{each['epochs']:.4g}",
+        ]
+        for name, each in sources.items()
+    ]
+    tables.show(["part", "rows", "epochs"], rows)
 
 
 def _node_lines(node: Node, source_numbers: dict[Node, int], indent: str) -> Iterator[list[str]]:
     """Yields a table line for each node, sources first. The inputs of a join are indented."""
-    for parent in node.parents:
+    names = getattr(node, "names", None)
+    for number, parent in enumerate(node.parents):
+        if names:
+            yield [f"{indent}  {names[number]!r}:", ""]
         yield from _node_lines(parent, source_numbers, indent + "  " * (len(node.parents) > 1))
     mark = "" if node.parents else f" [{source_numbers.setdefault(node, len(source_numbers))}]"
     size = {None: "unknown", ENDLESS: "endless"}.get(node.length) or f"{node.length:,}"

@@ -39,6 +39,9 @@ class Input(Protocol):
     def has_shards(self) -> bool: ...
 
     @property
+    def has_named_mix(self) -> bool: ...
+
+    @property
     def ends_by_lane(self) -> bool:
         """Whether the items end when lanes do, which a host cannot tell from its own lanes."""
 
@@ -60,6 +63,10 @@ class Block(Protocol):
     """A window's rows, as `apply` sees them. To fail on one, raise `RowError(row, error)`."""
 
     def __len__(self) -> int: ...
+
+    @property
+    def number(self) -> int:
+        """How many windows came before this one."""
 
     @property
     def is_cut_short(self) -> bool:
@@ -139,6 +146,10 @@ class BlockOp(Operation):
 
     def window_size(self) -> int | None:
         """Returns the rows in a window, or `None` if the output is the same for any size."""
+        return None
+
+    def window_schedule(self) -> Callable[[int], int] | None:
+        """Returns a function from a window's number to its size, if the sizes differ."""
         return None
 
     def window_rule(self) -> WindowRule | None:

@@ -39,6 +39,7 @@ from jaxfeed.lazy import lazy
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Sampler
 from jaxfeed.plan.node import Node
+from jaxfeed.recipes.settings import Change
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import SpecTree
 from jaxfeed.streams.windows import position_text
@@ -149,12 +150,12 @@ class Infeed(Iterator):
             self._position, self._whole_step = states.parsed(self._stateful(), whole), self._step
         return super().get_state()
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, Any], allow: Iterable[Change] = ()) -> None:
         """Moves to a saved position. On several hosts, each must be given the same state."""
         self._check_open()
         self._stateful()
         with self._sharing_errors():
-            super().set_state(state)
+            super().set_state(state, allow)
         self._whole_step = self._step
 
     def close(self) -> None:
@@ -182,12 +183,21 @@ class Infeed(Iterator):
                 self._hosts.refuse(error)
             raise
 
-    def _restore(self, directory: Any) -> None:
+    def _restore(self, directory: Any, allow: Iterable[Change] = ()) -> None:
         """Checks at once, since Orbax makes the hosts wait for one that has failed."""
         with self._sharing_errors():
             state = checkpoints.read(directory)
-        self.set_state(state)
+        self.set_state(state, allow)
         self._check_hosts_once()
+
+    def _use_plan(self, plan: Node) -> None:
+        """A change of recipe may give the last batch another size."""
+        with contextlib.suppress(NoRowsError):
+            shapes = plan.item_shapes(0, ENDLESS)
+            if shapes != self._stateful().item_shapes(0, ENDLESS):
+                self._placement = self._place(plan.schema.spec_tree(), shapes, plan.batch_axes - 1)
+                vars(self).pop("specs", None)
+        super()._use_plan(plan)
 
     def _seek(self, step: int, position: Any) -> None:
         super()._seek(step, position)

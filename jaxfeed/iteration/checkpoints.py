@@ -1,7 +1,8 @@
 """An iterator's state as a file in an Orbax checkpoint, which is the same under both its APIs."""
 
+import functools
 import json
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from jaxfeed.errors import StateError
@@ -10,9 +11,21 @@ FILE = "iterator.json"
 
 
 def read(directory: Any) -> Any:
-    path = directory / FILE
+    return _parsed(path := directory / FILE, path.read_bytes)
+
+
+def read_path(path: str) -> Any:
+    """Returns the state in a JSON file, or in a folder that holds `FILE`. Either may be a URL."""
+    import fsspec.core
+
+    store, name = fsspec.core.url_to_fs(path)
+    name = f"{name}/{FILE}" if store.isdir(name) else name
+    return _parsed(name, functools.partial(store.cat_file, name))
+
+
+def _parsed(path: Any, read_bytes: Callable[[], bytes]) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(read_bytes())
     except FileNotFoundError:
         cause = "is missing, so no jaxfeed iterator was saved under that name"
     except ValueError as error:

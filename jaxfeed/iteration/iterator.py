@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 import warnings
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self
 
 from jaxfeed import arguments, watchdog
@@ -21,8 +21,11 @@ from jaxfeed.iteration.stream_reader import DeferredUnits, StreamReader
 from jaxfeed.iteration.units import IndexedUnits, UnitReader
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Totals
-from jaxfeed.ops.lanes import CUT_SHORT, HELD_LANES_ENDED
+from jaxfeed.ops.lanes import CUT_SHORT, HELD_LANES_ENDED, held_lanes
 from jaxfeed.plan.node import Node
+from jaxfeed.recipes import taken
+from jaxfeed.recipes.places import at_row
+from jaxfeed.recipes.settings import Change
 
 _COUNTERS = (
     "failed",
@@ -58,6 +61,7 @@ class Iterator:
         self, plan: Node | None, executor: Executor, shares: tuple[Share, ...] | None = None
     ) -> None:
         self._plan, self._executor = plan, executor
+        self._given_plan = plan  # after a change of recipe, `_plan` is another form of it
         self._shares = shares  # the rows wanted of each field, if the plan `can_share`
         self._is_live = plan is None or plan.is_live
         self._is_indexed = plan is not None and plan.random_access
@@ -107,18 +111,32 @@ class Iterator:
 
     def get_state(self) -> dict[str, Any]:
         """Returns the position after what has been consumed, as a small dict that JSON can hold."""
-        return states.save(self._stateful(), self._step, self._position)
+        plan = self._stateful()
+        return states.save(plan, self._step, self._position, plan is not self._given_plan)
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, Any], allow: Iterable[Change] = ()) -> None:
         """Moves to a saved position without reading what lies before it.
+
+        Args:
+            state: What `get_state` returned.
+            allow: The ways in which this plan may differ from the one that saved the state:
+                `"weights"`, `"sources"`, `"batch_size"`, `"row_length"`, `"duration"` or
+                `"names"`. No row is lost or repeated by such a change.
 
         Raises:
             StateError: If it was saved from another plan. The iterator stays where it was.
         """
         self._check_open()
-        plan = self._stateful()
+        self._stateful()
+        assert self._given_plan is not None
         self._release()  # checking may read the sources, which workers must not be doing too
-        self._seek(*states.load(plan, state))
+        plan, step, position = states.load(self._given_plan, state, allow)
+        if plan is not self._plan:
+            self._use_plan(plan)
+        self._seek(step, position)
+
+    def _use_plan(self, plan: Node) -> None:
+        self._plan, self._is_indexed = plan, plan.random_access
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 API: takes the state now, and returns the work of writing it."""
@@ -149,6 +167,7 @@ class Iterator:
             **dict.fromkeys(_COUNTERS, 0),
             **({CUT_SHORT: 0} if self._plan and self._plan.ends_by_lane else {}),
             **{name: count for name, count in left_out.items() if name != HELD_LANES_ENDED},
+            **({"sources": self._sources()} if self._plan and self._plan.has_named_mix else {}),
             "threads": self._totals.threads,
             "stages": {label: total.public() for label, total in self._totals.stages().items()},
         }
@@ -165,13 +184,21 @@ class Iterator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _sources(self) -> dict[str, dict[str, Any]]:
+        plan, shares = self._plan, self._shares
+        assert plan is not None
+        root = at_row(self._step) if plan.random_access else self._position and self._position.root
+        return taken.sources(
+            plan, root, held_lanes(shares, plan.lanes) if shares and plan.lanes else None
+        )
+
     def _advise(self) -> advice.Advice | None:
         in_processes = isinstance(self._executor, Processes)
         return advice.advise(self._totals, in_processes, self._executor.n, cores.usable())
 
-    def _restore(self, directory: Any) -> None:
+    def _restore(self, directory: Any, allow: Iterable[Change] = ()) -> None:
         """Takes the state from Orbax, which all hosts do together."""
-        self.set_state(checkpoints.read(directory))
+        self.set_state(checkpoints.read(directory), allow)
 
     def _skip_by_reading(self, count: int) -> None:
         for _ in range(count):

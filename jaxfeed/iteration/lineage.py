@@ -3,17 +3,19 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
+from jaxfeed import arguments
 from jaxfeed.errors import SpecError
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
-from jaxfeed.iteration import stream_reader
+from jaxfeed.iteration import states, stream_reader
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
+from jaxfeed.recipes.handover import Recipes
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
 from jaxfeed.streams.chain import Output
@@ -22,22 +24,26 @@ from jaxfeed.streams.tables import Deferred, Items
 from jaxfeed.streams.windows import open_cursor
 
 
-def source_rows(plan: Node, step: int) -> list[tuple[Node, str]]:
-    """Returns `(source, row name)` for each row. A Stream is first skipped up to the step."""
+def source_rows(plan: Node, step: int | None, state: Any = None) -> list[tuple[Node, str]]:
+    """Returns `(source, row name)` for each row. A Stream is skipped to the step from `state`."""
     if plan.is_live:
         raise SpecError("A live input's rows have no place to name. cache(path) it first.")
+    plan, start, position = (plan, 0, None) if state is None else states.load(plan, state)
+    step = start if step is None else arguments.integer("step", step, 0)
+    if step < start and not plan.random_access:
+        raise SpecError(f"The state is at step {start}, after step {step}. Pass an earlier state.")
     run = Run(Threads(), plan)
     try:
         if plan.random_access:
             if step >= plan.length:
                 raise _past_the_end(step, plan.length)
             return list(_origins(plan, Request.of([step], run.context)))
-        passed, position, _ = stream_reader.skip(plan, None, run, step)
+        passed, position, _ = stream_reader.skip(plan, position, run, step - start)
         tracer = _Tracer()
-        traversal = Traversal(run, Tally(), defers=True, trace=tracer.traced)
+        traversal = Traversal(run, Tally(), defers=True, trace=tracer.traced, history=Recipes())
         cursor = open_cursor(plan, traversal, position and position.root)
-        if passed < step or not cursor.ready(1):
-            raise _past_the_end(step, passed)
+        if start + passed < step or not cursor.ready(1):
+            raise _past_the_end(step, start + passed)
         cursor.take(1).read(Request.of([0], run.context, window=tracer))
         return tracer.source_rows
     finally:

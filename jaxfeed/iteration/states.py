@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import logging
 import reprlib
+import weakref
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,25 +14,49 @@ from jaxfeed.contracts.operation import DIGESTS
 from jaxfeed.errors import StateError
 from jaxfeed.iteration.stream_reader import StreamPosition
 from jaxfeed.plan.node import Node
+from jaxfeed.recipes import changes, forms
+from jaxfeed.recipes.outline import Difference, Outline, outline_of
 from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.streams.windows import parse_position, position_text
 
 FORMAT_VERSION = 2  # version 1 is a subset of it
+_MOST_NAMED = 8  # differences in a message
 
 
-def save(plan: Node, step: int, position: Any) -> dict[str, Any]:
-    """Returns the state after `step` items. `position` is a stream's, and otherwise unused."""
-    if plan.random_access:
-        return {"version": FORMAT_VERSION, "step": step, "digests": dict(plan.digests(step))}
-    # As text, it survives stores that turn lists into dicts or integers into arrays.
-    text = position_text(position or (None, 0))
-    return {
-        "version": FORMAT_VERSION,
-        "step": step,
-        "digests": dict(plan.digests(position[1] if position else 0)),
-        "position": text,
-        "check": _check(step, text),
-    } | ({"lanes": plan.lanes} if plan.lanes else {})
+class Restored(NamedTuple):
+    """Where a state stands. After a change of recipe, `plan` is the given plan run as a stream."""
+
+    plan: Node
+    step: int
+    position: Any
+
+
+_constant_outlines: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+
+
+def save(plan: Node, step: int, position: Any, is_changed: bool = False) -> dict[str, Any]:
+    """Returns the state after `step` items. `position` is a stream's, and otherwise unused.
+
+    Args:
+        is_changed: `plan` is the stream form of the user's plan.
+    """
+    rows_read = step if plan.random_access else position[1] if position else 0
+    state = {"version": FORMAT_VERSION, "step": step, "digests": dict(plan.digests(rows_read))}
+    if not plan.random_access:
+        # As text, it survives stores that turn lists into dicts or integers into arrays.
+        text = position_text(position or (None, 0))
+        state |= {"position": text, "check": _check(step, text)}
+    state |= {"lanes": plan.lanes} if plan.lanes else {}
+    state |= {"as_stream": 1} if is_changed else {}
+    return state | {"recipe": _outline_text(plan, rows_read)}
+
+
+def _outline_text(plan: Node, rows_read: int) -> str:
+    if plan.has_schedule:
+        return position_text(outline_of(plan, rows_read))
+    if plan not in _constant_outlines:
+        _constant_outlines[plan] = position_text(outline_of(plan, rows_read))
+    return _constant_outlines[plan]
 
 
 def parsed(plan: Node, stored: Any) -> StreamPosition:
@@ -39,6 +65,8 @@ def parsed(plan: Node, stored: Any) -> StreamPosition:
 
 def merged(one: Any, other: Any) -> Any:
     """Joins two hosts' stored positions, which differ in their lanes and in `mix_rows`."""
+    if one == other:
+        return one
     if isinstance(one, dict):
         return dict(sorted((one | other).items(), key=lambda lane: int(lane[0])))
     if isinstance(one, list):
@@ -50,8 +78,9 @@ def _check(step: int, position: Any) -> str:
     return hashlib.blake2b(f"{step}/{position}".encode(), digest_size=4).hexdigest()
 
 
-def load(plan: Node, state: Any) -> tuple[int, Any]:
-    """Returns the step and the position that `state` holds, if it was saved from this plan."""
+def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
+    """Returns where `state` stands, if it was saved from this plan or `allow` covers the rest."""
+    allowed = changes.words(allow)
     if not isinstance(state, Mapping):
         raise StateError(
             f"The state is {reprlib.repr(state)}. Pass the dict that get_state() returned; if it "
@@ -78,20 +107,85 @@ def load(plan: Node, state: Any) -> tuple[int, Any]:
             f"The state was saved with lanes={lanes}, but this plan has lanes={plan.lanes}. Keep "
             "the number of lanes for the whole run: the number of hosts may change without it."
         )
-    _compare(plan, _entry(state, "digests"), position[1] if position else step)
-    if not plan.random_access:
+    rows_read = position[1] if position else step
+    same = forms.as_stream(plan) if state.get("as_stream") else plan
+    if mismatch := _mismatch(same, _entry(state, "digests"), rows_read):
+        return _changed(plan, state, step, position, allowed, mismatch)
+    if not same.random_access:
         if "position" not in state:
             raise StateError(
                 'The state has no "position", which a Stream needs. It was cut short, or was saved '
                 'before the plan gained a Stream stage, such as filter or on_error="skip".'
             )
-        return step, parsed(plan, position)
+        return Restored(same, step, parsed(same, position))
     if step > plan.length:
         raise StateError(
             f"The state's step is {step}, but the plan ends at {plan.length}. Use another "
             "checkpoint."
         )
-    return step, None
+    return Restored(plan, step, None)
+
+
+def _changed(
+    plan: Node, state: Any, step: int, position: Any, allowed: frozenset[str], mismatch: list[str]
+) -> Restored:
+    """Restores a state whose digests differ from the plan's in `mismatch`."""
+    root, rows_read = position or (None, step)
+    try:
+        outline = Outline(*json.loads(state["recipe"])) if "recipe" in state else None
+    except (TypeError, ValueError):
+        raise StateError("The state's recipe has been altered. Use another checkpoint.") from None
+    compares_data = state["digests"]["data"] is not None
+    saved = changes.Saved(outline, step, position is not None, root, rows_read, compares_data)
+    found = None
+    if plan.has_named_mix:
+        unnamed, named = changes.before_names(plan, saved)
+        if state.get("as_stream"):
+            unnamed, named = changes.before_names(forms.as_stream(plan), saved)
+        if not _mismatch(unnamed, state["digests"], rows_read):
+            saved = saved._replace(outline=json.loads(_outline_text(named, rows_read)))
+            found = [Difference("names", "the parts of a mix have been given names")]
+    if found is None:
+        found = changes.found(plan, saved) if outline else []
+    if not found or any(each.word not in allowed for each in found):
+        raise _refusal(mismatch, found, allowed, has_outline=outline is not None)
+    same, root = changes.carry(plan, saved, {each.word for each in found})
+    logging.getLogger("jaxfeed").warning(
+        "The recipe changes at step %d: %s.", step, "; ".join(each.text for each in found)
+    )
+    if position is None:  # a Dataset's mixes have been read no further than its rows
+        rows_read = changes.rows_behind(plan, saved)
+    return Restored(same, step, None if same.random_access else StreamPosition(root, rows_read))
+
+
+def _refusal(
+    mismatch: list[str], found: list[Difference], allowed: frozenset[str], has_outline: bool
+) -> StateError:
+    digests = "; ".join(f'the "{name}" digest differs ({DIGESTS[name]})' for name in mismatch)
+    refused = [each for each in found if each.word not in allowed]
+    fatal = [each for each in refused if each.word is None]
+    details = "".join(
+        f" {each.text[0].upper()}{each.text[1:]}." for each in (fatal or refused)[:_MOST_NAMED]
+    )
+    cure = "Build the plan as it was when the state was saved, or start afresh."
+    if refused and not fatal:
+        words = ", ".join(sorted({f'"{each.word}"' for each in found}))
+        cure = f"To go on from here with the new plan, pass allow={{{words}}}."
+    elif mismatch == ["data"] or (
+        fatal and all(each.text.endswith("other data") and "," not in each.text for each in fatal)
+    ):
+        cure += ' If you mended the data on purpose, set state["digests"]["data"] = None.'
+    elif any(each.text.startswith("part ") for each in fatal):
+        cure += ' Under a new name, with allow={"sources"}, the part starts at its beginning.'
+    elif allowed and not has_outline:
+        cure = (
+            "It is from an earlier release, and does not tell what differs. Restore it into the "
+            "plan that saved it, save again, and make the change with that state."
+        )
+    elif allowed:
+        cure += " allow= does not reach into a plan that workers compute, or a large join of "
+        cure += "parts without names."
+    return StateError(f"The state was saved from another plan: {digests}.{details} {cure}")
 
 
 def _entry(state: Any, name: str) -> Any:
@@ -103,17 +197,12 @@ def _entry(state: Any, name: str) -> Any:
     return state[name]
 
 
-def _compare(plan: Node, saved: Any, rows_read: int) -> None:
+def _mismatch(plan: Node, saved: Any, rows_read: int) -> list[str]:
+    """Returns the names of the digests that differ."""
     ours = plan.digests(rows_read)
     pairs = {name: (_entry(saved, name), ours[name]) for name in DIGESTS}
     differing = [name for name, (a, b) in pairs.items() if a != b and None not in (a, b)]
-    if not differing or (differing == ["data"] and plan.varies()):
-        return
-    changes = "; ".join(f'the "{name}" digest differs ({DIGESTS[name]})' for name in differing)
-    cure = "Build the plan as it was when the state was saved, or start afresh."
-    if differing == ["data"]:
-        cure += ' If you mended the data on purpose, set state["digests"]["data"] = None.'
-    raise StateError(f"The state was saved from another plan: {changes}. {cure}")
+    return [] if differing == ["data"] and plan.varies() else differing
 
 
 def _is_integer(value: Any) -> bool:

@@ -13,6 +13,7 @@ from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.iteration.units import WorkUnit
 from jaxfeed.ops.lanes import held_lanes
 from jaxfeed.plan.node import Node
+from jaxfeed.recipes.handover import Recipes
 from jaxfeed.rows import columns
 from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Cursor, Position, Tally, Traversal
@@ -37,7 +38,7 @@ class _ItemCursor:
         inner, mix_rows = position or (None, 0)
         self.tally = Tally(mix_rows=mix_rows)
         held = held_lanes(shares, node.lanes) if shares and node.lanes else None
-        traversal = Traversal(run, self.tally, defers=defers, held_lanes=held)
+        traversal = Traversal(run, self.tally, defers=defers, held_lanes=held, history=Recipes())
         self._cursor: Cursor = open_cursor(node, traversal, inner)
 
     def next(self) -> Delivery:

@@ -1,5 +1,6 @@
 """`batch`, `padded_batch` and `stack`: groups of consecutive items."""
 
+import bisect
 import collections
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -33,45 +34,104 @@ class Grouping:
     """The arguments of a batching operation, and what follows from them alone.
 
     In its methods, `rows` is the number of rows to group: an int, `ENDLESS`, or `None` if unknown.
+
+    Attributes:
+        later: For a schedule, each later start step and the size from it on.
     """
 
     size: int
     remainder: str
     padding: Padding | None = None
+    later: tuple[tuple[int, int], ...] = dataclasses.field(default=(), kw_only=True)
+
+    @lazy
+    def phases(self) -> list[tuple[int, int, int]]:
+        """For each size in turn: its first step, the size, and the rows before that step."""
+        phases = [(0, self.size, 0)]
+        for step, size in self.later:
+            earlier_step, earlier_size, rows = phases[-1]
+            phases.append((step, size, rows + (step - earlier_step) * earlier_size))
+        return phases
+
+    @property
+    def sizes(self) -> Any:
+        """The size, or the schedule, as JSON."""
+        return [[step, size] for step, size, _ in self.phases] if self.later else self.size
+
+    @property
+    def constant_size(self) -> int | None:
+        return None if self.later else self.size
+
+    def size_at(self, step: int) -> int:
+        return self._phase(step, 0)[1]
+
+    def rows_before(self, step: int) -> int:
+        first_step, size, rows = self._phase(step, 0)
+        return rows + (step - first_step) * size
+
+    def _phase(self, value: int, entry: int) -> tuple[int, int, int]:
+        return self.phases[bisect.bisect(self.phases, value, key=lambda each: each[entry]) - 1]
+
+    def _whole_batches(self, rows: int) -> tuple[int, int]:
+        """Returns the number of whole batches, and the rows past them."""
+        first_step, size, before = self._phase(rows, 2)
+        count, tail = divmod(rows - before, size)
+        return first_step + count, tail
 
     def tail(self, rows: Any) -> Any:
         """Returns the rows past the last whole batch, or `None` if that is unknown."""
-        return 0 if rows == ENDLESS or self.size == 1 else rows and rows % self.size
+        if rows == ENDLESS or self.constant_size == 1:
+            return 0
+        return rows and self._whole_batches(rows)[1]
 
     def count(self, rows: Any) -> Any:
         """Returns the number of batches."""
         if rows in (None, ENDLESS):
             return rows
-        return rows // self.size + (self.tail(rows) > 0 and self.remainder != "drop")
+        count, tail = self._whole_batches(rows)
+        return count + (tail > 0 and self.remainder != "drop")
 
     def batch_sizes(self, rows: Any, start: int, stop: int) -> list[int | None]:
         """Returns the distinct sizes of batches `start` to `stop`. `None` is any size."""
         if rows is None:
-            return [self.size] + [None] * (self.remainder == "keep" and self.size > 1)
+            return [
+                *self._sizes(0, ENDLESS),
+                *[None] * (self.remainder == "keep" and self.tail(rows) is None),
+            ]
         count, tail = self.count(rows), self.tail(rows)
         stop = min(stop, count)
         short = tail > 0 and self.remainder == "keep" and stop == count
-        return [self.size] * (start < stop - short) + [tail] * (short and start < stop)
+        sizes = self._sizes(start, stop - short) + [tail] * (short and start < stop)
+        return list(dict.fromkeys(sizes))
 
-    def layout(self, sizes: Array) -> BatchLayout:
+    def _sizes(self, start: int, stop: int) -> list[int | None]:
+        later = [size for step, size in self.later if start < step < stop]
+        return list(dict.fromkeys([self.size_at(start), *later])) if start < stop else []
+
+    def layout(self, sizes: Array, full_sizes: Array | int) -> BatchLayout:
         """Returns the layout of batches with `sizes` real rows each."""
-        padded = np.full_like(sizes, self.size) if self.remainder == "pad" else sizes
-        return BatchLayout(sizes, padded)
+        return BatchLayout(
+            sizes, np.full_like(sizes, full_sizes) if self.remainder == "pad" else sizes
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batch(BatchOp):
-    """Groups consecutive items. `IndexedBatches` runs it on a Dataset, `BlockNode` on a Stream."""
+    """Groups consecutive items. `IndexedBatches` runs it on a Dataset, `BlockNode` on a Stream.
+
+    Attributes:
+        is_shifted: The recipe has changed, so the input's length does not tell where batches end.
+    """
 
     name = "batch"
     is_row_wise = True
 
     grouping: Grouping
+    is_shifted: bool = dataclasses.field(default=False, kw_only=True)
+
+    @property
+    def _rows(self) -> Any:
+        return None if self.is_shifted and self.input.length != ENDLESS else self.input.length
 
     @lazy
     def builder(self) -> BatchBuilder:
@@ -83,18 +143,24 @@ class Batch(BatchOp):
         return BatchBuilder(rows.schema, None, rows.first_shapes, valid, _STACK_ADVICE)
 
     def window_size(self) -> int:
-        size, one_at_a_time = self.grouping.size, self.input.is_live or self.input.batch_axes
-        return size if one_at_a_time else size * max(FALLBACK_WINDOW // size, 1)
+        # A window of one batch is never left open, so it holds no rows of a part that is dropped.
+        rows, size = self.input, self.grouping.size
+        if rows.is_live or rows.batch_axes or rows.has_named_mix or self.grouping.later:
+            return size
+        return size * max(FALLBACK_WINDOW // size, 1)
+
+    def window_schedule(self) -> Callable[[int], int] | None:
+        return self.grouping.size_at if self.grouping.later else None
 
     def length(self) -> Any:
-        return self.grouping.count(self.input.length)
+        return self.grouping.count(self._rows)
 
     def schema(self) -> Schema:
         all_full = self.grouping.remainder != "keep" or self.input.length == ENDLESS
-        return self.builder.schema(self.grouping.size if all_full else None)
+        return self.builder.schema(self.grouping.constant_size if all_full else None)
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
-        return self.builder.item_shapes(self.grouping.batch_sizes(self.input.length, start, stop))
+        return self.builder.item_shapes(self.grouping.batch_sizes(self._rows, start, stop))
 
     def makes_views(self) -> bool:
         return self.grouping.padding is None
@@ -103,20 +169,21 @@ class Batch(BatchOp):
         return not measuring.can_share(self.builder, self.input)
 
     def apply(self, block: Block) -> BatchRows:
-        size, count = self.grouping.size, len(block)
+        size, count = self.grouping.size_at(block.number), len(block)
         if self._remainder(block) == "drop":
             count -= count % size
-        return BatchRows(self.grouping.layout(np.minimum(count - np.arange(0, count, size), size)))
+        sizes = np.minimum(count - np.arange(0, count, size), size)
+        return BatchRows(self.grouping.layout(sizes, size))
 
     def _remainder(self, block: Block) -> str:
         """Returns what to do with the rows past the last full batch, counting any that are lost."""
         are_lost = self.input.is_live if block.is_cut_short else self.grouping.remainder == "drop"
-        if are_lost and (tail := len(block) % self.grouping.size):
+        if are_lost and (tail := len(block) % self.grouping.size_at(block.number)):
             block.count(_dropped(self.input), np.arange(len(block) - tail, len(block)))
         return "drop" if block.is_cut_short else self.grouping.remainder
 
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint(structure=self.grouping.remainder, lengths=self.grouping.size)
+        return Fingerprint(structure=self.grouping.remainder, lengths=self.grouping.sizes)
 
 
 def _dropped(items: Input) -> str:
@@ -161,7 +228,7 @@ class IndexedBatches(OperationNode, Unary):
     @lazy
     def _can_gather(self) -> bool:
         plain = self.op.grouping.padding is None and self.op.grouping.remainder != "pad"
-        return plain and self.parent.has_lookups
+        return plain and not self.op.grouping.later and self.parent.has_lookups
 
     def _gatherer(self) -> Gatherer:
         size = self.op.grouping.size
@@ -171,8 +238,8 @@ class IndexedBatches(OperationNode, Unary):
 
     def _rows(self, request: Request, index: Array, spread: Callable[[Array], Array]) -> Request:
         """Requests the rows at `index`. `spread` repeats a value of each batch for its rows."""
-        size = self.op.grouping.size
-        if ((last := int(request.index.max())) + 1) * size > INDEX_LIMIT:
+        rows_before = self.op.grouping.rows_before
+        if rows_before((last := int(request.index.max())) + 1) > INDEX_LIMIT:
             raise IndexError(f"Batch {last} lies past row 2**63, the last that can be read.")
         bound = request.rows_read_bound
         return request.replace(
@@ -183,10 +250,24 @@ class IndexedBatches(OperationNode, Unary):
             columns=None,
             lengths=False,
             borrows=False,
-            rows_read_bound=None if bound is None else bound * size,
+            rows_read_bound=None if bound is None else rows_before(bound),
         )
 
+    def _starts_and_sizes(self, steps: Array) -> tuple[Array, Array]:
+        """Returns the first row and the full size of each batch."""
+        grouping = self.op.grouping
+        if not grouping.later:
+            return steps * grouping.size, np.full(len(steps), grouping.size)
+        first_steps, sizes, before = np.array(grouping.phases).T
+        phase = first_steps.searchsorted(steps, "right") - 1
+        return before[phase] + (steps - first_steps[phase]) * sizes[phase], sizes[phase]
+
     def upstream(self, request: Request) -> Request:
+        if self.op.grouping.later:
+            starts, sizes = self._starts_and_sizes(request.index)
+            index = np.arange(sizes.sum()) + (starts - sizes.cumsum() + sizes).repeat(sizes)
+            rows = self._rows(request, index, lambda per_batch: per_batch.repeat(sizes))
+            return rows.select(index < self.parent.length)
         size, numbers = self.op.grouping.size, request.index.tolist()
         first, last = numbers[0], max(numbers)
         if numbers == list(range(first, first + len(numbers))) and last < INDEX_LIMIT // size:
@@ -203,18 +284,19 @@ class IndexedBatches(OperationNode, Unary):
             gatherer = request.context.resource((Gatherer, self), self._gatherer)
             if copied := gatherer.batches(request):
                 return request.answer(copied)
-        sizes = np.full(len(request), self.op.grouping.size)
+        starts, full_sizes = self._starts_and_sizes(request.index)
+        sizes = full_sizes.copy()
         if self._tail:
             last = request.index == self.length - 1
             if self.op.grouping.remainder == "drop":
                 request.report.count(_dropped(self.parent), request.step[last], self._tail)
             else:
                 sizes[last] = self._tail
-        builder, layout = self.op.builder, self.op.grouping.layout(sizes)
+        builder, layout = self.op.builder, self.op.grouping.layout(sizes, full_sizes)
         if request.shares is not None:
 
             def locate(batches: Array, rows: Array) -> Request:
-                index = request.index[batches] * self.op.grouping.size + rows
+                index = starts[batches] + rows
                 return self._rows(request, index, lambda per_batch: per_batch[batches])
 
             unread = forming.UnreadBatches(builder, self.parent, layout, locate, self.name)
@@ -233,4 +315,4 @@ class IndexedBatches(OperationNode, Unary):
         return super().left_out() + collections.Counter({_dropped(self.parent): unread})
 
     def parent_rows_read(self, rows_read: int) -> list[int]:
-        return [rows_read * self.op.grouping.size]
+        return [self.op.grouping.rows_before(rows_read)]

@@ -37,7 +37,7 @@ class Bucket(Batch):
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
         shapes = list(map(self.builder.shapes_of, self.buckets.batch_sizes, self.buckets.widths))
-        tail = self.grouping.tail(self.input.length)
+        tail = self.grouping.tail(self._rows)
         if self.grouping.remainder == "keep" and tail != 0 and stop >= (self.length() or 0):
             shapes += self.builder.item_shapes([tail])
         return shapes

@@ -48,10 +48,14 @@ class Concatenate(RowJoin):
         return [rows_read - start if rows_read > start else 0 for start in self._bounds[:-1]]
 
     def parse_position(self, stored: Any) -> SequencePosition:
-        return SequencePosition(stored[0], parse_position(self.parts[stored[0]], stored[1]))
+        within = parse_position(self.parts[stored[0]], stored[1])
+        return SequencePosition(stored[0], within, *stored[2:])
 
     def open(self, traversal: Traversal, position: Any) -> Cursor:
         def open_part(number: int, inner: Any) -> Cursor:
             return open_cursor(self.parts[number], traversal, inner)
 
-        return SequenceCursor(len(self.parts), open_part, position, most_empty=ENDLESS)
+        def rows_taken(number: int, end: Any) -> dict[str, int]:
+            return traversal.rows_taken(self.parts[number], end)
+
+        return SequenceCursor(len(self.parts), open_part, position, ENDLESS, rows_taken)

@@ -68,19 +68,19 @@ class RowJoin(Join):
         return routing.read_rows(routes, request)
 
 
-def common_schema(parts: Sequence[Node], by: str) -> Schema:
+def common_schema(parts: Sequence[Node], by: str, names: Sequence[str] | None = None) -> Schema:
     """Returns the schema that admits every part's rows. An empty part need not know its own."""
-    schemas = {}
+    schemas: dict[str | int, Schema] = {}
     for number, part in enumerate(parts):
         try:
-            schemas[number] = part.schema
+            schemas[names[number] if names else number] = part.schema
         except NoRowsError:
             if number == len(parts) - 1 and not schemas:
                 raise
     return spec.joined(schemas, by)
 
 
-def check_parts(parts: Sequence[Node], by: str) -> None:
+def check_parts(parts: Sequence[Node], by: str, names: Sequence[str] | None = None) -> None:
     """Raises if the parts' rows do not fit one schema. `by` names the operation in the error."""
     with contextlib.suppress(NoRowsError):
-        common_schema(parts, by)
+        common_schema(parts, by, names)

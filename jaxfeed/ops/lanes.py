@@ -102,11 +102,12 @@ class LaneBatches(Unary, StreamNode):
 
     @classmethod
     def of(cls, rows: Node, grouping: Grouping, count: int) -> LaneBatches:
-        if grouping.size % count:
-            raise SpecError(
-                f"lanes={count} does not divide the batch size, {grouping.size}. Choose one that "
-                "does, and is a multiple of every number of hosts that the run may have."
-            )
+        for _, size, _ in grouping.phases:
+            if size % count:
+                raise SpecError(
+                    f"lanes={count} does not divide the batch size, {size}. Choose one that "
+                    "does, and is a multiple of every number of hosts that the run may have."
+                )
         if rows.is_live:
             raise SpecError(
                 f"lanes={count} needs rows that can be shared out, but this input is live. Use "
@@ -159,10 +160,10 @@ class LaneBatches(Unary, StreamNode):
 
     @lazy
     def schema(self) -> Schema:
-        return self.builder.schema(self.grouping.size)
+        return self.builder.schema(self.grouping.constant_size)
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
-        return self.builder.item_shapes([self.grouping.size])
+        return self.builder.item_shapes(self.grouping.batch_sizes(ENDLESS, 0, ENDLESS))
 
     @property
     def can_share(self) -> bool:
@@ -208,7 +209,8 @@ class _LanesCursor(Cursor):
     def ready(self, wanted: int) -> int:
         if self._sizes or self._has_ended:
             return int(not self._has_ended)
-        run, counts = self._node.grouping.size // self._node.count, self._traversal.tally.counts
+        run = self._node.grouping.size_at(self._batches) // self._node.count
+        counts = self._traversal.tally.counts
         for lane in () if self._has_begun else self._lanes:
             lane.expect(run)
         self._has_begun = True
@@ -227,7 +229,8 @@ class _LanesCursor(Cursor):
     def take(self, count: int) -> Items:
         parts = list(itertools.chain.from_iterable(self._gathered))
         run = self._traversal.run
-        batch = _Batch(self._node, self._held, self._sizes, parts)
+        size = self._node.grouping.size_at(self._batches)
+        batch = _Batch(self._node, size, self._held, self._sizes, parts)
         self._gathered, self._sizes = [[] for _ in self._held], []
         self._batches += 1
         positions = {n: lane.position for n, lane in zip(self._held, self._lanes, strict=True)}
@@ -248,6 +251,7 @@ class _Batch(NamedTuple):
     """One batch of a host's lanes, with `sizes` real rows from each, which lie in `parts`."""
 
     node: LaneBatches
+    size: int
     held: Sequence[int]
     sizes: list[int]
     parts: list[Items]
@@ -257,7 +261,7 @@ class _Batch(NamedTuple):
 
     def _build(self, request: Request) -> list[Column]:
         node, sizes = self.node, np.array(self.sizes)
-        builder, run = node.builder, node.grouping.size // node.count
+        builder, run = node.builder, self.size // node.count
         rows = np.arange(sizes.sum())
         items = tables.joined(self.parts, request.context.scratch)
 
@@ -286,6 +290,6 @@ class _Batch(NamedTuple):
         """Joins the lanes' runs, and leaves out the rows of a lane that the share only overlaps."""
         lanes, run, *rest = by_lane.shape
         batch: Array = by_lane.reshape(1, lanes * run, *rest)
-        if len(wanted := share.rows(self.node.grouping.size)) == lanes * run:
+        if len(wanted := share.rows(self.size)) == lanes * run:
             return batch
         return batch[:, np.searchsorted(self.held, wanted // run) * run + wanted % run]

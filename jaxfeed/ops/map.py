@@ -185,12 +185,12 @@ class PerWindow(WindowNode):
     needs_values = False
 
     @lazy
-    def _node(self) -> Map:
+    def on_windows(self) -> Map:
         return self.kind(self.rows, self.function)
 
     @lazy
     def random_stages(self) -> int:
-        return self._node.random_stages
+        return self.on_windows.random_stages
 
     @property
     def schema_must_wait(self) -> bool:
@@ -198,13 +198,13 @@ class PerWindow(WindowNode):
 
     @lazy
     def schema(self) -> Schema:
-        return self._node.schema
+        return self.on_windows.schema
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
-        return self._node.item_shapes(start, stop)
+        return self.on_windows.item_shapes(start, stop)
 
     def knows_lengths(self, column: int) -> bool:
-        return self._node.knows_lengths(column)
+        return self.on_windows.knows_lengths(column)
 
     def run(self, request: Request, window: Window) -> Output:
         return self.apply(request, window)  # the map times itself, whenever it is read
@@ -213,12 +213,12 @@ class PerWindow(WindowNode):
         if window.defers:
             read = functools.partial(self._read, request, window)
             return Output(Deferred.of(read, len(request), window.items), None)
-        return Output(Table(self._node.read(request)), None)
+        return Output(Table(self.on_windows.read(request)), None)
 
     def _read(self, rows: Request, window: Window, request: Request) -> list[Column]:
         asked, context = request.with_rows_of(rows, request.index), request.context
         if request.lengths or context.call_in_process is None:
-            return self._node.read(asked)
+            return self.on_windows.read(asked)
         own = window.narrowed(request.index, Table(self.rows.read(asked.as_input())))
         whole = own.request(
             context, step=request.step, report=request.report, allocate=request.allocate
@@ -228,7 +228,7 @@ class PerWindow(WindowNode):
 
     def prepare_for_workers(self) -> None:
         super().prepare_for_workers()
-        self._node.prepare_for_workers()
+        self.on_windows.prepare_for_workers()
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return self.function.fingerprint()
@@ -254,7 +254,7 @@ class SkippingMap(PerWindow):
         return WindowNode.run(self, request, window)
 
     def apply(self, request: Request, window: Window) -> Output:
-        result_of = self._node.results(request, window.columns)
+        result_of = self.on_windows.results(request, window.columns)
         collator = collate.Collator(self.schema, len(request), request.allocate)
         keep = np.ones(len(request), bool)
 

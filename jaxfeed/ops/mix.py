@@ -2,28 +2,43 @@
 
 import collections
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxfeed.algorithms import mixing
+from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.join import RowJoin
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array
-from jaxfeed.streams.cursor import Cursor, Position, Traversal
+from jaxfeed.streams.cursor import Cursor, EarlierPosition, Position, Traversal
 from jaxfeed.streams.in_turn import TURNS_AT_ONCE, ready_in_turn, take_in_turn
 from jaxfeed.streams.tables import Items
 from jaxfeed.streams.windows import open_cursor, parse_position
 
+# A stream of more parts leaves rows unread until they are needed, so that no part holds a window.
+_MOST_PARTS_READ_AHEAD = 16
+
 
 class MixPosition(NamedTuple):
-    """The rows taken so far, each ended part with its length, and every part's position."""
+    """The rows taken so far, each ended part with its length, and every part's position.
+
+    After a change of recipe the turns are those that the new weights would have given from row 0,
+    while each part goes on from its own position.
+
+    Attributes:
+        offsets: How many more rows each part has given than those turns say.
+        parked: By name, the rows that each dropped part gave, and its `EarlierPosition`.
+    """
 
     rows: int
     ended: tuple[tuple[int, int], ...]
     parts: list[Position]
+    offsets: list[int] | None = None
+    parked: dict[str, tuple[int, EarlierPosition]] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,6 +47,8 @@ class Mix(RowJoin):
 
     Attributes:
         in_order: It is a stream even if its parts are Datasets, so each has a position of its own.
+        names: The name of each part, if they have names. They are sorted.
+        listed: The names in the user's order, which is that of the same mix without names.
     """
 
     name = "mix"
@@ -39,6 +56,26 @@ class Mix(RowJoin):
 
     schedule: mixing.Schedule
     in_order: bool = dataclasses.field(default=False, kw_only=True)
+    names: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)
+    listed: tuple[str, ...] | None = dataclasses.field(default=None, kw_only=True)
+
+    @lazy
+    def has_named_mix(self) -> bool:
+        return self.names is not None or any(part.has_named_mix for part in self.parts)
+
+    @lazy
+    def leaves_rows_unread(self) -> bool:
+        is_lean = self.in_order or len(self.parts) > _MOST_PARTS_READ_AHEAD
+        return not (self.random_access or self.is_live) and (
+            is_lean or any(part.leaves_rows_unread for part in self.parts)
+        )
+
+    def timeline(self, lane: Lane | None, lengths: Mapping[int, int]) -> mixing.Timeline:
+        """Returns the turns in a lane, given the lengths of the parts that are known to end."""
+        schedule = self.schedule
+        if lane is not None:  # or all lanes would read the same part at once
+            schedule = dataclasses.replace(schedule, seed=lane.distinct(schedule.seed))
+        return mixing.Timeline(schedule, [lengths.get(n, ENDLESS) for n in range(len(self.parts))])
 
     @lazy
     def random_access(self) -> bool:
@@ -73,7 +110,10 @@ class Mix(RowJoin):
         return ENDLESS if goes_on and any(n == ENDLESS and quota for n, quota in last) else None
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
-        return Fingerprint(**self.schedule.fingerprint_parts(rows_read))
+        parts = self.schedule.fingerprint_parts(rows_read)
+        if self.names is not None:
+            parts["structure"] = [parts["structure"], self.names]
+        return Fingerprint(**parts)
 
     def left_out(self) -> collections.Counter[str]:
         if not self.random_access:  # the cursor counts them when the mix ends
@@ -86,9 +126,12 @@ class Mix(RowJoin):
         return self._timeline.counts(rows_read)
 
     def parse_position(self, stored: Any) -> MixPosition:
-        rows, ended, parts = stored
+        rows, ended, parts, offsets, parked = MixPosition(*stored)
         parts = list(map(parse_position, self.parts, parts))
-        return MixPosition(rows, tuple(map(tuple, ended)), parts)
+        parked = parked and {
+            n: (count, parse_position(self, at)) for n, (count, at) in parked.items()
+        }
+        return MixPosition(rows, tuple((n, length) for n, length in ended), parts, offsets, parked)
 
     def open(self, traversal: Traversal, position: Any) -> Cursor:
         return _MixCursor(self, traversal, position)
@@ -100,23 +143,23 @@ class _MixCursor(Cursor):
     def __init__(self, mix: Mix, traversal: Traversal, position: Any) -> None:
         self._schedule, self._traversal, self.position = mix.schedule, traversal, position
         lengths = [part.length for part in mix.parts]
-        if (lane := traversal.lane) is not None:  # or all lanes would read the same part at once
-            self._schedule = dataclasses.replace(
-                mix.schedule, seed=lane.distinct(mix.schedule.seed)
-            )
+        if (lane := traversal.lane) is not None:
             epoch = traversal.random_epoch
             lengths = [lane.length(p.length, epoch) if p.random_access else None for p in mix.parts]
-        self._row: int
-        self._ended: tuple[tuple[int, int], ...]
-        self._row, self._ended, inner = position or (0, (), [None] * len(mix.parts))
-        self._unread = {
-            part: n for part, n in enumerate(lengths) if n not in (None, ENDLESS)
-        }  # to count once
+        self._start: MixPosition = position or MixPosition(0, (), [None] * len(mix.parts))
+        self._row, self._ended, offsets = self._start.rows, self._start.ended, self._start.offsets
+        self._unread = {  # to count once
+            part: length - (offsets[part] if offsets else 0)
+            for part, length in enumerate(lengths)
+            if length not in (None, ENDLESS)
+        }
+        is_lean = mix.leaves_rows_unread and traversal.takes_references
+        for_parts = traversal.replace(defers=True) if is_lean else traversal
         self._parts = [
-            open_cursor(p, traversal, at) for p, at in zip(mix.parts, inner, strict=True)
+            open_cursor(p, for_parts, at)
+            for p, at in zip(mix.parts, self._start.parts, strict=True)
         ]
-        known = dict.fromkeys(range(len(self._parts)), ENDLESS) | dict(self._ended)
-        self._timeline = mixing.Timeline(self._schedule, list(known.values()))
+        self._timeline = mix.timeline(lane, dict(self._ended))
         self._turns = self._ranks = np.empty(0, np.int64)
 
     def ready(self, wanted: int) -> int:
@@ -141,7 +184,8 @@ class _MixCursor(Cursor):
         table = take_in_turn(self._turns[:count], self._parts, self._traversal)
         self._row += count
         self._turns, self._ranks = self._turns[count:], self._ranks[count:]
-        self.position = MixPosition(self._row, self._ended, [part.position for part in self._parts])
+        parts = [part.position for part in self._parts]
+        self.position = MixPosition(self._row, self._ended, parts, *self._start[3:])
         self._traversal.tally.mix_rows = max(self._traversal.tally.mix_rows, self._row)
         return table
 

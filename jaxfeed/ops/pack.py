@@ -14,7 +14,12 @@ from jaxfeed.rows.spec import Schema
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pack(BlockOp):
-    """Places each window's examples by their lengths alone. `Packer` holds the algorithm."""
+    """Places each window's examples by their lengths alone. `Packer` holds the algorithm.
+
+    Attributes:
+        repacked: For a window that was open when the length changed: each earlier length, with the
+            rows that were taken at it.
+    """
 
     name = "pack"
     copies_input = True
@@ -25,10 +30,14 @@ class Pack(BlockOp):
     overlong: str
     window: int
     by_length: bool = dataclasses.field(default=False, kw_only=True)  # `window` is only a limit
+    repacked: tuple[tuple[Any, int], ...] = dataclasses.field(default=(), kw_only=True)
 
     @lazy
     def _packer(self) -> Packer:
-        settings = self.row_length, self.split, self.fill, self.overlong
+        return self._packer_for(self.row_length)
+
+    def _packer_for(self, row_length: Any) -> Packer:
+        settings = row_length, self.split, self.fill, self.overlong
         return Packer(self.input.schema, *settings, self.input.first_shapes)
 
     def window_size(self) -> int:
@@ -44,7 +53,10 @@ class Pack(BlockOp):
         return not measuring.has_lengths(self.input, range(len(self.input.schema.fields)))
 
     def apply(self, block: Block) -> PackRows:
-        layout, left_out = self._packer.plan(block.lengths())
+        first, *later = [*(self._packer_for(length) for length, _ in self.repacked), self._packer]
+        layout, left_out = first.plan(block.lengths())
+        for packer, (_, rows_taken) in zip(later, self.repacked, strict=True):
+            layout, left_out = packer.plan_rest(layout, rows_taken)
         for name, examples in left_out.items():
             block.count(name, examples)
         return PackRows(self._packer, layout)

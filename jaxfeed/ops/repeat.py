@@ -83,7 +83,7 @@ class Repeat(HybridNode, Unary):
         return Fingerprint(lengths=[None if self.count == ENDLESS else self.count])
 
     def parse_position(self, stored: Any) -> SequencePosition:
-        return SequencePosition(stored[0], parse_position(self.parent, stored[1]))
+        return SequencePosition(stored[0], parse_position(self.parent, stored[1]), *stored[2:])
 
     def open(self, traversal: Traversal, position: Any) -> Cursor:
         endless = self.count == ENDLESS
@@ -96,4 +96,8 @@ class Repeat(HybridNode, Unary):
             return open_cursor(self.parent, this_pass, inner)
 
         most_empty = traversal.most_empty_passes if endless else ENDLESS
-        return SequenceCursor(self.count, open_pass, position, most_empty)
+
+        def rows_taken(number: int, end: Any) -> dict[str, int]:
+            return traversal.rows_taken(self.parent, end)
+
+        return SequenceCursor(self.count, open_pass, position, most_empty, rows_taken)

@@ -128,7 +128,7 @@ class _SliceCursor(Cursor):
             if not (ready := self._parent.ready(early)):
                 return 0
             self._passed += len(self._parent.take(min(ready, early)))
-        left = self._bounds.stop - self._passed
+        left = max(self._bounds.stop - self._passed, 0)
         return left and min(self._parent.ready(min(wanted, left)), left)
 
     def take(self, count: int) -> Items:

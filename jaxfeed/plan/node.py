@@ -129,6 +129,16 @@ class Node:
         return any(parent.has_mix for parent in self.parents)
 
     @lazy
+    def has_named_mix(self) -> bool:
+        """Whether this node or one before it is a `mix` whose parts have names."""
+        return any(parent.has_named_mix for parent in self.parents)
+
+    @lazy
+    def leaves_rows_unread(self) -> bool:
+        """Whether its cursor hands out references to rows, if the consumer `takes_references`."""
+        return any(parent.leaves_rows_unread for parent in self.parents)
+
+    @lazy
     def has_shards(self) -> bool:
         """Whether this node or one before it reads shards from front to back."""
         return any(parent.has_shards for parent in self.parents)

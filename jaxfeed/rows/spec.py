@@ -235,21 +235,21 @@ class Schema:
         return [numbers.get(field.path) for field in self.fields]
 
 
-def joined(schemas: dict[int, Schema], by: str) -> Schema:
+def joined(schemas: dict[str | int, Schema], by: str) -> Schema:
     """Returns a schema that admits the rows of every part. Shapes may differ, but not dtypes."""
     (first, result), *others = schemas.items()
     fields = list(result.fields)
     for number, schema in others:
         if schema.structure != result.structure:
             raise SpecError(
-                f"{by}: part {number} has rows {schema.structure}, but part {first} has "
+                f"{by}: part {number!r} has rows {schema.structure}, but part {first!r} has "
                 f"{result.structure}. Use map to give all parts the same fields."
             )
         for column, (ours, theirs) in enumerate(zip(fields, schema.fields, strict=True)):
             if ours.spec.dtype != theirs.spec.dtype:
                 raise SpecError(
-                    f"{by}: row{ours.path} is {dtype_name(theirs.spec.dtype)} in part {number}, "
-                    f"but {dtype_name(ours.spec.dtype)} in part {first}. Use map to cast one."
+                    f"{by}: row{ours.path} is {dtype_name(theirs.spec.dtype)} in part {number!r}, "
+                    f"but {dtype_name(ours.spec.dtype)} in part {first!r}. Use map to cast one."
                 )
             spec = Spec(loosened(ours.spec.shape, theirs.spec.shape), ours.spec.dtype)
             fields[column] = dataclasses.replace(

@@ -62,6 +62,7 @@ class BlockNode(OperationNode, WindowNode):
             function=getattr(op, "function", None),
             calls_function=hasattr(op, "function"),
             window_size=op.window_size(),
+            window_schedule=op.window_schedule(),
             rows_wanted=op.window_rule(),
             ends_chain=op.ends_chain(),
             is_row_wise=op.is_row_wise,
@@ -188,7 +189,7 @@ class _Block:
 
     def __init__(self, node: BlockNode, request: Request, window: Window) -> None:
         self._node, self._request, self._window = node, request, window
-        self.is_cut_short = window.is_cut_short
+        self.is_cut_short, self.number = window.is_cut_short, window.number
         self.count, self.check_open = request.count, request.context.check_open
 
     def __len__(self) -> int:

@@ -173,11 +173,18 @@ class Chain:
             )
             return f"window {number}, which starts with {first}"
 
+        if isinstance(table, Deferred) and not traversal.defers:
+            table = self._read(traversal, table.cut(0, len(rows)), report)
         arguments = traversal, number, rows, table, report, is_cut_short
         has_work = self.base.random_access or any(s.calls_function for s in self.stages)
         if has_work and not (traversal.defers or self.base.may_block):
             return traversal.run.context.call(what, self.run, *arguments)
         return self.run(*arguments)
+
+    def _read(self, traversal: Traversal, references: Deferred, report: Report) -> Table:
+        run, is_final = traversal.run, all(stage.is_cheap for stage in self.stages)
+        allocate = run.destination.empty if is_final else run.context.scratch
+        return references.table(run.context, allocate, report)
 
     def _base_request(self, traversal: Traversal, rows: range, report: Report) -> Request:
         """Returns the request for a window's rows. A row's step is its place in the window."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.execution.run import Run
@@ -16,6 +16,33 @@ from jaxfeed.streams.tables import Items
 # Positions form a tree like the plan's. Each is a named tuple, declared beside its cursor, of that
 # cursor's own counts and its inputs' positions. `None` is the start.
 Position: TypeAlias = Any
+
+
+class EarlierPosition(NamedTuple):
+    """A node's position under an earlier recipe, which has rows left to give or to pass.
+
+    Attributes:
+        outline: Describes the node as it then was. See `recipes/outline.py`.
+        stored: The position of that node, as saved state stores it.
+        skip: How many of its items have been used since then.
+        repacked: If it is an open window of `pack`, the earlier row lengths, each with how many
+            rows were taken at that length.
+    """
+
+    outline: Any
+    stored: Any
+    skip: int = 0
+    repacked: Sequence[Any] = ()
+
+
+class History(Protocol):
+    """What cursors need of `recipes`, which knows every operation and so cannot be imported."""
+
+    def open(self, node: Node, traversal: Traversal, position: EarlierPosition) -> Cursor:
+        """Returns a cursor that finishes the earlier recipe's work, and goes on with `node`."""
+
+    def rows_taken(self, node: Node, position: Position, lane: Lane | None) -> dict[str, int]:
+        """Counts the rows that each named part has given up to `position`."""
 
 
 @dataclasses.dataclass
@@ -49,6 +76,7 @@ class Traversal:
         sampling: Only the first few items are wanted, to infer a spec. A live input keeps them for
             the real pass.
         defers: Items are passed on as `Deferred` references, until a stage `needs_values`.
+        takes_references: The consumer reads `Deferred` items itself, though it does not defer.
         lane: The lane whose share of each source is read, below a batch that has lanes.
         held_lanes: The lanes that this host computes, if not all.
         trace: For `jaxfeed inspect`: sees how each window was computed, and wraps its output.
@@ -63,11 +91,17 @@ class Traversal:
     lane: Lane | None = None
     held_lanes: tuple[int, ...] | None = None
     trace: Callable[..., Items] | None = None
+    takes_references: bool = False
+    history: History | None = None
 
     @property
     def most_empty_passes(self) -> int:
         """How many passes in a row may give no rows by chance, since a lane reads only a share."""
         return 0 if self.lane is None else 32 * self.lane.lanes
+
+    def rows_taken(self, node: Node, position: Position) -> dict[str, int]:
+        """Counts the rows that the named parts under `node` have given up to `position`."""
+        return self.history.rows_taken(node, position, self.lane) if self.history else {}
 
     def replace(self, **changes: Any) -> Traversal:
         return dataclasses.replace(self, **changes)
@@ -85,6 +119,10 @@ class Cursor:
 
     def expect(self, wanted: int) -> None:
         """Starts the work for the first `ready(wanted)`, so that lanes can begin side by side."""
+
+    def start(self) -> Position:
+        """Returns the position before the first `take`, without an `EarlierPosition` if it can."""
+        return self.position
 
     def ready(self, wanted: int) -> int:
         """Waits for the next item, and returns how many can be taken now: 0 only at the end.

@@ -1,5 +1,6 @@
 """What the cursors over several inputs share: reading them one after another, or in turns."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,10 +17,15 @@ TURNS_AT_ONCE = 1024
 
 
 class SequencePosition(NamedTuple):
-    """The number of the part or the epoch that is being read, and the position within it."""
+    """The number of the part or the epoch that is being read, and the position within it.
+
+    Attributes:
+        taken: The rows that the named parts of mixes gave in the earlier ones, for `stats()`.
+    """
 
     number: int
     within: Position
+    taken: dict[str, int] | None = None
 
 
 class SequenceCursor(Cursor):
@@ -28,16 +34,24 @@ class SequenceCursor(Cursor):
     Args:
         most_empty: Raise if more cursors than this in a row have no items, since an endless
             `repeat` would then hang.
+        rows_taken: Given a cursor's number and its last position, returns what it adds to `taken`.
     """
 
     def __init__(
-        self, count: int, open_part: Callable[[int, Any], Cursor], position: Any, most_empty: float
+        self,
+        count: int,
+        open_part: Callable[[int, Any], Cursor],
+        position: Any,
+        most_empty: float,
+        rows_taken: Callable[[int, Position], dict[str, int]],
     ) -> None:
         self._count, self._open_part, self.position = count, open_part, position
         self._most_empty, self._empty = most_empty, 0
         self._number: int
-        self._number, inner = position or (0, None)
-        self._part = open_part(self._number, inner) if count else None
+        self._taken: dict[str, int] | None
+        self._number, inner, self._taken = position or SequencePosition(0, None)
+        self._rows_taken = rows_taken
+        self._part = open_part(self._number, inner) if self._number < count else None
 
     def expect(self, wanted: int) -> None:
         if self._part is not None:
@@ -51,6 +65,8 @@ class SequenceCursor(Cursor):
             if self._empty > self._most_empty:
                 raise empty_pass()
             self._part.close()
+            if taken := self._rows_taken(self._number, self._part.position):
+                self._taken = dict(collections.Counter(self._taken) + collections.Counter(taken))
             self._number += 1
             self._part = self._open_part(self._number, None) if self._number < self._count else None
         return 0
@@ -58,7 +74,7 @@ class SequenceCursor(Cursor):
     def take(self, count: int) -> Items:
         assert self._part is not None
         table = self._part.take(count)
-        self.position = SequencePosition(self._number, self._part.position)
+        self.position = SequencePosition(self._number, self._part.position, self._taken)
         return table
 
     def laps(self) -> int:

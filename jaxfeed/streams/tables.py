@@ -11,9 +11,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from jaxfeed.context import Context
 from jaxfeed.plan import routing
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Request
+from jaxfeed.plan.request import Report, Request
 from jaxfeed.plan.routing import Read
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
@@ -104,6 +105,11 @@ class Deferred:
             for number, rows in groups(self.which[request.index])
         ]
         return routing.read_rows(routes, request)
+
+    def table(self, context: Context, allocate: Allocate, report: Report) -> Table:
+        """Reads all the items. An item's step is its place here."""
+        request = Request.of(np.arange(len(self)), context, allocate=allocate)
+        return Table(self.read(request.replace(report=report)), self.places)
 
     def nbytes(self) -> int:
         return len(self) * _BYTES_PER_REFERENCE + sum(source.nbytes() for source in self.sources)

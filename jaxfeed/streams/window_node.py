@@ -42,6 +42,7 @@ class WindowNode(StreamNode):
 
     Attributes:
         window_size: The rows that it needs in a window, or `None` if any number will do.
+        window_schedule: Gives the size of each window by its number, if they differ.
         rows_wanted: A `WindowRule` that ends each window, or `None`. `window_size` still limits it.
         ends_chain: Later stages do not share its windows.
         one_to_one: Each input row gives one output row.
@@ -60,6 +61,8 @@ class WindowNode(StreamNode):
     ends_chain = False
     one_to_one = needs_whole_windows = is_row_wise = is_cheap = calls_function = borrows = False
     needs_values = pickles_when_live = True
+    leaves_rows_unread = False
+    window_schedule = cast(Any, None)
 
     @property
     def parents(self) -> Sequence[Node]:
@@ -152,6 +155,10 @@ class WindowRows(Node):
 
     def knows_lengths(self, column: int) -> bool:
         return self.source.knows_lengths(column)
+
+    @lazy
+    def has_named_mix(self) -> bool:
+        return self.source.has_named_mix
 
     @lazy
     def has_shards(self) -> bool:

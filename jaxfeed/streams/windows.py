@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
+from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.context import Context
 from jaxfeed.contracts.block_op import WindowRule
 from jaxfeed.errors import ClosedError, DataError
@@ -23,7 +24,7 @@ from jaxfeed.plan.request import Request
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Chain, Computed, Window, describe_row
-from jaxfeed.streams.cursor import Cursor, Position, StreamNode, Tally, Traversal
+from jaxfeed.streams.cursor import Cursor, EarlierPosition, Position, StreamNode, Tally, Traversal
 from jaxfeed.streams.tables import Items
 
 if TYPE_CHECKING:
@@ -53,6 +54,9 @@ class WindowPosition(NamedTuple):
 
 def open_cursor(node: Node, traversal: Traversal, position: Position) -> Cursor:
     """Returns a cursor on any node. One with random access is read a window at a time."""
+    if isinstance(position, EarlierPosition):
+        assert traversal.history is not None
+        return traversal.history.open(node, traversal, position)
     if node.random_access:
         return WindowCursor(Chain(node), traversal, position)
     return cast(StreamNode, node).open(traversal, position)
@@ -62,6 +66,8 @@ def parse_position(node: Node, stored: Any) -> Position:
     """Returns the position for `open_cursor` that saved state stores as nested lists."""
     if stored is None:
         return None
+    if isinstance(stored, dict) and "earlier" in stored:
+        return EarlierPosition(*stored["earlier"])
     if node.random_access:
         return WindowPosition(*stored)
     return cast(StreamNode, node).parse_position(stored)
@@ -69,15 +75,26 @@ def parse_position(node: Node, stored: Any) -> Position:
 
 def position_text(position: Position) -> str:
     """Returns a position as the JSON that `parse_position` reads."""
-    return json.dumps(_stored(position), separators=(",", ":"))
+    return json.dumps(as_stored(position), separators=(",", ":"))
 
 
-def _stored(position: Position) -> Any:
-    if isinstance(position, WindowPosition) and position.first_row is None:
-        position = position[:3]
+def as_stored(position: Position) -> Any:
+    """Returns a position as plain JSON values, without the last fields if they have defaults."""
     if isinstance(position, dict):
-        return {key: _stored(inner) for key, inner in position.items()}
-    return list(map(_stored, position)) if isinstance(position, tuple | list) else position
+        return {key: as_stored(inner) for key, inner in position.items()}
+    if not isinstance(position, tuple | list):
+        return position
+    stored = list(map(as_stored, position))
+    for default in reversed(getattr(position, "_field_defaults", {}).values()):
+        if stored[-1] != as_stored(default):
+            break
+        stored.pop()
+    return {"earlier": stored} if isinstance(position, EarlierPosition) else stored
+
+
+def usual_size(chain: Chain, lane: Lane | None) -> int:
+    """Returns the rows in a window, unless a rule, a schedule or the input's end says otherwise."""
+    return chain.size or (1 if chain.base.batch_axes else _LANE_WINDOW if lane else FALLBACK_WINDOW)
 
 
 class _ComputedWindow(NamedTuple):
@@ -100,9 +117,8 @@ class WindowCursor(Cursor):
         start: WindowPosition = position or WindowPosition(0, 0, None)
         self._next_number, self._resume_offset, inner = start[:3]
         self._resume_size, base, lane = start.size, chain.base, traversal.lane
-        self._size = chain.size or (
-            1 if base.batch_axes else _LANE_WINDOW if lane else FALLBACK_WINDOW
-        )
+        self._size = usual_size(chain, lane)
+        self._schedule = next(filter(None, (each.window_schedule for each in chain.stages)), None)
         self._rule = chain.stages[0].rows_wanted if chain.stages else None
         if traversal.sampling and base.has_shards and not _needs_whole_windows(chain):
             self._size = min(self._size, _SAMPLED_ROWS)  # a spec is not worth fetching many shards
@@ -113,20 +129,25 @@ class WindowCursor(Cursor):
         self._on_demand = chain.size is None and (base.is_live or traversal.sampling)
         self._wanted = self._size
         self._next_row = start.window * self._size if start.first_row is None else start.first_row
-        self._is_even = start.first_row is None and self._rule is None
+        self._is_even = start.first_row is None and not (self._rule or self._schedule)
+        # A change of recipe needs the true size of a short last window.
+        self._notes_short_window = lane is not None or base.has_named_mix
 
         self._input: Cursor | None = None
         self._input_tally = Tally()
         if not base.random_access:
             # A rule needs the rows' lengths, so rows that hide theirs are computed first.
             defers = traversal.defers and not (self._rule and chain.stages[0].needs_values)
-            for_input = traversal.replace(tally=self._input_tally, defers=defers)
+            for_input = traversal.replace(
+                tally=self._input_tally, defers=defers, takes_references=self._rule is None
+            )
             self._input = open_cursor(base, for_input, inner)
         self._before = inner
         self._gathered: list[Items] = []
         self._input_ended = False
 
         cheap = self._input is not None and all(stage.is_cheap for stage in chain.stages)
+        cheap = cheap and not base.leaves_rows_unread
         # A generator is read ahead only for worker processes, to keep more than one of them busy.
         waits = base.may_block or (base.is_live and not traversal.run.is_parallel)
         self._prefetcher = Prefetcher[_ComputedWindow](traversal.run, self, inline=cheap or waits)
@@ -175,9 +196,12 @@ class WindowCursor(Cursor):
                     first_row=window.rows.start, size=len(window.rows)
                 )
         else:
-            first_row = None if self._is_even else window.rows.stop
-            self.position = WindowPosition(window.number + 1, 0, window.after, first_row)
+            self.position = self._after(window)
         return window.computed.table.cut(start, self._offset)
+
+    def _after(self, window: _ComputedWindow) -> WindowPosition:
+        first_row = None if self._is_even else window.rows.stop
+        return WindowPosition(window.number + 1, 0, window.after, first_row)
 
     def laps(self) -> int:
         return self._laps
@@ -193,6 +217,8 @@ class WindowCursor(Cursor):
         is_first = self._window is None
         self._window, self._length = window, len(table)
         self._offset, self._resume_offset = self._resume_offset, 0
+        if self._notes_short_window and len(window.rows) < self._size and self._error is None:
+            self._is_even = False
         window.tally.counts.update(counts)
         if self._offset:  # the run that saved the position has counted this window
             window.tally.counts.clear()
@@ -235,6 +261,7 @@ class WindowCursor(Cursor):
             return None
         base, size = self._chain.base, self._wanted if self._on_demand else self._size
         table, error, after = None, None, None
+        size = self._schedule(self._next_number) if self._schedule else size
         rule, size = (None, self._resume_size) if self._resume_size else (self._rule, size)
         if self._input is None:
             size = min(size, self._base_rows - self._next_row)
@@ -242,6 +269,8 @@ class WindowCursor(Cursor):
             tally = Tally(mix_rows=reach if base.has_mix else 0)
             laps = (reach - size) // max(base.cycle, 1) if base.length == ENDLESS else 0
         else:
+            if isinstance(self._before, EarlierPosition):  # or each change would add a layer
+                self._before = self._input.start()
             table, error = self._gather(self._input, size, rule)
             size, after, tally = len(table), self._input.position, self._input_tally
             laps = self._input.laps()
@@ -288,6 +317,19 @@ class WindowCursor(Cursor):
             if has_ended:
                 return
             count += more
+
+
+class OneWindow(WindowCursor):
+    """Ends with the window that its position lies in."""
+
+    def next_job(self) -> Callable[[], _ComputedWindow] | None:
+        job = super().next_job()
+        self._input_ended = True
+        return job
+
+    def end(self) -> Position:
+        """Returns the position after the window, once `ready` has been called."""
+        return self.position if self._window is None else self._after(self._window)
 
 
 def gather(source: Cursor, size: int, gathered: list[Items]) -> int:

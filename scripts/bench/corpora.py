@@ -107,7 +107,9 @@ def _first_batch(folder: pathlib.Path, seconds: float) -> Figures:
     find, listed = Finder.files, list[float]()
 
     def timed(*arguments: Any) -> Any:
-        return (find(*arguments), listed.append(time.perf_counter()))[0]
+        found = find(*arguments)
+        listed.append(time.perf_counter())
+        return found
 
     with (
         _bucket(folder, files) as options,

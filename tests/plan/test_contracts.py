@@ -131,6 +131,6 @@ def test_positions_mirror_the_plan():
     stream = jf.mix([jf.arange(9).filter(bool, window=4).repeat(), jf.arange(99)], [1, 1])
     with iter(stream) as rows:
         rows.skip(20)
-        _, position = states.load(node_of(stream), through_json(rows.get_state()))
+        position = states.load(node_of(stream), through_json(rows.get_state())).position
     first, second = position.root.parts
     assert (position.root.rows, first.number, first.within.offset, second.offset) == (20, 1, 2, 10)
