@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxfeed import image
+from jaxfeed import audio, image, text, video
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.api.joins import concatenate, interleave, mix, zip
@@ -26,8 +26,10 @@ from jaxfeed.api.sources import (
     from_generator,
     from_shards,
     from_source,
+    from_table,
     load,
 )
+from jaxfeed.api.tfds import read_tfds
 from jaxfeed.contracts.source import Source
 from jaxfeed.errors import (
     ClosedError,
@@ -74,12 +76,14 @@ __all__ = [
     "WorkerClient",
     "WorkerError",
     "arange",
+    "audio",
     "concatenate",
     "connect",
     "from_arrays",
     "from_generator",
     "from_shards",
     "from_source",
+    "from_table",
     "host_shard",
     "image",
     "interleave",
@@ -94,9 +98,12 @@ __all__ = [
     "read_npy",
     "read_parquet",
     "read_text",
+    "read_tfds",
     "read_tfrecord",
     "read_tokens",
     "read_webdataset",
+    "text",
+    "video",
     "zip",
 ]
 

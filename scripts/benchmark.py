@@ -22,14 +22,20 @@ import sys
 
 from absl import app, flags
 from bench import (
+    chunked,
     corpora,
     device,
     fixed,
     hosts,
     images,
+    language,
+    media,
+    python,
     records,
     scaling,
     summary,
+    tables,
+    tfds,
     variable,
     workers,
 )
@@ -44,6 +50,12 @@ WORKLOADS = (
     | hosts.WORKLOADS
     | scaling.WORKLOADS
     | corpora.WORKLOADS
+    | tables.WORKLOADS
+    | python.WORKLOADS
+    | language.WORKLOADS
+    | tfds.WORKLOADS
+    | media.WORKLOADS
+    | chunked.WORKLOADS
     | device.WORKLOADS
 )
 

@@ -29,6 +29,10 @@ def from_arrays(tree: Any) -> Dataset:
     return Dataset(SourceNode(memory.Arrays.of(tree)))
 
 
+def from_table(table: Any) -> Dataset:
+    raise NotImplementedError
+
+
 def arange(n: int) -> Dataset:
     """Returns the int64 rows 0 to `n - 1`, in constant memory."""
     return Dataset(SourceNode(memory.Range(arguments.integer("arange's n", n, 0))))

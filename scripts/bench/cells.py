@@ -14,6 +14,7 @@ Figures: TypeAlias = dict[str, float]
 # Takes the folder of data, and returns endless batches: tuples of NumPy arrays.
 Pipeline: TypeAlias = Callable[[pathlib.Path], Iterable[Any]]
 
+PER_CPU_SECOND = "per CPU s"  # of this process, with all its threads
 _WARM_UP_SECONDS = 1.0
 
 
@@ -44,6 +45,7 @@ class Goal:
 
     ratio: float
     other: str
+    figure: str = "rate"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,11 +73,12 @@ def throughput(
         while not slots or time.perf_counter() - first < min(_WARM_UP_SECONDS, seconds):
             leaf = next(batches)[0]
             real, slots = real + (int(np.count_nonzero(leaf)) if padded else 0), slots + leaf.size
-        rows, start = 0, time.perf_counter()
+        rows, start, cpu = 0, time.perf_counter(), time.process_time()
         while (elapsed := time.perf_counter() - start) < seconds:
             rows += len(next(batches)[0])
         _kept.append(batches)
         figures = {"rate": rows / elapsed, "first batch s": first - began}
+        figures[PER_CPU_SECOND] = rows / (time.process_time() - cpu)
         return (
             figures
             | {"peak MB": peak_megabytes(), "private MB": private_megabytes()}

@@ -308,7 +308,7 @@ WORKLOADS = {
         [],
         write_shards,
     ),
-    "restore": Workload(
+    "restore-shards": Workload(
         "set_state and one batch, with 4 lanes of packed shards",
         "restores/s",
         _cells(_restores, {"step 10,000": 10_000, "at step 10": 10}),

@@ -1,0 +1,1 @@
+"""Turns text and conversations into tokens."""

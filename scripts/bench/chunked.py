@@ -1,0 +1,5 @@
+"""Workloads."""
+
+from bench.cells import Workload
+
+WORKLOADS: dict[str, Workload] = {}
