@@ -1,4 +1,4 @@
-"""Decodes images to RGB pixels: JPEG with simplejpeg, and other formats with Pillow."""
+"""Decodes images: JPEG with simplejpeg, and other formats with Pillow."""
 
 import functools
 import io
@@ -23,7 +23,8 @@ _DATA_LOST = re.compile("premature end|bad huffman|bad arithmetic|instead of RST
 _ROWS_LEFT_OVER = re.compile("extraneous bytes before marker 0xd9")
 _START_OF_SCAN, _SEQUENTIAL_FRAMES = 0xDA, (0xC0, 0xC1)  # JPEG markers
 _MCU_ROWS = 16  # libjpeg decodes up to this many rows together
-_REMEDY = 'Replace it, or leave such rows out with on_error="skip".'
+_ORIENTATION = 0x0112  # the EXIF tag
+REMEDY = 'Replace it, or leave such rows out with on_error="skip".'
 
 
 @functools.cache
@@ -37,21 +38,33 @@ class Source(NamedTuple):
     height: int
     width: int
     content: Any  # JPEG bytes for simplejpeg, a Pillow image, or an array
+    data: bytes | None = None  # the file, if there is one
+    orientation: int = 1  # EXIF's. The height and width are those after turning.
 
     @classmethod
-    def of(cls, image: Any) -> Self:
+    def of(cls, image: Any, exif: bool = False) -> Self:
+        source = cls._stored(image)
+        if exif and (orientation := _orientation(source, image)) > 1:
+            height, width = source[1::-1] if orientation > 4 else source[:2]
+            return source._replace(height=height, width=width, orientation=orientation)
+        return source
+
+    @classmethod
+    def _stored(cls, image: Any) -> Self:
         original = getattr(image, "original", None)
         if original is not None and original.mode not in ("RGB", "RGBA", "L", "LA"):
             image = original
         if isinstance(image, np.ndarray) and image.ndim > 1:
-            pixels = _to_rgb(np.asarray(image))
-            return cls(len(pixels), pixels.shape[1], pixels)
+            if image.ndim > 3 or not image.size or image.dtype.kind not in "biuf":
+                raise _bad_array_error(image)
+            return cls(len(image), image.shape[1], np.atleast_3d(np.asarray(image)))
         if is_pillow_image(image):
             return cls(image.height, image.width, image.copy())
         if isinstance(image, np.ndarray) and image.dtype != np.uint8:
             raise TypeError(
                 f"The image is an array of {image.dtype} with shape {image.shape}. Pass one image "
-                "at a time: call map without batched=True, and before batch."
+                "at a time: call map without batched=True, and before batch. For the frames of a "
+                "clip, pass a list, or the dict row that holds them."
             )
         if not isinstance(image, bytes | bytearray | memoryview | np.ndarray):
             raise TypeError(
@@ -61,26 +74,91 @@ class Source(NamedTuple):
         data, source = bytes(image), None
         try:
             height, width, space, _ = library("simplejpeg").decode_jpeg_header(data)
-            source = cls(height, width, data) if space not in ("CMYK", "YCCK") else None
+            source = cls(height, width, data, data) if space not in ("CMYK", "YCCK") else None
         except (ValueError, LookupError):
             pass
         if source is None:
             opened = _open_with_pillow(data)
-            source = cls(opened.height, opened.width, opened)
+            source = cls(opened.height, opened.width, opened, data)
         if source.height * source.width > limits.PIXELS:
             raise _too_large_error(f"{source.width} x {source.height}")
         return source
 
-    def pixels(self, shrink: int, bottom: int, fast: bool) -> tuple[Array, int]:
+    @property
+    def is_deep(self) -> bool:
+        """Whether it holds anything but 8-bit channels, as a depth map does."""
+        if isinstance(self.content, np.ndarray):
+            return bool(self.content.dtype != np.uint8)
+        return self._pillow_mode[:1] in ("I", "F") or self._has_deep_colour
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether its own values are a palette's indices or booleans, which cannot be averaged."""
+        if isinstance(self.content, np.ndarray):
+            return bool(self.content.dtype == bool)
+        return self._pillow_mode in ("1", "P", "PA")
+
+    @property
+    def has_alpha(self) -> bool:
+        return self._pillow_mode in ("RGBA", "LA")
+
+    @property
+    def _pillow_mode(self) -> str:
+        return getattr(self.content, "mode", "")
+
+    @property
+    def _has_deep_colour(self) -> bool:
+        """Whether it has 16 bits in each of several channels, of which Pillow keeps only 8."""
+        if self.data is None or self._pillow_mode not in ("RGB", "RGBA"):
+            return False
+        if self.content.format == "PNG":
+            return self.data[24] == 16
+        if self.content.format == "TIFF":
+            return 16 in self.content.tag_v2.get(258, ())  # BitsPerSample
+        tiles = _open_with_pillow(self.data).tile if self.content.format == "PPM" else ()
+        return any(tile[0] != "raw" and tile[3][-1] > 255 for tile in tiles)
+
+    def pixels(self, mode: str, shrink: int, bottom: int, fast: bool) -> tuple[Array, int]:
         """Decodes the image, and returns its pixels and the factor by which they were shrunk.
 
         Args:
+            mode: "RGB", "L" or "native". The pixels have an axis of channels in each.
             shrink: The factor wanted: 1, 2, 4 or 8. Only JPEGs are shrunk while they are decoded.
             bottom: Rows from this one on are not needed, and may be left out.
             fast: Allows the faster, less exact DCT and chroma upsampling, for pixels to be resized.
         """
+        if self.orientation > 1:
+            height, width = self[1::-1] if self.orientation > 4 else self[:2]
+            stored = self._replace(height=height, width=width, orientation=1)
+            pixels, shrink = stored.pixels(mode, shrink, height, fast)
+            return _upright(pixels, self.orientation), shrink
+        if mode == "native" and not isinstance(self.content, bytes):
+            return self._native(), 1
+        pixels, shrink = self._rgb(shrink, bottom, fast)
+        if mode == "L":
+            pixels = np.array(library("PIL.Image").fromarray(pixels).convert("L"))[..., None]
+        elif mode == "native" and library("simplejpeg").decode_jpeg_header(self.data)[2] == "Gray":
+            pixels = pixels[..., :1].copy()
+        return pixels, shrink
+
+    def _native(self) -> Array:
         if isinstance(self.content, np.ndarray):
-            return self.content, 1
+            return self.content
+        try:
+            pixels = np.atleast_3d(np.array(self.content))
+        except _PILLOW_ERRORS as error:
+            raise _damaged_error(error) from None
+        if self._has_deep_colour:  # Pillow has found it sound, so OpenCV will print nothing
+            return _decode_deep_colour(self.data or b"", pixels.shape[2])
+        if self._pillow_mode == "I" and self.content.format in ("PNG", "PPM"):
+            return pixels.astype(np.uint16)
+        if pixels.dtype == bool:  # Pillow's are bytes of 255
+            return pixels.view(np.uint8) > 0
+        return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+
+    def _rgb(self, shrink: int, bottom: int, fast: bool) -> tuple[Array, int]:
+        if isinstance(self.content, np.ndarray):
+            return _to_rgb(self.content), 1
         if not isinstance(self.content, bytes):
             return _decode_with_pillow(self.content), 1
         height = min(-(-(bottom + 2 * (not fast)) // _MCU_ROWS) * _MCU_ROWS, self.height)
@@ -95,6 +173,37 @@ class Source(NamedTuple):
             raise _damaged_error(warning)
         # Pillow tolerates harmless flaws, such as stray bytes before a marker.
         return _decode_with_pillow(_open_with_pillow(self.content)), 1
+
+
+def _orientation(source: Source, image: Any) -> int:
+    """Returns the EXIF orientation that is still to be applied. A damaged tag counts as none."""
+    opened = getattr(image, "original", None) or source.content
+    if isinstance(opened, bytes) and b"Exif\0\0" in opened:
+        opened = _open_with_pillow(opened)
+    if not is_pillow_image(opened) or opened.format == "TIFF":  # Pillow turns a TIFF itself
+        return 1
+    try:
+        if opened.format == "PNG":  # its tags may follow the pixels; a failure must not be lost
+            opened = _open_with_pillow(source.data) if source.data else opened
+        orientation = opened.getexif().get(_ORIENTATION)
+    except _PILLOW_ERRORS:
+        return 1
+    return int(orientation) if orientation in range(1, 9) else 1
+
+
+def _upright(pixels: Array, orientation: int) -> Array:
+    turned = pixels.swapaxes(0, 1) if orientation > 4 else pixels
+    down, across = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+    return np.ascontiguousarray(turned[:: -1 if down else 1, :: -1 if across else 1])
+
+
+def _decode_deep_colour(data: bytes, channels: int) -> Array:
+    cv2 = library("cv2")
+    pixels: Array | None = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise _damaged_error("OpenCV cannot read its 16-bit channels")
+    is_grey = data.startswith(b"\x89PNG") and data[25] == 4  # with alpha
+    return pixels.take([0, 3] if is_grey else [2, 1, 0, 3][:channels], 2)
 
 
 def _decode_jpeg(
@@ -136,7 +245,7 @@ def _open_with_pillow(data: bytes) -> Any:
     except pillow.UnidentifiedImageError:
         raise DataError(
             f"The image is no JPEG, PNG, WebP, BMP, GIF, PPM or TIFF, or is damaged: its "
-            f"{len(data)} bytes start with {data[:16]!r}. {_REMEDY}"
+            f"{len(data)} bytes start with {data[:16]!r}. {REMEDY}"
         ) from None
     except _PILLOW_ERRORS as error:
         raise _damaged_error(error) from None
@@ -147,7 +256,7 @@ def _decode_with_pillow(opened: Any) -> Array:
     if opened.mode == "F" or (opened.mode == "I" and opened.format not in ("PNG", "PPM")):
         raise DataError(
             f"The image has signed, 32-bit or float pixels (mode {opened.mode}), whose range is "
-            "not known. Open it with Pillow, and scale it to uint8 yourself."
+            'not known. Pass mode="native" to keep them as they are.'
         )
     try:
         if opened.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
@@ -160,18 +269,22 @@ def _decode_with_pillow(opened: Any) -> Array:
 
 
 def _to_rgb(pixels: Array) -> Array:
-    channels = pixels[..., None] if pixels.ndim == 2 else pixels
-    if pixels.dtype != np.uint8 or channels.ndim != 3 or channels.shape[2] > 4 or not pixels.size:
-        raise DataError(
-            f"The image is {pixels.dtype} of shape {pixels.shape}. Pass uint8 pixels of shape "
-            "(height, width) or (height, width, channels), and convert to floats afterwards."
-        )
+    channels = np.atleast_3d(pixels)
+    if pixels.dtype != np.uint8 or channels.shape[2] > 4:
+        raise _bad_array_error(pixels)
     return channels[..., :3] if channels.shape[2] > 2 else channels[..., :1].repeat(3, axis=2)
 
 
+def _bad_array_error(pixels: Array) -> DataError:
+    return DataError(
+        f"The image is {pixels.dtype} of shape {pixels.shape}. Pass uint8 pixels of shape (height, "
+        'width) or (height, width, channels); for other numbers or channels, pass mode="native".'
+    )
+
+
 def _damaged_error(error: Exception | str) -> DataError:
-    return DataError(f"The image is cut short or damaged ({error}). {_REMEDY}")
+    return DataError(f"The image is cut short or damaged ({error}). {REMEDY}")
 
 
 def _too_large_error(size: str) -> DataError:
-    return DataError(f"The image has {size} pixels, over the limit of {limits.PIXELS}. {_REMEDY}")
+    return DataError(f"The image has {size} pixels, over the limit of {limits.PIXELS}. {REMEDY}")

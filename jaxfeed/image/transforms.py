@@ -1,33 +1,92 @@
-"""The public functions of `jf.image`. Each chooses a box, which `_extract` decodes and resizes."""
+"""The functions of `jf.image` that crop and resize. Each chooses a box for `extract`."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.errors import SpecError
-from jaxfeed.image import codecs
-from jaxfeed.image.codecs import Source
+from jaxfeed.errors import DataError, SpecError
+from jaxfeed.image import resampling
+from jaxfeed.image.codecs import REMEDY, Source
+from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names
 from jaxfeed.rows.spec import Array
+from jaxfeed.storage import limits
 
-Image: TypeAlias = bytes | bytearray | memoryview | Array | Mapping[str, Any]
 Size: TypeAlias = int | Sequence[int]
 Box: TypeAlias = tuple[int, int, int, int]  # top, left, height, width
 
 _CROP_ATTEMPTS = 10
+_FITS = ("stretch", "cover", "contain", "pad")
 
 
-def decode(image: Image, size: Size | None = None, *, field: str = "image") -> Any:
+def decode(
+    image: Image,
+    size: Size | None = None,
+    *,
+    field: Fields = "image",
+    interpolation: str | None = None,
+    mode: Modes = None,
+    exif: bool = False,
+) -> Any:
     """Decodes the whole image, and resizes it to `size` if that is given.
 
-    Resizing does not keep the aspect ratio.
+    Resizing does not keep the aspect ratio. The other functions take the same keywords.
+
+    Args:
+        field: The name of the image in a dict row, or `{name: interpolation}` for several. Name a
+            nested field as `"steps/image"`.
+        interpolation: `"nearest"`, `"bilinear"`, `"bicubic"`, `"lanczos"` or `"area"`, which give
+            Pillow's pixels. The default is a faster approximation of `"bilinear"`.
+        mode: `"RGB"`, `"L"` for one channel of grey, or `"native"` for the file's own channels and
+            depth; or `{name: mode}`. The default is `"RGB"`, except that in a dict of fields, those
+            that are `"nearest"` or are not 8-bit stay `"native"`.
+        exif: Whether to first turn the image as its EXIF orientation says.
 
     Raises:
         DataError: If the image is damaged, too large, or in an unsupported format.
     """
-    return _apply_to(image, field, lambda source: _extract(source, (0, 0, *source[:2]), size))
+    wanted = None if size is None else checked_size(size)
+    images = Images.of(image, field, interpolation, mode, exif)
+    return images.map(lambda source, own: extract(source, own, None, wanted))
+
+
+def resize(
+    image: Image,
+    size: Size,
+    *,
+    fit: str = "stretch",
+    fill: Fills = 0,
+    field: Fields = "image",
+    interpolation: str | None = "bilinear",
+    mode: Modes = None,
+    exif: bool = False,
+) -> Any:
+    """Resizes the image, keeping its aspect ratio if `fit` says so.
+
+    Args:
+        fit: `"stretch"` gives exactly `size`. `"cover"` gives the smallest image that covers it, so
+            one number sets the shorter side. `"contain"` gives the largest that fits in it, so one
+            number sets the longer side. `"pad"` puts that in the centre of `size`.
+        fill: What `"pad"` pads with: a number, one for each channel, or `{name: fill}`.
+    """
+    rows, columns = checked_size(size)
+    arguments.choice("fit", fit, _FITS)
+    images = Images.of(image, field, interpolation, mode, exif)
+    check_names("fill", fill, [own.name for own in images.fields])
+
+    def apply(source: Source, own: Field) -> Array:
+        pixels = extract(source, own, None, _fitted(source, rows, columns, fit))
+        if fit != "pad":
+            return pixels
+        padded = np.empty((rows, columns, pixels.shape[2]), pixels.dtype)
+        padded[:] = np.tile(own.fill(fill, pixels), (columns, 1))
+        top, left, height, width = _centred_box((rows, columns), *pixels.shape[:2])
+        padded[top : top + height, left : left + width] = pixels
+        return padded
+
+    return images.map(apply)
 
 
 def crop(
@@ -36,7 +95,10 @@ def crop(
     size: Size | None = None,
     *,
     flip: bool = False,
-    field: str = "image",
+    field: Fields = "image",
+    interpolation: str | None = None,
+    mode: Modes = None,
+    exif: bool = False,
 ) -> Any:
     """Crops the image to a box.
 
@@ -46,22 +108,26 @@ def crop(
         flip: Whether to mirror the result from left to right.
     """
     top, left, height, width = map(int, box)
-
-    def apply(source: Source) -> Array:
-        if not (
-            0 <= top < top + height <= source.height and 0 <= left < left + width <= source.width
-        ):
-            raise SpecError(
-                f"The box (top, left, height, width) is {(top, left, height, width)}, which is not "
-                f"within an image of height {source.height} and width {source.width}."
-            )
-        return _extract(source, (top, left, height, width), size, flip)
-
-    return _apply_to(image, field, apply)
+    own_box, wanted = (top, left, height, width), None if size is None else checked_size(size)
+    images = Images.of(image, field, interpolation, mode, exif)
+    rows, columns = images.size()
+    if not (0 <= top < top + height <= rows and 0 <= left < left + width <= columns):
+        raise SpecError(
+            f"The box (top, left, height, width) is {own_box}, which is not "
+            f"within an image of height {rows} and width {columns}."
+        )
+    return images.map(lambda source, own: extract(source, own, own_box, wanted, flip))
 
 
 def center_crop(
-    image: Image, size: Size = 224, *, fraction: float = 0.875, field: str = "image"
+    image: Image,
+    size: Size = 224,
+    *,
+    fraction: float | None = 0.875,
+    field: Fields = "image",
+    interpolation: str | None = None,
+    mode: Modes = None,
+    exif: bool = False,
 ) -> Any:
     """Crops the centre of the image, and resizes it to `size`.
 
@@ -69,17 +135,27 @@ def center_crop(
 
     Args:
         fraction: The crop's side, relative to the largest box that fits in the image and has the
-            aspect ratio of `size`.
+            aspect ratio of `size`. With `None`, it cuts out `size` and does not resize.
     """
-    wanted = _checked_size(size)
-    if not 0 < fraction <= 1:
+    rows, columns = checked_size(size)
+    if fraction is not None and not 0 < fraction <= 1:
         raise SpecError(f"fraction is {fraction!r}. Give a number above 0 and at most 1.")
-
-    def apply(source: Source) -> Array:
-        scale = fraction * min(source.height / wanted[0], source.width / wanted[1])
-        return _extract(source, _centred_box(source, wanted[0] * scale, wanted[1] * scale), wanted)
-
-    return _apply_to(image, field, apply)
+    images = Images.of(image, field, interpolation, mode, exif)
+    height, width = whole = images.size()
+    if fraction is not None:
+        scale = fraction * min(height / rows, width / columns)
+        box, wanted = _centred_box(whole, rows * scale, columns * scale), (rows, columns)
+    elif rows <= height and columns <= width:
+        box, wanted = (
+            (round((height - rows) / 2), round((width - columns) / 2), rows, columns),
+            None,
+        )
+    else:
+        raise DataError(
+            f"The image has the height and width {whole}, too small for a crop of "
+            f'{(rows, columns)}. Resize it first, with fit="cover".'
+        )
+    return images.map(lambda source, own: extract(source, own, box, wanted))
 
 
 def random_resized_crop(
@@ -90,11 +166,15 @@ def random_resized_crop(
     scale: tuple[float, float] = (0.08, 1.0),
     ratio: tuple[float, float] = (3 / 4, 4 / 3),
     flip: bool = False,
-    field: str = "image",
+    field: Fields = "image",
+    interpolation: str | None = None,
+    mode: Modes = None,
+    exif: bool = False,
 ) -> Any:
     """Crops a box of random area, aspect ratio and position, and resizes it to `size`.
 
-    If ten random boxes all fail to fit in the image, it crops the centre.
+    If ten random boxes all fail to fit in the image, it crops the centre. All fields and frames
+    get the same box and flip.
 
     Args:
         rng: The generator that `random_map` passes.
@@ -104,70 +184,83 @@ def random_resized_crop(
     """
     if not (0 < scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1]):
         raise SpecError(f"scale is {scale} and ratio is {ratio}. Each must rise, from above 0.")
+    wanted = None if size is None else checked_size(size)
+    images = Images.of(image, field, interpolation, mode, exif)
+    rows, columns = images.size()
+    mirror, down, across, *draws = rng.random(3 + 2 * _CROP_ATTEMPTS).tolist()
+    for area_draw, ratio_draw in zip(draws[::2], draws[1::2], strict=True):
+        area = rows * columns * (scale[0] + area_draw * (scale[1] - scale[0]))
+        aspect = ratio[0] * (ratio[1] / ratio[0]) ** ratio_draw
+        height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < height <= rows and 0 < width <= columns:
+            top, left = down * (rows - height + 1), across * (columns - width + 1)
+            box = int(top), int(left), height, width
+            break
+    else:
+        box = _centred_box((rows, columns), columns / ratio[0], rows * ratio[1])
+    return images.map(lambda source, own: extract(source, own, box, wanted, flip and mirror < 0.5))
 
-    def apply(source: Source) -> Array:
-        mirror, down, across, *draws = rng.random(3 + 2 * _CROP_ATTEMPTS).tolist()
-        for area_draw, ratio_draw in zip(draws[::2], draws[1::2], strict=True):
-            area = source.height * source.width * (scale[0] + area_draw * (scale[1] - scale[0]))
-            aspect = ratio[0] * (ratio[1] / ratio[0]) ** ratio_draw
-            height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-            if 0 < height <= source.height and 0 < width <= source.width:
-                top, left = down * (source.height - height + 1), across * (source.width - width + 1)
-                box = int(top), int(left), height, width
-                break
-        else:
-            box = _centred_box(source, source.width / ratio[0], source.height * ratio[1])
-        return _extract(source, box, size, flip and mirror < 0.5)
 
-    return _apply_to(image, field, apply)
-
-
-def random_flip(image: Image, rng: np.random.Generator, *, field: str = "image") -> Any:
+def random_flip(
+    image: Image,
+    rng: np.random.Generator,
+    *,
+    field: Fields = "image",
+    interpolation: str | None = None,
+    mode: Modes = None,
+    exif: bool = False,
+) -> Any:
     """Mirrors the image from left to right with probability 1/2. Use it in `random_map`."""
-    return _apply_to(image, field, lambda s: _extract(s, (0, 0, *s[:2]), None, rng.random() < 0.5))
+    images, flip = Images.of(image, field, interpolation, mode, exif), rng.random() < 0.5
+    return images.map(lambda source, own: extract(source, own, None, None, flip))
 
 
-def _apply_to(image: Image, field: str, apply: Callable[[Source], Array]) -> Any:
-    """Calls `apply` on a bare image, or on the `field` of a dict row."""
-    if not isinstance(image, Mapping):
-        return apply(Source.of(image))
-    if field not in image:
-        raise SpecError(f"The row has the fields {list(image)}, but no {field!r}. Pass field=.")
-    return {**image, field: apply(Source.of(image[field]))}
-
-
-def _checked_size(size: Any) -> tuple[int, int]:
+def checked_size(size: Any) -> tuple[int, int]:
     if isinstance(size, np.random.Generator):
         raise TypeError("This function is not random. Give it to map, not to random_map.")
     height, width = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
-    return arguments.integer("size", height, 1), arguments.integer("size", width, 1)
+    height, width = arguments.integer("size", height, 1), arguments.integer("size", width, 1)
+    if height * width > limits.PIXELS:
+        raise SpecError(f"size is {size}, over the limit of {limits.PIXELS} pixels. Lower it.")
+    return height, width
 
 
-def _centred_box(source: Source, height: float, width: float) -> Box:
-    rows = min(max(round(height), 1), source.height)
-    columns = min(max(round(width), 1), source.width)
-    return (source.height - rows) // 2, (source.width - columns) // 2, rows, columns
+def extract(
+    source: Source, field: Field, box: Box | None, size: tuple[int, int] | None, flip: bool = False
+) -> Array:
+    """Returns the pixels in `box`, resized to `size`."""
+    top, left, height, width = box or (0, 0, source.height, source.width)
+    rows, columns = size or (height, width)
+    if field.interpolation is None:
+        max_shrink = min(height // rows, width // columns, 8)
+        power_of_two = 1 << max(max_shrink.bit_length() - 1, 0)
+        pixels, shrink = source.pixels("RGB", power_of_two, top + height, fast=size is not None)
+        row_range = slice(top // shrink, -(-(top + height) // shrink))
+        pixels = pixels[row_range, left // shrink : -(-(left + width) // shrink)]
+        return resampling.quickly(pixels, rows, columns, flip)
+    pixels, _ = source.pixels(field.mode, 1, top + height, fast=False)
+    pixels = pixels[top : top + height, left : left + width]
+    if field.mode == "native" and source.has_alpha and pixels.dtype == np.uint8:
+        return resampling.with_alpha(pixels, rows, columns, flip, field.interpolation)
+    return resampling.as_pillow_does(pixels, rows, columns, flip, field.interpolation)
 
 
-def _extract(source: Source, box: Box, size: Size | None, flip: bool = False) -> Array:
-    """Returns the pixels in `box`, resized to `size`.
+def _centred_box(whole: tuple[int, int], height: float, width: float) -> Box:
+    rows, columns = min(max(round(height), 1), whole[0]), min(max(round(width), 1), whole[1])
+    return (whole[0] - rows) // 2, (whole[1] - columns) // 2, rows, columns
 
-    To limit aliasing, it halves the image until less than a factor of 2 is left, and only then
-    interpolates.
-    """
-    cv2 = codecs.library("cv2")
-    top, left, height, width = box
-    rows, columns = (height, width) if size is None else _checked_size(size)
-    max_shrink = min(height // rows, width // columns, 8)
-    power_of_two = 1 << max(max_shrink.bit_length() - 1, 0)
-    pixels, shrink = source.pixels(power_of_two, bottom=top + height, fast=size is not None)
-    row_range = slice(top // shrink, -(-(top + height) // shrink))
-    pixels = pixels[row_range, left // shrink : -(-(left + width) // shrink)]
-    while len(pixels) >= 2 * rows or pixels.shape[1] >= 2 * columns:
-        # Interpolating halfway averages two pixels, far faster than INTER_AREA does.
-        sizes = zip(pixels.shape[1::-1], (columns, rows), strict=True)
-        pixels = cv2.resize(pixels, [-(-n // 2) if n >= 2 * target else n for n, target in sizes])
-    if pixels.shape[:2] != (rows, columns):
-        pixels = cv2.resize(pixels, (columns, rows))
-    result: Array = cv2.flip(pixels, 1) if flip else pixels
-    return result
+
+def _fitted(source: Source, rows: int, columns: int, fit: str) -> tuple[int, int]:
+    """Returns the size to resize to. "cover" rounds down, as torchvision's `Resize` does."""
+    if fit == "stretch":
+        return rows, columns
+    height, width = columns * source.height / source.width, rows * source.width / source.height
+    if fit != "cover":
+        return max(min(rows, round(height)), 1), max(min(columns, round(width)), 1)
+    rows, columns = max(rows, int(height)), max(columns, int(width))
+    if rows * columns > limits.PIXELS:
+        raise DataError(
+            f"The image of {source.width} x {source.height} pixels would grow to {columns} x "
+            f"{rows}, over the limit of {limits.PIXELS}. {REMEDY}"
+        )
+    return rows, columns

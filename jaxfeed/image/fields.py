@@ -1,0 +1,165 @@
+"""Finds the images in a row, with the options of each, and puts the results back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxfeed import arguments
+from jaxfeed.errors import DataError, SpecError
+from jaxfeed.image.codecs import REMEDY, Source
+from jaxfeed.image.resampling import INTERPOLATIONS
+from jaxfeed.rows import named
+from jaxfeed.rows.named import Name
+from jaxfeed.rows.spec import Array
+from jaxfeed.storage import limits
+
+Image: TypeAlias = bytes | bytearray | memoryview | Array | Sequence[Any] | Mapping[str, Any]
+Fields: TypeAlias = Name | Mapping[Any, str | None]
+Modes: TypeAlias = str | Mapping[Any, str] | None
+Fills: TypeAlias = float | Sequence[float] | Mapping[Any, float | Sequence[float]]
+
+_MODES = ("RGB", "L", "native")
+
+
+class Field(NamedTuple):
+    """One image, or the frames of a clip."""
+
+    name: Name
+    sources: list[Source | None]  # `None` is a frame of padding
+    interpolation: str | None
+    mode: str
+    has_frames: bool
+    is_flat: bool  # it is an array with no axis of channels, and stays so
+
+    def computed(self, compute: Callable[[Source, "Field"], Array]) -> Array:
+        if not self.has_frames:
+            pixels = compute(self.sources[0], self)  # type: ignore[arg-type]
+            return pixels[..., 0] if self.is_flat else pixels
+        out = None
+        for number, source in enumerate(self.sources):
+            if source is None:
+                continue
+            pixels = compute(source, self)
+            if out is None:
+                _check_clip(len(self.sources), *pixels.shape[:2])
+                out = np.zeros((len(self.sources), *pixels.shape), pixels.dtype)
+            if (pixels.shape, pixels.dtype) != (out.shape[1:], out.dtype):
+                raise DataError(
+                    f"Frame {number} of {self.name!r} gives {pixels.dtype} {pixels.shape}, "
+                    f"but the first gives {out.dtype} {out.shape[1:]}. Give a size and a "
+                    "mode that suit them all."
+                )
+            out[number] = pixels
+        assert out is not None
+        return out
+
+    def fill(self, fills: Fills, pixels: Array) -> Array:
+        """Returns the pixel with which to pad this field."""
+        value = fills.get(self.name, 0) if isinstance(fills, Mapping) else fills
+        with np.errstate(invalid="ignore"):
+            fill = np.asarray(value).astype(pixels.dtype)
+        is_exact = pixels.dtype.kind == "f" or np.array_equal(fill, value)
+        if fill.shape not in ((), pixels.shape[2:]) or not is_exact:
+            raise SpecError(
+                f"fill is {value!r}, but {self.name!r} has {pixels.shape[2]} channel(s) of "
+                f"{pixels.dtype}. Give a value that fits, or one for each field: {{name: fill}}."
+            )
+        return np.broadcast_to(fill, pixels.shape[2:])
+
+
+class Images(NamedTuple):
+    """What one call works on."""
+
+    row: Any
+    fields: list[Field]
+
+    @classmethod
+    def of(
+        cls, image: Image, field: Fields, interpolation: str | None, mode: Modes, exif: bool
+    ) -> "Images":
+        is_row, several = isinstance(image, Mapping), not isinstance(field, str | tuple | int)
+        if several and not (is_row and isinstance(field, Mapping) and field):
+            raise SpecError(
+                f"field is {field!r}, and the image is a {type(image).__name__}. Give one name, "
+                'or a dict row and {name: interpolation}, such as {"image": "bilinear", "mask": '
+                '"nearest"}.'
+            )
+        wanted: Any = field if several else {field: interpolation}
+        if mode is not None:
+            check_names("mode", mode, wanted)
+        found = []
+        for name, own in wanted.items():
+            if (own := interpolation if own is None else own) is not None:
+                arguments.choice("interpolation", own, INTERPOLATIONS)
+            own_mode = mode.get(name) if isinstance(mode, Mapping) else mode
+            value: Any = named.get(image, name) if is_row else image  # type: ignore[arg-type]
+            found.append(_opened(name, value, own, own_mode, exif, several, is_row))
+        return cls(image if is_row else None, found)
+
+    def size(self) -> tuple[int, int]:
+        """Returns the height and width that all the images share."""
+        first = self.fields[0].sources[0]
+        if first is not None and len(self.fields) == 1 and not self.fields[0].has_frames:
+            return first.height, first.width
+        sizes = {s[:2]: field.name for field in self.fields for s in field.sources if s is not None}
+        if len(sizes) > 1:
+            (one, name), (other, other_name), *_ = sizes.items()
+            raise DataError(
+                f"An image of {name!r} has the height and width {one}, but one of {other_name!r} "
+                f"has {other}, so one box cannot serve both. Resize them to one size first."
+            )
+        return next(iter(sizes))
+
+    def map(self, compute: Callable[[Source, Field], Array]) -> Any:
+        """Returns the row or the bare image, with `compute` applied to each image or frame."""
+        if (row := self.row) is None:
+            return self.fields[0].computed(compute)
+        for field in self.fields:
+            row = named.replaced(row, field.name, field.computed(compute))
+        return row
+
+
+def check_names(option: str, value: Any, names: Any) -> None:
+    """Refuses an option that is given for each field, if it names another field."""
+    if isinstance(value, Mapping) and (strays := [name for name in value if name not in names]):
+        raise SpecError(f"{option} names {strays[0]!r}, but the fields are {list(names)}.")
+
+
+def _opened(
+    name: Name,
+    value: Any,
+    interpolation: str | None,
+    mode: Any,
+    exif: bool,
+    several: bool,
+    is_row: bool,
+) -> Field:
+    is_array = isinstance(value, np.ndarray)
+    holds_files = is_array and is_row and value.dtype == object and value.ndim == 1
+    has_frames = isinstance(value, list) or holds_files or (is_array and value.ndim == 4)
+    if has_frames:
+        _check_clip(len(value), 1, 1)
+        sources = [
+            None if isinstance(frame, bytes) and not frame else Source.of(frame, exif)
+            for frame in value
+        ]
+    else:
+        sources = [Source.of(value, exif)]
+    if (first := next(filter(None, sources), None)) is None:
+        raise DataError(f"{name!r} has no frames, or only empty ones. {REMEDY}")
+    if mode is None:
+        mode = "native" if several and (interpolation == "nearest" or first.is_deep) else "RGB"
+    if arguments.choice("mode", mode, _MODES) != "RGB":
+        has_labels = mode == "native" and first.has_labels
+        interpolation = "nearest" if has_labels else interpolation or "bilinear"
+    is_flat = mode == "native" and is_array and value.ndim == 2
+    return Field(name, sources, interpolation, mode, has_frames, is_flat)
+
+
+def _check_clip(frames: int, height: int, width: int) -> None:
+    if frames > limits.FRAMES or frames * height * width > limits.CLIP_PIXELS:
+        raise DataError(
+            f"There are {frames} frames, over the limit of {limits.FRAMES} frames and "
+            f"{limits.CLIP_PIXELS} pixels in all. Take fewer frames, or a smaller size."
+        )

@@ -1,0 +1,30 @@
+"""Gets and replaces the field of a dict row that a `field=` option names."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from jaxfeed.errors import SpecError
+
+Name: TypeAlias = str | tuple[str, ...]  # a key, or the keys to a nested field: "a/b" or ("a", "b")
+
+
+def get(row: Mapping[str, Any], name: Name) -> Any:
+    value: Any = row
+    for key in _keys(row, name):
+        if not isinstance(value, Mapping) or key not in value:
+            fields = list(value) if isinstance(value, Mapping) else []
+            raise SpecError(f"The row has the fields {fields}, but no {key!r}. Pass field=.")
+        value = value[key]
+    return value
+
+
+def replaced(row: Mapping[str, Any], name: Name, value: Any) -> dict[str, Any]:
+    """Returns a copy of the row with `value` under `name`."""
+    key, *rest = _keys(row, name)
+    return {**row, key: replaced(row[key], tuple(rest), value) if rest else value}
+
+
+def _keys(row: Mapping[str, Any], name: Name) -> tuple[str, ...]:
+    if isinstance(name, str) and name not in row:
+        return tuple(name.split("/"))
+    return name if isinstance(name, tuple) and name and name not in row else (name,)  # type: ignore[return-value, comparison-overlap]
