@@ -12,7 +12,7 @@ train: $(VENV)/.train
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(ARGS)
 
-test-slow: $(VENV)/.dev
+test-slow: $(VENV)/.dev $(VENV)/transformers
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m slow $(ARGS)
 
 lint: $(VENV)/.dev
@@ -34,6 +34,11 @@ clean:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+# transformers needs tokenizers 0.x, so the test of those two runs with this folder on its path.
+$(VENV)/transformers: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --target $@.partial transformers
+	mv $@.partial $@
 
 # A stamp file for each extra of pyproject.toml.
 $(VENV)/.train $(VENV)/.dev $(VENV)/.docs $(VENV)/.peers: $(VENV)/.%: pyproject.toml | $(BIN)/python

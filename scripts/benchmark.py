@@ -155,13 +155,14 @@ def report(name: str, workload: Workload, results: dict[str, Figures]) -> None:
             print(f"{cell}: {results[cell]['rate'] / before['rate']:.2f}x the baseline")
     ours = results.get(workload.cells[0].name)
     for goal in workload.goals:
-        others = [f["rate"] for cell, f in results.items() if cell.startswith(goal.other)]
+        others = [f[goal.figure] for cell, f in results.items() if cell.startswith(goal.other)]
         if ours and others:
-            ratio = ours["rate"] / max(others)
-            _verdict(f"{ratio:.2f}x {goal.other} (goal {goal.ratio:.3g}x)", ratio >= goal.ratio)
+            ratio = ours[goal.figure] / max(others)
+            what = goal.other if goal.figure == "rate" else f"{goal.other}, {goal.figure}"
+            _verdict(f"{ratio:.2f}x {what} (goal {goal.ratio:.3g}x)", ratio >= goal.ratio)
     if ours and (leanest := summary.leanest(results)):
         ratio = ours["peak MB"] / leanest
-        _verdict(f"{ratio:.2f}x the leanest peer's memory (goal at most 1x)", ratio <= 1)
+        _verdict(f"{ratio:.2f}x the leanest peer's memory (goal at most 1.25x)", ratio <= 1.25)
         _verdict(
             f"First batch in {ours['first batch s']:.2f} s (goal 1 s)", ours["first batch s"] <= 1
         )

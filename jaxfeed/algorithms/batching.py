@@ -262,7 +262,9 @@ class BatchBuilder:
                 by_tag[number, ""] = _stack(dense, layout, rule.fill, allocate)
                 continue
             targets = self._targets(number, layout)
-            by_tag[number, ""] = _pad(column, shapes, targets, rule, layout, allocate)
+            by_tag[number, ""] = _pad(
+                column, shapes, targets, rule, layout, allocate, self.padding.side == "left"
+            )
             if self.padding.lengths:
                 assert rule.axis is not None and rule.target is not None
                 lengths, limit = shapes[:, rule.axis].astype(np.int32), rule.target[rule.axis]
@@ -323,8 +325,12 @@ def _pad(
     rule: Rule,
     layout: BatchLayout,
     allocate: Allocate,
+    on_left: bool,
 ) -> Column:
-    """Returns the padded batches, which are stored end to end in one allocation."""
+    """Returns the padded batches, which are stored end to end in one allocation.
+
+    With `on_left`, the axis that counts as the row's length is padded before the values.
+    """
     out_shapes = [
         (n, *t) for n, t in zip(layout.batch_sizes.tolist(), targets.tolist(), strict=True)
     ]
@@ -344,7 +350,14 @@ def _pad(
         spans.note(slots=out.size, real_slots=int(real))
     trailing = None if flat is None else columns.runs(flat)[0].shape[1:]
     if out.size and flat is not None and (targets[:, 1:] == trailing).all():
-        _pad_first_axis(flat, targets[:, 0], layout, out.reshape(-1, *(trailing or ())), rule.fill)
+        _pad_first_axis(
+            flat,
+            targets[:, 0],
+            layout,
+            out.reshape(-1, *(trailing or ())),
+            rule.fill,
+            on_left and rule.axis == 0,
+        )
     elif out.size:
         out.fill(rule.fill)
         rows = iter(layout.ordered(np.arange(len(column))).tolist())
@@ -352,15 +365,20 @@ def _pad(
             for slot in batch[:size]:
                 row = next(rows)
                 corner = tuple(map(slice, np.minimum(shapes[row], slot.shape).tolist()))
-                slot[corner] = column[row][corner]
+                place = list(corner)
+                if on_left and rule.axis is not None:
+                    place[rule.axis] = slice(slot.shape[rule.axis] - corner[rule.axis].stop, None)
+                slot[tuple(place)] = column[row][corner]
     result: Column = batches
     return result
 
 
 def _pad_first_axis(
-    rows: Ragged, widths: Array, layout: BatchLayout, out: Array, fill: Any
+    rows: Ragged, widths: Array, layout: BatchLayout, out: Array, fill: Any, on_left: bool
 ) -> None:
     places = layout.places(ragged.offsets_of(layout.batch_sizes * widths)[:-1], widths)
     sizes = np.minimum(layout.ordered(rows.lengths), np.repeat(widths, layout.sizes))
+    if on_left:
+        places += np.repeat(widths, layout.sizes) - sizes
     source, starts = columns.runs(rows)
     columns.pad_runs(source, layout.ordered(starts), out, places, sizes, fill)

@@ -15,6 +15,9 @@ from jaxfeed.rows.spec import Field, Spec, dtype_name
 
 Remainder: TypeAlias = Literal["keep", "drop", "pad"]
 Overlong: TypeAlias = Literal["error", "truncate", "drop"]
+PackOverlong: TypeAlias = Literal[Overlong, "split"]
+Fit: TypeAlias = Literal["first", "best"]
+Side: TypeAlias = Literal["right", "left"]
 # A length, a shape, or `None` for the longest in the batch; or a dict or tuple of those, by field.
 PadTo: TypeAlias = int | Sequence["PadTo"] | Mapping[Any, "PadTo"] | None
 # A scalar, or `None` for the default; or a dict or tuple of those, by field.
@@ -43,6 +46,7 @@ class Padding:
     pad_multiple: int = 1
     widths: tuple[int, ...] | None = None
     by: FieldName | Sequence[FieldName] | None = None
+    side: str = dataclasses.field(default="right", kw_only=True)
 
     @classmethod
     def of(
@@ -54,13 +58,15 @@ class Padding:
         multiple: int,
         widths: Iterable[int] | None,
         by: FieldName | Sequence[FieldName] | None = None,
+        side: str = "right",
     ) -> Self:
         overlong = arguments.choice("overlong", overlong, OVERLONG)
         multiple = arguments.integer("pad_multiple", multiple, 1)
         widths = None if widths is None else _checked_widths(widths)
         if not isinstance(lengths, int | np.bool_):
             raise SpecError(f"lengths is {lengths!r}. Give True or False; it covers every field.")
-        return cls(pad_to, fill, bool(lengths), overlong, multiple, widths, by)
+        side = arguments.choice("side", side, get_args(Side))
+        return cls(pad_to, fill, bool(lengths), overlong, multiple, widths, by, side=side)
 
 
 def _checked_widths(sizes: Any) -> tuple[int, ...]:
@@ -136,5 +142,6 @@ def overlong_error(field: Field, size: int, limit: int, axis: int, option: str) 
     what = f"length {size}" if axis == 0 else f"size {size} on axis {axis}"
     return SpecError(
         f"row{field.path} has {what}, but {option} allows {limit}. Raise that, or pass "
-        'overlong="truncate" or overlong="drop".'
+        + 'overlong="split", ' * (option == "length")
+        + 'overlong="truncate" or overlong="drop".'
     )

@@ -85,7 +85,7 @@ class Layout:
 class Packer:
     """Packs in two steps: `plan` needs only the examples' lengths, and `write` copies values.
 
-    A scalar field counts as a sequence of length 1.
+    A scalar field counts as a sequence of length 1. The options are those of `Rows.pack`.
     """
 
     def __init__(
@@ -96,13 +96,18 @@ class Packer:
         fill: Any,
         overlong: str,
         first_shapes: FirstShapes,
+        fit: str = "first",
+        max_segments: int | None = None,
+        segments: Any = None,
     ) -> None:
+        self._fit, self._max_segments = fit, max_segments
         self._fields, self._split, self._overlong = schema.fields, split, overlong
         schema.require_arrays()
         lengths = options.per_field("length", length, schema.structure)
         self.capacity = [
             self._capacity(f, n) for f, (n, _) in zip(self._fields, lengths, strict=True)
         ]
+        self._cutter = "split=True" if split else 'overlong="split"' if overlong == "split" else ""
         if split and len(set(self.capacity)) > 1:
             raise SpecError(
                 f"length is {length!r}, but split=True cuts all fields alike. Give one."
@@ -119,7 +124,9 @@ class Packer:
         added = {
             number: dict.fromkeys(("_segment_ids", "_positions"), Spec((size,), _INT32))
             for number, size in enumerate(self.capacity)
+            if segments is None or number == schema.find(segments, "segments")
         }
+        self._numbered = set(added)
         self.schema = schema.with_shapes(shapes).with_siblings(added, "pack")
 
     def _capacity(self, field: Field, length: Any) -> int:
@@ -151,8 +158,13 @@ class Packer:
         Raises `RowError` for the first example that cannot be packed.
         """
         left_out = {"empty_rows": np.flatnonzero(~sizes.any(axis=1))}
-        pieces = self._plan_split(sizes) if self._split else self._plan_first_fit(sizes, left_out)
+        pieces = self._plan_split(sizes) if self._split else self._plan_whole(sizes, left_out)
         return Layout(pieces, int(pieces.row.max(initial=-1)) + 1, sizes), left_out
+
+    def avoidable_waste(self, layout: Layout) -> float:
+        """Returns the share of a window's slots that is empty because its last row is not full."""
+        in_last_row = layout.pieces.size[layout.pieces.row == layout.rows - 1].sum(axis=0)
+        return float(1 - (in_last_row / self.capacity).max()) / layout.rows if layout.rows else 0.0
 
     def plan_rest(self, earlier: Layout, rows_taken: int) -> tuple[Layout, dict[str, Array]]:
         """Like `plan`, for what another packer's layout holds after its first rows."""
@@ -206,7 +218,7 @@ class Packer:
         assert not isinstance(flat, list)
         return columns.as_ragged(flat)
 
-    def _plan_first_fit(self, sizes: Array, left_out: dict[str, Array]) -> Pieces:
+    def _plan_whole(self, sizes: Array, left_out: dict[str, Array]) -> Pieces:
         from jaxfeed.rows import kernels
 
         capacity = np.array(self.capacity)
@@ -216,22 +228,51 @@ class Packer:
             limits = int(sizes[row, number]), self.capacity[number]
             raise RowError(row, options.overlong_error(self._fields[number], *limits, 0, "length"))
         dropping = self._overlong == "drop"
-        left_out["dropped_rows" if dropping else "truncated_rows"] = np.flatnonzero(over)
         example = np.flatnonzero(sizes.any(axis=1) & ~(over & dropping))
-        sizes = np.minimum(sizes[example], capacity)
-        row, segment, offset = kernels.first_fit(sizes, capacity)
-        return Pieces(example, row, segment, np.zeros_like(sizes), offset, sizes)
+        skipped = np.zeros((len(example), len(capacity)), np.int64)
+        if self._overlong == "split" and over.any():
+            example, skipped = self._cut(sizes, over, example)
+        else:
+            left_out["dropped_rows" if dropping else "truncated_rows"] = np.flatnonzero(over)
+        sizes, most = np.minimum(sizes[example] - skipped, capacity), self._max_segments
+        if self._fit == "first":
+            row, segment, offset = kernels.first_fit(sizes, capacity, most or len(sizes) + 1)
+            return Pieces(example, row, segment, skipped, offset, sizes)
+        order = np.argsort(-(sizes / capacity).max(axis=1), kind="stable")
+        placed = kernels.best_fit(sizes[order], capacity, most or len(sizes) + 1)
+        row, segment, offset = placed
+        # Rows come in the order of their first examples, so a batch is not all long or all short.
+        firsts = np.sort(order[segment == 1])
+        row = firsts.searchsorted(order[segment == 1])[row]
+        back = np.argsort(order)
+        return Pieces(example, row[back], segment[back], skipped, offset[back], sizes)
 
-    def _plan_split(self, sizes: Array) -> Pieces:
+    def _cut(self, sizes: Array, over: Array, example: Array) -> tuple[Array, Array]:
+        """Returns each piece's example and its start in it, with overlong examples cut up."""
+        self._check_even(np.where(over[:, None], sizes, 0))
+        length = min(self.capacity)
+        if length != max(self.capacity):
+            message = 'overlong="split" cuts all fields alike, so it needs one length for all.'
+            raise RowError(int(over.argmax()), SpecError(message))
+        counts = np.where(over[example], -(-sizes[example, 0] // length), 1)
+        turn = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        return example.repeat(counts), np.repeat(turn[:, None] * length, sizes.shape[1], axis=1)
+
+    def _check_even(self, sizes: Array) -> None:
         if (uneven := np.argwhere(sizes != sizes[:, :1])).size:
             row, number = uneven[0].tolist()
             message = (
                 f"row{self._fields[number].path} has length {sizes[row, number]}, but "
-                f"row{self._fields[0].path} has {sizes[row, 0]}. split=True cuts all fields at the "
-                "same places: align them, or use split=False."
+                f"row{self._fields[0].path} has {sizes[row, 0]}. {self._cutter} cuts all fields at "
+                "the same places: align them, or use split=False."
             )
             raise RowError(row, SpecError(message))
+
+    def _plan_split(self, sizes: Array) -> Pieces:
+        self._check_even(sizes)
         length, starts = self.capacity[0], ragged.offsets_of(sizes[:, 0])
+        if self._max_segments:
+            return self._plan_split_with_limit(sizes, self._max_segments)
         edges = np.union1d(starts, np.arange(0, starts[-1], length))
         example = np.searchsorted(starts, edges[:-1], side="right") - 1
         row, offset = np.divmod(edges[:-1], length)
@@ -239,6 +280,23 @@ class Packer:
         widen = functools.partial(np.broadcast_to, shape=(sizes.shape[1], len(row)))
         runs = (widen(run).T for run in (edges[:-1] - starts[example], offset, np.diff(edges)))
         return Pieces(example, row, segment, *runs)
+
+    def _plan_split_with_limit(self, sizes: Array, most: int) -> Pieces:
+        """A row that has its `most` segments ends early."""
+        length, pieces = self.capacity[0], []
+        row = used = segments = 0
+        for example, size in enumerate(sizes[:, 0].tolist()):
+            done = 0
+            while done < size:
+                part, segments = min(size - done, length - used), segments + 1
+                pieces.append((example, row, segments, done, used, part))
+                done, used = done + part, used + part
+                if used == length or segments == most:
+                    row, used, segments = row + 1, 0, 0
+        table = np.array(pieces, np.int64).reshape(-1, 6).T.copy()
+        return Pieces(
+            *table[:3], *(np.repeat(run[:, None], sizes.shape[1], 1) for run in table[3:])
+        )
 
     def _write_field(
         self, number: int, column: Ragged, pieces: Pieces, rows: int, allocate: Allocate
@@ -248,19 +306,22 @@ class Packer:
         source, starts = columns.runs(column)
         length, rest = self.capacity[number], source.shape[1:]
         values = allocate((rows * length, *rest), source.dtype)
-        segments, positions = (allocate((rows * length,), _INT32) for _ in range(2))
         places = pieces.row * length + pieces.offset[:, number]
         sizes = pieces.size[:, number].copy()
         starts = starts[pieces.example] + pieces.skipped[:, number]
         columns.copy_runs(source, starts, values, places, sizes)
-        kernels.number_runs(places, sizes, pieces.segment, segments, positions)
 
         used = np.bincount(pieces.row, sizes, rows).astype(np.int64)
         gaps = ragged.offsets_of(length - used)
         spans.note(slots=rows * length, real_slots=rows * length - int(gaps[-1]))
         padding = np.repeat(np.arange(rows) * length + used - gaps[:-1], length - used)
         padding += np.arange(gaps[-1])
-        values[padding], segments[padding], positions[padding] = self._fills[number], 0, 0
+        values[padding] = self._fills[number]
+        if number not in self._numbered:
+            return {(number, ""): values.reshape(rows, length, *rest)}
+        segments, positions = (allocate((rows * length,), _INT32) for _ in range(2))
+        kernels.number_runs(places, sizes, pieces.segment, segments, positions)
+        segments[padding], positions[padding] = 0, 0
         return {
             (number, ""): values.reshape(rows, length, *rest),
             (number, "_segment_ids"): segments.reshape(rows, length),

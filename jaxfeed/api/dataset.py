@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, SupportsIndex, cast, overload
+from typing import Any, Self, SupportsIndex, cast, get_args, overload
 
 import numpy as np
 import numpy.typing as npt
 
 from jaxfeed import arguments
-from jaxfeed.algorithms import options
 from jaxfeed.algorithms.buckets import Buckets
-from jaxfeed.algorithms.options import FieldName, Fill, Overlong, Padding, PadTo, Remainder
+from jaxfeed.algorithms.options import (
+    FieldName,
+    Fill,
+    Fit,
+    Overlong,
+    PackOverlong,
+    Padding,
+    PadTo,
+    Remainder,
+    Side,
+)
 from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
 from jaxfeed.api.types import BatchSize, LengthsFrom, OnError, Version
+from jaxfeed.contracts.rows_function import RowsFunction
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.execution import executors
 from jaxfeed.execution.executors import Executor, Threads
@@ -27,6 +37,7 @@ from jaxfeed.ops.filter import Filter
 from jaxfeed.ops.flat_map import FlatMap
 from jaxfeed.ops.map import Map, SkippingMap
 from jaxfeed.ops.map_columns import MapColumns
+from jaxfeed.ops.map_rows import MapRows
 from jaxfeed.ops.pack import Pack
 from jaxfeed.ops.select import Select
 from jaxfeed.ops.with_index import WithIndex
@@ -83,6 +94,11 @@ class Rows(Plan):
             on_error: With `"skip"`, a row for which `fn` raises `jf.DataError` is left out and
                 counted, and the result is a Stream. To skip other errors, pass their classes.
         """
+        if isinstance(fn, RowsFunction):
+            version = fn.version if version is None else version
+            return self._applied(
+                MapRows, Function.of("map", fn, spec, version, lengths_from), on_error
+            )
         if batched and _skipped(on_error):
             raise SpecError('on_error="skip" needs a function of one row. Omit batched=True.')
         kind = MapColumns if batched else Map
@@ -150,8 +166,11 @@ class Rows(Plan):
         split: bool = False,
         *,
         fill: Fill = 0,
-        overlong: Overlong = "error",
+        overlong: PackOverlong = "error",
         window: int = DEFAULT_WINDOW,
+        fit: Fit = "first",
+        max_segments: int | None = None,
+        segments: FieldName | None = None,
     ) -> Stream:
         """Joins examples into rows of one length, adding `<name>_segment_ids` and `_positions`.
 
@@ -160,12 +179,22 @@ class Rows(Plan):
             split: Join the examples and cut them wherever a row is full. Otherwise each stays
                 whole, with all its fields in one row.
             fill: The value for unused slots, or a dict of them.
-            overlong: `"error"`, `"truncate"` or `"drop"`, for an example that no row can hold.
+            overlong: `"error"`, `"truncate"` or `"drop"`, for an example that no row can hold;
+                or `"split"`, to cut it into rows and a last piece that is placed like an example.
             window: How many examples are packed together. It changes the result.
+            fit: `"first"` puts each example in the first row with room. `"best"` takes the longest
+                first, and puts each where it leaves the least room, which fills rows better.
+            max_segments: The most examples in a row.
+            segments: The one field that gets `_segment_ids` and `_positions`. By default all do.
         """
-        arguments.choice("overlong", overlong, options.OVERLONG)
+        arguments.choice("overlong", overlong, get_args(PackOverlong))
+        if arguments.choice("fit", fit, get_args(Fit)) == "best" and split:
+            raise SpecError('split=True fills every row, so fit="best" has no use. Omit one.')
         window = arguments.integer("window", window, 1)
-        node = BlockNode.of(self._node, Pack, length, bool(split), fill, overlong, window)
+        if max_segments is not None:
+            max_segments = arguments.integer("max_segments", max_segments, 1)
+        later = {"fit": fit, "max_segments": max_segments, "segments": segments}
+        node = BlockNode.of(self._node, Pack, length, bool(split), fill, overlong, window, **later)
         node.check()
         return Stream(node)
 
@@ -228,6 +257,7 @@ class Rows(Plan):
         pad_multiple: int = 1,
         widths: Iterable[int] | None = None,
         lanes: int | None = None,
+        side: Side = "right",
     ) -> Batches:
         """Groups consecutive rows, padding each free axis at its end.
 
@@ -242,8 +272,9 @@ class Rows(Plan):
             pad_multiple: Round the longest length up to a multiple of this.
             widths: Pad the fields that have no `pad_to` to the smallest of these that fits.
             lanes: As for `batch`. Every free axis then needs a size in `pad_to`.
+            side: `"left"` pads the first free axis before the values, as generation needs.
         """
-        padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths)
+        padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths, side=side)
         return Batches(batching.grouped(self._node, size, remainder, padding, lanes))
 
     def bucket(
@@ -262,6 +293,7 @@ class Rows(Plan):
         overlong: Overlong = "error",
         pad_multiple: int = 1,
         window: int | None = None,
+        side: Side = "right",
     ) -> Batches:
         """Batches rows of similar length together. See `padded_batch` for the other options.
 
@@ -276,7 +308,7 @@ class Rows(Plan):
             seed: Decides the order of the batches within a window.
             window: How many rows are sorted together. It changes the result.
         """
-        padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths, by)
+        padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths, by, side)
         buckets = Buckets.of(padding.widths, batch_size, max_tokens, multiple_of)
         node = BlockNode.of(
             batching.fitting(self._node, padding),

@@ -39,6 +39,7 @@ from jaxfeed.sources import (
 )
 from jaxfeed.sources.files import FileSource, bad_rows
 from jaxfeed.sources.indexed import IndexedRecords
+from jaxfeed.sources.megatron import Megatron
 from jaxfeed.sources.scanned import ScannedRecords
 from jaxfeed.sources.streamed import StreamedFiles
 from jaxfeed.sources.streamed_groups import StreamedArrow, StreamedParquet
@@ -54,6 +55,8 @@ def read_tokens(
     dtype: npt.DTypeLike,
     length: int,
     astype: npt.DTypeLike | None = None,
+    stride: int | None = None,
+    header: Literal["llm.c"] | None = None,
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns rows of `length` consecutive tokens from raw binary or `.npy` files.
@@ -65,10 +68,32 @@ def read_tokens(
         dtype: The type of a token in the files.
         length: The tokens in a row.
         astype: A wider type for the rows, cast while they are gathered.
+        stride: A row starts every so many tokens; by default, every `length`. For inputs and
+            targets that are one token apart, pass `length=2049, stride=2048`.
+        header: `"llm.c"` skips the header of llm.c's shards.
     """
     length = arguments.integer("length", length, 1)
     finder = Finder("read_tokens", storage_options)
-    return Dataset(SourceNode(array_files.tokens(finder, paths, dtype, length, astype)))
+    stride = length if stride is None else arguments.integer("stride", stride, 1)
+    if header is not None:
+        arguments.choice("header", header, ("llm.c",))
+    source = array_files.tokens(finder, paths, dtype, length, astype, stride, header)
+    return Dataset(SourceNode(source))
+
+
+def read_megatron(
+    prefixes: Paths, *, astype: npt.DTypeLike | None = None, storage_options: StorageOptions = None
+) -> Dataset:
+    """Returns `{"tokens": ...}` for each sequence of Megatron-LM's `.bin` and `.idx` files.
+
+    The lengths are known from the index, so each host reads only its own rows of packed batches.
+
+    Args:
+        prefixes: Paths without their suffix, as Megatron-LM takes them; or patterns or folders.
+        astype: A wider type for the tokens.
+    """
+    finder = Finder("read_megatron", storage_options)
+    return Dataset(SourceNode(Megatron.of(finder, prefixes, astype)))
 
 
 def read_npy(paths: Paths, *, storage_options: StorageOptions = None) -> Dataset:

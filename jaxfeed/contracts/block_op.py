@@ -87,6 +87,9 @@ class Block(Protocol):
     def count(self, name: str, rows: Array) -> None:
         """Adds these rows to the counter `name` in `stats()`."""
 
+    def is_first_time(self) -> bool:
+        """Returns `True` once for all operations of this name in a run, to warn only once."""
+
     def check_open(self) -> None:
         """Raises if the iterator has been closed. Call it in a loop that may be long."""
 

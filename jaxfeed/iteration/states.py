@@ -13,9 +13,9 @@ import numpy as np
 from jaxfeed.contracts.operation import DIGESTS
 from jaxfeed.errors import StateError
 from jaxfeed.iteration.stream_reader import StreamPosition
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.recipes import changes, forms
-from jaxfeed.recipes.outline import Difference, Outline, outline_of
+from jaxfeed.recipes.outline import ON_WORKERS, Difference, Outline, differences, outline_of, served
 from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.streams.windows import parse_position, position_text
 
@@ -31,7 +31,7 @@ class Restored(NamedTuple):
     position: Any
 
 
-_constant_outlines: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
+_outlines: weakref.WeakKeyDictionary[Node, str] = weakref.WeakKeyDictionary()
 
 
 def save(plan: Node, step: int, position: Any, is_changed: bool = False) -> dict[str, Any]:
@@ -48,15 +48,13 @@ def save(plan: Node, step: int, position: Any, is_changed: bool = False) -> dict
         state |= {"position": text, "check": _check(step, text)}
     state |= {"lanes": plan.lanes} if plan.lanes else {}
     state |= {"as_stream": 1} if is_changed else {}
-    return state | {"recipe": _outline_text(plan, rows_read)}
+    return state | {"recipe": _outline_text(plan)}
 
 
-def _outline_text(plan: Node, rows_read: int) -> str:
-    if plan.has_schedule:
-        return position_text(outline_of(plan, rows_read))
-    if plan not in _constant_outlines:
-        _constant_outlines[plan] = position_text(outline_of(plan, rows_read))
-    return _constant_outlines[plan]
+def _outline_text(plan: Node) -> str:
+    if plan not in _outlines:
+        _outlines[plan] = position_text(outline_of(plan))
+    return _outlines[plan]
 
 
 def parsed(plan: Node, stored: Any) -> StreamPosition:
@@ -111,6 +109,10 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
     same = forms.as_stream(plan) if state.get("as_stream") else plan
     if mismatch := _mismatch(same, _entry(state, "digests"), rows_read):
         return _changed(plan, state, step, position, allowed, mismatch)
+    if state.get("as_stream") and any(map(served, stages_of(plan))):
+        with_workers = differences(_outline(state), same, compares_data=False)
+        if any(each.word is None for each in with_workers):
+            raise StateError(f"The recipe {ON_WORKERS}.")
     if not same.random_access:
         if "position" not in state:
             raise StateError(
@@ -118,6 +120,8 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
                 'before the plan gained a Stream stage, such as filter or on_error="skip".'
             )
         return Restored(same, step, parsed(same, position))
+    if state.get("as_stream"):
+        raise StateError(f"The recipe {ON_WORKERS}.")
     if step > plan.length:
         raise StateError(
             f"The state's step is {step}, but the plan ends at {plan.length}. Use another "
@@ -131,19 +135,16 @@ def _changed(
 ) -> Restored:
     """Restores a state whose digests differ from the plan's in `mismatch`."""
     root, rows_read = position or (None, step)
-    try:
-        outline = Outline(*json.loads(state["recipe"])) if "recipe" in state else None
-    except (TypeError, ValueError):
-        raise StateError("The state's recipe has been altered. Use another checkpoint.") from None
+    outline = _outline(state) if "recipe" in state else None
     compares_data = state["digests"]["data"] is not None
-    saved = changes.Saved(outline, step, position is not None, root, rows_read, compares_data)
+    saved = changes.Saved(outline, step, position is not None, root, compares_data)
     found = None
     if plan.has_named_mix:
         unnamed, named = changes.before_names(plan, saved)
         if state.get("as_stream"):
             unnamed, named = changes.before_names(forms.as_stream(plan), saved)
         if not _mismatch(unnamed, state["digests"], rows_read):
-            saved = saved._replace(outline=json.loads(_outline_text(named, rows_read)))
+            saved = saved._replace(outline=json.loads(_outline_text(named)))
             found = [Difference("names", "the parts of a mix have been given names")]
     if found is None:
         found = changes.found(plan, saved) if outline else []
@@ -156,6 +157,13 @@ def _changed(
     if position is None:  # a Dataset's mixes have been read no further than its rows
         rows_read = changes.rows_behind(plan, saved)
     return Restored(same, step, None if same.random_access else StreamPosition(root, rows_read))
+
+
+def _outline(state: Any) -> Outline:
+    try:
+        return Outline(*json.loads(_entry(state, "recipe")))
+    except (TypeError, ValueError):
+        raise StateError("The state's recipe has been altered. Use another checkpoint.") from None
 
 
 def _refusal(
@@ -183,8 +191,7 @@ def _refusal(
             "plan that saved it, save again, and make the change with that state."
         )
     elif allowed:
-        cure += " allow= does not reach into a plan that workers compute, or a large join of "
-        cure += "parts without names."
+        cure += " Nothing may change inside a large join of parts without names."
     return StateError(f"The state was saved from another plan: {digests}.{details} {cure}")
 
 

@@ -171,7 +171,7 @@ class _MixCursor(Cursor):
             if self._parts[first].ready(int((turns == first).sum())):
                 return ready_in_turn(turns, self._parts)
             self._ended += ((first, int(self._ranks[0])),)
-            self._timeline = self._timeline.with_length(*self._ended[-1], self._row)
+            self._timeline = self._timeline.with_length(first, self._ended[-1][1], self._row)
             self._turns = self._ranks = np.empty(0, np.int64)
         unread, self._unread = self._unread, {}
         used = self._timeline.counts(self._row) if unread else []

@@ -1,15 +1,18 @@
 """`pack`: examples joined into rows of one length."""
 
 import dataclasses
+import logging
 from typing import Any
 
 from jaxfeed.algorithms import options
-from jaxfeed.algorithms.packing import Packer
+from jaxfeed.algorithms.packing import Layout, Packer
 from jaxfeed.contracts.block_op import Block, BlockOp, PackRows, WindowRule
 from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.lazy import lazy
 from jaxfeed.plan import measuring
 from jaxfeed.rows.spec import Schema
+
+_MOST_WASTE = 0.01
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,6 +33,9 @@ class Pack(BlockOp):
     overlong: str
     window: int
     by_length: bool = dataclasses.field(default=False, kw_only=True)  # `window` is only a limit
+    fit: str = dataclasses.field(default="first", kw_only=True)
+    max_segments: int | None = dataclasses.field(default=None, kw_only=True)
+    segments: Any = dataclasses.field(default=None, kw_only=True)
     repacked: tuple[tuple[Any, int], ...] = dataclasses.field(default=(), kw_only=True)
 
     @lazy
@@ -38,7 +44,14 @@ class Pack(BlockOp):
 
     def _packer_for(self, row_length: Any) -> Packer:
         settings = row_length, self.split, self.fill, self.overlong
-        return Packer(self.input.schema, *settings, self.input.first_shapes)
+        return Packer(
+            self.input.schema,
+            *settings,
+            self.input.first_shapes,
+            self.fit,
+            self.max_segments,
+            self.segments,
+        )
 
     def window_size(self) -> int:
         return self.window
@@ -59,11 +72,28 @@ class Pack(BlockOp):
             layout, left_out = packer.plan_rest(layout, rows_taken)
         for name, examples in left_out.items():
             block.count(name, examples)
+        if len(block) == self.window and not self.repacked:
+            self._mention_waste(block, layout)
         return PackRows(self._packer, layout)
+
+    def _mention_waste(self, block: Block, layout: Layout) -> None:
+        """A window's last row is half empty on average, whatever it happens to be in this one."""
+        waste = self._packer.avoidable_waste(layout)
+        if waste > _MOST_WASTE and layout.rows * _MOST_WASTE < 0.5 and block.is_first_time():
+            logging.getLogger("jaxfeed").warning(
+                "pack leaves %.1f%% of its slots empty, because a window of %d examples fills only "
+                "%d rows, and the last of them is not full. Pass window=%d or more.",
+                100 * waste,
+                self.window,
+                layout.rows,
+                1 << (self.window * 200 // layout.rows).bit_length(),
+            )
 
     def fingerprint(self) -> Fingerprint:
         lengths = [options.canonical(self.row_length), self.window]
-        return Fingerprint(structure=[self.split, self.overlong], lengths=lengths)
+        later = [self.fit, self.max_segments] if self.fit != "first" or self.max_segments else []
+        return Fingerprint(structure=[self.split, self.overlong, *later], lengths=lengths)
 
     def cache_key(self) -> Any:
-        return options.canonical(self.fill)
+        fill = options.canonical(self.fill)
+        return fill if self.segments is None else [fill, self.segments]

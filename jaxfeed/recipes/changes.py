@@ -25,14 +25,12 @@ class Saved(NamedTuple):
 
     Attributes:
         root: The stored position, if the plan was a stream.
-        rows_read: As in `Node.digests`.
     """
 
     outline: Any
     step: int
     is_stream: bool
     root: Any
-    rows_read: int
     compares_data: bool
 
 
@@ -46,7 +44,7 @@ def words(allow: Any) -> frozenset[str]:
 
 
 def found(plan: Node, saved: Saved) -> list[Difference]:
-    return list(differences(saved.outline, plan, saved.rows_read, saved.compares_data))
+    return list(differences(saved.outline, plan, saved.compares_data))
 
 
 def before_names(plan: Node, saved: Saved) -> tuple[Node, Node]:

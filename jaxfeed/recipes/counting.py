@@ -14,9 +14,15 @@ from jaxfeed.ops.mix import Mix, MixPosition
 from jaxfeed.ops.repeat import Repeat
 from jaxfeed.ops.slice import Slice
 from jaxfeed.plan.node import Node
+from jaxfeed.recipes.outline import served
 from jaxfeed.recipes.settings import grouping_of
 
 Counts: TypeAlias = collections.Counter[str]
+
+
+def is_counted(node: Node) -> bool:
+    """Whether there are named parts, other than on workers or within `interleave`."""
+    return node.has_named_mix and not (isinstance(node, Interleave) or served(node))
 
 
 def given_by_parts(mix: Mix, position: MixPosition, lane: Lane | None, ahead: int = 0) -> list[int]:
@@ -43,11 +49,7 @@ def in_mix(mix: Mix, given: Iterable[int], inner: Iterable[Counts]) -> Counts:
 
 def in_dataset(node: Node, rows: int) -> Counts:
     """Returns the counts behind a Dataset's first rows. A shuffled mix counts as if in order."""
-    if (
-        not node.has_named_mix
-        or isinstance(node, Interleave)
-        or not (rows := min(rows, node.length))
-    ):
+    if not is_counted(node) or not (rows := min(rows, node.length)):
         return Counts()
     if isinstance(node, Mix):
         given = node.parent_rows_read(rows)

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from jaxfeed.errors import StateError
 from jaxfeed.ops.batch import Batch, IndexedBatches
 from jaxfeed.ops.concatenate import Concatenate
 from jaxfeed.ops.lanes import LaneBatches
@@ -14,7 +15,16 @@ from jaxfeed.ops.repeat import Repeat
 from jaxfeed.ops.slice import Slice
 from jaxfeed.ops.zip import Zip
 from jaxfeed.plan.node import Node
-from jaxfeed.recipes.outline import Dropped, MixSetting, Outline, has_setting, is_opaque, phases_of
+from jaxfeed.recipes.outline import (
+    ON_WORKERS,
+    Dropped,
+    MixSetting,
+    Outline,
+    has_setting,
+    is_opaque,
+    phases_of,
+    served,
+)
 from jaxfeed.recipes.settings import grouping_of, setting_of, with_setting
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams.block_node import BlockNode
@@ -69,6 +79,8 @@ def as_it_was(node: Node, stored: Any, keeps_form: bool) -> Node:
 
 
 def _rebuilt(node: Node, settings: Iterator[Any], keeps_form: bool) -> Node:
+    if (outline := served(node)) and any(each != next(settings) for each in outline.settings):
+        raise StateError(f"The recipe {ON_WORKERS}.")
     if is_opaque(node):
         return node
     stored = next(settings) if has_setting(node) else None
@@ -99,7 +111,7 @@ def _rebuilt_mix(mix: Mix, was: MixSetting, settings: Iterator[Any], keeps_form:
             for name, stored in was.parts.items()
         ]
     schedule = mix.schedule
-    if names != mix.names or was.phases != phases_of(mix, was.rows_read):
+    if names != mix.names or was.phases != phases_of(mix):
         phases = tuple((start, tuple(quotas)) for start, *quotas in was.phases)
         schedule = dataclasses.replace(schedule, phases=phases)
     in_order = not mix.random_access if keeps_form else bool(was.in_order)
@@ -161,7 +173,7 @@ def before_names(node: Node, is_new: Callable[[Mix], bool]) -> tuple[Node, Node]
 
     The two give the same sequence, which differs from that of `node` by the order of the parts.
     """
-    if not node.has_named_mix:
+    if not node.has_named_mix or is_opaque(node):
         return node, node
     pairs = [before_names(parent, is_new) for parent in node.parents]
     unnamed, named = (

@@ -8,9 +8,8 @@ from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.ops.pack import Pack
 from jaxfeed.plan.node import Node
 from jaxfeed.recipes import carrying, settings, taken
-from jaxfeed.recipes.outline import Dropped, Outline, has_setting, segment
+from jaxfeed.recipes.outline import Dropped, Outline, with_settings
 from jaxfeed.recipes.places import Place, at_row
-from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams.block_node import BlockNode
 from jaxfeed.streams.cursor import Cursor, EarlierPosition, Position, StreamNode, Tally, Traversal
 from jaxfeed.streams.tables import Deferred, Items, Table
@@ -29,6 +28,8 @@ class Recipes:
     """Implements `History`."""
 
     def open(self, node: Node, traversal: Traversal, position: EarlierPosition) -> Cursor:
+        if node.is_remote_stream and isinstance(node, StreamNode):  # its workers finish it
+            return node.open(traversal, as_stored(position))
         if not isinstance(node, Dropped):
             return _Handover(node, traversal, position)
         if isinstance(node, StreamNode):
@@ -168,6 +169,5 @@ def skipped(traversal: Traversal, node: Node, position: Position, count: int) ->
 def _with_length(old: Node, stored: Any, pack: Node, length: Any) -> Outline:
     """Returns the outline of `old`, with another length for one of its packs."""
     outline = Outline(*stored)
-    nodes = [node for node, _ in segment(old, ENDLESS) if has_setting(node)]
-    pairs = zip(nodes, outline.settings, strict=True)
+    pairs = zip(with_settings(old), outline.settings, strict=True)
     return outline._replace(settings=[length if node is pack else was for node, was in pairs])

@@ -11,24 +11,29 @@ import base64
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import NoRowsError, StateError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.mix import Mix
-from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.recipes.settings import Change, setting_of
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Schema
+from jaxfeed.streams.windows import as_stored
 
 # State must not grow with parts that have no names, so a large join of those counts as one stage,
 # and a long schedule of their weights is only hashed.
 _MOST_STAGES, _MOST_WEIGHTS = 48, 32
 _DIGEST_PARTS = ("operations or their options", "seeds", "files or number of rows", "data")
+ON_WORKERS = (
+    "has changed in stages that workers compute. Serve each part from its own workers, and mix, "
+    "pack and batch what connect() returns"
+)
 _CHARACTERS, _NOT_READ = 4, "...."  # of each part of a digest
 
 
@@ -37,7 +42,7 @@ class Outline(NamedTuple):
 
     Attributes:
         kind: A Dataset's length, or -1 if it is endless. For a Stream, whether it is endless.
-        settings: Those of each node that has any, in the order of `segment`.
+        settings: Those of each node that has any, in the order of `with_settings`.
     """
 
     digest: str
@@ -59,15 +64,13 @@ class MixSetting(NamedTuple):
     """The settings of a mix.
 
     Attributes:
-        phases: The phases of its schedule that have begun, or a hash of them.
-        rows_read: How far it has been read, or `None` if it has a single phase.
+        phases: Each start row with its quotas, or a hash of them.
         in_order: As in `Mix`, but 0 or 1.
         random_stages: Its `Node.random_stages`, which depends on the parts.
         parts: The outline of each part by name, if they have names.
     """
 
     phases: Any
-    rows_read: int | None
     in_order: int
     random_stages: int
     parts: dict[str, Any] | None
@@ -110,80 +113,92 @@ class Dropped(Node):
         )
 
 
+def served(node: Node) -> Outline | None:
+    """Returns the outline of a node that workers compute, as they have reported it."""
+    stored = getattr(node, "summary", {}).get("outline")
+    return stored and Outline(*stored)
+
+
+def stage_count(node: Node) -> int:
+    """Counts the stages up to a node, as far as the limit that makes a join opaque."""
+    count: int = getattr(node, "summary", {}).get("stages", 0)
+    for parent in () if count else node.parents:
+        if (count := count + stage_count(parent)) > _MOST_STAGES:
+            break
+    return count + (not served(node))
+
+
 def is_opaque(node: Node) -> bool:
-    """Whether a segment covers the node, with all that comes before it, by its digests alone."""
+    """Whether nothing may change in the node or before it."""
     if not node.parents or type(node).digests is not Node.digests:
         return True
-    is_unnamed_join = len(node.parents) > 1 and not node.has_named_mix
-    return is_unnamed_join and len(stages_of(node)) > _MOST_STAGES
+    return len(node.parents) > 1 and not node.has_named_mix and stage_count(node) > _MOST_STAGES
 
 
-def segment(node: Node, rows_read: int) -> Iterator[tuple[Node, int]]:
-    """Yields each node before its parents, with how far it is read, as `Node.digests` has it."""
-    yield node, rows_read
-    if not (is_opaque(node) or (isinstance(node, Mix) and node.names)):
-        for parent, bound in _parents_read(node, rows_read):
-            yield from segment(parent, bound)
+def _parents_in_segment(node: Node) -> Sequence[Node]:
+    return () if is_opaque(node) or (isinstance(node, Mix) and node.names) else node.parents
 
 
-def _parents_read(node: Node, rows_read: int) -> Iterator[tuple[Node, int]]:
-    is_followed = node.random_access and node.has_schedule and rows_read != ENDLESS
-    bounds = node.parent_rows_read(rows_read) if is_followed else [rows_read] * len(node.parents)
-    return zip(node.parents, bounds, strict=True)
+def with_settings(node: Node) -> Iterator[Node]:
+    """Yields the node behind each of a segment's settings. Each comes before its parents."""
+    if outline := served(node):
+        yield from [node] * len(outline.settings)
+    elif has_setting(node):
+        yield node
+    for parent in _parents_in_segment(node):
+        yield from with_settings(parent)
 
 
 def has_setting(node: Node) -> bool:
     return not is_opaque(node) and (isinstance(node, Mix) or setting_of(node) is not None)
 
 
-def outline_of(node: Node, rows_read: int = ENDLESS) -> Outline:
+def outline_of(node: Node) -> Outline:
     if isinstance(node, Dropped):
         return node.outline
-    nodes = list(segment(node, rows_read))
     kind = node.length == ENDLESS
     if node.random_access:
         kind = -1 if kind else node.length
-    stored = [_stored_setting(*each) for each in nodes if has_setting(each[0])]
-    return Outline(_digest(nodes), kind, stored)
+    return Outline(_digest(node), kind, _settings(node))
 
 
-def _stored_setting(node: Node, rows_read: int) -> Any:
-    if not isinstance(node, Mix):
-        setting = setting_of(node)
-        assert setting is not None
-        return setting.stored()
-    bound = min(rows_read, INDEX_LIMIT) if len(node.schedule.phases) > 1 else None
-    outlines = (outline_of(*each) for each in _parents_read(node, rows_read))
-    parts = dict(zip(node.names, outlines, strict=True)) if node.names else None
-    return MixSetting(phases_of(node, bound), bound, int(node.in_order), node.random_stages, parts)
+def _settings(node: Node) -> list[Any]:
+    if is_opaque(node):
+        return list(outline.settings) if (outline := served(node)) else []
+    own: list[Any] = [setting.stored()] if (setting := setting_of(node)) else []
+    if isinstance(node, Mix):
+        parts = node.names and dict(zip(node.names, map(outline_of, node.parts), strict=True))
+        own = [MixSetting(phases_of(node), int(node.in_order), node.random_stages, parts or None)]
+    return own + [each for parent in _parents_in_segment(node) for each in _settings(parent)]
 
 
-def phases_of(mix: Mix, rows_read: int | None) -> Any:
-    begun = mix.schedule.begun(ENDLESS if rows_read is None else rows_read)
-    phases = [[start, *quotas] for start, quotas in begun]
+def phases_of(mix: Mix) -> Any:
+    phases = [[start, *quotas] for start, quotas in mix.schedule.phases]
     return _hashed(phases) if not mix.names and sum(map(len, phases)) > _MOST_WEIGHTS else phases
 
 
-def _digest(nodes: list[tuple[Node, int]]) -> str:
-    operations, seeds, files, data = [], [], [], []
-    for node, rows_read in nodes:
-        if is_opaque(node):
-            parts = Fingerprint(**node.digests(rows_read))
-            operations.append([parts.structure, parts.versions, parts.weights])
-            files.append([parts.files, parts.lengths])
-            data.append(parts.data)
-        elif isinstance(node, Mix):
-            parts = node.fingerprint(0)
-            count = None if node.names else len(node.parts)
-            operations.append([node.name, count, node.schedule.on_exhausted])
-        else:
-            parts = setting.fixed if (setting := setting_of(node)) else node.fingerprint(rows_read)
-            operations.append(
-                [node.name, len(node.parents), parts.structure, parts.lengths, parts.versions]
-            )
-        seeds.append(parts.seeds)
-    known = "".join(map(_hashed, (operations, seeds, files)))
-    return known + (_NOT_READ if None in data else _hashed(data))
+def _digest(node: Node) -> str:
+    """Joins a hash for each of `_DIGEST_PARTS`, of the node and its parents in the segment."""
+    if outline := served(node):
+        return outline.digest
+    own: list[Any]
+    if is_opaque(node):
+        parts = Fingerprint(**node.digests(ENDLESS))
+        operations = [parts.structure, parts.versions, parts.weights]
+        own = [operations, parts.seeds, [parts.files, parts.lengths], parts.data or _NOT_READ]
+    elif isinstance(node, Mix):
+        count = None if node.names else len(node.parts)
+        own = [[node.name, count, node.schedule.on_exhausted], node.schedule.seed, None, None]
+    else:
+        parts = setting.fixed if (setting := setting_of(node)) else node.fingerprint(ENDLESS)
+        own = [[node.name, parts.structure, parts.lengths, parts.versions], parts.seeds, None, None]
+    inherited = [_pieces(_digest(parent)) for parent in _parents_in_segment(node)]
+    by_part = zip(own, *inherited, strict=True)
+    return "".join(_NOT_READ if _NOT_READ in each else _hashed(each) for each in by_part)
+
+
+def _pieces(digest: str) -> list[str]:
+    return [digest[at : at + _CHARACTERS] for at in range(0, len(digest), _CHARACTERS)]
 
 
 def _hashed(value: Any) -> str:
@@ -192,57 +207,52 @@ def _hashed(value: Any) -> str:
 
 
 def differences(
-    stored: Any, node: Node, rows_read: int, compares_data: bool, where: str = "the plan"
+    stored: Any, node: Node, compares_data: bool, where: str = "the plan"
 ) -> Iterator[Difference]:
     """Yields the ways in which `node` differs from the one that has a stored outline."""
-    saved, nodes = Outline(*stored), list(segment(node, rows_read))
-    ours = _digest(nodes)
-    changed = [
-        what
-        for what, at in zip(_DIGEST_PARTS, range(0, len(ours), _CHARACTERS), strict=True)
-        if _NOT_READ not in (pair := {each[at : at + _CHARACTERS] for each in (ours, saved.digest)})
-        and len(pair) > 1
-    ]
+    saved = Outline(*stored)
+    pairs = zip(_DIGEST_PARTS, _pieces(saved.digest), _pieces(_digest(node)), strict=True)
+    changed = [what for what, a, b in pairs if a != b and _NOT_READ not in (a, b)]
     if changed[:1] == [_DIGEST_PARTS[0]]:
         changed = changed[:1]  # other stages change the rest too
     if changed and (changed != ["data"] or (compares_data and not node.varies())):
         yield Difference(None, f"{where} has other {', and other '.join(changed)}")
         return
-    with_settings = [each for each in nodes if has_setting(each[0])]
-    for (each, bound), was in zip(with_settings, saved.settings, strict=True):
+    ours = zip(with_settings(node), _settings(node), saved.settings, strict=True)
+    for each, own, was in ours:
         if isinstance(each, Mix):
-            yield from _mix_differences(MixSetting(*was), each, bound, compares_data, where)
+            yield from _mix_differences(MixSetting(*was), each, compares_data, where)
+        elif served(each):
+            if as_stored(own) != was:
+                yield Difference(None, f"{where} {ON_WORKERS}")
         elif (now := setting_of(each)) and (value := now.value_in(was)) != now.value:
             before, after = ("none" if one is None else one for one in (value, now.value))
             yield Difference(now.word, f"{now.what} in {where} was {before}, and is {after}")
 
 
 def _mix_differences(
-    was: MixSetting, mix: Mix, rows_read: int, compares_data: bool, where: str
+    was: MixSetting, mix: Mix, compares_data: bool, where: str
 ) -> Iterator[Difference]:
     parts, names = was.parts or {}, mix.names or ()
     for name in sorted(set(parts) ^ set(names)):
-        yield Difference(
-            "sources", f"{part_name(name, where)} is {'gone' if name in parts else 'new'}"
-        )
-    if list(parts) == list(names) and was.phases != phases_of(mix, was.rows_read):
+        change = "gone" if name in parts else "new"
+        yield Difference("sources", f"{part_name(name, where)} is {change}")
+    if list(parts) == list(names) and was.phases != phases_of(mix):
+        text = f"the mix in {where} has other weights"
         if isinstance(was.phases, str):
-            yield Difference(
-                None, f"the mix in {where} has other weights, and too many to keep without names"
-            )
+            yield Difference(None, f"{text}, and too many to keep for parts without names")
         else:
-            yield Difference(
-                "weights", f"the mix in {where} has other weights{_shares(mix, rows_read)}"
-            )
-    for name, (part, bound) in zip(names, _parents_read(mix, rows_read), strict=False):
+            yield Difference("weights", text + _shares(mix))
+    for name, part in zip(names, mix.parts, strict=False):
         if name in parts:
-            yield from differences(parts[name], part, bound, compares_data, part_name(name, where))
+            yield from differences(parts[name], part, compares_data, part_name(name, where))
 
 
-def _shares(mix: Mix, rows_read: int) -> str:
-    quotas = mix.schedule.begun(rows_read)[-1][1]
+def _shares(mix: Mix) -> str:
+    quotas = mix.schedule.phases[0][1]
     pairs = zip(mix.names or range(len(quotas)), quotas, strict=True)
-    return f" ({', '.join(f'{name!r}: {quota / sum(quotas):.3g}' for name, quota in pairs)})"
+    shares = ", ".join(f"{name!r}: {quota / sum(quotas):.3g}" for name, quota in pairs)
+    return f" ({shares})" if len(mix.schedule.phases) == 1 else ""
 
 
 def part_name(name: str, where: str) -> str:

@@ -75,7 +75,7 @@ def check(old: Node, new: Node, position: Position, reading: Reading) -> None:
 
 
 def _check_earlier(new: Node, position: EarlierPosition, reading: Reading) -> None:
-    for found in differences(position.outline, new, ENDLESS, reading.compares_data, reading.where):
+    for found in differences(position.outline, new, reading.compares_data, reading.where):
         if found.word is None:
             raise StateError(
                 f"Since it was last read, {found.text}. Build it as it was, or give it a new name, "

@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.ops.interleave import Interleave
 from jaxfeed.ops.lanes import LaneBatches
 from jaxfeed.ops.map import Map
 from jaxfeed.ops.mix import Mix, MixPosition
@@ -14,7 +13,7 @@ from jaxfeed.ops.shuffle import WindowShuffle
 from jaxfeed.ops.slice import Slice
 from jaxfeed.plan.node import Node
 from jaxfeed.recipes import carrying
-from jaxfeed.recipes.counting import Counts, given_by_parts, in_dataset, in_mix
+from jaxfeed.recipes.counting import Counts, given_by_parts, in_dataset, in_mix, is_counted
 from jaxfeed.recipes.places import Place, rows_per_item, with_inputs
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams.cursor import EarlierPosition, Position
@@ -49,7 +48,7 @@ def _named_parts(node: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str,
         inner = (*path, names[number]) if names else path
         if names:
             yield inner, parent
-        if parent.has_named_mix and not isinstance(parent, Interleave):
+        if is_counted(parent):
             yield from _named_parts(parent, inner)
 
 
@@ -73,7 +72,7 @@ def rows_taken(
     held: Collection[int] | None = None,
 ) -> Counts:
     """Returns the counts once `ahead` more items have been taken. An open window counts in full."""
-    if not node.has_named_mix or isinstance(node, Interleave) or not (position or ahead):
+    if not (is_counted(node) and (position or ahead)):
         return Counts()
     if isinstance(position, EarlierPosition):
         old, inner = carrying.recalled(node, position, lane)

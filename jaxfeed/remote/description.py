@@ -23,6 +23,7 @@ from jaxfeed.lazy import lazy
 from jaxfeed.ops.lanes import LaneBatches
 from jaxfeed.ops.map import PerWindow
 from jaxfeed.plan.node import Digests, Node, stages_of
+from jaxfeed.recipes import outline
 from jaxfeed.rows import tree
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Field, Schema, Spec, dtype_name
@@ -30,6 +31,7 @@ from jaxfeed.sources import cache
 from jaxfeed.streams.block_node import BlockNode
 from jaxfeed.streams.cursor import HybridNode
 from jaxfeed.streams.window_node import WindowNode
+from jaxfeed.streams.windows import as_stored
 
 # Operations and their options travel under their own names, apart from these, which were renamed
 # after version 1 of the wire format.
@@ -195,6 +197,9 @@ def summarize(node: Node, is_in_order: bool) -> dict[str, Any]:
         "left_out": dict(node.left_out()),
         "random_stages": node.random_stages,
         "batch_axes": node.batch_axes,
+        "outline": as_stored(outline.outline_of(node)),
+        "stages": outline.stage_count(node),
+        "has_named_mix": node.has_named_mix,
         "schema": None,
         "can_share": False,
     }
@@ -303,6 +308,10 @@ class Described(Node):
     @lazy
     def has_schedule(self) -> bool:
         return len(self.summary["digests"]) > 1
+
+    @lazy
+    def has_named_mix(self) -> bool:
+        return bool(self.summary.get("has_named_mix"))
 
     @lazy
     def has_mix(self) -> bool:

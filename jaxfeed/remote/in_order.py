@@ -85,7 +85,7 @@ class _StretchCursor(Cursor):
 
     def __init__(self, node: RemoteStream, traversal: Traversal, position: Any) -> None:
         self._node, self._traversal, self.position = node, traversal, position
-        is_between = isinstance(position, dict)
+        is_between = isinstance(position, dict) and "after" in position
         self._after = position["after"] if is_between else position
         self._to_skip = position["items"] if is_between else 0
         self._task: Task[Answer] | None = None

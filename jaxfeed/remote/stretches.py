@@ -14,6 +14,7 @@ from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
+from jaxfeed.recipes.handover import Recipes
 from jaxfeed.remote.messages import InvalidError, require
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
@@ -82,7 +83,9 @@ class Stretches:
                 return paused
         lane, order_epoch, random_epoch = which
         branch = run.branch(0 if lane else self._threads, self._memory // _MOST_PAUSED_STREAMS)
-        traversal = Traversal(branch, Tally(), order_epoch, random_epoch, lane=lane)
+        traversal = Traversal(
+            branch, Tally(), order_epoch, random_epoch, lane=lane, history=Recipes()
+        )
         try:
             position = parse_position(self._node, json.loads(text))
             return _Paused(open_cursor(self._node, traversal, position), traversal)

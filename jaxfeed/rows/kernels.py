@@ -140,11 +140,12 @@ def number_runs(places: Array, sizes: Array, ids: Array, segments: Array, positi
 
 
 @compiled
-def first_fit(sizes: Array, capacity: Array) -> tuple[Array, Array, Array]:
+def first_fit(sizes: Array, capacity: Array, most_segments: int) -> tuple[Array, Array, Array]:
     """Puts each example in the first open row that has room for all its fields.
 
     Args:
         sizes: The length of each example in each field. None may exceed that field's `capacity`.
+        most_segments: The most examples in a row.
 
     Returns:
         Each example's row, its segment id within the row (from 1), and its offset in each field.
@@ -165,7 +166,7 @@ def first_fit(sizes: Array, capacity: Array) -> tuple[Array, Array, Array]:
                 row += _GROUP_ROWS - row % _GROUP_ROWS
                 continue
             if used[row, 0] <= limit:
-                fits = True
+                fits = members[row] < most_segments
                 for field in range(1, fields):
                     fits &= used[row, field] + sizes[example, field] <= capacity[field]
                 if fits:
@@ -181,4 +182,56 @@ def first_fit(sizes: Array, capacity: Array) -> tuple[Array, Array, Array]:
         for other in range(first, first + _GROUP_ROWS):
             least = min(least, used[other, 0])
         least_used[row // _GROUP_ROWS] = least
+    return rows, numbers, offsets
+
+
+@compiled
+def best_fit(sizes: Array, capacity: Array, most_segments: int) -> tuple[Array, Array, Array]:
+    """Puts each example in the row that it leaves the least room in, by field 0.
+
+    The arguments and results are those of `first_fit`. Rows are kept in a list for each amount of
+    room, and a bit for each list says whether it has any.
+    """
+    examples, fields = sizes.shape
+    used, members = np.zeros((examples, fields), np.int64), np.zeros(examples, np.int64)
+    rows, numbers = np.empty(examples, np.int64), np.empty(examples, np.int64)
+    offsets = np.empty((examples, fields), np.int64)
+    heads, following = np.full(capacity[0] + 1, -1, np.int32), np.empty(examples, np.int32)
+    has_rows, opened = np.zeros(capacity[0] // 64 + 1, np.uint64), 0
+    one = np.uint64(1)
+    for example in range(examples):
+        room, row, before, tried = sizes[example, 0], -1, -1, 0
+        while row < 0 and room <= capacity[0] and tried < _MAX_OPEN_ROWS:
+            bits = has_rows[room >> 6] >> np.uint64(room & 63)
+            if not bits:
+                room = (room | 63) + 1
+                continue
+            while not bits & one:
+                bits, room = bits >> one, room + 1
+            row, before = heads[room], -1
+            while row >= 0:
+                fits, tried = True, tried + 1
+                for field in range(1, fields):
+                    fits &= used[row, field] + sizes[example, field] <= capacity[field]
+                if fits:
+                    break
+                row, before = following[row] if tried < _MAX_OPEN_ROWS else -1, row
+            room += row < 0
+        if row < 0:
+            row, opened = opened, opened + 1
+        elif before >= 0:
+            following[before] = following[row]
+        else:
+            heads[room] = following[row]
+            if heads[room] < 0:
+                has_rows[room >> 6] &= ~(one << np.uint64(room & 63))
+        members[row] += 1
+        rows[example], numbers[example] = row, members[row]
+        for field in range(fields):
+            offsets[example, field] = used[row, field]
+            used[row, field] += sizes[example, field]
+        if members[row] < most_segments:
+            room = capacity[0] - used[row, 0]
+            following[row], heads[room] = heads[room], row
+            has_rows[room >> 6] |= one << np.uint64(room & 63)
     return rows, numbers, offsets

@@ -1,6 +1,7 @@
 """Files that hold rows of one size: raw tokens, and `.npy` arrays."""
 
 import dataclasses
+import functools
 import logging
 import math
 import tokenize
@@ -25,8 +26,10 @@ from jaxfeed.storage.paths import Finder, Paths
 
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".zip", ".npz")
 _OTHER_FILES = (".idx", ".index", ".json", ".jsonl", ".txt", ".md", ".pkl", ".csv", ".safetensors")
+_LLM_C = {(20240520).to_bytes(4, "little"): "uint16", (20240801).to_bytes(4, "little"): "uint32"}
+_LLM_C_HEADER = 1024
 _HEADERS = {
-    **dict.fromkeys([n.to_bytes(4, "little") for n in (20240520, 20240801)], "an llm.c shard"),
+    **dict.fromkeys(_LLM_C, 'an llm.c shard (header="llm.c" skips it)'),
     b"PK\3\4": "a zip or PyTorch file",
     b"PAR1": "a Parquet file",
     b"ARROW1": "an Arrow file",
@@ -39,17 +42,20 @@ _LARGE_ROW = 1 << 14
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Shard:
-    """Where an array lies in a file."""
+    """Where an array lies in a file. With a `stride`, a row of tokens starts every so many."""
 
     data: File
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     order: Literal["C", "F"] = "C"
+    stride: int | None = None
 
     def rows(self, context: Context) -> Array:
         data = mapping.shared(self.data, context).bytes
-        return np.ndarray(self.shape, self.dtype, data, self.offset, order=self.order)
+        size = self.dtype.itemsize
+        strides = None if self.stride is None else (self.stride * size, size)
+        return np.ndarray(self.shape, self.dtype, data, self.offset, strides, self.order)
 
     @property
     def count(self) -> int:
@@ -57,7 +63,8 @@ class Shard:
 
     def spans(self, rows: Array, context: Context) -> Array:
         size = math.prod(self.shape[1:]) * self.dtype.itemsize
-        spans: Array = self.offset + (rows[:, None, None] + np.arange(2)) * size
+        step = size if self.stride is None else self.stride * self.dtype.itemsize
+        spans: Array = self.offset + rows[:, None, None] * step + np.arange(2) * size
         return spans
 
 
@@ -82,7 +89,8 @@ class ArrayFiles(ColumnSource):
 
     @lazy
     def _are_alike(self) -> bool:
-        return {(s.dtype, s.order) for s in self.shards} == {(self.shards[0].dtype, "C")}
+        kinds = {(shard.dtype, shard.order, shard.stride) for shard in self.shards}
+        return kinds == {(self.shards[0].dtype, "C", None)}
 
     @lazy
     def length(self) -> int:
@@ -167,7 +175,8 @@ class ArrayFiles(ColumnSource):
             files.identity([s.data for s in self.shards]),
             sample.fingerprint(self, rows=4),
         )
-        return Fingerprint(lengths=[self.length, self.spec.shape], files=names, data=data)
+        lengths = [self.length, self.spec.shape, *filter(None, [self.shards[0].stride])]
+        return Fingerprint(lengths=lengths, files=names, data=data)
 
     def portable_key(self) -> Any:
         return repr(self.spec)
@@ -176,7 +185,15 @@ class ArrayFiles(ColumnSource):
         return [repr(self.spec), *(shard.data.stamp for shard in self.shards)]
 
 
-def tokens(finder: Finder, paths: Paths, dtype: Any, length: int, astype: Any) -> ArrayFiles:
+def tokens(
+    finder: Finder,
+    paths: Paths,
+    dtype: Any,
+    length: int,
+    astype: Any,
+    stride: int,
+    header: str | None,
+) -> ArrayFiles:
     spec = Spec((length,), dtype if astype is None else astype)
     if spec.is_text or Spec((), dtype).is_text:
         raise SpecError(f'read_tokens: dtype is {dtype!r}. Tokens are numbers, such as "uint16".')
@@ -187,7 +204,8 @@ def tokens(finder: Finder, paths: Paths, dtype: Any, length: int, astype: Any) -
         )
     doubts: list[str] = []
     found = finder.files(paths)
-    runs = _each(lambda file: _token_run(file, np.dtype(dtype), doubts), found, "read_tokens")
+    run_of = _after_llm_c_header if header else functools.partial(_token_run, doubts=doubts)
+    runs = _each(lambda file: run_of(file, np.dtype(dtype)), found, "read_tokens")
     if doubts:
         logging.getLogger("jaxfeed").warning(
             "%s, but all its bytes are read as tokens.", min(doubts)
@@ -198,8 +216,11 @@ def tokens(finder: Finder, paths: Paths, dtype: Any, length: int, astype: Any) -
                 f"read_tokens: {run.data.path!r} holds {run.shape[0]} tokens, too few for one row "
                 f"of length={length}. If it was not cut short, lower length or leave the file out."
             )
-    shards = (dataclasses.replace(run, shape=(run.shape[0] // length, length)) for run in runs)
-    unused = sum(run.shape[0] % length for run in runs)
+    shards, unused, odd_stride = [], 0, None if stride == length else stride
+    for run in runs:
+        rows = (run.shape[0] - length) // stride + 1
+        shards.append(dataclasses.replace(run, shape=(rows, length), stride=odd_stride))
+        unused += run.shape[0] - length - (rows - 1) * min(stride, length)
     return ArrayFiles(tuple(shards), spec, "read_tokens", unused, finder.mention_passed_over())
 
 
@@ -216,6 +237,18 @@ def _each(describe: Callable[[File], Shard], found: list[File], reader: str) -> 
     return shards
 
 
+def _after_llm_c_header(file: File, dtype: np.dtype[Any]) -> Shard:
+    where, head = f"read_tokens: {file.path!r}", file.read(0, _LLM_C_HEADER)
+    if len(head) < _LLM_C_HEADER or (stored := _LLM_C.get(head[:4])) is None:
+        raise DataError(f"{where} does not start with the header of an llm.c shard. Omit header=.")
+    if dtype != stored:
+        raise DataError(f"{where} holds {stored}, not {dtype}. Pass that as dtype=.")
+    count = int.from_bytes(head[8:12], "little")
+    if file.size != _LLM_C_HEADER + count * dtype.itemsize:
+        raise DataError(f"{where} has {file.size} bytes, not the {count} tokens of its header.")
+    return Shard(file, _LLM_C_HEADER, (count,), dtype)
+
+
 def _token_run(file: File, dtype: np.dtype[Any], doubts: list[str]) -> Shard:
     """Returns all of a file's tokens as one vector. Adds to `doubts` if they may be no tokens."""
     where = f"read_tokens: {file.path!r}"
@@ -223,7 +256,10 @@ def _token_run(file: File, dtype: np.dtype[Any], doubts: list[str]) -> Shard:
         raise DataError(f"{where} is compressed, so it cannot be mapped. Unpack it first.")
     head = file.read(0, 16)
     if head.startswith(b"MMIDIDX"):
-        raise DataError(f"{where} is the index of a Megatron-LM dataset. Pass only the .bin files.")
+        raise DataError(
+            f"{where} is the index of a Megatron-LM dataset. Pass only the .bin files, or use "
+            "read_megatron."
+        )
     if kinds := [kind for magic, kind in _HEADERS.items() if head.startswith(magic)]:
         doubts.append(f"{where} starts with the header of {kinds[0]}")
     elif compression.is_compressed(head) or file.path.lower().endswith(_OTHER_FILES):

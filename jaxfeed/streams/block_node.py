@@ -203,6 +203,9 @@ class _Block:
         what = str(getattr(node.op, "function", node.name))
         each_row(node.rows, self._request, what, lambda number: visit(number, rows[number]))
 
+    def is_first_time(self) -> bool:
+        return not self._window.is_sample and self._request.context.is_first_time(self._node.name)
+
     def lengths(self) -> Array:
         fields = range(len(self._node.parent.schema.fields))
         return np.stack(measuring.lengths(self._node.rows, self._request, fields), axis=1)

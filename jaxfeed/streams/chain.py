@@ -36,7 +36,8 @@ class Window:
         describe: Names a row of the chain's input.
         is_cut_short: An error follows these rows, so they are not the stream's last.
         defers: The stage may leave its output unread.
-        everything: The indices of all the rows: 0, 1, 2, ...
+        is_sample: It is computed only to infer a spec.
+        all_rows: The indices of all the rows: 0, 1, 2, ...
     """
 
     items: Items
@@ -48,6 +49,7 @@ class Window:
     random_epoch: int = 0
     is_cut_short: bool = False
     defers: bool = False
+    is_sample: bool = False
 
     def __post_init__(self) -> None:
         self.all_rows = np.arange(len(self.origins))
@@ -233,7 +235,15 @@ class Chain:
                 items = Table([])
                 break
             window = Window(
-                items, identities, origins, describe, number, *epochs, is_cut_short, defers
+                items,
+                identities,
+                origins,
+                describe,
+                number,
+                *epochs,
+                is_cut_short,
+                defers,
+                traversal.sampling,
             )
             allocate = destination if place >= writer and not defers else context.scratch
             request = window.request(context, report=report, allocate=allocate)

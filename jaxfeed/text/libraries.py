@@ -1,0 +1,213 @@
+"""One face for the tokenizers of `tokenizers`, `transformers`, SentencePiece and tiktoken."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import hashlib
+import json
+import os
+import pathlib
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxfeed import extras
+from jaxfeed.errors import DataError, SpecError
+
+# Two tokenizers with one vocabulary are told apart by what they make of this. Never change it.
+_TRIAL = (
+    " The Quick brown fox's 1234567 tokenisations\tcost $3.50,  don't they?\r\n\n"
+    "Ünïcödé \ufb01ne e\u0301 \u00a0\uff21 数据管道 данные 🙂 def f(x):\n    return x**2  "
+)
+
+
+class Library(abc.ABC):
+    """A tokenizer that adds no special tokens, pads nothing and cuts nothing.
+
+    Attributes:
+        config: The model's `chat_template` and its special tokens by role, if they are known.
+    """
+
+    config: dict[str, Any] | None = None
+
+    @abc.abstractmethod
+    def encode(self, texts: list[str], with_markers: bool = False) -> Sequence[Any]:
+        """Returns the ids of each text. `with_markers` says that they come from a chat template."""
+
+    @abc.abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    @abc.abstractmethod
+    def vocabulary(self) -> list[tuple[Any, int]]:
+        """Returns each token with its id."""
+
+    def markers(self) -> list[str]:
+        """Returns the texts that always become one token, such as `<|im_end|>`."""
+        return []
+
+    def digest(self, *options: Any) -> str:
+        """Hashes what it does, not how it is stored, so that upgrading its library is no change."""
+        try:
+            trial = [list(map(int, ids)) for ids in self.encode([_TRIAL, _TRIAL.strip()])]
+        except Exception:  # it has no token for unknown words
+            trial = []
+        described = repr([sorted(self.vocabulary()), trial, options])
+        return hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
+
+
+class _Tokenizers(Library):
+    """Works on a copy, so the user's settings stay, and later changes to them do not reach it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._is_old = hasattr(tokenizer, "no_truncation")  # before version 1
+        if self._is_old:
+            self._splits_markers = tokenizer.encode_special_tokens
+            self._tokenizer = copy.deepcopy(tokenizer)
+            self._tokenizer.no_truncation()
+            self._tokenizer.no_padding()
+        else:
+            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+    def encode(self, texts: list[str], with_markers: bool = False) -> Sequence[Any]:
+        if self._is_old:
+            if self._splits_markers and not self._tokenizer.encode_special_tokens:
+                self._tokenizer.encode_special_tokens = True  # copies and pickles forget it
+            encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
+            return [each.ids for each in encode(texts, add_special_tokens=False)]
+        encodings = self._tokenizer.encode_batch(
+            texts, add_special_tokens=False, padding=None, truncation=None
+        )
+        return [np.from_dlpack(each.ids_dlpack) for each in encodings]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def vocabulary(self) -> list[tuple[Any, int]]:
+        return list(self._tokenizer.get_vocab().items())
+
+    def markers(self) -> list[str]:
+        own = self._tokenizer
+        added = own.get_added_tokens_decoder() if self._is_old else own.added_tokens
+        return [token.content for token in added.values()]
+
+
+class _Transformers(Library):
+    """One that is written in Python. The others are used through their `tokenizers` object."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def encode(self, texts: list[str], with_markers: bool = False) -> Sequence[Any]:
+        plainly = {"add_special_tokens": False, "padding": False, "truncation": False}
+        return list(self._tokenizer(texts, **plainly, verbose=False)["input_ids"])
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def vocabulary(self) -> list[tuple[Any, int]]:
+        return list(self._tokenizer.get_vocab().items())
+
+    def markers(self) -> list[str]:
+        return list(self._tokenizer.get_added_vocab())
+
+
+class _SentencePiece(Library):
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+
+    def encode(self, texts: list[str], with_markers: bool = False) -> Sequence[Any]:
+        plainly = dict.fromkeys(["add_bos", "add_eos", "reverse", "enable_sampling"], False)
+        return list(self._processor.encode(texts, out_type=int, num_threads=1, **plainly))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._processor.decode(ids))
+
+    def vocabulary(self) -> list[tuple[Any, int]]:
+        ids = list(range(self._processor.get_piece_size()))
+        return list(zip(self._processor.id_to_piece(ids), ids, strict=True))
+
+
+class _Tiktoken(Library):
+    """Its batched call only starts threads around the call that is used here."""
+
+    def __init__(self, encoding: Any) -> None:
+        self._encoding = encoding
+
+    def encode(self, texts: list[str], with_markers: bool = False) -> Sequence[Any]:
+        markers = {"allowed_special": "all" if with_markers else set(), "disallowed_special": ()}
+        return [self._encoding.encode_to_numpy(text, **markers) for text in texts]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._encoding.decode(ids))
+
+    def vocabulary(self) -> list[tuple[Any, int]]:
+        tokens = [*self._encoding.token_byte_values(), *map(str.encode, self.markers())]
+        return [(token, self._encoding.encode_single_token(token)) for token in tokens]
+
+    def markers(self) -> list[str]:
+        return list(self._encoding.special_tokens_set)
+
+
+def wrapped(tokenizer: Any, with_config: bool = False) -> Library:
+    if isinstance(tokenizer, str | os.PathLike):
+        return _loaded(os.fspath(tokenizer), with_config)
+    packages = {kind.__module__.partition(".")[0] for kind in type(tokenizer).__mro__}
+    if "transformers" in packages and hasattr(tokenizer, "special_tokens_map"):
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        library = _Transformers(tokenizer) if backend is None else _Tokenizers(backend)
+        library.config = {**tokenizer.special_tokens_map, "chat_template": tokenizer.chat_template}
+        return library
+    if "tokenizers" in packages and {"to_str", "encode_batch"} & set(dir(tokenizer)):
+        return _Tokenizers(getattr(tokenizer, "_tokenizer", tokenizer))
+    if "sentencepiece" in packages:
+        return _SentencePiece(tokenizer)
+    if "tiktoken" in packages:
+        return _Tiktoken(tokenizer)
+    raise TypeError(
+        f"The tokenizer is {reprlib.repr(tokenizer)}. Pass one from tokenizers, transformers, "
+        "SentencePiece or tiktoken, or a model's name, its folder or its tokenizer.json."
+    )
+
+
+def _loaded(name: str, with_config: bool) -> Library:
+    tokenizers = extras.load("tokenizers", "text", "Loading a tokenizer by its name")
+    path = pathlib.Path(name).expanduser()
+    if (found := path if path.is_file() else _model_file(name, "tokenizer.json")) is None:
+        raise SpecError(f"{name!r} has no tokenizer.json. Load its tokenizer, and pass that.")
+    try:
+        library = _Tokenizers(tokenizers.Tokenizer.from_file(str(found)))
+    except Exception as error:  # the library raises plain Exceptions
+        raise DataError(f"{str(found)!r} is not a tokenizer.json ({error}).") from None
+    folder = str(path.parent) if path.is_file() else name
+    if with_config and (stored := _model_file(folder, "tokenizer_config.json")):
+        config = json.loads(stored.read_bytes())
+        library.config = {
+            key: value["content"] if isinstance(value, dict) else value
+            for key, value in config.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        template = _model_file(folder, "chat_template.jinja")
+        library.config["chat_template"] = (
+            template.read_text("utf-8") if template else config.get("chat_template")
+        )
+    return library
+
+
+def _model_file(model: str, file: str) -> pathlib.Path | None:
+    """Returns a file of a folder, or of a model on the Hugging Face Hub, if it has that file."""
+    if (folder := pathlib.Path(model).expanduser()).is_dir():
+        return folder / file if (folder / file).is_file() else None
+    if model.startswith(("/", ".", "~")) or model.endswith(".json"):
+        raise FileNotFoundError(f"There is no tokenizer at {model!r}. Check the path.")
+    hub = extras.load("huggingface_hub", "text", "Loading a tokenizer by its name")
+    try:
+        return pathlib.Path(hub.hf_hub_download(model, file))
+    except hub.errors.LocalEntryNotFoundError:  # the Hub cannot be reached
+        if file == "tokenizer.json":
+            raise
+    except hub.errors.EntryNotFoundError:
+        pass
+    return None
