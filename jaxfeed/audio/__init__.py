@@ -1,1 +1,9 @@
-"""Decodes sound."""
+"""Functions that decode sound, for use in `map`.
+
+Each takes `audio`: a file's bytes, or a dict row that holds those under the key `field`. For a dict
+row it returns a copy of the row, with the result in it. Decoding and resampling release the GIL.
+"""
+
+from jaxfeed.audio.decoding import decode, length
+
+__all__ = ["decode", "length"]

@@ -1,4 +1,4 @@
-"""`jaxfeed inspect`: prints a plan's nodes, its batch shapes, and the source rows of a step."""
+"""`jaxfeed inspect`: prints a plan's nodes and shapes, and shows the rows and images of a step."""
 
 import contextlib
 import math
@@ -7,9 +7,9 @@ from typing import Any
 
 from absl import flags
 
-from jaxfeed.api.plan import node_of
-from jaxfeed.cli import configs, tables
-from jaxfeed.errors import NoRowsError
+from jaxfeed.api.plan import Plan, node_of
+from jaxfeed.cli import configs, contact_sheet, tables
+from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.iteration import checkpoints, lineage
 from jaxfeed.plan.node import Node
 from jaxfeed.rows.indices import ENDLESS
@@ -21,6 +21,10 @@ _STATE = flags.DEFINE_string(
     "state", None, "Start from this saved state: a JSON file, or its folder in an Orbax checkpoint."
 )
 
+_IMAGES = flags.DEFINE_string(
+    "images", None, "Write the images of that step, or of the first, to this PNG or JPEG file."
+)
+
 
 def _inspect() -> None:
     with configs.plan() as plan:
@@ -29,6 +33,8 @@ def _inspect() -> None:
         with contextlib.suppress(NoRowsError):
             _show_shapes(root)
         state = None if _STATE.value is None else checkpoints.read_path(_STATE.value)
+        if _IMAGES.value is not None:
+            _write_images(plan, state, _IMAGES.value)
         if _STEP.value is None and state is None:
             return
         source_rows = lineage.source_rows(root, _STEP.value, state)
@@ -42,6 +48,23 @@ def _inspect() -> None:
         print(f"\nStep {step} is made of {len(source_rows):,} source row(s):")
         for source, row in source_rows:
             print(f"  [{source_numbers[source]}] {row}" if source in source_numbers else f"  {row}")
+
+
+def _write_images(plan: Plan, state: Any, path: str) -> None:
+    with iter(plan) as iterator:
+        if state is not None:
+            iterator.set_state(state)
+        step = iterator.step if _STEP.value is None else _STEP.value
+        if step < iterator.step:
+            raise SpecError(f"The state is at step {iterator.step}, past --step={step}.")
+        iterator.skip(step - iterator.step)
+        if (item := next(iterator, None)) is None:
+            raise SpecError(f"The plan ends before step {step}. Give a lower --step.")
+    root = node_of(plan)
+    names = [("batch" if root.batch_axes else "row") + field.path for field in root.schema.fields]
+    leaves = dict(zip(names, root.schema.structure.flatten(item), strict=True))
+    shown = contact_sheet.write(path, leaves, root.batch_axes)
+    print(f"\nWrote the images of step {step} to {path}:", *shown, sep="\n  ")
 
 
 def _show_sources(step: int, sources: dict[str, dict[str, Any]]) -> None:

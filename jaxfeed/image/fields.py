@@ -42,7 +42,7 @@ class Field(NamedTuple):
                 continue
             pixels = compute(source, self)
             if out is None:
-                _check_clip(len(self.sources), *pixels.shape[:2])
+                check_clip(len(self.sources), *pixels.shape[:2])
                 out = np.zeros((len(self.sources), *pixels.shape), pixels.dtype)
             if (pixels.shape, pixels.dtype) != (out.shape[1:], out.dtype):
                 raise DataError(
@@ -139,7 +139,7 @@ def _opened(
     holds_files = is_array and is_row and value.dtype == object and value.ndim == 1
     has_frames = isinstance(value, list) or holds_files or (is_array and value.ndim == 4)
     if has_frames:
-        _check_clip(len(value), 1, 1)
+        check_clip(len(value), 1, 1)
         sources = [
             None if isinstance(frame, bytes) and not frame else Source.of(frame, exif)
             for frame in value
@@ -157,7 +157,7 @@ def _opened(
     return Field(name, sources, interpolation, mode, has_frames, is_flat)
 
 
-def _check_clip(frames: int, height: int, width: int) -> None:
+def check_clip(frames: int, height: int, width: int) -> None:
     if frames > limits.FRAMES or frames * height * width > limits.CLIP_PIXELS:
         raise DataError(
             f"There are {frames} frames, over the limit of {limits.FRAMES} frames and "

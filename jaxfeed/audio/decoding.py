@@ -1,0 +1,100 @@
+"""The public functions of `jf.audio`."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jaxfeed import arguments
+from jaxfeed.audio.files import Clip, check_samples, library
+from jaxfeed.rows import named
+from jaxfeed.rows.named import Name
+from jaxfeed.rows.spec import Array
+
+Audio: TypeAlias = bytes | bytearray | memoryview | Array | Mapping[str, Any]
+
+
+def decode(
+    audio: Audio, rate: int | None = None, *, mono: bool = True, field: Name = "audio"
+) -> Any:
+    """Decodes a WAV, FLAC, Ogg, MP3 or other file that libsndfile reads, to float32 samples.
+
+    Full scale is -1 to 1.
+
+    Args:
+        rate: The samples per second to resample to. By default the file's own rate is kept.
+        mono: Whether to average the channels, for the shape `(samples,)`. Otherwise the shape is
+            `(samples, channels)`.
+        field: The name of the file in a dict row. Name a nested field as `"audio/bytes"`.
+
+    Raises:
+        DataError: If the file is damaged, too long, or in an unsupported format.
+    """
+    rate = _checked_rate(rate)
+    with Clip(_file_in(audio, field)) as clip:
+        _resampled_length(clip.length or 0, clip, rate)
+        samples = clip.read()
+        wanted = _resampled_length(len(samples), clip, rate)
+    if mono:
+        samples = _averaged(samples)
+    if rate not in (None, clip.rate):
+        samples = library("soxr").resample(samples, clip.rate, rate)[:wanted]
+        if len(samples) < wanted:  # soxr rounds a half either way
+            samples = np.concatenate([samples, np.zeros((1, *samples.shape[1:]), np.float32)])
+    return named.replaced(audio, field, samples) if isinstance(audio, Mapping) else samples
+
+
+def length(
+    audio: Audio, rate: int | None = None, *, field: Name = "audio", into: str = "samples"
+) -> Any:
+    """Returns how many samples `decode` gives at this `rate`, from the file's header.
+
+    A dict row gets that as a new field, `into`. Name it in `lengths_from=` of the map that decodes,
+    and `bucket`, `pack` and `padded_batch` can then plan their batches without decoding.
+    """
+    rate = _checked_rate(rate)
+    with Clip(_file_in(audio, field)) as clip:
+        stored = len(clip.read()) if clip.length is None else clip.length
+        samples = _resampled_length(stored, clip, rate)
+    return {**audio, into: samples} if isinstance(audio, Mapping) else samples
+
+
+def _checked_rate(rate: Any) -> int | None:
+    if isinstance(rate, np.random.Generator):
+        raise TypeError("This function is not random. Give it to map, not to random_map.")
+    return None if rate is None else arguments.integer("rate", rate, 1)
+
+
+def _file_in(audio: Audio, field: Name) -> bytes:
+    value = named.get(audio, field) if isinstance(audio, Mapping) else audio
+    if isinstance(value, np.ndarray):
+        if value.dtype != np.uint8 or value.ndim != 1:
+            raise TypeError(
+                f"The audio is an array of {value.dtype} with shape {value.shape}. Pass one file's "
+                "bytes at a time. Samples need no decoding: resample them with soxr.resample."
+            )
+    elif not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(
+            f"The audio is a {type(value).__name__}. Pass a file's bytes: for a path, "
+            'pathlib.Path(path).read_bytes(); for a nested field, field="audio/bytes".'
+        )
+    return bytes(value)
+
+
+def _resampled_length(stored: int, clip: Clip, rate: int | None) -> int:
+    samples = stored if rate is None else (2 * stored * rate + clip.rate) // (2 * clip.rate)
+    check_samples(samples * clip.channels)
+    return samples
+
+
+def _averaged(samples: Array) -> Array:
+    """Adds up whole channels, which is many times faster than `mean` along a short axis."""
+    channels = samples.shape[1]
+    if channels == 1:
+        return samples[:, 0]
+    with np.errstate(all="ignore"):  # a float file may hold anything
+        total: Array = samples[:, 0] + samples[:, 1]
+        for channel in range(2, channels):
+            total += samples[:, channel]
+        total /= channels
+    return total
