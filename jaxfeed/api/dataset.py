@@ -39,7 +39,9 @@ from jaxfeed.ops.map import Map, SkippingMap
 from jaxfeed.ops.map_columns import MapColumns
 from jaxfeed.ops.map_rows import MapRows
 from jaxfeed.ops.pack import Pack
+from jaxfeed.ops.sample import Sample
 from jaxfeed.ops.select import Select
+from jaxfeed.ops.sliding import sliding
 from jaxfeed.ops.with_index import WithIndex
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
 from jaxfeed.plan.functions import Function
@@ -374,6 +376,37 @@ class Dataset(Rows):
         are fixed at their first order, while random functions still vary by epoch.
         """
         return Dataset(IndexMapNode.of(self._node, Select.of, which))
+
+    def sample(self, weights: npt.ArrayLike, seed: int) -> Dataset:
+        """Draws as many rows as there are, with replacement, anew in each epoch.
+
+        Earlier shuffles are fixed at their first order, which is the order of the weights.
+
+        Args:
+            weights: A number for each row, to which its chance is in proportion.
+            seed: Decides the draws.
+        """
+        seed = arguments.integer("seed", seed)
+        return Dataset(IndexMapNode.of(self._node, Sample.of, weights, seed))
+
+    def sliding(
+        self, length: int, stride: int = 1, *, within: FieldName | None = None, pad: bool = False
+    ) -> Dataset:
+        """Makes a row of each run of `length` consecutive rows, or of steps within one row.
+
+        A run has a first axis of `length`. Earlier shuffles are fixed at their first order.
+
+        Args:
+            length: The rows or steps in a run.
+            stride: How far apart the runs start.
+            within: A field, or a dict of fields, whose first axis holds each row's steps. The other
+                fields are carried along. All rows are scanned now, unless their lengths are known.
+            pad: Also start runs that reach past the end, fill them with zeros, and add a boolean
+                field `step_valid`. Otherwise rows too short for a run are left out, and counted.
+        """
+        length = arguments.integer("sliding's length", length, 1)
+        stride = arguments.integer("sliding's stride", stride, 1)
+        return Dataset(sliding(self._node, length, stride, within, bool(pad)))
 
     def with_index(self) -> Dataset:
         """Adds `index`, each row's position here, and `epoch`, the pass of any later `repeat`."""

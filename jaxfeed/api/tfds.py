@@ -1,7 +1,96 @@
 """`read_tfds`."""
 
-from typing import Any
+from typing import Literal, overload
+
+import numpy as np
+
+from jaxfeed import arguments
+from jaxfeed.api.dataset import Dataset, Stream
+from jaxfeed.api.types import Names, Nulls, OnBadRecord
+from jaxfeed.formats import tfds_features
+from jaxfeed.formats.tfds_examples import TfdsParser
+from jaxfeed.ops import split as splitting
+from jaxfeed.ops.skip_bad_records import SkipBadRecords
+from jaxfeed.plan.adapters import IndexMapNode, SourceNode
+from jaxfeed.plan.node import Node
+from jaxfeed.sources.files import bad_rows
+from jaxfeed.sources.tfds_folders import Prepared, Shard
+from jaxfeed.sources.tfds_rows import TfdsRows
+from jaxfeed.sources.tfds_streamed import StreamedTfds
+from jaxfeed.storage.paths import Finder, Path, StorageOptions
+from jaxfeed.streams.shard_node import ShardNode
 
 
-def read_tfds(path: Any, split: str = "train", columns: Any = None) -> Any:
-    raise NotImplementedError
+@overload
+def read_tfds(
+    path: Path,
+    split: str = "train",
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: OnBadRecord = "raise",
+    stream: Literal[False] = False,
+    storage_options: StorageOptions = None,
+) -> Dataset: ...
+@overload
+def read_tfds(
+    path: Path,
+    split: str = "train",
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: OnBadRecord = "raise",
+    stream: Literal[True],
+    storage_options: StorageOptions = None,
+) -> Stream: ...
+def read_tfds(
+    path: Path,
+    split: str = "train",
+    columns: Names = None,
+    *,
+    nulls: Nulls = "error",
+    on_error: OnBadRecord = "raise",
+    stream: bool = False,
+    storage_options: StorageOptions = None,
+) -> Dataset | Stream:
+    """Returns the rows of a dataset that TensorFlow Datasets has prepared, in shard order.
+
+    It needs neither TensorFlow nor TFDS. Nested features are nested dicts, sequences and RLDS
+    `steps` are a first axis, and images, audio files and the frames of videos stay encoded.
+
+    Args:
+        path: The folder or URL of one version. Given that of a dataset or a config, it takes the
+            default config and the highest version, as TFDS does.
+        split: As TFDS writes them: `"train"`, `"train[:90%]"`, `"train[5:17]"`, `"train+test"`.
+        columns: The features to read, if not all. `"steps/action"` names a nested one.
+        nulls: What stands for a missing feature, and pads uneven sequences within a sequence:
+            `"error"`, `"zero"` or `{column: value}`.
+        on_error: `"raise"` at a bad record, or `"skip"` to leave those out.
+        stream: Read each shard from front to back when it is due, with no index.
+        storage_options: What fsspec needs to reach a URL.
+    """
+    skips = arguments.skips_errors(on_error)
+    prepared = Prepared.find(Finder("read_tfds", storage_options, is_streaming=stream), path)
+    described, where = prepared.features()
+    names = [columns] if isinstance(columns, str) else None if columns is None else list(columns)
+    features = tfds_features.features(described, names, where)
+    parser = TfdsParser(tfds_features.with_fills(features, nulls))
+    form, shards = prepared.shards(split)
+    if stream:
+        files = [shard.file for shard in shards]
+        return Stream(ShardNode(op=StreamedTfds(files, form, shards, parser, skips=skips)))
+    return Dataset(_indexed(form, shards, parser, skips))
+
+
+def _indexed(form: str, shards: list[Shard], parser: TfdsParser, skips: bool) -> Node:
+    """Splits first and skips afterwards, so that a bad record moves no row to another split."""
+    declared = {shard.file.path: (shard.file, shard.records) for shard in shards}
+    source = TfdsRows.of(form, list(declared.values()), parser)
+    starts = dict(zip(declared, source.starts.tolist(), strict=False))
+    ranges = np.array([np.add((s.rows.start, s.rows.stop), starts[s.file.path]) for s in shards])
+    node: Node = SourceNode(source)
+    if len(shards) > len(declared) or any(len(shard.rows) < shard.records for shard in shards):
+        node = IndexMapNode.of(node, splitting.Split, ranges)
+    if skips and len(bad := splitting.places_in(ranges, bad_rows(source))):
+        node = IndexMapNode.of(node, SkipBadRecords, bad)
+    return node

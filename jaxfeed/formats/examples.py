@@ -3,8 +3,8 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,21 @@ from jaxfeed.rows.indices import first
 from jaxfeed.rows.spec import Array, Spec, dtype_name
 
 _LISTS = ("nothing", "bytes", "floats", "integers")  # by their field's number in a Feature
-_MALFORMED = "is not a well-formed tf.train.Example. For other records, omit features="
+_MALFORMED = "is not a well-formed tf.train.Example"
 _INT64, _FLOAT32 = np.dtype(np.int64), np.dtype("<f4")
+
+
+class Cures(NamedTuple):
+    """What a reader tells its user to do about each kind of bad record."""
+
+    malformed: str
+    wrong_kind: str
+    not_text: str
+
+
+_OWN_SPECS = Cures(
+    "For other records, omit features=", "Mend its Spec", "Give its Spec the dtype bytes"
+)
 
 
 class Parser:
@@ -73,8 +86,6 @@ class Parser:
 
     def parse(self, data: Array, spans: Array, request: ReadRequest) -> list[Column]:
         """Parses the records at `spans` of `data`, and only the fields that are wanted."""
-        from jaxfeed.formats import example_kernels as kernels
-
         wanted = [self._leaves[number] for number in request.wanted(len(self._leaves))]
         found: dict[Leaf, Column] = {}
         filled: list[Array] = []
@@ -82,12 +93,7 @@ class Parser:
             if own := [
                 leaf for leaf in wanted if (leaf.keys[0] in self._sequences) == (field == 2)
             ]:
-                names = [leaf.keys[0].encode() for leaf in own]
-                edges = ragged.offsets_of(list(map(len, names)))
-                located = np.full((len(own), len(spans), 2), -1)
-                text = np.frombuffer(bytearray(b"".join(names)), np.uint8)
-                if (row := kernels.locate(data, spans, field, text, edges, located)) >= 0:
-                    raise BadRecordError(row, f"it {_MALFORMED}")
+                located = locate(data, spans, [leaf.keys[0] for leaf in own], field)
                 for leaf, places in zip(own, located, strict=True):
                     found[leaf] = build(data, places, leaf, request.allocate, filled)
         nested.count_filled(request, filled)
@@ -98,7 +104,7 @@ class Parser:
     ) -> Column:
         shape: Any = leaf.spec.shape
         lists = NestedColumn(leaf)
-        values, counts, missing = _values(data, spans, lists, allocate)
+        values, counts, missing = values_at(data, spans, lists, allocate)
         default = self._defaults.get(leaf.keys[0])
         if default is not None and missing.any():
             filled.append(np.flatnonzero(missing))
@@ -127,13 +133,13 @@ class Parser:
         shape: Any = leaf.spec.shape
         steps = np.empty(len(spans), np.int64)
         if (row := kernels.members(data, spans, steps, np.empty((0, 2), np.int64))) >= 0:
-            raise BadRecordError(row, f"{leaf} {_MALFORMED}")
+            raise BadRecordError(row, f"{leaf} {_MALFORMED}. {_OWN_SPECS.malformed}")
         kernels.members(data, spans, steps, features := np.empty((steps.sum(), 2), np.int64))
         default = self._defaults.get(leaf.keys[0])
         lists = NestedColumn(
             Leaf(leaf.keys, leaf.spec, None if default is None else default[()]), [steps], filled
         )
-        values, counts, _ = _values(data, features, lists, allocate)
+        values, counts, _ = values_at(data, features, lists, allocate)
         step = math.prod(size for size in shape[1:] if size is not None)
         varies = len(shape) > 1 and shape[1] is None
         if (place := first(counts % step if varies else counts != step)) is not None:
@@ -169,28 +175,56 @@ def _misfit(count: int, shape: Any) -> str:
     return f"holds {count} value(s), which do not make the shape {shape}. Mend its Spec"
 
 
-def _values(
-    data: Array, spans: Array, lists: NestedColumn, allocate: Allocate
+def joined(records: Array) -> tuple[Array, Array]:
+    """Returns some records, which are `bytes`, end to end, and the span of each."""
+    edges = ragged.offsets_of(list(map(len, records)))
+    data = np.frombuffer(bytearray().join(records), np.uint8)
+    return data, np.column_stack([edges[:-1], edges[1:]])
+
+
+def locate(
+    data: Array, spans: Array, names: Sequence[str], field: int = 1, cures: Cures = _OWN_SPECS
+) -> Array:
+    """Returns `[name, record] -> span` for the entries of a map. One that is absent has -1."""
+    from jaxfeed.formats import example_kernels as kernels
+
+    encoded = [name.encode() for name in names]
+    edges = ragged.offsets_of(list(map(len, encoded)))
+    located = np.full((len(names), len(spans), 2), -1)
+    text = np.frombuffer(bytearray(b"".join(encoded)), np.uint8)
+    if (row := kernels.locate(data, spans, field, text, edges, located)) >= 0:
+        raise BadRecordError(row, f"it {_MALFORMED}. {cures.malformed}")
+    return located
+
+
+def list_kind(spec: Spec) -> int:
+    """Returns which of a Feature's lists holds values of this spec."""
+    return _LISTS.index(
+        "bytes" if spec.is_text else "integers" if spec.storage.kind in "biu" else "floats"
+    )
+
+
+def values_at(
+    data: Array, spans: Array, lists: NestedColumn, allocate: Allocate, cures: Cures = _OWN_SPECS
 ) -> tuple[Array, Array, Array]:
     """Returns the values of the Features at `spans`, how many each has, and which have no list."""
     from jaxfeed.formats import example_kernels as kernels
 
     def check(malformed: int) -> None:
         if malformed >= 0:
-            raise lists.refuse(malformed, _MALFORMED)
+            raise lists.refuse(malformed, f"{_MALFORMED}. {cures.malformed}")
 
     spec = lists.leaf.spec
-    kind = kernels.INTEGERS if spec.storage.kind in "biu" else kernels.FLOATS
-    kind = kernels.BYTES if spec.is_text else kind
+    kind = list_kind(spec)
     kinds, counts = np.empty((2, len(spans)), np.int64)
     check(kernels.open_features(data, spans, kinds, inner := np.empty_like(spans)))
     if (place := first((kinds != kind) & (kinds != 0))) is not None:
-        why = f"holds {_LISTS[kinds[place]]}, not {dtype_name(spec.dtype)}. Mend its Spec"
+        why = f"holds {_LISTS[kinds[place]]}, not {dtype_name(spec.dtype)}. {cures.wrong_kind}"
         raise lists.refuse(place, why)
     if kind == kernels.BYTES:
         check(kernels.members(data, inner, counts, np.empty((0, 2), np.int64)))
         kernels.members(data, inner, counts, strings := np.empty((counts.sum(), 2), np.int64))
-        values = _strings(data, strings, NestedColumn(lists.leaf, [*lists.sizes, counts]))
+        values = _strings(data, strings, NestedColumn(lists.leaf, [*lists.sizes, counts]), cures)
         return values, counts, kinds == 0
     check(kernels.count_numbers(data, inner, kind, counts))
     values = allocate((int(counts.sum()),), _FLOAT32 if kind == kernels.FLOATS else _INT64)
@@ -203,12 +237,12 @@ def _values(
     return values, counts, kinds == 0
 
 
-def _strings(data: Array, spans: Array, lists: NestedColumn) -> Array:
+def _strings(data: Array, spans: Array, lists: NestedColumn, cures: Cures) -> Array:
     view = data.data
     found: list[Any] = [view[start:stop].tobytes() for start, stop in spans.tolist()]
     for place, raw in enumerate(found if lists.leaf.spec.dtype is str else ()):
         try:
             found[place] = raw.decode()
         except UnicodeDecodeError:
-            raise lists.refuse(place, "is not UTF-8 text. Give its Spec the dtype bytes") from None
+            raise lists.refuse(place, f"is not UTF-8 text. {cures.not_text}") from None
     return nested.objects(found, len(found))

@@ -11,14 +11,14 @@ from jaxfeed.errors import DataError
 from jaxfeed.formats import framing, nested
 from jaxfeed.formats.examples import Parser
 from jaxfeed.formats.framing import BadRecordError, Frames, Header, PlainBytes, RecordFormat, Sample
-from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Schema, Spec
+from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.storage import compression, limits
 from jaxfeed.storage.files import File
 from jaxfeed.storage.index import Advance
 from jaxfeed.storage.records import Fetched
 
-_HEADER, _FOOTER = 12, 4
+HEADER_BYTES, _FOOTER_BYTES = 12, 4
 
 
 class TFRecordFraming:
@@ -31,7 +31,7 @@ class TFRecordFraming:
 
     def converted(self, file: File, advance: Advance) -> Iterable[bytes] | None:
         head = file.read(0, 16)
-        is_plain = len(head) >= _HEADER and _length(head) >= 0
+        is_plain = len(head) >= HEADER_BYTES and _length(head) >= 0
         if not is_plain and (compression.is_compressed(head) or compression.is_zlib(head)):
             return compression.chunks(file, advance, may_be_zlib=True)
         return None
@@ -42,7 +42,10 @@ class TFRecordFraming:
     def frames(self, data: PlainBytes, header: Header, start: list[int]) -> Iterator[Frames]:
         from jaxfeed.formats import scan_kernels as kernels
 
-        (at,), spans = start, np.empty((framing.SCAN_BYTES // (_HEADER + _FOOTER), 2), np.int64)
+        (at,), spans = (
+            start,
+            np.empty((framing.SCAN_BYTES // (HEADER_BYTES + _FOOTER_BYTES), 2), np.int64),
+        )
         while chunk := data.read(at, at + framing.SCAN_BYTES):
             array = np.frombuffer(chunk, np.uint8)
             count, stop = kernels.find_records(array, limits.RECORD_BYTES, spans)
@@ -66,9 +69,9 @@ def _length(header: bytes) -> int:
 
 def _one(data: PlainBytes, at: int) -> Frames | None:
     """Frames a record that is long or damaged. Returns `None` if the file ends within it."""
-    if len(header := data.read(at, at + _HEADER)) < _HEADER:
+    if len(header := data.read(at, at + HEADER_BYTES)) < HEADER_BYTES:
         return None
-    stop = at + _HEADER + (length := _length(header)) + _FOOTER
+    stop = at + HEADER_BYTES + (length := _length(header)) + _FOOTER_BYTES
     if length > limits.RECORD_BYTES:
         why = f"its {length} bytes are over the limit of {limits.RECORD_BYTES}"
         return Frames.damaged(why, at, [stop])
@@ -77,10 +80,10 @@ def _one(data: PlainBytes, at: int) -> Frames | None:
     from jaxfeed.formats import scan_kernels as kernels
 
     stop = at + 1
-    while len(chunk := data.read(stop, stop + framing.SCAN_BYTES)) >= _HEADER:
+    while len(chunk := data.read(stop, stop + framing.SCAN_BYTES)) >= HEADER_BYTES:
         if (place := kernels.find_header(np.frombuffer(chunk, np.uint8), 0)) >= 0 or at == 0:
             break
-        stop += len(chunk) - _HEADER + 1
+        stop += len(chunk) - HEADER_BYTES + 1
     else:
         place = len(chunk) if at else -1
     if place < 0:
@@ -106,17 +109,22 @@ class TFRecordDecoder:
         return self.parser and self.parser.options()
 
     def decode(self, records: Fetched, headers: Any, request: ReadRequest) -> list[Column]:
-        from jaxfeed.formats import scan_kernels
-
-        framed = records.joined(request.context.scratch)
-        data, offsets = framed.values, framed.offsets
-        if (row := scan_kernels.first_corrupt(data, offsets)) >= 0:
-            raise BadRecordError(row, "its CRC is wrong, so its bytes have been damaged")
-        spans = np.column_stack([offsets[:-1] + _HEADER, offsets[1:] - _FOOTER])
+        data, spans = checked(records, request.context.scratch)
         if self.parser is not None:
             return self.parser.parse(data, spans, request)
         view = data.data
         return [nested.objects((view[a:b].tobytes() for a, b in spans.tolist()), len(spans))]
+
+
+def checked(records: Fetched, allocate: Allocate) -> tuple[Array, Array]:
+    """Copies framed records and checks their CRCs. Returns the copy, and the span of each in it."""
+    from jaxfeed.formats import scan_kernels
+
+    framed = records.joined(allocate)
+    data, offsets = framed.values, framed.offsets
+    if (row := scan_kernels.first_corrupt(data, offsets)) >= 0:
+        raise BadRecordError(row, "its CRC is wrong, so its bytes have been damaged")
+    return data, np.column_stack([offsets[:-1] + HEADER_BYTES, offsets[1:] - _FOOTER_BYTES])
 
 
 def tfrecord_format(parser: Parser | None) -> RecordFormat:

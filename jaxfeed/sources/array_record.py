@@ -21,13 +21,12 @@ from jaxfeed import extras
 from jaxfeed.context import Context
 from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.contracts.shard_source import ShardBlock
-from jaxfeed.formats import framing, nested, riegeli
+from jaxfeed.formats import examples, framing, nested, riegeli
 from jaxfeed.formats.examples import Parser
 from jaxfeed.formats.framing import BadRecordError
 from jaxfeed.formats.riegeli import Directory
 from jaxfeed.formats.tfrecord import TFRecordDecoder
 from jaxfeed.lazy import lazy
-from jaxfeed.rows import ragged
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema
@@ -90,12 +89,12 @@ def _opened(file: File, rows: Array, context: Context) -> Iterator[Any]:
         yield _open(f"/dev/fd/{sparse.fileno()}", file)
 
 
-def _count(file: File, context: Context) -> int:
+def count_records(file: File, context: Context) -> int:
     with _opened(file, np.empty(0, np.int64), context) as reader:
         return int(reader.num_records())
 
 
-def _read(file: File, rows: Array, context: Context) -> list[bytes]:
+def read_records(file: File, rows: Array, context: Context) -> list[bytes]:
     """Raises `BadRecordError` for a row whose chunk is damaged."""
     try:
         with _opened(file, rows, context) as reader:
@@ -104,19 +103,15 @@ def _read(file: File, rows: Array, context: Context) -> list[bytes]:
         if len(rows) == 1:
             raise BadRecordError(0, f"its chunk is damaged ({error})") from None
     middle = len(rows) // 2
-    found = _read(file, rows[:middle], context)
+    found = read_records(file, rows[:middle], context)
     try:
-        return found + _read(file, rows[middle:], context)
+        return found + read_records(file, rows[middle:], context)
     except BadRecordError as bad:
         raise BadRecordError(middle + bad.row, bad.why) from None
 
 
 def _parsed(parser: Parser | None, found: Array, request: ReadRequest) -> list[Column]:
-    if parser is None:
-        return [found]
-    edges = ragged.offsets_of(list(map(len, found)))
-    data = np.frombuffer(bytearray().join(found), np.uint8)
-    return parser.parse(data, np.column_stack([edges[:-1], edges[1:]]), request)
+    return [found] if parser is None else parser.parse(*examples.joined(found), request)
 
 
 def _first_records(file: File, count: int) -> Iterator[bytes]:
@@ -124,7 +119,7 @@ def _first_records(file: File, count: int) -> Iterator[bytes]:
     rows = np.arange(min(count, framing.SAMPLE_ROWS))
     with contextlib.suppress(BadRecordError):  # damage is reported when its row is due
         for part in filter(len, (rows[:1], rows[1:])):
-            yield from _read(file, part, Context())
+            yield from read_records(file, part, Context())
 
 
 class _Readers:
@@ -159,7 +154,9 @@ class ArrayRecords(FileSource):
 
     @classmethod
     def of(cls, files: list[File], parser: Parser | None) -> ArrayRecords:
-        counts = parallel.thread_map(lambda f: _count(f, Context()), files, stores.CONNECTIONS)
+        counts = parallel.thread_map(
+            lambda f: count_records(f, Context()), files, stores.CONNECTIONS
+        )
         counted = tuple(zip(files, counts, strict=True))
         if parser is not None:
             chosen = framing.sampled([pair for pair in counted if pair[1]])
@@ -183,7 +180,7 @@ class ArrayRecords(FileSource):
         def read(group: tuple[int, Array]) -> None:
             number, where = group
             try:
-                values = _read(self.files[number], rows[where], request.context)
+                values = read_records(self.files[number], rows[where], request.context)
             except BadRecordError as bad:
                 raise BadRecordError(where[bad.row], bad.why) from None
             found[where] = nested.objects(values, len(where))
@@ -204,7 +201,7 @@ class StreamedArrayRecords(StreamedFiles):
     @classmethod
     def of(cls, files: list[File], parser: Parser | None) -> StreamedArrayRecords:
         def look(file: File) -> tuple[File, int]:
-            return file, _count(file, Context())
+            return file, count_records(file, Context())
 
         counted = sample_files(cls.name, files, look, lambda pair: pair[1])
         if parser is not None:
@@ -222,11 +219,11 @@ class StreamedArrayRecords(StreamedFiles):
         refuse_pointer(self.name, file)
         # The directory and the reader are let go with the scan, since no file is read twice.
         own = Context(cache_bytes=context.cache_bytes)
-        count = _count(file, own)
+        count = count_records(file, own)
         step = max(_STREAMED_BYTES * count // file.size, 1)
 
         def decode(request: ReadRequest) -> list[Column]:
-            found = nested.objects(_read(file, request.index, own), len(request))
+            found = nested.objects(read_records(file, request.index, own), len(request))
             return _parsed(self.parser, found, request)
 
         where = functools.partial("record {1} of {0!r}".format, file.path)

@@ -20,6 +20,7 @@ import numpy as np
 
 from jaxfeed.context import Context
 from jaxfeed.contracts.column_source import ReadRequest
+from jaxfeed.errors import DataError
 from jaxfeed.formats import framing
 from jaxfeed.formats.framing import (
     BadRecordError,
@@ -155,7 +156,7 @@ class IndexedSource(FileSource):
 
     @lazy
     def records(self) -> Records:
-        return Records(self.parts, tables=[part.entry.files["table"] for part in self.parts])
+        return Records(self.parts, tables=self._tables)
 
     @lazy
     def _damage(self) -> dict[int, str]:
@@ -173,6 +174,31 @@ class IndexedSource(FileSource):
         if self._damage and (row := first(np.isin(request.index, self._damaged))) is not None:
             raise BadRecordError(row, self._damage[int(request.index[row])])
         return self.records.fetch(request)
+
+    def frames(self, part_of: Array, rows: Array, context: Context) -> Array:
+        """Returns the first byte, and the byte after the last, of some rows of some parts."""
+        tables = context.resource((self, "tables"), lambda: mapping.MappedFiles(self._tables))
+        offsets = (rows * self._row_bytes[part_of])[:, None]
+        places, owners = tables.find(part_of, offsets, offsets + 16, context)
+        copied = Fetched(places, np.full_like(places, 16), owners).joined(np.empty)
+        frames = copied.values.view("<i8").reshape(-1, 2)
+        wrong = (frames[:, 0] < 0) | (frames[:, 1] > self._data_bytes[part_of])
+        if (row := first(wrong)) is not None:
+            path = self.parts[part_of[row]].data.path
+            raise DataError(f"The index of {path!r} is damaged. Delete jaxfeed's cache folder.")
+        return frames
+
+    @lazy
+    def _tables(self) -> list[File]:
+        return [part.entry.files["table"] for part in self.parts]
+
+    @lazy
+    def _row_bytes(self) -> Array:
+        return np.array([8 * part.entry.notes["width"] for part in self.parts])
+
+    @lazy
+    def _data_bytes(self) -> Array:
+        return np.array([part.data.size for part in self.parts])
 
     def position(self, file: int, row: int) -> str:
         part = self.parts[file]
