@@ -1,11 +1,11 @@
 """The functions that plans start from."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol, overload
 
 from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
-from jaxfeed.api.types import Version
+from jaxfeed.api.types import Names, Nulls, Version
 from jaxfeed.contracts.source import Source
 from jaxfeed.plan.adapters import SourceNode
 from jaxfeed.plan.functions import Function
@@ -13,24 +13,44 @@ from jaxfeed.rows.spec import Schema, SpecTree
 from jaxfeed.sources import hugging_face, memory
 from jaxfeed.sources.custom import Custom
 from jaxfeed.sources.generated import GeneratedShards
+from jaxfeed.sources.hugging_face_stream import HuggingFaceShards, is_iterable_dataset
 from jaxfeed.sources.indexable import Indexable
+from jaxfeed.sources.lazy_arrays import LazyArrays
 from jaxfeed.sources.saved import Saved
+from jaxfeed.sources.table import Table
 from jaxfeed.storage.folders import Folder
 from jaxfeed.storage.paths import Path, StorageOptions
 from jaxfeed.streams import live
 from jaxfeed.streams.shard_node import ShardNode
 
 
-def from_arrays(tree: Any) -> Dataset:
+class _IterableDataset(Protocol):
+    """What tells a Hugging Face `IterableDataset` from other sources."""
+
+    @property
+    def n_shards(self) -> int: ...
+
+
+def from_arrays(tree: Any, *, lazy: bool = False) -> Dataset:
     """Returns the rows along axis 0 of a tree of columns.
 
     A column is an array, a list or a `Ragged`. Arrays are not copied, so leave them unchanged.
+
+    Args:
+        tree: A column, or dicts and tuples of them.
+        lazy: Reads h5py, Zarr and TensorStore arrays by chunk, as their rows are needed. Without
+            it they are copied into memory, after a warning if they hold over 1 GiB.
     """
-    return Dataset(SourceNode(memory.Arrays.of(tree)))
+    return Dataset(SourceNode(LazyArrays.of(tree) if lazy else memory.Arrays.of(tree)))
 
 
-def from_table(table: Any) -> Dataset:
-    raise NotImplementedError
+def from_table(table: Any, columns: Names = None, *, nulls: Nulls = "error") -> Dataset:
+    """Returns a dict for each row of a pandas or Polars DataFrame or an Arrow table.
+
+    Types and nulls follow the rules of `read_arrow`. In pandas, NaN is a null, and an index that
+    has a name is a column. Numbers are not always copied, so leave the table unchanged.
+    """
+    return Dataset(SourceNode(Table.of(table, columns, nulls)))
 
 
 def arange(n: int) -> Dataset:
@@ -38,8 +58,18 @@ def arange(n: int) -> Dataset:
     return Dataset(SourceNode(memory.Range(arguments.integer("arange's n", n, 0))))
 
 
-def from_source(obj: Any, spec: SpecTree | None = None, *, version: Version = None) -> Dataset:
+@overload
+def from_source(  # type: ignore[overload-overlap]
+    obj: _IterableDataset, spec: SpecTree | None = None, *, version: Version = None
+) -> Stream: ...
+@overload
+def from_source(obj: Any, spec: SpecTree | None = None, *, version: Version = None) -> Dataset: ...
+def from_source(
+    obj: Any, spec: SpecTree | None = None, *, version: Version = None
+) -> Dataset | Stream:
     """Returns the rows of a `jf.Source`, or of anything with `__len__` and `__getitem__`.
+
+    A Hugging Face `IterableDataset` gives a Stream over its shards, like that of `from_shards`.
 
     Args:
         obj: It is read from several threads at once, unless the executor is `Threads(0)` or
@@ -51,6 +81,8 @@ def from_source(obj: Any, spec: SpecTree | None = None, *, version: Version = No
     declared, tag = None if spec is None else Schema.of(spec), arguments.version(version)
     if isinstance(obj, Source):
         return Dataset(SourceNode(Custom(obj, len(obj), declared, tag)))
+    if is_iterable_dataset(obj):
+        return Stream(ShardNode(op=HuggingFaceShards.of_dataset(obj, declared, tag)))
     if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise TypeError(
             f"from_source needs __len__ and __getitem__, which {type(obj).__name__} lacks. For "

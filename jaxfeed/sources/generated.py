@@ -61,7 +61,7 @@ class GeneratedShards(ShardSource):
         rows = itertools.islice(every_row, _ROWS_SAMPLED)
         for first in rows:
             return collate.infer(itertools.chain([first], rows))
-        raise NoRowsError("from_shards has no rows to take a spec from. Pass spec=.")
+        raise NoRowsError(f"{self.name} has no rows to take a spec from. Pass spec=.")
 
     def shard_count(self) -> int:
         return len(self.shards)
@@ -87,7 +87,7 @@ class GeneratedShards(ShardSource):
             context.check_open()
         if passed < (start or 0):
             raise DataError(
-                f"from_shards: the shard {self._shown(shard)!r} ended after {passed} rows, but had "
+                f"{self.name}: the shard {self._shown(shard)!r} ended after {passed} rows, but had "
                 f"at least {start} before. The function must yield the same rows every time."
             )
         while True:

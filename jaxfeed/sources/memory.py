@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,9 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.sources import sample
+from jaxfeed.storage import stored_arrays
+
+_LARGE_COPY_BYTES = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,15 +56,11 @@ class Arrays(ColumnSource):
     def of(cls, given: Any) -> Arrays:
         structure, values = tree.flatten(given)
         names = ["arrays" + path for path in structure.paths()]
+        _warn_of_large_copy(values)
         found = list(map(leaves.to_column, values, names))
         schema = Schema.of(structure.build([spec for _, spec in found]))
         stored = tuple(column for column, _ in found)
-        for name, column in zip(names, stored, strict=True):
-            if len(column) != len(stored[0]):
-                raise SpecError(
-                    f"{name} has {len(column)} rows, but {names[0]} has {len(stored[0])}. Every "
-                    "column needs the same number: cut the longer, or check that axis 0 is rows."
-                )
+        check_lengths(names, list(map(len, stored)))
         return cls(stored, schema)
 
     @lazy
@@ -85,3 +85,22 @@ class Arrays(ColumnSource):
 
     def cache_key(self) -> Any:
         return [repr(self.schema.spec_tree()), *map(sample.checksum, self.stored)]
+
+
+def check_lengths(names: list[str], lengths: list[int]) -> None:
+    for name, length in zip(names, lengths, strict=True):
+        if length != lengths[0]:
+            raise SpecError(
+                f"{name} has {length} rows, but {names[0]} has {lengths[0]}. Every column needs "
+                "the same number: cut the longer, or check that axis 0 is rows."
+            )
+
+
+def _warn_of_large_copy(values: list[Any]) -> None:
+    arrays = filter(None, map(stored_arrays.recognise, values))
+    if (size := sum(array.shape[0] * array.row_bytes for array in arrays)) > _LARGE_COPY_BYTES:
+        logging.getLogger("jaxfeed").warning(
+            "from_arrays is copying %.1f GiB of stored arrays into memory. To read their rows as "
+            "they are needed, pass lazy=True.",
+            size / 2**30,
+        )

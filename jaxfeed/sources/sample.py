@@ -34,9 +34,13 @@ def fingerprint(source: ColumnSource, rows: int) -> object:
                 found = source.read(request)
             except Exception:
                 return UNKNOWN
-            for column in found:
-                digest.update(_bytes(columns.arrays(column)[0])[:_BYTES_PER_LEAF])
+            add_first_row(digest, found)
     return digest.hexdigest()
+
+
+def add_first_row(digest: hashlib.blake2b, found: list[Column]) -> None:
+    for column in found:
+        digest.update(_bytes(columns.arrays(column)[0])[:_BYTES_PER_LEAF])
 
 
 def checksum(column: Column) -> int:

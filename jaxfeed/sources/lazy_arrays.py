@@ -1,0 +1,168 @@
+"""`from_arrays(lazy=True)`: columns that stay in HDF5, Zarr or TensorStore until they are read."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.algorithms.batching import RowError
+from jaxfeed.context import Context
+from jaxfeed.contracts.column_source import SCATTERED, ColumnSource, ReadRequest
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.errors import SpecError
+from jaxfeed.lazy import lazy
+from jaxfeed.rows import columns, leaves, tree
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import groups
+from jaxfeed.rows.spec import Array, Schema, Spec
+from jaxfeed.sources import memory, sample
+from jaxfeed.storage import stored_arrays
+from jaxfeed.storage.chunks import Chunk, ChunkCache
+from jaxfeed.storage.stored_arrays import StoredArray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LazyArrays(ColumnSource):
+    """Stored arrays, with any columns in memory beside them."""
+
+    name = "from_arrays"
+    stored: tuple[StoredArray | Column, ...]
+    schema: Schema
+    length: int
+
+    @classmethod
+    def of(cls, given: Any) -> ColumnSource:
+        structure, values = tree.flatten(given)
+        if not any(arrays := list(map(stored_arrays.recognise, values))):
+            return memory.Arrays.of(given)
+        names = ["arrays" + path for path in structure.paths()]
+        found = [
+            (array, _spec(array, name)) if array else leaves.to_column(value, name)
+            for array, value, name in zip(arrays, values, names, strict=True)
+        ]
+        stored: tuple[Any, ...] = tuple(column for column, _ in found)
+        lengths = [c.shape[0] if isinstance(c, StoredArray) else len(c) for c in stored]
+        memory.check_lengths(names, lengths)
+        return cls(stored, Schema.of(structure.build([spec for _, spec in found])), lengths[0])
+
+    def read(self, request: ReadRequest) -> list[Column]:
+        return [self._column(number, request) for number in request.wanted(len(self.stored))]
+
+    def _column(self, number: int, request: ReadRequest) -> Column:
+        array, field = self.stored[number], self.schema.fields[number]
+        if not isinstance(array, StoredArray):
+            return request.take_from(array)
+        if request.lengths:
+            return np.full(len(request), array.shape[1], np.int64)
+        dtype = field.spec.storage if field.spec.is_fixed else np.dtype(object)
+        try:
+            values = _gather(array, dtype, request)
+        except Exception as error:
+            row = _first_unreadable(array, request)
+            where = self.describe(request.index[row])
+            error.add_note(f"jaxfeed: in {self.name}, reading arrays{field.path} at {where}.")
+            raise RowError(row, error) from None
+        return values if field.spec.is_fixed else columns.from_rows(list(values))
+
+    def knows_lengths(self, column: int) -> bool:
+        is_stored = isinstance(self.stored[column], StoredArray)
+        return not is_stored or self.schema.fields[column].spec.is_fixed
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(lengths=self.length, data=self._sample)
+
+    @lazy
+    def _sample(self) -> object:
+        """Samples one row only, since each may cost a download of a large chunk."""
+        return sample.fingerprint(self, rows=1)
+
+    def cache_key(self) -> Any:
+        locations = [array.location() for array in self.stored if isinstance(array, StoredArray)]
+        return [self.portable_key(), locations]
+
+    def portable_key(self) -> Any:
+        held = [column for column in self.stored if not isinstance(column, StoredArray)]
+        return [
+            repr(self.schema.spec_tree()),
+            sample.fingerprint(self, 16),
+            *map(sample.checksum, held),
+        ]
+
+
+def _spec(array: StoredArray, name: str) -> Spec:
+    if array.dtype.kind != "O":
+        return Spec(array.shape[1:], array.dtype)
+    if isinstance(entries := (array.dtype.metadata or {}).get("vlen"), np.dtype):
+        if len(array.shape) > 1:
+            raise SpecError(
+                f"{name} has shape {array.shape} and entries of varying length, so its rows are "
+                "not arrays. Store it with one axis, or leave it out."
+            )
+        return Spec((None,), entries)
+    with contextlib.closing(Context()) as context:
+        first = array.read(slice(min(array.shape[0], 1)), context)
+    return Spec(array.shape[1:], leaves.to_array(first, name)[1])
+
+
+def _gather(array: StoredArray, dtype: np.dtype[Any], request: ReadRequest) -> Array:
+    """Reads the rows, and keeps each chunk whose other rows will soon be wanted."""
+    index, context, size = request.index, request.context, array.chunk_rows
+    rows, order = np.unique(index, return_inverse=True)
+    numbers, counts = np.unique((rows + array.phase) // size, return_counts=True)
+    edges = (np.stack([numbers, numbers + 1]) * size - array.phase).clip(0, array.shape[0])
+    is_kept = counts < edges[1] - edges[0]
+    if request.locality == SCATTERED or 2 * size * array.row_bytes > context.cache_bytes():
+        is_kept[:] = False
+
+    if not is_kept.any():
+        values = array.read(_as_slice(rows), context)
+        if values.dtype == dtype and values.flags.c_contiguous and np.array_equal(rows, index):
+            return values
+        return columns.gather(
+            values, order, request.allocate((len(index), *values.shape[1:]), dtype)
+        )
+
+    out = request.allocate((len(index), *array.shape[1:]), dtype)
+
+    def copy(values: Array, starts: Array, places: Array) -> None:
+        columns.copy_runs(values, starts, out, places, np.ones_like(places))
+
+    def load(key: tuple[StoredArray, int, int]) -> Chunk:
+        context.check_open()
+        values = array.read(slice(*key[1:]), context)
+        return Chunk(values, columns.nbytes([values]), len(values))
+
+    chunk_of = np.searchsorted(numbers, (index + array.phase) // size)
+    if len(direct := np.flatnonzero(~is_kept[chunk_of])):
+        rows, order = np.unique(index[direct], return_inverse=True)
+        copy(array.read(_as_slice(rows), context), order, direct)
+    places = {
+        (array, int(edges[0, chunk]), int(edges[1, chunk])): where
+        for chunk, where in groups(chunk_of)
+        if is_kept[chunk]
+    }
+    served = {key: len(where) for key, where in places.items()}
+    for key, values in ChunkCache.of(context).each(served, load, array.loads_at_once):
+        copy(values, index[places[key]] - key[1], places[key])
+    return out
+
+
+def _as_slice(rows: Array) -> slice | Array:
+    """Every library reads a slice faster than a list of the same rows."""
+    first, last = int(rows[0]), int(rows[-1])
+    return slice(first, last + 1) if last - first < len(rows) else rows
+
+
+def _first_unreadable(array: StoredArray, request: ReadRequest) -> int:
+    """Returns the first of the requested rows whose chunk fails, or 0 if none does any longer."""
+    _, firsts = np.unique((request.index + array.phase) // array.chunk_rows, return_index=True)
+    for row in np.sort(firsts).tolist():
+        request.context.check_open()
+        try:
+            array.read(_as_slice(request.index[row : row + 1]), request.context)
+        except Exception:
+            return int(row)
+    return 0

@@ -1,0 +1,126 @@
+"""`from_table`: an Arrow table or a DataFrame in memory, by the rules of `read_arrow`."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import hashlib
+import sys
+import types
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.algorithms.batching import RowError
+from jaxfeed.contracts.column_source import ColumnSource, ReadRequest
+from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.errors import DataError, SpecError
+from jaxfeed.formats import nested
+from jaxfeed.formats.framing import BadRecordError
+from jaxfeed.formats.nested import Leaf, NestedColumn
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.ragged import Ragged
+from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.sources import sample
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table(ColumnSource):
+    """Each leaf is stored as a column if that costs nothing, and otherwise as its Arrow array."""
+
+    name = "from_table"
+    stored: tuple[Any, ...] = dataclasses.field(repr=False)
+    schema: Schema
+    leaves: tuple[Leaf, ...]
+    length: int
+
+    @classmethod
+    def of(cls, given: Any, names: Any, nulls: Any) -> Table:
+        from jaxfeed.formats import arrow_values
+
+        arrays = {name: arrow_values.whole(a) for name, a in _arrays(given, names).items()}
+        found = (f for name, a in arrays.items() for f in arrow_values.leaves(a.type, (name,)))
+        schema, leaves = nested.arranged(nested.with_fills(found, nulls))
+        stored = []
+        for leaf in leaves:
+            plain = arrow_values.plain(array := arrays[leaf.keys[0]], leaf)
+            stored.append(array if plain is None else plain)
+        return cls(tuple(stored), schema, leaves, len(stored[0]))
+
+    def read(self, request: ReadRequest) -> list[Column]:
+        from jaxfeed.formats import arrow_values
+
+        found: list[Column] = []
+        filled: list[Array] = []
+        for number in request.wanted(len(self.leaves)):
+            if _is_column(stored := self.stored[number]):
+                found.append(request.take_from(stored))
+                continue
+            lists = NestedColumn(self.leaves[number], filled=filled)
+            try:
+                column = arrow_values.column(arrow_values.take(stored, request.index), lists)
+            except BadRecordError as bad:
+                message = f"{self.name}: row {request.index[bad.row]}: {bad.why}."
+                raise RowError(bad.row, DataError(message)) from None
+            every_row = np.arange(len(request))
+            found.append(columns.take(column, every_row, request.allocate))  # writable
+        nested.count_filled(request, filled)
+        return found
+
+    def knows_lengths(self, column: int) -> bool:
+        return _is_column(self.stored[column])
+
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(lengths=self.length, data=sample.fingerprint(self, rows=16))
+
+    def cache_key(self) -> Any:
+        sums = [sample.checksum(s) if _is_column(s) else _digest(s) for s in self.stored]
+        return [repr(self.schema.spec_tree()), [repr(leaf.fill) for leaf in self.leaves], sums]
+
+
+def _is_column(stored: Any) -> bool:
+    return isinstance(stored, np.ndarray | Ragged | list)
+
+
+def _digest(array: Any) -> str:
+    import pyarrow as pa
+
+    digest, batch = hashlib.blake2b(digest_size=16), pa.record_batch({"values": array})
+    sink = pa.PythonFile(types.SimpleNamespace(write=digest.update, closed=False), "w")
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return digest.hexdigest()
+
+
+def _arrays(given: Any, names: Any) -> dict[str, Any]:
+    """Returns the chosen columns as Arrow arrays. The others are not converted."""
+    import pyarrow as pa
+
+    if isinstance(given, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        levels = [name for name in given.index.names if name is not None]
+        pairs = [(n, given.index.get_level_values(n)) for n in levels if n not in given.columns]
+        pairs = [(str(name), values) for name, values in (*pairs, *given.items())]
+    elif hasattr(given, "__arrow_c_stream__") and hasattr(given, "columns"):
+        table = given if isinstance(given, pa.Table) else pa.table(given)
+        pairs = list(zip(table.column_names, table.columns, strict=True))
+    else:
+        raise TypeError(
+            "from_table needs a pandas or Polars DataFrame or an Arrow table, not "
+            f"{type(given).__name__}. For a dict of columns, use from_arrays; for a LazyFrame, "
+            "call collect()."
+        )
+    counts, by_name, arrays = collections.Counter(name for name, _ in pairs), dict(pairs), {}
+    for name in nested.chosen("from_table", names, list(by_name), "the table"):
+        if counts[name] > 1:
+            raise SpecError(f"from_table: the table has two columns named {name!r}. Rename one.")
+        values = by_name[name]
+        try:
+            is_arrow = isinstance(values, pa.ChunkedArray)
+            arrays[name] = values if is_arrow else pa.array(values, from_pandas=True)
+        except (pa.ArrowException, OverflowError) as error:
+            raise SpecError(
+                f"from_table: Arrow cannot hold the column {name!r} ({error}). Give its values one "
+                "type, or leave it out of columns=."
+            ) from None
+    return arrays
