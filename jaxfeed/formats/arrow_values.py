@@ -106,6 +106,9 @@ def _large(kind: Any) -> Any:
 
 
 def take(array: Any, rows: Array) -> Any:
+    """Returns the rows, as a view if they are consecutive."""
+    if len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+        return array.slice(int(rows[0]), len(rows))
     try:
         return array.take(rows)
     except pa.ArrowNotImplementedError:  # as for views and run-end encoding

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.errors import DataError
-from jaxfeed.rows.spec import Array, Spec
+from jaxfeed.rows.spec import Spec
 
 _NULLS = frozenset({"", "na", "n/a", "#n/a", "null", "none", "-"})
 _TRUTHS = {"true": True, "false": False}
@@ -89,17 +89,3 @@ def infer(name: str, cells: Sequence[str], decimal: str, where: str) -> Spec:
     if len(odd) * 2 >= len(texts):
         return Spec((), str)
     return Spec((), np.float64 if float in kinds else np.int64)
-
-
-def plain_numbers(cells: Any, dtype: np.dtype[Any], decimal: str) -> tuple[Array, Array]:
-    """Converts an Arrow array of cells as `value` would. Returns which it could; the rest are 0."""
-    from pyarrow import compute as pc
-
-    is_integer, digits = dtype.kind in "iu", "-?(0|[1-9][0-9]{0,17})"
-    fraction = "" if is_integer else f"|{digits}[{decimal}][0-9]+([eE][-+]?[0-9][0-9]?)?"
-    more_digits = 17 if is_integer else 14  # a float holds 15 exactly
-    is_plain = pc.match_substring_regex(cells, f"^(0|-?[1-9][0-9]{{0,{more_digits}}}{fraction})$")
-    cells = cells if is_plain.false_count == 0 else pc.if_else(is_plain, cells, "0")
-    cells = cells if decimal == "." else pc.replace_substring(cells, decimal, ".")
-    numbers = cells.cast("int64" if is_integer else "float64")
-    return numbers.to_numpy(), is_plain.to_numpy(zero_copy_only=False)

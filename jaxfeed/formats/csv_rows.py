@@ -1,15 +1,14 @@
 """Decodes CSV records. Each file has a header of its own.
 
-pyarrow splits and converts regular records. Python's `csv` takes the few that pyarrow would read
-differently, such as those with a spare separator, and says what is wrong with a bad one.
+Kernels split and convert regular records. Python's `csv` takes the few others, such as those with a
+spare separator, and says what is wrong with a bad one.
 """
 
-import codecs
 import contextlib
 import csv
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,47 +19,43 @@ from jaxfeed.formats.csv_layout import Layout
 from jaxfeed.formats.framing import BadRecordError, Header, RecordFormat, Sample
 from jaxfeed.formats.nested import Leaf, NestedColumn
 from jaxfeed.rows import columns
-from jaxfeed.rows.columns import Column
+from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.storage.records import Fetched
 
 _FEWEST_FOR_ARROW = 32  # records; with fewer, the calls cost more than they save
 
 
-def _split_regular(header: Header, records: list[bytes], wanted: list[str]) -> list[Any] | None:
-    """Returns the wanted columns as Arrow arrays of text, unless some record is irregular."""
-    import pyarrow as pa
-    from pyarrow import compute as pc
-    from pyarrow import csv as arrow_csv
+class _Cells(NamedTuple):
+    """Where the cells of one column lie in `data`."""
 
-    names, data = header["names"], b"\n".join(records) + b"\n"
-    if header["spaced"] or "" in names or b"\r" in data or data.startswith(codecs.BOM_UTF8):
+    data: Array
+    spans: Array
+
+    def texts(self, rows: Array | slice = slice(None)) -> Array:
+        from jaxfeed.formats import spans
+
+        return spans.cells(self.data, self.spans[rows])
+
+
+def _split_regular(
+    header: Header, records: Fetched, wanted: list[str], scratch: Allocate
+) -> list[_Cells] | None:
+    """Finds the cells of the wanted columns, unless some record is irregular."""
+    from jaxfeed.formats import text_kernels
+
+    names = header["names"]
+    if header["spaced"] or "" in names or '"' in names[-1]:
         return None
-    ends = rf"\x{ord(header['delimiter']):02x}\n"
-    well_quoted = rf'^(("([^"]|"")*"|[^"{ends}][^{ends}]*)?[{ends}])*$'  # pyarrow is more lenient
-    numbers = [str(number) for number in range(len(names))]
-    chosen = list(map(dict(zip(names, numbers, strict=True)).__getitem__, wanted))
-    try:
-        text = pa.array([data], pa.binary()).cast(pa.string())
-        if b'"' in data and not pc.match_substring_regex(text, well_quoted)[0].as_py():
-            return None
-        table = arrow_csv.read_csv(
-            pa.py_buffer(data),
-            arrow_csv.ReadOptions(use_threads=False, block_size=len(data), column_names=numbers),
-            arrow_csv.ParseOptions(
-                delimiter=header["delimiter"], quote_char=header["quoted"] and '"'
-            ),
-            arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(numbers, pa.string()),
-                include_columns=list({*chosen, numbers[-1]}),
-            ),
-        )
-    except (pa.ArrowException, OverflowError):
+    rules = header["delimiter"] + ('"' if header["quoted"] else "\0") + names[-1]
+    places = {name: slot for slot, name in enumerate(wanted)}
+    slots = np.array([places.pop(name, -1) for name in reversed(names)][::-1])
+    data, edges = records.in_one_array()
+    spans = scratch((len(wanted), len(edges), 3), np.dtype(np.int64))
+    encoded = np.frombuffer(rules.encode(errors="surrogatepass"), np.uint8)
+    if not text_kernels.find_cells(data, edges, encoded, slots, spans):
         return None
-    may_repeat_header = pc.any(pc.equal(pc.utf8_trim_whitespace(table[numbers[-1]]), names[-1]))
-    if len(table) != len(records) or may_repeat_header.as_py():
-        return None
-    return [table[number].combine_chunks() for number in chosen]
+    return [_Cells(data, column) for column in spans]
 
 
 def _split(header: Header, raw: list[bytes]) -> list[list[str]]:
@@ -116,11 +111,11 @@ class CsvDecoder:
     def decode(
         self, records: Fetched, headers: Iterable[tuple[Header, Array]], request: ReadRequest
     ) -> list[Column]:
-        raw, parts, places, filled = records.strings(), [], [], list[Array]()
+        parts, places, filled = [], [], list[Array]()
         for header, where in headers:
             filled_here: list[Array] = []
             try:
-                cells = self._cells(header, list(map(raw.__getitem__, where.tolist())))
+                cells = self._cells(header, records.select(where), request.context.scratch)
                 lists = (NestedColumn(leaf, [], filled_here) for leaf in self.leaves)
                 parts.append(list(map(self._typed, cells, lists)))
             except BadRecordError as bad:
@@ -134,40 +129,43 @@ class CsvDecoder:
             ]
         return request.answer(parts[0])
 
-    def _cells(self, header: Header, raw: list[bytes]) -> list[Any]:
-        """Returns the text of each column that is read, as an Arrow array or as a list."""
+    def _cells(self, header: Header, records: Fetched, scratch: Allocate) -> list[Any]:
+        """Returns the text of each column that is read, as `_Cells` or as a list."""
         wanted = [leaf.keys[0] for leaf in self.leaves]
         if missing := set(wanted).difference(header["names"]):
             raise BadRecordError(0, f"its file has no column {min(missing)!r}. Pass columns=")
-        if len(raw) >= _FEWEST_FOR_ARROW and (cells := _split_regular(header, raw, wanted)):
+        is_long = len(records.sizes) >= _FEWEST_FOR_ARROW
+        if is_long and (cells := _split_regular(header, records, wanted, scratch)):
             return cells
-        by_name = dict(zip(header["names"], zip(*_split(header, raw), strict=True), strict=True))
+        rows = _split(header, records.strings())
+        by_name = dict(zip(header["names"], zip(*rows, strict=True), strict=True))
         return [list(by_name[name]) for name in wanted]
 
-    def _typed(self, cells: Any, lists: NestedColumn) -> Column:
+    def _typed(self, cells: _Cells | list[str], lists: NestedColumn) -> Column:
         spec = lists.leaf.spec
-        if not isinstance(cells, list):
+        if isinstance(cells, _Cells):
             if spec.is_text:
-                return cast(Array, cells.to_numpy(zero_copy_only=False, writable=True))
+                return cells.texts()
             if spec.storage.kind != "b":
                 with contextlib.suppress(BadRecordError):  # raised again below, for the right row
                     return self._numbers(cells, lists)
-            cells = cells.to_pylist()
+            cells = list(cells.texts())
         if spec.is_text:
             return nested.objects(cells, len(cells))
         family, codes = spec.storage.kind, not lists.leaf.is_declared
-        return values.scalars(
-            [csv_cells.value(c, family, self.decimal, codes) for c in cells], lists
-        )
+        meanings = {c: csv_cells.value(c, family, self.decimal, codes) for c in set(cells)}
+        return values.scalars(list(map(meanings.__getitem__, cells)), lists)
 
-    def _numbers(self, cells: Any, lists: NestedColumn) -> Array:
-        """Converts the plainly written numbers with pyarrow, and the other cells one by one."""
-        numbers, is_plain = csv_cells.plain_numbers(cells, lists.leaf.spec.storage, self.decimal)
-        numbers = nested.narrowed(numbers, lists)
-        if len(others := np.flatnonzero(~is_plain)):
-            numbers[others] = self._typed(
-                cells.take(others).to_pylist(), inner := NestedColumn(lists.leaf)
-            )
+    def _numbers(self, cells: _Cells, lists: NestedColumn) -> Array:
+        """Converts the plainly written numbers at once, and the other cells one by one."""
+        from jaxfeed.formats import spans
+
+        dtype = lists.leaf.spec.storage
+        numbers, others = spans.numbers(*cells, dtype, self.decimal)
+        numbers = numbers if numbers.dtype == dtype else nested.narrowed(numbers, lists)
+        if len(others):
+            inner = NestedColumn(lists.leaf)
+            numbers[others] = self._typed(list(cells.texts(others)), inner)
             lists.filled += [others[rows] for rows in inner.filled]
         return numbers
 

@@ -1,7 +1,7 @@
 """Decodes JSON Lines: an object on each line.
 
-pyarrow parses runs of regular lines. Python's `json` takes those that pyarrow refuses or might read
-differently, and says what is wrong with a bad one.
+A kernel reads top-level scalars from runs of regular lines, and pyarrow reads nested values.
+Python's `json` takes what they refuse or might read differently, and says what is wrong with it.
 """
 
 import collections
@@ -23,6 +23,7 @@ from jaxfeed.formats.framing import BadRecordError, Header, RecordFormat, Sample
 from jaxfeed.formats.json_array import JsonArray
 from jaxfeed.formats.lines import Lines
 from jaxfeed.formats.nested import Leaf, NestedColumn
+from jaxfeed.lazy import lazy
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema, Spec
@@ -74,11 +75,26 @@ class JsonDecoder:
         return [self.encoding, self.known is None, [repr(leaf.fill) for leaf in self.leaves]]
 
     def decode(self, records: Fetched, headers: Any, request: ReadRequest) -> list[Column]:
-        raw, filled = records.strings(), list[Array]()
-        if len(raw) < _FEWEST_FOR_ARROW or not (found := self._parse_regular(raw, filled, request)):
-            found = self._parse(raw, filled := [])
+        found, filled, is_long = None, list[Array](), len(request) >= _FEWEST_FOR_ARROW
+        if is_long and self._flat:
+            found = self._flat.parse(records, filled, request.context.scratch)
+        if not found:
+            raw = records.strings()
+            found = is_long and self._parse_regular(raw, filled := [], request)
+            found = found or self._parse(raw, filled := [])
         nested.count_filled(request, filled)
         return request.answer(found)
+
+    @lazy
+    def _flat(self) -> Any:
+        """The parser for leaves that are all top-level scalars, or else `None`."""
+        if any(
+            self.steps[f.keys] != f.keys[:1] or not f.keys[0].isprintable() for f in self.leaves
+        ):
+            return None
+        from jaxfeed.formats.flat_json import FlatParser
+
+        return FlatParser(self.leaves, self.known is None)
 
     def _parse_regular(self, raw: list[bytes], filled: list[Array], request: ReadRequest) -> Any:
         """Returns the columns, or `None` if some line is irregular."""

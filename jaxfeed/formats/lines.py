@@ -5,6 +5,7 @@ A frame has a third entry: the number of the line that the record starts on.
 
 import codecs
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
@@ -142,7 +143,12 @@ class TextDecoder:
         return self.lines.key()
 
     def decode(self, records: Fetched, headers: Any, request: ReadRequest) -> list[Column]:
-        return [nested.objects(decoded(records.strings()), len(request))]
+        data, edges = records.in_one_array()
+        views = map(data.data.__getitem__, map(slice, *edges.T.tolist()))
+        try:
+            return [nested.objects(map(str, views, itertools.repeat("utf-8")), len(request))]
+        except UnicodeDecodeError:
+            return [nested.objects(decoded(records.strings()), len(request))]
 
 
 def text_format(encoding: str, skip_blank: bool) -> RecordFormat:

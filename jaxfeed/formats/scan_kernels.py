@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from jaxfeed.formats import byte_search
+from jaxfeed.formats.byte_search import WIDTH
 from jaxfeed.rows.kernels import compiled
 from jaxfeed.rows.spec import Array
 
@@ -27,7 +29,15 @@ def find_lines(chunk: Array, base: int, state: Array, rules: Array, out: Array) 
     delimiter, quote, spaced, keep_blank = rules[0], rules[1], rules[2] != 0, rules[3] != 0
     start, line, first_line, field = state[START], state[LINE], state[FIRST_LINE], state[FIELD]
     content, after_cr, count = state[CONTENT], state[AFTER_CR] != 0, 0
-    for place in range(len(chunk)):
+    place, wanted = 0, quote if quote >= 0 else _LF
+    while place < len(chunk):
+        if content & TEXT and not spaced:
+            # Of the bytes before the next quote or line end, only the last can matter.
+            ahead, passed = place, WIDTH
+            while passed == WIDTH and ahead + WIDTH <= len(chunk):
+                passed = byte_search.first_of(chunk, ahead, _LF, _CR, wanted, 1)
+                ahead += passed
+            place = max(ahead - 1, place)
         byte = np.int64(chunk[place])
         if (byte == _LF) | (byte == _CR):
             is_new = byte == _CR or not after_cr
@@ -47,7 +57,7 @@ def find_lines(chunk: Array, base: int, state: Array, rules: Array, out: Array) 
         else:
             field = AT_START if spaced and byte == _SPACE and field == AT_START else BARE
             content |= TEXT * (byte != _SPACE and byte != _TAB)
-        after_cr = byte == _CR
+        after_cr, place = byte == _CR, place + 1
     state[START], state[LINE], state[FIRST_LINE], state[FIELD] = start, line, first_line, field
     state[CONTENT], state[AFTER_CR] = content, after_cr
     return count
