@@ -239,7 +239,8 @@ def values_at(
 
 def _strings(data: Array, spans: Array, lists: NestedColumn, cures: Cures) -> Array:
     view = data.data
-    found: list[Any] = [view[start:stop].tobytes() for start, stop in spans.tolist()]
+    pairs = zip(*spans.T.tolist(), strict=True)
+    found: list[Any] = [view[start:stop].tobytes() for start, stop in pairs]
     for place, raw in enumerate(found if lists.leaf.spec.dtype is str else ()):
         try:
             found[place] = raw.decode()

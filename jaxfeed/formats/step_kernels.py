@@ -2,14 +2,17 @@
 
 import numpy as np
 
+from jaxfeed.algorithms import randomness
 from jaxfeed.formats.example_kernels import BYTES, FLOATS, _field
-from jaxfeed.formats.scan_kernels import masked_crc
 from jaxfeed.rows import intrinsics
 from jaxfeed.rows.kernels import compiled
 from jaxfeed.rows.spec import Array
 
 HEADER_BYTES = 12  # the most that `assemble` puts before a piece
 _ONE_STRING = 1 << 3 | 2  # the tag of a string in a list, or of all its numbers when packed
+# These decide the checksums that the index cache holds.
+_MIXER = np.uint64(0xBF58476D1CE4E5B9)
+_FACTORS = randomness.fold(randomness.key("steps"), np.arange(1024)).astype(np.uint32) | 1
 
 
 @compiled
@@ -56,18 +59,39 @@ def find_steps(data: Array, lists: Array, kind: int, steps: Array, out: Array, o
 
 
 @compiled
-def checksums(data: Array, cuts: Array, steps: Array, out: Array) -> None:
-    """Sums each step's bytes over all lists. `cuts` and `out` have `steps + 1` rows a record."""
-    row = 0
-    for count in steps:
-        for step in range(row, row + count):
-            total = np.int64(0)
-            for column in range(cuts.shape[1]):
-                crc = masked_crc(data[cuts[step, column] : cuts[step + 1, column]])
-                total = (total * 31 + crc) & 0xFFFFFFFF
-            out[step] = total
-        out[row + count] = 0
-        row += count + 1
+def _hashed(data: Array, start: int, stop: int) -> np.uint64:
+    """Sums blocks of words, each word times an odd number. Unlike a CRC, that vectorises."""
+    total, end = np.uint64(stop - start), stop - (stop - start) % 4
+    words = data[start:end].view(np.uint32)
+    for first in range(0, len(words), len(_FACTORS)):
+        block, part = words[first : first + len(_FACTORS)], np.uint64(0)
+        for place in range(len(block)):
+            part += np.uint64(block[place]) * np.uint64(_FACTORS[place])
+        total = total * _MIXER + part
+    for place in range(end, stop):
+        total = total * _MIXER + np.uint64(data[place])
+    return total
+
+
+@compiled
+def _checksum(data: Array, table: Array, row: int, shifts: Array) -> np.uint64:
+    """Hashes what lies between two rows of a table, whose columns are shifted to give places."""
+    total = np.uint64(0)
+    for column in range(len(shifts)):
+        start, stop = table[row, column] + shifts[column], table[row + 1, column] + shifts[column]
+        total = (total + _hashed(data, start, stop)) * _MIXER
+    return total >> np.uint64(32)
+
+
+@compiled
+def add_checksums(data: Array, table: Array, steps: Array, origins: Array) -> None:
+    """Fills the last column of a table that has `steps + 1` rows for each record at `origins`."""
+    row, shifts = 0, np.empty(table.shape[1] - 1, np.int64)
+    for record in range(len(steps)):
+        shifts[:] = origins[record]
+        for step in range(row, row + steps[record]):
+            table[step, -1] = _checksum(data, table, step, shifts)
+        row += steps[record] + 1
 
 
 @compiled
@@ -79,20 +103,47 @@ def _header(out: Array, at: int, field: int, size: int) -> int:
 
 
 @compiled
-def assemble(addresses: Array, sizes: Array, kinds: Array, out: Array, located: Array) -> None:
-    """Copies `[record, list]` pieces to `out`, each as a Feature, and notes their spans.
+def assemble(
+    addresses: Array,
+    kinds: Array,
+    carried: Array,
+    stepped: Array,
+    rows: Array,
+    out: Array,
+    located: Array,
+) -> int:
+    """Copies each record's pieces to `out`, each as a Feature, and notes their spans.
 
-    A piece is some values of a list of that kind or, if the kind is 0, a whole Feature.
+    It checks each record while its copy is in the CPU's cache. Returns the first whose checksums
+    are wrong, or -1.
+
+    Args:
+        addresses: `[record, list]`: where a piece starts.
+        kinds: The kind of list of which a piece is some values, or 0 if it is a whole Feature.
+        carried: The table for the pieces of kind 0, which come first.
+        stepped: The table for the others.
+        rows: Each record's first row in `carried`, and its first and last in `stepped`.
     """
-    at = 0
-    for record in range(len(sizes)):
+    at, split, shifts = 0, carried.shape[1] - 1, np.empty(len(kinds), np.int64)
+    for record in range(len(rows)):
+        own, first, last = rows[record, 0], rows[record, 1], rows[record, 2]
         for column in range(len(kinds)):
-            size, kind = sizes[record, column], kinds[column]
-            located[column, record, 0] = at
+            kind = kinds[column]
+            if kind:
+                start, stop = stepped[first, column - split], stepped[last, column - split]
+            else:
+                start, stop = carried[own, column], carried[own + 1, column]
+            located[column, record, 0], size = at, stop - start
             if kind == BYTES:
                 at = _header(out, at, kind, size)
             elif kind:
                 at = _header(out, _header(out, at, kind, size + 6), 1, size)
             intrinsics.memcpy(np.int64(out.ctypes.data) + at, addresses[record, column], size)
-            at += size
+            shifts[column], at = at - start, at + size
             located[column, record, 1] = at
+        if _checksum(out, carried, own, shifts[:split]) != carried[own, -1]:
+            return record
+        for step in range(first, last):
+            if _checksum(out, stepped, step, shifts[split:]) != stepped[step, -1]:
+                return record
+    return -1

@@ -27,6 +27,7 @@ from jaxfeed.plan.request import Report, Request
 from jaxfeed.rows import columns, ragged, tree
 from jaxfeed.rows.columns import Allocate, Column, LazyRagged
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT, first, locate
+from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
 from jaxfeed.storage import limits
 from jaxfeed.storage.progress import progress
@@ -277,7 +278,24 @@ class SlidingSteps(_Sliding):
                     self._filled(number, column, valid, request.allocate)
                     for number, column in zip(numbers, found, strict=True)
                 ]
+        if self.parent.has_lookups:
+            lookups = self.parent.lookups(asked.replace(columns=None))
+            return [
+                self._looked_up(n, lookups[n], starts, valid, request.allocate) for n in numbers
+            ]
         return self._from_whole_rows(request, asked, starts, valid)
+
+    def _looked_up(
+        self, number: int, lookup: Lookup, starts: Array, valid: Array, allocate: Allocate
+    ) -> Column:
+        """Copies runs straight from the one array that holds a field of all rows."""
+        if number not in self.numbers:
+            return lookup.copy(lookup.rows, allocate)
+        if (stored := lookup.stored()).flags.c_contiguous:
+            return self._cut(number, stored, lookup.rows, starts, valid, allocate)
+        places = np.minimum(starts[:, None] + np.arange(self.size), stored.shape[1] - 1)
+        runs = stored[lookup.rows[:, None], places]
+        return self._cut(number, runs, np.arange(len(runs)), 0 * starts, valid, allocate)
 
     def _filled(self, number: int, steps: Column, valid: Array, allocate: Allocate) -> Column:
         """Makes runs of a column that holds just their steps."""
@@ -332,13 +350,18 @@ class SlidingSteps(_Sliding):
         if isinstance(column, list):
             runs = zip(rows.tolist(), starts.tolist(), (starts + valid).tolist(), strict=True)
             return [_padded(column[row][a:b], self.size, spec) for row, a, b in runs]
-        values, origins = columns.runs(columns.as_ragged(column))
+        if isinstance(column, np.ndarray):
+            values = column.reshape(len(column) * column.shape[1], *column.shape[2:])
+            starts = starts + rows * column.shape[1]
+        else:
+            values, origins = columns.runs(column)
+            starts = starts + origins[rows]
         out = allocate((len(rows) * self.size, *values.shape[1:]), spec.storage)
         places = np.arange(len(rows)) * self.size
         if (valid == self.size).all():
-            columns.copy_runs(values, origins[rows] + starts, out, places, valid)
+            columns.copy_runs(values, starts, out, places, valid)
         else:
-            columns.pad_runs(values, origins[rows] + starts, out, places, valid, spec.zero)
+            columns.pad_runs(values, starts, out, places, valid, spec.zero)
         return out.reshape(len(rows), self.size, *values.shape[1:])
 
 
@@ -373,6 +396,8 @@ def _fields_under(schema: Schema, name: Any) -> tuple[int, ...]:
     spellings = [tree.subscript(name), f".{name}"]
     if isinstance(name, str) and name:
         spellings += [name, "".join(map(tree.subscript, name.split("/")))]
+    elif isinstance(name, tuple) and name:
+        spellings.append("".join(map(tree.subscript, name)))
     for spelling in spellings:
         under = (spelling + "[", spelling + ".")
         paths = enumerate(field.path for field in schema.fields)

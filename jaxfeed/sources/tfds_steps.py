@@ -31,7 +31,7 @@ from jaxfeed.formats.tfds_examples import TfdsParser
 from jaxfeed.lazy import lazy
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.indices import first, groups, locate
+from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Spec
 from jaxfeed.sources.indexed import IndexedSource
 from jaxfeed.storage import index, parallel, records, stores
@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 
 _SCAN_BYTES, _SCAN_ROOM = 1 << 22, 1 << 27
 _WHOLE_BYTES = 1 << 24  # of the records that are unpacked at a time, if parts cannot be fetched
+_VERSION = 2  # of the entries
 _WORD = np.dtype("<u4")
 
 
@@ -104,8 +105,7 @@ class _Layout:
         ):
             example_kernels.open_features(data, places, np.empty_like(steps), lists)
             step_kernels.find_steps(data, lists, kind, steps, out, odd)
-        bounds = np.maximum(located[: self.split].transpose(1, 2, 0), spans[:, :1, None])
-        bounds = bounds.reshape(2 * len(spans), self.split)
+        bounds = located[: self.split].transpose(1, 2, 0).reshape(2 * len(spans), self.split)
         carried = _table(data, bounds, np.ones_like(steps), spans[:, 0])
         stepped = _table(data, cuts.T, steps, spans[:, 0])
         for row, count in enumerate(steps.tolist()):
@@ -113,18 +113,13 @@ class _Layout:
             yield (-1, b"") if odd[row] else (count, own[0].tobytes() + own[1].tobytes())
 
 
-def _checksums(data: Array, cuts: Array, steps: Array) -> Array:
+def _table(data: Array, cuts: Array, steps: Array, origins: Array) -> Array:
     from jaxfeed.formats import step_kernels
 
-    step_kernels.checksums(
-        data, np.ascontiguousarray(cuts), steps, out := np.empty(len(cuts), _WORD)
-    )
-    return out
-
-
-def _table(data: Array, cuts: Array, steps: Array, origins: Array) -> Array:
-    places = cuts - np.repeat(origins, steps + 1)[:, None]
-    return np.column_stack([places, _checksums(data, cuts, steps)]).astype(_WORD)
+    table = np.zeros((len(cuts), cuts.shape[1] + 1), np.int64)
+    table[:, :-1] = np.maximum(cuts - np.repeat(origins, steps + 1)[:, None], 0)  # if absent
+    step_kernels.add_checksums(data, table, steps, origins.copy())
+    return table.astype(_WORD)
 
 
 def _scan(
@@ -169,7 +164,7 @@ class IndexedSteps(StepReader):
         jobs = [
             index.Job.of(
                 file,
-                ["steps", source.how(), numbers, count],
+                ["steps", _VERSION, source.how(), numbers, count],
                 functools.partial(_scan, source, layout, n),
             )
             for n, (file, count) in enumerate(source.declared)
@@ -196,7 +191,7 @@ class IndexedSteps(StepReader):
     def _parse(self, request: ReadRequest, starts: Array, steps: Array) -> list[Column]:
         from jaxfeed.formats import step_kernels
 
-        layout, ones = self.layout, np.ones_like(steps)
+        layout = self.layout
         carried, stepped = self._tables(request, starts, steps)
         edges = ragged.offsets_of(steps + 1)
         begins = np.hstack([carried[::2, :-1], stepped[edges[:-1], :-1]])
@@ -208,21 +203,16 @@ class IndexedSteps(StepReader):
         nbytes = int(sizes.sum()) + sizes.size * step_kernels.HEADER_BYTES
         data = request.context.scratch((nbytes,), np.dtype(np.uint8))
         located, at = np.empty((len(layout.names), len(request), 2), np.int64), 0
+        rows = np.column_stack([2 * np.arange(len(request)), edges[:-1], edges[1:] - 1])
         for where, fetched in self._fetch(request, begins, sizes):
             spans = np.empty((len(layout.names), len(where), 2), np.int64)
-            step_kernels.assemble(fetched.addresses, fetched.sizes, layout.kinds, data[at:], spans)
-            located[:, where], at = spans + at, at + int(spans[-1, -1, 1])
-
-        shifts = located[..., 1].T - sizes - begins
-        for table, counts, own in (
-            (carried, ones, shifts[:, : layout.split]),
-            (stepped, steps, shifts[:, layout.split :]),
-        ):
-            cuts, ends = table[:, :-1] + np.repeat(own, counts + 1, axis=0), np.cumsum(counts + 1)
-            table[ends - 1, -1] = 0
-            if (place := first(_checksums(data, cuts, counts) != table[:, -1])) is not None:
+            damaged = step_kernels.assemble(
+                fetched.addresses, layout.kinds, carried, stepped, rows[where], data[at:], spans
+            )
+            if damaged >= 0:
                 why = "it has been damaged since its steps were indexed. Copy the shard again"
-                raise BadRecordError(int(ends.searchsorted(place, side="right")), why)
+                raise BadRecordError(where[damaged], why)
+            located[:, where], at = spans + at, at + int(spans[-1, -1, 1])
 
         wanted, filled = request.wanted(len(layout.runs.features)), list[Array]()
         by_name = dict(zip(layout.names, located, strict=True))

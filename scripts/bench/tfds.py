@@ -20,6 +20,7 @@ from bench.cells import Goal, Workload, throughput, write_once
 SHARDS, SIZE, IMAGE_BATCH = 8, 224, 64
 EPISODES, FRAME, STATE, ACTION, RUN, RUN_BATCH = 400, 64, 16, 7, 8, 64
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
+_DECODE = functools.partial(jf.image.decode, field="steps/image")
 _SHUFFLE_BUFFER = 10_000  # runs: a quarter of them, where jaxfeed shuffles all
 
 
@@ -153,10 +154,21 @@ def _tf_images(folder: pathlib.Path, antialias: bool, fast: bool) -> Any:
     return peers.tf_run(rows.map(load, tf.data.AUTOTUNE).batch(IMAGE_BATCH))
 
 
-def _jaxfeed_runs(folder: pathlib.Path, decodes: bool) -> Any:
-    runs = jf.read_tfds(folder / "tfds-episodes").sliding(RUN, within="steps").shuffle(0).repeat()
-    if decodes:
-        runs = runs.map(functools.partial(jf.image.decode, field="steps/image"))
+def _decoded_once(folder: pathlib.Path) -> jf.Dataset:
+    episodes = jf.read_tfds(folder / "tfds-episodes")
+    return episodes.map(_DECODE, version=1).cache(folder / "tfds-decoded")
+
+
+def _write_decoded(folder: pathlib.Path) -> None:
+    _write_episodes(folder)
+    _decoded_once(folder)
+
+
+def _jaxfeed_runs(folder: pathlib.Path, decodes: bool, caches: bool = False) -> Any:
+    episodes = _decoded_once(folder) if caches else jf.read_tfds(folder / "tfds-episodes")
+    runs = episodes.sliding(RUN, within="steps").shuffle(0).repeat()
+    if decodes and not caches:
+        runs = runs.map(_DECODE)
     steps = (batch["steps"] for batch in runs.batch(RUN_BATCH))
     return ((step["action"], step["state"], step["image"]) for step in steps)
 
@@ -207,16 +219,18 @@ def _tf(setting: str, pipeline: Any, **options: Any) -> Any:
 
 def _runs(summary: str, decodes: bool, *peers_ways: str) -> Workload:
     ours = functools.partial(_jaxfeed_runs, decodes=decodes)
+    cached = functools.partial(ours, caches=True)
     return Workload(
         f"Shuffled runs of {RUN} steps of RLDS episodes, with {FRAME}x{FRAME} JPEGs {summary}, in "
         f"batches of {RUN_BATCH}",
         "runs/s",
         [
             throughput("jaxfeed", "defaults", "jaxfeed", ours),
+            *[throughput("jaxfeed", "decoded beforehand, by cache", "jaxfeed", cached)] * decodes,
             *(_tf(how, _tf_runs, decodes=decodes, how=how) for how in peers_ways),
         ],
         [Goal(2, "tf.data")],
-        _write_episodes,
+        _write_decoded if decodes else _write_episodes,
     )
 
 

@@ -19,7 +19,7 @@ def starts(steps, length, stride, pad):
 def run_of(steps, start, length):
     if isinstance(steps, dict):
         return {key: run_of(value, start, length) for key, value in steps.items()}
-    zero = type(steps.flat[0])() if steps.dtype == object else 0
+    zero = type(steps.flat[0])() if steps.dtype == object and steps.size else 0
     filling = np.full((length, *steps.shape[1:]), zero, steps.dtype)
     return np.concatenate([steps[start:], filling])[:length].tolist()
 
@@ -87,9 +87,17 @@ def test_runs_within_rows(sizes, mapped, length, stride, pad):
     assert runs.spec["steps"]["action"] == jf.Spec((length, 2), "int64")
 
 
+@given(steps=st.integers(0, 7), layout=st.sampled_from("CF"), **options)
+def test_runs_within_dense_arrays(steps, layout, length, stride, pad):
+    actions = np.arange(1, 1 + 40 * steps * 2, dtype=">i4").reshape(40, steps, 2).copy(layout)
+    rows = jf.from_arrays({"id": np.arange(40), "steps": {"action": actions}}).shuffle(0)
+    runs = rows.sliding(length, stride, within="steps", pad=pad)
+    assert listed(runs) == runs_within(rows, length, stride, pad)
+
+
 def test_within_takes_a_path_and_carries_the_rest():
     rows = episodes([3, 2])
-    for within in ("steps/action", '["steps"]["action"]'):
+    for within in ("steps/action", ("steps", "action"), '["steps"]["action"]'):
         steps = rows.sliding(2, within=within)[1]["steps"]
         assert plain(steps) == {"action": [[3, 4], [5, 6]], "word": ["0", "1", "2"]}
     pairs = jf.from_arrays((np.arange(2), np.arange(6).reshape(2, 3)))

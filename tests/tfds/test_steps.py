@@ -1,14 +1,17 @@
 """`sliding(within=)` on TFDS rows, which reads steps by an index."""
 
+import gzip
 import os
 import zlib
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxfeed as jf
 from jaxfeed.sources import tfds_steps
+from tests.formats import writing
 from tests.plan.test_sliding import runs_within
 from tests.support import counts, listed, plain, until_error
 from tests.tfds.preparing import (
@@ -110,3 +113,25 @@ def test_damage_after_the_scan_is_found(damaged, sound_runs, tmp_path):
     found, error = until_error(iter(runs))
     assert len(found) == sound_runs
     assert isinstance(error, jf.DataError) and "record 1 of" in str(error)
+
+
+def test_absent_lists_and_compressed_shards(tmp_path):
+    empty = {"steps/seen/words/ragged_flat_values": [], "tags": []}
+    empty["steps/seen/words/ragged_row_lengths_0"] = [0] * 3
+    prepared(tmp_path, EPISODE, {"train": [episode(0, 2), episode(1, 3) | empty]})
+    (shard,) = tmp_path.glob("set-*")
+    shard.write_bytes(gzip.compress(shard.read_bytes()))
+    rows = jf.read_tfds(tmp_path)
+    assert listed(rows.sliding(2, within="steps")) == runs_within(rows, 2, 1, False)
+
+
+def test_mangled_records_give_the_runs_of_their_whole_rows_or_are_skipped(tmp_path):
+    rng, sound = np.random.default_rng(0), writing.example(episode(1, 4))
+    records = np.tile(np.frombuffer(sound, np.uint8), (300, 1))
+    records[np.arange(300), rng.integers(len(sound), size=300)] = rng.integers(256, size=300)
+    prepared(tmp_path, EPISODE, {"train": list(map(bytes, records))})
+    rows = jf.read_tfds(tmp_path, on_error="skip")
+    leaves = ([s["action"], s["count"], *s["seen"].values()] for s in (r["steps"] for r in rows))
+    rows = rows.select([len(set(map(len, each))) == 1 for each in leaves])
+    assert 30 < len(rows) < 300
+    assert repr(listed(rows.sliding(3, within="steps"))) == repr(runs_within(rows, 3, 1, False))
