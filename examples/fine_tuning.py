@@ -1,10 +1,9 @@
-"""Fine-tunes on prompts and answers, with the loss on the answers only.
+"""Fine-tunes on conversations, with the loss on the assistant's turns only.
 
-A Hugging Face tokenizer runs in worker processes. The mask is a field as long as the tokens, so
-both are padded alike, and the mask's padding is False.
+`jf.text.chat` gives the tokens and their mask. Both are packed alike, and the mask's padding is
+False. For a real model, pass its name: `jf.text.chat("HuggingFaceTB/SmolLM2-135M-Instruct")`.
 """
 
-import functools
 import json
 import pathlib
 import tempfile
@@ -12,44 +11,39 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from tokenizers import CompiledTokenizer, Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import jaxfeed as jf
 
 OPPOSITES = {"hot": "cold", "up": "down", "wet": "dry", "old": "new", "near": "far away"}
-WORDS, LENGTH, BATCH, EPOCHS = 32, 16, 16, 4
+WORDS, LENGTH, BATCH, EPOCHS = 32, 32, 4, 4
 OPTIMIZER = optax.adam(0.3)
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }} <end> {% endfor %}"
 
 
 def write_chats(path: pathlib.Path) -> None:
     with path.open("w") as file:
         for i, (word, opposite) in enumerate(list(OPPOSITES.items()) * 32):
-            prompt = f"{'please ' * (i % 3)}say the opposite of {word}"
-            print(json.dumps({"prompt": prompt, "answer": opposite}), file=file)
+            question = {"role": "user", "content": f"{'please ' * (i % 3)}the opposite of {word}"}
+            answer = {"role": "assistant", "content": opposite}
+            print(json.dumps({"messages": [question, answer]}), file=file)
 
 
-def make_tokenizer(chats: jf.Dataset) -> CompiledTokenizer:
-    # For one from the hub: Tokenizer.from_pretrained("distilbert/distilgpt2").compile()
-    text = " ".join(f"{chat['prompt']} {chat['answer']}" for chat in chats)
-    words = sorted({"?", "<|endoftext|>", *text.split()})
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
+def make_tokenizer() -> Tokenizer:
+    text = " ".join(
+        [*OPPOSITES, *OPPOSITES.values(), "? user: assistant: please the opposite of <end>"]
+    )
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(text.split())}, "?"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return tokenizer.compile()
-
-
-def tokenise(chat: dict[str, str], tokenizer: CompiledTokenizer) -> dict[str, Any]:
-    prompt = tokenizer.encode(chat["prompt"]).ids
-    answer = tokenizer.encode(f" {chat['answer']} <|endoftext|>").ids
-    tokens = np.array(prompt + answer, np.int32)
-    return {"tokens": tokens, "in_answer": np.arange(len(tokens)) >= len(prompt)}
+    return tokenizer
 
 
 @jax.jit
 def train(table: jax.Array, state: Any, batch: dict[str, jax.Array]) -> tuple[Any, ...]:
-    inputs, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
-    counted = batch["in_answer"][:, 1:]  # the mask moves with the targets
+    tokens = batch["tokens"]
+    inputs, targets = (jnp.roll(tokens, 2, axis=1)[:, :-1], tokens[:, :-1]), tokens[:, 1:]
+    counted = batch["loss_mask"][:, 1:]  # the mask moves with the targets
 
     def objective(table: jax.Array) -> Any:
         losses = optax.softmax_cross_entropy_with_integer_labels(table[inputs], targets)
@@ -62,12 +56,11 @@ def train(table: jax.Array, state: Any, batch: dict[str, jax.Array]) -> tuple[An
 
 def run(path: pathlib.Path) -> None:
     write_chats(path)
-    chats = jf.read_jsonl(path)
-    tokenizer = make_tokenizer(chats)
-    rows = chats.shuffle(seed=0).map(functools.partial(tokenise, tokenizer=tokenizer))
-    batches = rows.repeat(EPOCHS).padded_batch(BATCH, pad_to=LENGTH)
+    rows = jf.read_jsonl(path).shuffle(seed=0).repeat(EPOCHS)
+    rows = rows.map(jf.text.chat(make_tokenizer(), template=TEMPLATE))
+    batches = rows.pack(LENGTH, fit="best", segments="tokens").batch(BATCH, remainder="pad")
 
-    table = jnp.zeros((WORDS, WORDS))  # stands in for a pre-trained model
+    table = jnp.zeros((WORDS, WORDS, WORDS))  # stands in for a pre-trained model
     state, total = OPTIMIZER.init(table), 0
     with jf.Infeed(batches, executor=jf.Processes(2)) as feed:
         for batch in feed:

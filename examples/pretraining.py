@@ -32,16 +32,19 @@ def make_batches(folder: pathlib.Path) -> jf.Batches:
     words = sorted({"?", "<end>", *sums.read_text().split(), *prose.read_text().split()})
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "?"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    compiled = tokenizer.compile()  # or Tokenizer.from_pretrained(NAME).compile()
+    tokenize = jf.text.tokenize(tokenizer, eos=words.index("<end>"))  # or a model's name
 
-    def tokenise(line: str) -> dict[str, Any]:
+    def check(line: str) -> str:
         if "\0" in line:
             raise jf.DataError("This is not text.")  # which on_error="skip" leaves out
-        return {"tokens": np.array(compiled.encode(f"{line} <end>").ids, np.int32)}
+        return line
 
-    parts = [jf.read_text(path).shuffle(seed=0).repeat() for path in (sums, prose)]
-    rows = jf.mix(parts, [0.7, 0.3]).map(tokenise, on_error="skip")  # shares of lines, not tokens
-    return rows.pack(LENGTH, split=True, window=512).batch(BATCH)
+    def packed(path: pathlib.Path) -> jf.Stream:
+        lines = jf.read_text(path, stream=True).repeat().shuffle(seed=0, window=256)
+        return lines.map(check, on_error="skip").map(tokenize).pack(LENGTH, split=True, window=1024)
+
+    parts = {"sums": packed(sums), "prose": packed(prose)}
+    return jf.mix(parts, {"sums": 0.7, "prose": 0.3}).batch(BATCH)  # shares of the tokens
 
 
 @nnx.jit

@@ -30,6 +30,7 @@ from jaxfeed.rows.spec import Array
 _MAX_PERIOD = 2**20
 _FEWEST_FOR_NUMPY = 12  # positions; Python's own arithmetic is quicker for fewer
 _BLOCK = 64
+_FEWEST_TO_COMPILE = 32  # parts
 
 
 def quotas(weights: Any, parts: int, names: Sequence[str] | None = None) -> tuple[int, ...]:
@@ -159,7 +160,7 @@ class Phase:
     def __init__(self, quotas: Sequence[int], seed: int, start: int) -> None:
         common = math.gcd(*quotas)
         self._quotas = [quota // common for quota in quotas]
-        self._period = sum(self._quotas)
+        self._period, self._quota_array = sum(self._quotas), np.array(self._quotas, np.int64)
         self._block_size = min(self._period, _BLOCK)
         self._key = randomness.key("mix", seed, start)
 
@@ -185,6 +186,10 @@ class Phase:
 
     def locate(self, positions: Array) -> tuple[Array, Array]:
         """Returns the part at each position, and how many rows that part has supplied before."""
+        if len(self._quotas) >= _FEWEST_TO_COMPILE:
+            from jaxfeed.algorithms import order_kernels
+
+            return order_kernels.locate(positions, self._quota_array, self._block_size, self._key)
         starts, block = np.unique(self._block_start(positions), return_inverse=True)
         sizes = np.minimum(self._block_size, self._period - starts % self._period)
         before, after = np.split(self._counts_at_edges(np.concatenate([starts, starts + sizes])), 2)
@@ -324,6 +329,8 @@ class Timeline:
         """Returns the part that each position reads, and the row of that part."""
         stretches = self._reach(int(index.max()))
         starts = [stretch.start for stretch in stretches]
+        if len(stretches) == 1:
+            return stretches[0].phase.locate(index)
         part, row = np.empty_like(index), np.empty_like(index)
         for number, rows in groups(np.searchsorted(starts, index, side="right") - 1):
             stretch = stretches[number]

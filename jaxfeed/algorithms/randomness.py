@@ -4,7 +4,9 @@ Every constant here decides the order of users' data: never change one.
 """
 
 import hashlib
+import sys
 from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 
@@ -57,6 +59,17 @@ def permute(index: Array, size: int, keys: Array) -> Array:
     while (outside := np.flatnonzero(values >= size)).size:  # cycle-walking
         values[outside] = network.apply(values[outside], outside)
     return values.view(np.int64)
+
+
+def permute_by_epoch(index: Array, size: int, base: Array, epochs: Array) -> Array | None:
+    """Returns `permute` with `fold_epochs`, if a large mix has loaded the kernel."""
+    kernels = sys.modules.get("jaxfeed.algorithms.order_kernels")
+    if not hasattr(kernels, "locate") or not _LARGEST_SORTED < size < 2**63:
+        return None
+    bits = (size - 1).bit_length() // 2
+    return cast(
+        Array, cast(Any, kernels).permute(index, epochs, base, size, bits, -(-size >> bits))
+    )
 
 
 class _Feistel:

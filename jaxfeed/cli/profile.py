@@ -13,6 +13,7 @@ from jaxfeed.cli import configs, tables
 from jaxfeed.errors import DataError
 from jaxfeed.execution.executors import Executor
 from jaxfeed.iteration.iterator import Iterator
+from jaxfeed.iteration.repeated_work import advice_on_repeated_work
 from jaxfeed.metering import advice
 from jaxfeed.metering.spans import Span
 from jaxfeed.metering.totals import StageTotal
@@ -39,6 +40,12 @@ def _profile() -> None:
         _show_stages(items.totals.stages())
         if bottleneck := items.advise():
             print(f"\nBottleneck: {bottleneck}")
+        if (
+            node_of(plan).batch_axes
+            and not node_of(plan).is_live
+            and (repeated := advice_on_repeated_work(node_of(plan)))
+        ):
+            print(f"On several hosts: {repeated}")
         if file:
             _write_timeline(items.totals.timeline or [], file)
             print(f"Open {_TIMELINE.value} at ui.perfetto.dev.")

@@ -22,10 +22,11 @@ from jaxfeed.iteration.units import IndexedUnits, UnitReader
 from jaxfeed.metering import advice
 from jaxfeed.metering.totals import Totals
 from jaxfeed.ops.lanes import CUT_SHORT, HELD_LANES_ENDED, held_lanes
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.recipes import taken
 from jaxfeed.recipes.places import at_row
 from jaxfeed.recipes.settings import Change
+from jaxfeed.streams.shard_node import ShardNode
 
 _COUNTERS = (
     "failed",
@@ -194,7 +195,9 @@ class Iterator:
 
     def _advise(self) -> advice.Advice | None:
         in_processes = isinstance(self._executor, Processes)
-        return advice.advise(self._totals, in_processes, self._executor.n, cores.usable())
+        stages = stages_of(self._plan) if self._plan else []
+        streamed = {stage.label for stage in stages if isinstance(stage, ShardNode)}
+        return advice.advise(self._totals, in_processes, self._executor.n, cores.usable(), streamed)
 
     def _restore(self, directory: Any, allow: Iterable[Change] = ()) -> None:
         """Takes the state from Orbax, which all hosts do together."""

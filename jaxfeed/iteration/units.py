@@ -27,6 +27,7 @@ _TARGET_SECONDS_PER_STAGE, _LONGEST_TARGET_SECONDS = 0.0002, 0.5
 _LONGEST_TRIAL_SECONDS = 0.2
 _MOST_BYTES = 16 << 20
 _MOST_ITEMS = 256
+_MOST_BYTES_PER_STAGE, _MOST_ITEMS_PER_STAGE = 1 << 15, 3
 _UNITS_REMEMBERED = 4
 
 
@@ -111,8 +112,11 @@ class UnitReader:
         shares: tuple[Share, ...] | None,
         plan: Node,
     ) -> None:
-        self._least_target = min(
-            len(stages_of(plan)) * _TARGET_SECONDS_PER_STAGE, _LONGEST_TARGET_SECONDS
+        stages = len(stages_of(plan))
+        self._least_target = min(stages * _TARGET_SECONDS_PER_STAGE, _LONGEST_TARGET_SECONDS)
+        self._most_items = max(_MOST_ITEMS, stages * _MOST_ITEMS_PER_STAGE)
+        self._most_bytes = max(
+            _MOST_BYTES, min(stages * _MOST_BYTES_PER_STAGE, run.pool.spare_bytes() // 8)
         )
         self._next_unit, self._run, self._finish, self._shares = next_unit, run, finish, shares
         self._size = 1
@@ -160,7 +164,7 @@ class UnitReader:
         fit_time = max(
             target / min(self._seconds_per_item), self._overhead.least_size(count, unit.seconds)
         )
-        fit_memory = min(_MOST_BYTES / max(self._item_bytes, 1), _MOST_ITEMS)
+        fit_memory = min(self._most_bytes / max(self._item_bytes, 1), self._most_items)
         if fit_time < self._size / 4 or fit_time >= self._size * 2 or fit_memory < self._size:
             self._size = 1 << (int(max(min(fit_time, fit_memory), 1)).bit_length() - 1)
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from jaxfeed.metering.totals import JobTimes, StageTotal, Totals
@@ -26,6 +26,12 @@ _INTERVAL_SECONDS, _INTERVAL_STEPS, _STARVED_FRACTION = 10.0, 8, 0.25
 _MIN_STEP_SECONDS = 1e-4  # a loop that spends less on a batch is only draining the pipeline
 
 _OFFLOAD = "do the work once with cache(path), or move it to other machines with `jaxfeed worker`"
+_WAITING_SHARE = 0.25  # a reader that computes for less of its time than this waits on its store
+_TOKENIZERS = {
+    "map(tokenize)": "is the tokenizer. The `tokenizers` library is the quickest, from version 1 on.",
+    "map(chat)": "renders templates in Python, which holds the GIL: use jf.Processes().",
+}
+_TOKENIZE_ONCE = " To tokenise only once, save(path) the tokens and train on jf.load(path)."
 _SERIAL_ADVICE = {
     "from_generator": "runs on one thread. Make it a Dataset with from_source or a reader, move "
     "its heavy work into a map under jf.Processes(), or cache(path) it.",
@@ -48,13 +54,25 @@ class Advice(NamedTuple):
         return f"`{self.stage}` {self.text}"
 
 
-def advise(totals: Totals, in_processes: bool, executor_n: int | None, cores: int) -> Advice | None:
-    """Returns advice on the bottleneck, or `None` if nothing has been measured."""
+def advise(
+    totals: Totals,
+    in_processes: bool,
+    executor_n: int | None,
+    cores: int,
+    streamed: Collection[str] = (),
+) -> Advice | None:
+    """Returns advice on the bottleneck, or `None` if nothing has been measured.
+
+    Args:
+        streamed: The labels of the stages that read shards from front to back.
+    """
     if not (stages := totals.stages()):
         return None
     pooled = {label: stage for label, stage in stages.items() if stage.is_pooled}
     serial = max(stages.keys() - pooled.keys(), key=lambda n: stages[n].elapsed, default=None)
     if serial and stages[serial].elapsed >= 1.1 * sum(stage.elapsed for stage in pooled.values()):
+        if serial in streamed:
+            return _advise_on_shards(serial, stages[serial])
         return Advice(
             serial, _SERIAL_ADVICE.get(serial, "runs on one thread. Move it into the plan.")
         )
@@ -65,6 +83,10 @@ def advise(totals: Totals, in_processes: bool, executor_n: int | None, cores: in
     most_waiting = max(pooled, key=lambda label: pooled[label].seconds - pooled[label].cpu_seconds)
     # Threads that contend for the GIL wait in every stage, so only CPU time shows the culprit.
     most_cpu = max(pooled, key=lambda label: pooled[label].cpu_seconds)
+    if most_cpu in _TOKENIZERS and 2 * pooled[most_cpu].seconds > sum(
+        s.seconds for s in pooled.values()
+    ):
+        return Advice(most_cpu, _TOKENIZERS[most_cpu] + _TOKENIZE_ONCE)
     levels = {n: t for n, t in dict(totals.by_concurrency).items() if t.busy > _MIN_BUSY_SECONDS}
     active_threads = {n: n * times.active / times.busy for n, times in levels.items()}
     lowest = min(levels, default=0)
@@ -91,6 +113,20 @@ def advise(totals: Totals, in_processes: bool, executor_n: int | None, cores: in
     uses_all = executor_n is None or executor_n >= cores
     remedy = "Add cores" if uses_all else f"Let the executor use all {cores} cores"
     return Advice(most_cpu, f"keeps the cores busy. {remedy}, {_OFFLOAD}.")
+
+
+def _advise_on_shards(label: str, stage: StageTotal) -> Advice:
+    if stage.cpu_seconds < _WAITING_SHARE * stage.seconds:
+        return Advice(
+            label,
+            "waits on the store. Read more shards at once with shuffle(shards=) or lanes=, keep "
+            "the data in the trainer's region, or copy it to a local disk.",
+        )
+    return Advice(
+        label,
+        "spends its time unpacking and parsing. Read fewer columns, share the shards among the "
+        "hosts with lanes=, or do the work once with save(path) and jf.load(path).",
+    )
 
 
 def _advise_on_workers(workers: dict[str, StageTotal]) -> Advice:

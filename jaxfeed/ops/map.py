@@ -145,7 +145,11 @@ class Map(Unary):
     def _compute(self, request: Request, inputs: list[Column] | None) -> list[Column]:
         result_of = self.results(request, inputs)
         collator = collate.Collator(self.schema, len(request), request.allocate)
-        each_row(self, request, str(self.function), lambda row: collator.add(result_of(row)))
+        try:
+            collator.fill(result_of, request.context.check_open)
+        except Exception as error:
+            self.blame(error, request, len(collator), str(self.function))
+            raise
         return collator.columns()
 
     def produce(self, request: Request) -> list[Column]:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,17 +11,21 @@ import numpy as np
 from jaxfeed.algorithms import mixing
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.contracts.operation import Fingerprint
+from jaxfeed.errors import ClosedError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.join import RowJoin
-from jaxfeed.rows.indices import ENDLESS
+from jaxfeed.rows.indices import ENDLESS, groups
 from jaxfeed.rows.spec import Array
+from jaxfeed.streams import tables
 from jaxfeed.streams.cursor import Cursor, EarlierPosition, Position, Traversal
 from jaxfeed.streams.in_turn import TURNS_AT_ONCE, ready_in_turn, take_in_turn
-from jaxfeed.streams.tables import Items
-from jaxfeed.streams.windows import open_cursor, parse_position
+from jaxfeed.streams.tables import Items, Table
+from jaxfeed.streams.window_node import WindowRows
+from jaxfeed.streams.windows import gather, open_cursor, parse_position
 
 # A stream of more parts leaves rows unread until they are needed, so that no part holds a window.
 _MOST_PARTS_READ_AHEAD = 16
+_BULK_ROWS_PER_PART, _BULK_BYTES, _BYTES_OF_TEXT = 64, 1 << 25, 2048
 
 
 class MixPosition(NamedTuple):
@@ -32,6 +37,7 @@ class MixPosition(NamedTuple):
     Attributes:
         offsets: How many more rows each part has given than those turns say.
         parked: By name, the rows that each dropped part gave, and its `EarlierPosition`.
+        ahead: How many rows have been taken since all of the above. See `_BulkCursor`.
     """
 
     rows: int
@@ -39,6 +45,7 @@ class MixPosition(NamedTuple):
     parts: list[Position]
     offsets: list[int] | None = None
     parked: dict[str, tuple[int, EarlierPosition]] | None = None
+    ahead: int = 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -126,15 +133,39 @@ class Mix(RowJoin):
         return self._timeline.counts(rows_read)
 
     def parse_position(self, stored: Any) -> MixPosition:
-        rows, ended, parts, offsets, parked = MixPosition(*stored)
+        rows, ended, parts, offsets, parked, ahead = MixPosition(*stored)
         parts = list(map(parse_position, self.parts, parts))
         parked = parked and {
             n: (count, parse_position(self, at)) for n, (count, at) in parked.items()
         }
-        return MixPosition(rows, tuple((n, length) for n, length in ended), parts, offsets, parked)
+        return MixPosition(
+            rows, tuple((n, length) for n, length in ended), parts, offsets, parked, ahead
+        )
 
     def open(self, traversal: Traversal, position: Any) -> Cursor:
-        return _MixCursor(self, traversal, position)
+        is_plain = traversal.sampling or traversal.is_exact or traversal.lane or not self._bulk_rows
+        if is_plain:
+            return _MixCursor(self, traversal, position)
+        return _BulkCursor(self, traversal, position, self._bulk_rows)
+
+    @lazy
+    def _bulk_rows(self) -> int:
+        """How many rows to take from the parts at once, or 0. Saved positions depend on it."""
+        are_endless = all(part.length == ENDLESS for part in self.parts)
+        if len(self.parts) <= _MOST_PARTS_READ_AHEAD or not are_endless or self.is_live:
+            return 0
+        row_bytes = 1
+        try:
+            specs = [field.spec for field in self.schema.fields]
+            shapes = [spec.shape for spec in specs]
+            if not all(spec.is_fixed for spec in specs):
+                shapes = WindowRows(self.parts[0]).first_shapes() or shapes
+        except Exception:  # it is raised when its row is due
+            return 0
+        for spec, shape in zip(specs, shapes, strict=True):
+            entry_bytes = _BYTES_OF_TEXT if spec.is_text else spec.storage.itemsize
+            row_bytes += entry_bytes * math.prod(size or 1 for size in shape or ())
+        return max(min(_BULK_ROWS_PER_PART * len(self.parts), _BULK_BYTES // row_bytes), 1)
 
 
 class _MixCursor(Cursor):
@@ -161,8 +192,14 @@ class _MixCursor(Cursor):
         ]
         self._timeline = mix.timeline(lane, dict(self._ended))
         self._turns = self._ranks = np.empty(0, np.int64)
+        self._to_pass = self._start.ahead
 
     def ready(self, wanted: int) -> int:
+        while self._to_pass and (ready := self._ready(self._to_pass)):
+            self._to_pass -= len(self.take(ready))
+        return self._ready(wanted)
+
+    def _ready(self, wanted: int) -> int:
         while self._row < self._timeline.length:
             if not len(self._turns):
                 stop = min(self._row + TURNS_AT_ONCE, self._timeline.length)
@@ -185,7 +222,7 @@ class _MixCursor(Cursor):
         self._row += count
         self._turns, self._ranks = self._turns[count:], self._ranks[count:]
         parts = [part.position for part in self._parts]
-        self.position = MixPosition(self._row, self._ended, parts, *self._start[3:])
+        self.position = MixPosition(self._row, self._ended, parts, *self._start[3:5])
         self._traversal.tally.mix_rows = max(self._traversal.tally.mix_rows, self._row)
         return table
 
@@ -198,3 +235,59 @@ class _MixCursor(Cursor):
     def close(self) -> None:
         for part in self._parts:
             part.close()
+
+
+class _BulkCursor(_MixCursor):
+    """Takes many rows from each of many endless parts at once, and hands them out from a buffer.
+
+    Asking a part for a row costs as much as asking it for hundreds.
+    """
+
+    def __init__(self, mix: Mix, traversal: Traversal, position: Any, size: int) -> None:
+        super().__init__(mix, traversal, position)
+        self._size, self._offset = size, self._start.ahead
+        self._before = self._after = self._start._replace(ahead=0)
+        self._buffer: Items = Table([])
+        self._error: Exception | None = None
+
+    def ready(self, wanted: int) -> int:
+        while self._offset >= len(self._buffer):
+            if self._error is not None:
+                raise self._error
+            offset, before = self._offset - len(self._buffer), self._after
+            self._refill()
+            self._offset, self._before = offset, before
+        return len(self._buffer) - self._offset
+
+    def _refill(self) -> None:
+        """If a part fails, the buffer ends where its next row would have been."""
+        turns, _ = self._timeline.locate(np.arange(self._row, self._row + self._size))
+        by_part, count, allocate = (
+            list(groups(turns)),
+            self._size,
+            self._traversal.run.destination.empty,
+        )
+        taken, places = list[Items](), list[Array]()
+        for number, rows in by_part:
+            own: list[Items] = []
+            try:
+                gather(self._parts[number], int(rows.searchsorted(count)), own)
+            except ClosedError:
+                raise
+            except Exception as error:
+                count, self._error = int(rows[sum(map(len, own))]), error
+            taken += own
+            places.append(rows[: sum(map(len, own))])
+        self._buffer = Table([])
+        if taken:
+            order = np.argsort(np.concatenate(places), kind="stable")[:count]
+            self._buffer = tables.joined(taken, np.empty).picked(order, allocate)
+        self._row += count
+        self._after = self._after._replace(rows=self._row, parts=[p.position for p in self._parts])
+
+    def take(self, count: int) -> Items:
+        self._offset += count
+        self.position = self._before._replace(ahead=self._offset)
+        tally = self._traversal.tally
+        tally.mix_rows = max(tally.mix_rows, self._before.rows + self._offset)
+        return self._buffer.cut(self._offset - count, self._offset)

@@ -50,6 +50,10 @@ class Shuffle(IndexMap):
         return self.input_length
 
     def upstream(self, indices: Array, epochs: Array) -> Array:
+        if type(self) is Shuffle and len(indices) <= _MIN_ROWS_PER_KEY:
+            rows = randomness.permute_by_epoch(indices, self.input_length, self._key, epochs)
+            if rows is not None:
+                return rows
         if len(indices) > _MIN_ROWS_PER_KEY and len(ends := np.flatnonzero(np.diff(epochs))) == 1:
             halves = slice(ends[0] + 1), slice(ends[0] + 1, None)
             return np.concatenate([self.upstream(indices[half], epochs[half]) for half in halves])

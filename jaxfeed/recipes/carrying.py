@@ -40,6 +40,8 @@ def carried(old: Node, new: Node, position: Position, lane: Lane | None, step: i
         return _window(old, new, position, lane, step)
     if isinstance(old, Mix):
         assert isinstance(new, Mix)
+        if position.ahead:
+            return earlier(old, position._replace(ahead=0), position.ahead)
         return _mix(old, new, position, lane)
     if isinstance(old, LaneBatches):
         lanes = {

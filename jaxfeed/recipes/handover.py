@@ -158,7 +158,7 @@ def skipped(traversal: Traversal, node: Node, position: Position, count: int) ->
     """Returns the position after `count` more items, of which only the order is computed."""
     if not count:
         return position
-    cursor = open_cursor(node, traversal.replace(defers=True), position)
+    cursor = open_cursor(node, traversal.replace(defers=True, is_exact=True), position)
     try:
         gather(cursor, count, [])
         return cursor.position

@@ -120,6 +120,7 @@ def _check_window(old: WindowNode, new: Node, position: Any, reading: Reading) -
 
 def _check_mix(old: Mix, new: Mix, position: MixPosition | None, reading: Reading) -> None:
     at = position or MixPosition(0, (), [None] * len(old.parts))
+    reading = reading.replace(ahead=reading.ahead + at.ahead)
     kept: dict[Any, Node] = dict(zip(new.names or range(len(new.parts)), new.parts, strict=True))
     for number, (part, own) in enumerate(zip(old.parts, at.parts, strict=True)):
         name = old.names[number] if old.names else number

@@ -85,7 +85,7 @@ def rows_taken(
         return rows_taken(base, place.position.input, lane, rows - place.first_row, held)
     if isinstance(node, Mix):
         at = position or MixPosition(0, (), [None] * len(node.parts))
-        before, after = (given_by_parts(node, at, lane, more) for more in (0, ahead))
+        before, after = (given_by_parts(node, at, lane, more) for more in (0, ahead + at.ahead))
         inner = (
             rows_taken(part, own, lane, later - now)
             for part, own, now, later in zip(node.parts, at.parts, before, after, strict=True)

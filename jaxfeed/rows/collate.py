@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -100,6 +100,38 @@ class Collator:
             builder.put(self._row, value)
         self._row += 1
 
+    def fill(self, result_of: Callable[[int], Any], check_open: Callable[[], None]) -> None:
+        """Adds `result_of(n)` for each `n` below the capacity. After an error, `len` is that `n`.
+
+        A flat row that is just like the earlier ones takes a path with no further calls.
+        """
+        structure, ndarray = self._schema.structure, np.ndarray
+        kind, count = structure.kind if structure.is_flat else None, len(structure.keys)
+        alike: list[Any] = []
+        for row in range(self._capacity):
+            self._row = row
+            check_open()
+            result = result_of(row)
+            if alike and type(result) is kind and len(result) == count:
+                try:
+                    for key, dense, shape, dtype, scalar_type in alike:
+                        value = result[key]
+                        if type(value) is not scalar_type and not (
+                            type(value) is ndarray and value.shape == shape and value.dtype is dtype
+                        ):
+                            break
+                        dense[row] = value
+                    else:
+                        continue
+                except (KeyError, OverflowError):  # `add` says what is wrong
+                    pass
+            self.add(result)
+            if kind in (dict, tuple) and (alike or not row):
+                pairs = zip(structure.keys, self._builders, strict=True)
+                alike = [(key, *each) for key, builder in pairs if (each := builder.alike())]
+                alike = alike if len(alike) == count else []
+        self._row = self._capacity
+
     def columns(self) -> list[Column]:
         last = [builder.finish(self._row) for builder in self._builders]
         return [columns.concatenate(parts) for parts in zip(*self._finished, last, strict=True)]
@@ -135,6 +167,10 @@ class _ColumnBuilder:
             self._dense[row] = value
             return
         spec = self._field.spec
+        is_plain = kind is np.ndarray and value.dtype is spec.dtype and spec.admits(value.shape)
+        if row and is_plain and self._dense is None and self._rows is not None:
+            self._rows[row:] = [value.copy()]
+            return
         if (
             is_pillow_image(image := getattr(value, "original", value))
             and image.mode in _NOT_COLOURS
@@ -152,6 +188,11 @@ class _ColumnBuilder:
         else:
             assert self._rows is not None
             self._rows[row:] = [array.copy()]
+
+    def alike(self) -> tuple[Array, Any, Any, type | None] | None:
+        """Returns the dense array, with the shape, dtype and scalar type that need no checks."""
+        dtype = None if self._dtype.hasobject else self._dtype
+        return None if self._dense is None else (self._dense, self._shape, dtype, self._scalar_type)
 
     def _start(self, first: Array) -> None:
         self._dense, self._rows, self._shape = None, [], first.shape

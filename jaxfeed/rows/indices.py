@@ -14,11 +14,14 @@ INDEX_LIMIT = 2**63  # row numbers are int64
 
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:
     """Yields each distinct label, in increasing order, with the positions where it occurs."""
-    order = np.argsort(labels, kind="stable")
+    fits_16_bits = (
+        len(labels) > 512 and labels.dtype == np.int64 and labels.view("u8").max() < 2**16
+    )
+    order = np.argsort(labels.astype("u2") if fits_16_bits else labels, kind="stable")  # by radix
     ordered = labels[order]
     starts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist()]
     for start, stop in zip(starts, [*starts[1:], len(order)], strict=True):
-        yield int(ordered[start]), order[start:stop]
+        yield ordered.item(start), order[start:stop]
 
 
 def locate(starts: Array, index: Array) -> tuple[Array, Array]:

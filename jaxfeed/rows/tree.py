@@ -11,6 +11,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from jaxfeed.lazy import lazy
+
 _COMMON_LEAVES = frozenset({np.ndarray, int, float, str, bytes, list})
 
 
@@ -83,6 +85,11 @@ class Structure:
         """As in JAX, a `None` within a tree is a branch with no leaves."""
         return cls(type(None), "none") if tree is None else cls.of(tree)
 
+    @lazy
+    def is_flat(self) -> bool:
+        """Whether it is a branch whose children are all leaves."""
+        return bool(self.children) and all(child.kind is None for child in self.children)
+
     def flatten(self, tree: Any) -> list[Any]:
         leaves: list[Any] = []
         self._collect(tree, leaves)
@@ -115,7 +122,13 @@ class Structure:
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """Returns the tree that holds `leaves`."""
-        return leaves[0] if self.kind is None else self._build(iter(leaves))
+        if self.kind is None:
+            return leaves[0]
+        if self.is_flat and self.kind in (dict, tuple):
+            return (
+                tuple(leaves) if self.kind is tuple else dict(zip(self.keys, leaves, strict=False))
+            )
+        return self._build(iter(leaves))
 
     def _build(self, leaves: Iterator[Any]) -> Any:
         values = [next(leaves) if c.kind is None else c._build(leaves) for c in self.children]

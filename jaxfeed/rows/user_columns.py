@@ -1,5 +1,6 @@
 """Converts between columns and the trees that users' functions take and return."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,12 @@ def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
     """Returns columns as the rows that users see."""
     if schema.structure.kind is None:
         return columns.leaves(found[0])
-    return list(map(schema.structure.build, zip(*map(columns.leaves, found), strict=True)))
+    rows = zip(*map(columns.leaves, found), strict=True)
+    if schema.structure.is_flat and schema.structure.kind is dict:
+        return list(map(dict, map(zip, itertools.repeat(schema.structure.keys), rows)))
+    if schema.structure.is_flat and schema.structure.kind is tuple:
+        return list(rows)
+    return list(map(schema.structure.build, rows))
 
 
 def columns_tree(schema: Schema, found: list[Column]) -> Any:

@@ -77,6 +77,7 @@ class Traversal:
             the real pass.
         defers: Items are passed on as `Deferred` references, until a stage `needs_values`.
         takes_references: The consumer reads `Deferred` items itself, though it does not defer.
+        is_exact: A mix takes no rows from its parts before they are due.
         lane: The lane whose share of each source is read, below a batch that has lanes.
         held_lanes: The lanes that this host computes, if not all.
         trace: For `jaxfeed inspect`: sees how each window was computed, and wraps its output.
@@ -92,6 +93,7 @@ class Traversal:
     held_lanes: tuple[int, ...] | None = None
     trace: Callable[..., Items] | None = None
     takes_references: bool = False
+    is_exact: bool = False
     history: History | None = None
 
     @property

@@ -92,7 +92,11 @@ class Deferred:
         return len(self.index)
 
     def cut(self, start: int, stop: int) -> Deferred:
-        return self.picked(slice(start, stop), np.empty)
+        part = self.picked(slice(start, stop), np.empty)
+        if len(self.sources) > len(part):  # so that later work does not grow with the others
+            used, part.which = np.unique(part.which, return_inverse=True)
+            part.sources = [self.sources[number] for number in used.tolist()]
+        return part
 
     def picked(self, rows: Array | slice, allocate: Allocate) -> Deferred:
         places = None if self.places is None else self.places[rows]

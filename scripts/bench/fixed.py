@@ -148,13 +148,20 @@ WORKLOADS = {
         "rows/s",
         [
             throughput("jaxfeed", "defaults", "jaxfeed", _tokens_jaxfeed),
-            throughput(
-                "jaxfeed", "defaults, cast in a batched map", "jaxfeed", _tokens_jaxfeed_map
-            ),
             *_source_cells(Tokens),
             throughput("tf.data", _TF_GATHER, "tensorflow", _tokens_tf_gather),
         ],
         _GOALS,
+        _write_tokens,
+    ),
+    "cast": Workload(
+        "the same tokens, cast in a batched map",
+        "rows/s",
+        [
+            throughput("jaxfeed", "defaults", "jaxfeed", _tokens_jaxfeed_map),
+            _source_cells(Tokens)[0],
+        ],
+        [Goal(1.2, "limit")],
         _write_tokens,
     ),
     **{

@@ -12,14 +12,24 @@ from typing import Any
 import numpy as np
 
 import jaxfeed as jf
-from bench.cells import Cell, Figures, Goal, Workload, private_megabytes, throughput, write_once
+from bench.cells import (
+    PER_CPU_SECOND,
+    Cell,
+    Figures,
+    Goal,
+    Workload,
+    private_megabytes,
+    throughput,
+    write_once,
+)
 
 _FILES, _CELLS = 10_000, 2_000_000
 
 
-def _mixed(parts: int, folder: pathlib.Path) -> Any:
+def _mixed(parts: int, folder: pathlib.Path, as_streams: bool = False) -> Any:
     sources = [jf.from_arrays((np.arange(2000 + n),)).shuffle(n).repeat() for n in range(parts)]
-    return jf.mix(sources, [1] * parts).batch(256)
+    rows = [source.filter(bool) for source in sources] if as_streams else sources
+    return jf.mix(rows, [1] * parts).batch(64)
 
 
 def _continued(parts: int, folder: pathlib.Path) -> Any:
@@ -98,13 +108,22 @@ def _rows(setting: str, make: Any, count: int) -> Cell:
 
 WORKLOADS = {
     "parts": Workload(
-        "a mix of shuffled parts, in batches of 256",
+        "a mix of shuffled Datasets, in batches of 64",
         "rows/s",
         [
-            *(_rows(f"{parts} parts", _mixed, parts) for parts in (20, 10, 100, 1000)),
+            *(_rows(f"{parts} parts", _mixed, parts) for parts in (1000, 100, 10)),
             _rows('1000 parts, on_exhausted="continue"', _continued, 1000),
         ],
-        [Goal(0.5, "jaxfeed: 10 parts")],
+        [Goal(0.5, "jaxfeed: 10 parts", PER_CPU_SECOND)],
+    ),
+    "stream-parts": Workload(
+        "the same parts, each filtered and so a Stream",
+        "rows/s",
+        [
+            _rows(f"{parts} parts", functools.partial(_mixed, as_streams=True), parts)
+            for parts in (1000, 10)
+        ],
+        [Goal(0.5, "jaxfeed: 10 parts", PER_CPU_SECOND)],
     ),
     "files": Workload(
         "shuffled lines of many text files",

@@ -460,3 +460,24 @@ def test_lanes_follow_a_schedule_of_batch_sizes():
         stream(64).repeat().batch({0: 4, 2: 7}, lanes=2)
     with pytest.raises(jf.SpecError, match="no size for step 0"):
         stream(64).batch({1: 4})
+
+
+def many_parts(count, first=0):
+    parts = {
+        f"{n:02}": stream(300).repeat().map(lambda x, n=n: x + 300 * n, batched=True)
+        for n in range(first, first + count)
+    }
+    return jf.mix(parts, {name: 1 + int(name) % 3 for name in parts})
+
+
+def test_a_mix_of_many_streams_changes_exactly():
+    rows, state = [], None
+    for first in (0, 1, 2, 0):
+        plan = many_parts(20, first).batch(7)
+        with resumed(plan, state, allow="sources") if state else iter(plan) as batches:
+            rows += joined(take(batches, 30))
+            state, sources = through_json(batches.get_state()), batches.stats()["sources"]
+            assert take(resumed(plan, state), 3) == take(batches, 3)
+    for name, figures in sources.items():
+        own = [row % 300 for row in rows if row // 300 == int(name)]
+        assert own == take(iter(stream(300)), figures["rows"])

@@ -66,3 +66,17 @@ def test_torch_loader_feeds_every_epoch():
     done = run_example("torch_loader")
     assert re.findall(r"steps (\d+)", done.stdout) == ["6"] * 3
     assert "weights 1.00 -2.00 3.00" in done.stdout
+
+
+def test_preference_pairs_teach_the_chosen_answer():
+    done = run_example("preferences")
+    assert losses(done)[0] == pytest.approx(0.693)
+    assert losses(done)[-1] < 0.1
+
+
+def test_maxtext_targets_stay_within_their_documents():
+    lines = run_example("maxtext_batches").stdout.splitlines()
+    assert len(lines) == 6
+    assert "inputs [1, 3, 4, 5, 2, 1, 6, 7, 8, 2, 0, 0]" in lines
+    assert "targets [3, 4, 5, 2, 0, 6, 7, 8, 2, 0, 0, 0]" in lines
+    assert "targets_segmentation [1, 1, 1, 1, 0, 2, 2, 2, 2, 0, 0, 0]" in lines
