@@ -87,11 +87,13 @@ class Clip:
         return samples
 
     def _next(self, count: int) -> Array:
+        # libsndfile converts 8 KB at a time, and takes the GIL to fetch each piece.
+        dtype = "int16" if self._file.subtype == "PCM_16" else "float32"
         try:
-            samples: Array = self._file.read(count, "float32", always_2d=True)
+            samples: Array = self._file.read(count, dtype, always_2d=True)
         except library("soundfile").LibsndfileError as error:
             raise _damaged_error(error.error_string or f"error {error.code}") from None
-        return samples
+        return samples * np.float32(2**-15) if dtype == "int16" else samples
 
 
 def check_samples(count: int) -> None:

@@ -179,8 +179,8 @@ def _warped(pixels: Array, matrix: Array, field: Field, fill: Array) -> Array:
             flags=cv2.WARP_INVERSE_MAP | cv2.INTER_NEAREST,
             borderValue=(255,) * 4,  # -1
         )
-        choices: Array = np.concatenate([pixels.reshape(-1, channels), fill[None]])
-        return choices.take(places.view(np.int32)[..., 0], 0)
+        choices = np.concatenate([pixels.reshape(-1, channels), fill[None]])
+        return np.asarray(choices.take(places.view(np.int32)[..., 0], 0))
     flags = cv2.WARP_INVERSE_MAP | getattr(cv2, _FLAGS[field.interpolation or "bilinear"])
 
     def warp(values: Array, border: Array) -> Array:

@@ -4,7 +4,7 @@ import functools
 import io
 import re
 import struct
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from jaxfeed.errors import DataError
 from jaxfeed.rows.leaves import is_pillow_image
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
+
+Box: TypeAlias = tuple[int, int, int, int]  # top, left, height, width
 
 # Pillow decodes each of these without running another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF")
@@ -24,6 +26,7 @@ _ROWS_LEFT_OVER = re.compile("extraneous bytes before marker 0xd9")
 _START_OF_SCAN, _SEQUENTIAL_FRAMES = 0xDA, (0xC0, 0xC1)  # JPEG markers
 _MCU_ROWS = 16  # libjpeg decodes up to this many rows together
 _ORIENTATION = 0x0112  # the EXIF tag
+_UPSIDE_DOWN, _MIRRORED = (3, 4, 7, 8), (2, 3, 6, 7)  # its values, of which 5 to 8 first transpose
 REMEDY = 'Replace it, or leave such rows out with on_error="skip".'
 
 
@@ -118,28 +121,27 @@ class Source(NamedTuple):
         tiles = _open_with_pillow(self.data).tile if self.content.format == "PPM" else ()
         return any(tile[0] != "raw" and tile[3][-1] > 255 for tile in tiles)
 
-    def pixels(self, mode: str, shrink: int, bottom: int, fast: bool) -> tuple[Array, int]:
-        """Decodes the image, and returns its pixels and the factor by which they were shrunk.
+    def pixels(self, mode: str, box: Box, shrink: int = 1, fast: bool = False) -> Array:
+        """Decodes the pixels in `box`.
 
         Args:
             mode: "RGB", "L" or "native". The pixels have an axis of channels in each.
-            shrink: The factor wanted: 1, 2, 4 or 8. Only JPEGs are shrunk while they are decoded.
-            bottom: Rows from this one on are not needed, and may be left out.
+            shrink: A factor by which they may be shrunk: 1, 2, 4 or 8. Only JPEGs are.
             fast: Allows the faster, less exact DCT and chroma upsampling, for pixels to be resized.
         """
         if self.orientation > 1:
             height, width = self[1::-1] if self.orientation > 4 else self[:2]
             stored = self._replace(height=height, width=width, orientation=1)
-            pixels, shrink = stored.pixels(mode, shrink, height, fast)
-            return _upright(pixels, self.orientation), shrink
+            pixels = stored.pixels(mode, _stored_box(box, self), shrink, fast)
+            return _upright(pixels, self.orientation)
         if mode == "native" and not isinstance(self.content, bytes):
-            return self._native(), 1
-        pixels, shrink = self._rgb(shrink, bottom, fast)
+            return _within(self._native(), box)
+        pixels = self._rgb(box, shrink, fast)
         if mode == "L":
             pixels = np.array(library("PIL.Image").fromarray(pixels).convert("L"))[..., None]
         elif mode == "native" and library("simplejpeg").decode_jpeg_header(self.data)[2] == "Gray":
             pixels = pixels[..., :1].copy()
-        return pixels, shrink
+        return pixels
 
     def _native(self) -> Array:
         if isinstance(self.content, np.ndarray):
@@ -156,23 +158,30 @@ class Source(NamedTuple):
             return pixels.view(np.uint8) > 0
         return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
-    def _rgb(self, shrink: int, bottom: int, fast: bool) -> tuple[Array, int]:
+    def _rgb(self, box: Box, shrink: int, fast: bool) -> Array:
         if isinstance(self.content, np.ndarray):
-            return _to_rgb(self.content), 1
+            return _within(_to_rgb(self.content), box)
         if not isinstance(self.content, bytes):
-            return _decode_with_pillow(self.content), 1
-        height = min(-(-(bottom + 2 * (not fast)) // _MCU_ROWS) * _MCU_ROWS, self.height)
-        if height < self.height and (top := _with_height(self.content, height)):
-            pixels, warning = _decode_jpeg(top, height, self.width, shrink, fast)
+            return _within(_decode_with_pillow(self.content), box)
+        bottom = box[0] + box[2] + 2 * (not fast)  # exact upsampling looks at the rows below
+        height = min(-(-bottom // _MCU_ROWS) * _MCU_ROWS, self.height)
+        if height < self.height and (upper := _with_height(self.content, height)):
+            pixels, warning = _decode_jpeg(upper, height, self.width, shrink, fast)
             if warning is None or _ROWS_LEFT_OVER.search(warning):
-                return pixels, shrink
+                return _within(pixels, box, shrink)
         pixels, warning = _decode_jpeg(self.content, self.height, self.width, shrink, fast)
         if warning is None:
-            return pixels, shrink
+            return _within(pixels, box, shrink)
         if _DATA_LOST.search(warning):
             raise _damaged_error(warning)
         # Pillow tolerates harmless flaws, such as stray bytes before a marker.
-        return _decode_with_pillow(_open_with_pillow(self.content)), 1
+        return _within(_decode_with_pillow(_open_with_pillow(self.content)), box)
+
+
+def _within(pixels: Array, box: Box, shrink: int = 1) -> Array:
+    top, left, height, width = box
+    rows = slice(top // shrink, -(-(top + height) // shrink))
+    return pixels[rows, left // shrink : -(-(left + width) // shrink)]
 
 
 def _orientation(source: Source, image: Any) -> int:
@@ -191,9 +200,17 @@ def _orientation(source: Source, image: Any) -> int:
     return int(orientation) if orientation in range(1, 9) else 1
 
 
+def _stored_box(box: Box, source: Source) -> Box:
+    """Returns where a box of the upright image lies in the file."""
+    top, left, height, width = box
+    top = source.height - top - height if source.orientation in _UPSIDE_DOWN else top
+    left = source.width - left - width if source.orientation in _MIRRORED else left
+    return (left, top, width, height) if source.orientation > 4 else (top, left, height, width)
+
+
 def _upright(pixels: Array, orientation: int) -> Array:
     turned = pixels.swapaxes(0, 1) if orientation > 4 else pixels
-    down, across = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+    down, across = orientation in _UPSIDE_DOWN, orientation in _MIRRORED
     return np.ascontiguousarray(turned[:: -1 if down else 1, :: -1 if across else 1])
 
 

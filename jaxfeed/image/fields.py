@@ -78,6 +78,8 @@ class Images(NamedTuple):
     def of(
         cls, image: Image, field: Fields, interpolation: str | None, mode: Modes, exif: bool
     ) -> "Images":
+        if type(image) is bytes and type(field) is str and interpolation is None and mode is None:
+            return cls(None, [Field(field, [Source.of(image, exif)], None, "RGB", False, False)])
         is_row, several = isinstance(image, Mapping), not isinstance(field, str | tuple | int)
         if several and not (is_row and isinstance(field, Mapping) and field):
             raise SpecError(

@@ -9,13 +9,12 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.image import resampling
-from jaxfeed.image.codecs import REMEDY, Source
+from jaxfeed.image.codecs import REMEDY, Box, Source
 from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
 
 Size: TypeAlias = int | Sequence[int]
-Box: TypeAlias = tuple[int, int, int, int]  # top, left, height, width
 
 _CROP_ATTEMPTS = 10
 _FITS = ("stretch", "cover", "contain", "pad")
@@ -229,17 +228,14 @@ def extract(
     source: Source, field: Field, box: Box | None, size: tuple[int, int] | None, flip: bool = False
 ) -> Array:
     """Returns the pixels in `box`, resized to `size`."""
-    top, left, height, width = box or (0, 0, source.height, source.width)
-    rows, columns = size or (height, width)
+    box = box or (0, 0, source.height, source.width)
+    rows, columns = size or box[2:]
     if field.interpolation is None:
-        max_shrink = min(height // rows, width // columns, 8)
+        max_shrink = min(box[2] // rows, box[3] // columns, 8)
         power_of_two = 1 << max(max_shrink.bit_length() - 1, 0)
-        pixels, shrink = source.pixels("RGB", power_of_two, top + height, fast=size is not None)
-        row_range = slice(top // shrink, -(-(top + height) // shrink))
-        pixels = pixels[row_range, left // shrink : -(-(left + width) // shrink)]
+        pixels = source.pixels("RGB", box, power_of_two, fast=size is not None)
         return resampling.quickly(pixels, rows, columns, flip)
-    pixels, _ = source.pixels(field.mode, 1, top + height, fast=False)
-    pixels = pixels[top : top + height, left : left + width]
+    pixels = source.pixels(field.mode, box)
     if field.mode == "native" and source.has_alpha and pixels.dtype == np.uint8:
         return resampling.with_alpha(pixels, rows, columns, flip, field.interpolation)
     return resampling.as_pillow_does(pixels, rows, columns, flip, field.interpolation)

@@ -91,7 +91,7 @@ def _decode_file(
 
 def _video_in(video: Video, field: Name) -> Any:
     """Returns a file's bytes, or a sequence of images."""
-    value = named.get(video, field) if isinstance(video, Mapping) else video
+    value: Any = named.get(video, field) if isinstance(video, Mapping) else video
     is_array = isinstance(value, np.ndarray)
     if isinstance(value, bytes | bytearray | memoryview) or (
         is_array and value.ndim == 1 and value.dtype == np.uint8

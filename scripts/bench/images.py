@@ -1,4 +1,4 @@
-"""The JPEG workload. All libraries take their crops from one table, so they do equal work."""
+"""The JPEG workloads. All libraries take their crops from one table, so they do equal work."""
 
 import functools
 import importlib.resources
@@ -14,6 +14,7 @@ from bench import peers
 from bench.cells import Cell, Goal, Workload, throughput, write_once
 
 FILES, CROPS, HEIGHT, WIDTH, SIZE, BATCH = 2000, 20_000, 375, 500, 224, 64
+SHORTER_SIDE = 256  # of the images that are saved
 _PHOTOS = (
     "astronaut.png",
     "chelsea.png",
@@ -57,6 +58,23 @@ def _write(folder: pathlib.Path) -> None:
     write_once(folder / "crops.npy", lambda path: np.save(path, crops))
 
 
+def _save_smaller(folder: pathlib.Path) -> None:
+    """Saves the photos as docs/media.md says: as pixels, and as JPEGs."""
+    import simplejpeg
+
+    _write(folder)
+    shrink = functools.partial(jf.image.resize, size=SHORTER_SIDE, fit="cover")
+    pixels = jf.read_images(folder / "photos", ["image"]).map(shrink)
+    jpegs = pixels.map(
+        lambda row: {"image": simplejpeg.encode_jpeg(row["image"], 90, "RGB", "420")}
+    )
+    write_once(folder / "photos-pixels", pixels.save)
+    write_once(folder / "photos-jpeg", jpegs.save)
+    crops = np.load(folder / "crops.npy")
+    crops[:, :4] = crops[:, :4] * SHORTER_SIDE // HEIGHT
+    write_once(folder / "crops-smaller.npy", lambda path: np.save(path, crops))
+
+
 class Photos:
     """What a user of a peer writes: with Pillow, or with the fastest decoder and resizer."""
 
@@ -91,13 +109,14 @@ class Photos:
         return (cv2.flip(pixels, 1) if flip else pixels,)
 
 
-def _jaxfeed(folder: pathlib.Path) -> jf.Batches:
+def _jaxfeed(folder: pathlib.Path, saved: str | None = None) -> jf.Batches:
     def crop(row: Any) -> tuple[Any]:
         photo, (*box, flip) = row
         return (jf.image.crop(photo["image"], box, SIZE, flip=flip),)
 
-    photos = jf.read_images(folder / "photos", ["image"]).repeat()
-    rows: jf.Dataset = jf.zip((photos, jf.read_npy(folder / "crops.npy")))
+    photos = jf.load(folder / saved) if saved else jf.read_images(folder / "photos", ["image"])
+    crops = jf.read_npy(folder / ("crops-smaller.npy" if saved else "crops.npy"))
+    rows: jf.Dataset = jf.zip((photos.repeat(), crops))
     return rows.shuffle(0).repeat().map(crop).batch(BATCH)
 
 
@@ -144,5 +163,28 @@ WORKLOADS = {
         ],
         [Goal(1.25, peer) for peer in ("tf.data", "Grain", "PyTorch", "SPDL")],
         _write,
+    ),
+    "jpeg-saved": Workload(
+        f"The same crops, from images that `save` stored with a shorter side of {SHORTER_SIDE}. "
+        "The peers read the original files",
+        "images/s",
+        [
+            throughput(
+                "jaxfeed",
+                "as pixels",
+                "jaxfeed",
+                functools.partial(_jaxfeed, saved="photos-pixels"),
+            ),
+            throughput(
+                "jaxfeed", "as JPEGs", "jaxfeed", functools.partial(_jaxfeed, saved="photos-jpeg")
+            ),
+            _cell(
+                "Grain", f"{_FAST}, 2 threads", "grain", peers.grain_own_shuffle, True, threads=2
+            ),
+            _cell("PyTorch", f"{_FAST}, 2 workers", "torch", peers.torch_default, True, workers=2),
+            _cell("SPDL", f"{_FAST}, 2 threads", "spdl", peers.spdl_numpy_order, True, threads=2),
+        ],
+        [Goal(3, peer) for peer in ("Grain", "PyTorch", "SPDL")],
+        _save_smaller,
     ),
 }

@@ -79,7 +79,8 @@ def test_native_keeps_the_files_channels(format, mode):
 @pytest.mark.parametrize(("dtype", "format"), [("u2", "PNG"), ("f4", "TIFF"), ("i4", "TIFF")])
 def test_depth_maps_keep_their_depth(dtype, format):
     depth = noise(30, 40, dtype=dtype, high=60_000)
-    assert same(jf.image.decode(data := saved(depth, format), mode="native"), depth)
+    data = saved(depth, format)
+    assert same(jf.image.decode(data, mode="native"), depth)
     small = jf.image.decode(data, (9, 11), mode="native")
     assert small.dtype == dtype
     assert np.abs(small[..., 0] - np.asarray(opened(data).resize((11, 9), 2), float)).max() <= 1
