@@ -1,26 +1,23 @@
-"""A byte-level language model on fixed-length rows of text."""
+"""A language model on text that is tokenised as it is read, and cut into rows of one length."""
 
 import pathlib
 
 import ml_collections
-from training import corpus, defaults
+from training import corpus, defaults, tokenizing
 
 import jaxfeed as jf
 
+_WINDOW = 1024  # paragraphs; the first batch waits until this many have been tokenised
+
 
 def get_config() -> ml_collections.ConfigDict:
-    return defaults.config(make_batches)
+    config = defaults.config(make_batches)
+    tokenizing.add_settings(config)
+    return config
 
 
 def make_batches(config: ml_collections.ConfigDict, scratch: pathlib.Path) -> jf.Batches:
-    path = scratch / "corpus.bin"
-    with path.open("wb") as file:
-        file.writelines(corpus.chunks(config.data))
-    row = config.length + 1  # the targets are the inputs, one byte later
-    if path.stat().st_size < row:
-        raise jf.DataError(
-            f"{config.data!r} holds {path.stat().st_size} bytes of text, but one row takes {row}. "
-            "Give more text, or lower --config.length."
-        )
-    rows: jf.Dataset = jf.zip({"tokens": jf.read_tokens(path, dtype="uint8", length=row)})
-    return rows.shuffle(config.seed).repeat().batch(config.batch_size)
+    texts = corpus.texts(config.data, scratch).shuffle(config.seed).repeat()
+    length = config.length + 1  # the targets are the inputs, one token later
+    rows = texts.map(tokenizing.function(config)).pack(length, split=True, window=_WINDOW)
+    return rows.shuffle(config.seed, window=_WINDOW).batch(config.batch_size)

@@ -1,6 +1,7 @@
 """Saves the model and the input's position together, through Orbax."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import jaxfeed as jf
@@ -21,12 +22,16 @@ class Saver:
         where = folder if "://" in folder else os.path.abspath(os.path.expanduser(folder))
         self._manager = ocp.CheckpointManager(where, options=options)
 
-    def restore(self, state: Any) -> Any:
-        """Returns the latest saved state, laid out like `state`, and moves the feed to match."""
+    def restore(self, state: Any, allow: Iterable[Any] = ()) -> Any:
+        """Returns the latest saved state, laid out like `state`, and moves the feed to match.
+
+        `allow` names the ways in which the feed's plan may differ from the one that was saved.
+        """
         if (step := self._manager.latest_step()) is None:
             return state
         args = self._args.Composite(
-            model=self._args.StandardRestore(state), data=self._data.Restore(self._feed)
+            model=self._args.StandardRestore(state),
+            data=self._data.Restore(self._feed, allow=allow),
         )
         return self._manager.restore(step, args=args)["model"]
 

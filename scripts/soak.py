@@ -2,8 +2,9 @@
 
     python scripts/soak.py --minutes=20
 
-It fails if a batch differs, if memory, threads, open files or mappings grow, or if Ctrl-C takes
-over 2 s to end a process. It needs Linux, and the `dev` extra.
+It fails if a batch differs, if a change of recipe loses or repeats a token, if memory, threads,
+open files or mappings grow, or if Ctrl-C takes over 2 s to end a process. It needs Linux, and the
+`dev` extra.
 """
 
 import collections
@@ -27,7 +28,7 @@ from typing import Any
 import numpy as np
 import psutil
 from absl import app, flags
-from soaking import interrupts, plans
+from soaking import interrupts, plans, recipes
 
 import jaxfeed as jf
 
@@ -75,12 +76,7 @@ class Trial:
     def reopen(self, rng: random.Random, may_use_processes: bool) -> None:
         state = json.dumps((self.feed or self._reference).get_state())
         self.close_feed()
-        choices: list[Any] = [None, None, jf.Threads(0), jf.Threads(3)]
-        executor = rng.choice(choices + [jf.Processes(2)] * may_use_processes)
-        plan = self._faulty()
-        self.feed = (
-            jf.Infeed(plan, executor=executor) if rng.random() < 0.6 else plan.iterate(executor)
-        )
+        self.feed = _start(rng, self._faulty(), may_use_processes)
         self.feed.set_state(json.loads(state))
 
     def compare(self, count: int, tally: collections.Counter[str]) -> None:
@@ -108,6 +104,12 @@ class Trial:
         if self.feed is not None:
             self.feed.close()
         self.feed = None
+
+
+def _start(rng: random.Random, plan: jf.Batches, may_use_processes: bool = True) -> Any:
+    choices: list[Any] = [None, None, jf.Threads(0), jf.Threads(3)]
+    executor = rng.choice(choices + [jf.Processes(2)] * may_use_processes)
+    return jf.Infeed(plan, executor=executor) if rng.random() < 0.6 else plan.iterate(executor)
 
 
 def _place(iterator: Any) -> Any:
@@ -164,6 +166,13 @@ def _mixed_work(
                     trial.skip(rng.randrange(50), tally)
                     tally["skips"] += 1
             trial.close_feed()
+        recipes.run(
+            folder,
+            rng,
+            tally,
+            functools.partial(_start, rng),
+            lambda: tally.update({"killed processes": int(_kill_a_worker_process(rng))}),
+        )
         lasting.compare(1000, tally)
         yield _usage()
 
@@ -201,6 +210,7 @@ def main(argv: list[str]) -> None:
         folder, tally = pathlib.Path(scratch), collections.Counter[str]()
         os.environ["JAXFEED_CACHE"] = str(folder / "indexes")
         plans.write(folder)
+        recipes.write(folder)
         samples, until = [], time.monotonic() + 60 * _MINUTES.value
         with contextlib.closing(Fleet(folder)) as fleet:
             for usage in _mixed_work(folder, fleet, tally):

@@ -35,6 +35,9 @@ _LOG_EVERY = flags.DEFINE_integer("log_every", 25, "Steps between reports.", low
 _LOG_BATCHES = flags.DEFINE_bool("log_batches", False, "Print a checksum of each global batch.")
 _CHECKPOINT_DIR = flags.DEFINE_string("checkpoint_dir", None, "Save here, and resume from here.")
 _CHECKPOINT_EVERY = flags.DEFINE_integer("checkpoint_every", 50, "Steps between saves.", 1)
+_ALLOW = flags.DEFINE_list(
+    "allow", [], "Resume although the recipe differs in these: sources,weights,batch_size,..."
+)
 _WORKERS = flags.DEFINE_list("workers", None, "Take the batches from these HOST:PORTs.")
 _AUTHORITY = flags.DEFINE_string("tls_authority", None, "Signs the workers' certificates.")
 _DISTRIBUTED = flags.DEFINE_bool("distributed", False, "Join the Slurm job or the TPU pod.")
@@ -79,7 +82,7 @@ def train(config: Any, batches: jf.Batches) -> None:
         state, saver = init(), None
         if _CHECKPOINT_DIR.value:
             saver = checkpoints.Saver(_CHECKPOINT_DIR.value, _CHECKPOINT_EVERY.value, feed)
-            state = stack.enter_context(contextlib.closing(saver)).restore(state)
+            state = stack.enter_context(contextlib.closing(saver)).restore(state, _ALLOW.value)
         if feed.step >= config.steps:
             return say(f"The checkpoint is at step {feed.step}. To go on, raise --config.steps.")
         if feed.step:
@@ -127,13 +130,21 @@ class Progress:
             return
         seconds, mean = time.perf_counter() - self._began, float(np.mean(self._losses))
         self._losses.clear()
+        stats = feed.stats()
         rates = (
             f"{self._count / seconds:,.0f} {self._unit}/s  "
-            f"input wait {feed.stats()['wait_seconds'] / seconds:.2%}"
+            f"input wait {stats['wait_seconds'] / seconds:.2%}"
         )
         say(f"step {self._step:>5}/{self._steps}  loss {mean:.3f}  {rates}")
+        if sources := stats.get("sources"):
+            say(f"  sources: {', '.join(itertools.starmap(_taken, sources.items()))}")
         if self._step == self._steps:
             say(f"Done in {seconds:.1f} s: loss {self._first_loss:.3f} -> {mean:.3f}  {rates}")
+
+
+def _taken(name: str, source: dict[str, Any]) -> str:
+    epochs = "" if source["epochs"] is None else f" ({source['epochs']:.3g} epochs)"
+    return f"{name} {source['rows']:,} rows{epochs}"
 
 
 def make_batches(config: Any, scratch: pathlib.Path) -> Any:
@@ -150,6 +161,8 @@ def main(argv: list[str]) -> None:
     for name in ("steps", "batch_size", "length"):
         if config[name] < 1:
             raise app.UsageError(f"--config.{name} is {config[name]}, but must be at least 1.")
+    if _ALLOW.value and not _CHECKPOINT_DIR.value:
+        raise app.UsageError("--allow is for resuming, so it needs --checkpoint_dir.")
     if _CPU_DEVICES.value:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", _CPU_DEVICES.value)

@@ -1,6 +1,7 @@
 """Finds text files, and reads them as UTF-8 with Unix line ends however they were saved."""
 
 import glob
+import itertools
 import json
 import os
 import pathlib
@@ -14,6 +15,7 @@ import numpy as np
 import jaxfeed as jf
 
 _BLANK_LINES = re.compile(rb"\n[ \t]*\n")
+_TEXT, _BYTES = {"text": jf.Spec((), str)}, {"tokens": jf.Spec((None,), "uint8")}
 
 
 def files(data: str) -> list[pathlib.Path]:
@@ -34,36 +36,34 @@ def files(data: str) -> list[pathlib.Path]:
     return found
 
 
-def chunks(data: str) -> Iterator[bytes]:
-    """Yields all the text, in pieces of bounded size. Each file ends with a newline."""
+def paragraphs(data: str) -> Iterator[str]:
+    """Yields the runs of lines between blank ones. Each ends with a newline."""
     for path in files(data):
-        last = b"\n"
-        for last in _read(path):
-            yield last
-        if not last.endswith(b"\n"):
-            yield b"\n"
+        rest = b""
+        for chunk in itertools.chain(_read(path), [b"\n\n"]):
+            *whole, rest = _BLANK_LINES.split(rest + chunk)
+            yield from (text.strip(b"\n").decode() + "\n" for text in whole if text.strip())
+
+
+def texts(data: str, scratch: pathlib.Path) -> jf.Dataset:
+    """Returns the paragraphs as rows of `text`."""
+    rows = jf.from_generator(lambda: ({"text": text} for text in paragraphs(data)), _TEXT)
+    return _stored(rows, data, scratch)
 
 
 def documents(data: str, scratch: pathlib.Path) -> jf.Dataset:
-    """Returns the text's paragraphs, which end at a blank line, as rows of `tokens`."""
+    """Returns the paragraphs' bytes as rows of `tokens`."""
+    return _stored(jf.from_generator(lambda: map(_row, paragraphs(data)), _BYTES), data, scratch)
 
-    def paragraphs() -> Iterator[dict[str, Any]]:
-        for path in files(data):
-            rest = b""
-            for chunk in _read(path):
-                *whole, rest = _BLANK_LINES.split(rest + chunk)
-                yield from (_row(text) for text in whole if text.strip())
-            if rest.strip():
-                yield _row(rest)
 
-    rows = jf.from_generator(paragraphs, {"tokens": jf.Spec((None,), "uint8")}).cache(scratch)
-    if not rows:
+def _stored(rows: jf.Stream, data: str, scratch: pathlib.Path) -> jf.Dataset:
+    if not (stored := rows.cache(scratch)):
         raise jf.DataError(f"--config.data={data!r} holds no text. Pass a file that does.")
-    return rows
+    return stored
 
 
-def _row(text: bytes) -> dict[str, Any]:
-    return {"tokens": np.frombuffer(text.strip(b"\n") + b"\n", np.uint8)}
+def _row(text: str) -> dict[str, Any]:
+    return {"tokens": np.frombuffer(text.encode(), np.uint8)}
 
 
 def _read(path: pathlib.Path) -> Iterator[bytes]:

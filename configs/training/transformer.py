@@ -1,4 +1,4 @@
-"""A small decoder-only transformer over bytes, in plain JAX."""
+"""A small decoder-only transformer, in plain JAX."""
 
 import math
 from typing import Any
@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-VOCABULARY = 256
 
-
-def init(key: jax.Array, width: int, layers: int, heads: int) -> dict[str, Any]:
+def init(
+    key: jax.Array, width: int, layers: int, heads: int, vocabulary: int = 256
+) -> dict[str, Any]:
     keys = iter(jax.random.split(key, 2 + 4 * layers))
 
     def weights(fan_in: int, *shape: int) -> jax.Array:
@@ -25,14 +25,14 @@ def init(key: jax.Array, width: int, layers: int, heads: int) -> dict[str, Any]:
         }
 
     return {
-        "embed": weights(1, VOCABULARY, width),
+        "embed": weights(1, vocabulary, width),
         "blocks": [block() for _ in range(layers)],
-        "unembed": weights(64 * width, width, VOCABULARY),
+        "unembed": weights(64 * width, width, vocabulary),
     }
 
 
 def loss(params: dict[str, Any], batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """Returns the mean cross-entropy of each next byte, and the number of bytes predicted.
+    """Returns the mean cross-entropy of each next token, and the number of tokens predicted.
 
     Attention and prediction stay within one example, and padding counts for nothing.
     """

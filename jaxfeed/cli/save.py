@@ -18,6 +18,10 @@ _EXECUTOR = configs.executor_flags(__name__, "Threads that compute; default: the
 def _save() -> None:
     if (_PART.value is not None) + _RAY.value != (_PARTS.value is not None):
         raise app.UsageError("--parts goes with either --part, for one of them, or --ray, for all.")
+    if _PARTS.value and (_PART.value or 0) >= _PARTS.value:
+        raise app.UsageError(
+            f"--part={_PART.value} is not below --parts={_PARTS.value}. Number the parts from 0."
+        )
     if _PARTS.value and _OVERWRITE.value:
         raise app.UsageError("Parts cannot --overwrite. Delete the old save, or change --output.")
     with configs.plan("make_rows") as rows:

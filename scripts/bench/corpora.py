@@ -11,6 +11,8 @@ import os
 import pathlib
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 import zlib
@@ -22,13 +24,23 @@ import numpy as np
 
 import jaxfeed as jf
 from bench import local_s3
-from bench.cells import Cell, Figures, Goal, Workload, private_megabytes, throughput, write_once
+from bench.cells import (
+    PER_CPU_SECOND,
+    Cell,
+    Figures,
+    Goal,
+    Workload,
+    private_megabytes,
+    throughput,
+    write_once,
+)
 from jaxfeed.algorithms.share import Share
 from jaxfeed.api.plan import node_of
 from jaxfeed.storage.compression import zstd
 from jaxfeed.storage.paths import Finder
 
 _SHARDS, _DOCUMENTS, _MANY_SHARDS = 32, 8000, 10_000
+_REAL_HOSTS, _EPOCH_SHARDS = 8, 16
 
 
 def documents(seed: int, count: int) -> list[str]:
@@ -202,6 +214,33 @@ def _one_host(hosts: int, folder: pathlib.Path, seconds: float) -> Figures:
     return {"rate": batches.step / elapsed, "tokenised / its own": tokens[0] / own}
 
 
+def tokenised_in_an_epoch(folder: pathlib.Path) -> int:
+    """Returns how often this host calls the tokenizer while an `Infeed` runs through the shards."""
+    calls = itertools.count()
+
+    def counted(row: dict[str, str]) -> dict[str, Any]:
+        next(calls)
+        return _tokenise(row)
+
+    rows = jf.read_jsonl(_paths(folder)[:_EPOCH_SHARDS], stream=True).shuffle(0).map(counted)
+    with jf.Infeed(rows.pack(2048, split=True).batch(256, "pad", lanes=_REAL_HOSTS)) as feed:
+        collections.deque(feed, 0)
+    return next(calls)
+
+
+def _real_hosts(hosts: int, folder: pathlib.Path, seconds: float) -> Figures:
+    scripts = pathlib.Path(__file__).resolve().parent.parent
+    path = os.pathsep.join([str(scripts.parent), str(scripts)])
+    environment = {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "JAX_PLATFORMS": "cpu"}
+    with tempfile.TemporaryDirectory() as results:
+        launch = [sys.executable, str(scripts / "launch.py"), f"--processes={hosts}", "--"]
+        each = [str(scripts / "bench/on_each_host.py"), str(folder), results]
+        subprocess.run([*launch, *each], check=True, env=os.environ | environment)
+        most = max(int(pathlib.Path(results, str(host)).read_text()) for host in range(hosts))
+    share = most / (_EPOCH_SHARDS * _DOCUMENTS)
+    return {"rate": 1 / share, "the busiest host's share x H": share * hosts}
+
+
 def _many_lanes(split: bool, folder: pathlib.Path, seconds: float) -> Figures:
     rows = _corpus(_paths(folder) * 4).map(_tokenise).pack(8192, split, overlong="truncate")
     before, most, real = private_megabytes(), 0.0, list[float]()
@@ -235,12 +274,41 @@ def _restores(step: int, folder: pathlib.Path, seconds: float) -> Figures:
     plan = _corpus(_paths(folder)).map(_tokenise).pack(512, split=True).batch(8, lanes=4)
     with iter(plan) as batches:
         batches.skip(step)
-        state, count, began = batches.get_state(), 0, time.perf_counter()
+        return _restoring(plan, batches.get_state(), seconds)
+
+
+def _restoring(plan: jf.Batches, state: dict[str, Any], seconds: float) -> Figures:
+    with iter(plan) as batches:
+        count, began, cpu = 0, time.perf_counter(), time.process_time()
         while (elapsed := time.perf_counter() - began) < seconds:
             batches.set_state(state)
             next(batches)
             count += 1
-    return {"rate": count / elapsed, "state bytes": len(json.dumps(state))}
+    rates = {"rate": count / elapsed, PER_CPU_SECOND: count / (time.process_time() - cpu)}
+    return rates | {"state bytes": len(json.dumps(state))}
+
+
+def _changes(count: int, folder: pathlib.Path, seconds: float) -> Figures:
+    """Every run makes its last change, to the same recipe, at the same step."""
+    raw = {name: jf.read_jsonl(_paths(folder)[n::3], stream=True) for n, name in enumerate("abc")}
+    sources = {
+        n: r.shuffle(0, window=256, shards=1).repeat().map(_tokenise) for n, r in raw.items()
+    }
+
+    def recipe(n: int) -> jf.Batches:
+        weights = {"a": 1 + n % 5, "b": 3} | ({"c": 2} if n % 4 != 2 else {})
+        parts = {name: sources[name].pack(512 + 64 * ((n + 1) % 3), split=True) for name in weights}
+        return jf.mix(parts, weights).batch(8 + 4 * (n % 4), lanes=2)
+
+    with iter(recipe(0)) as batches:
+        batches.skip(2 * (101 - count))
+        state = batches.get_state()
+    for n in range(101 - count, 101):
+        with iter(plan := recipe(n)) as batches:
+            batches.set_state(state, {"weights", "sources", "batch_size", "row_length"})
+            batches.skip(2)
+            state = batches.get_state()
+    return _restoring(plan, state, seconds)
 
 
 def _hashed_words(row: dict[str, str]) -> dict[str, Any]:
@@ -287,6 +355,13 @@ WORKLOADS = {
         [Goal(0.9, "jaxfeed: H = 8")],
         write_shards,
     ),
+    "real-hosts": Workload(
+        "one epoch with 8 lanes, on jax.distributed processes",
+        "rows for each that the busiest host tokenises",
+        _cells(_real_hosts, {f"{_REAL_HOSTS} hosts": _REAL_HOSTS, "one host": 1}),
+        [Goal(_REAL_HOSTS / 1.2, "jaxfeed: one host")],
+        write_shards,
+    ),
     "many-lanes": Workload(
         "64 lanes on one host, packed to 8,192",
         "tokens/s",
@@ -313,6 +388,13 @@ WORKLOADS = {
         "restores/s",
         _cells(_restores, {"step 10,000": 10_000, "at step 10": 10}),
         [Goal(0.8, "jaxfeed: at step 10")],
+        write_shards,
+    ),
+    "recipes": Workload(
+        "set_state and one batch after changes of recipe, with 2 lanes of 3 sources",
+        "restores/s",
+        _cells(_changes, {"100 changes": 100, "one change": 1}),
+        [Goal(0.9, "jaxfeed: one change")],
         write_shards,
     ),
     "save": Workload(

@@ -25,7 +25,7 @@ def write(folder: pathlib.Path) -> None:
         (folder / f"{shard}.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
 
 
-def _unreliable(rows: Any, chance: float) -> Any:
+def unreliable(rows: Any, chance: float) -> Any:
     def read(row: Any) -> Any:
         if random.random() < chance:
             raise PassingError("The disk did not answer.")
@@ -45,21 +45,21 @@ def tokens(folder: pathlib.Path, chance: float) -> jf.Batches:
 
 
 def packed(folder: pathlib.Path, chance: float) -> jf.Batches:
-    rows = _unreliable(jf.mix([_texts(folder, shard) for shard in range(3)], [5, 3, 2]), chance)
+    rows = unreliable(jf.mix([_texts(folder, shard) for shard in range(3)], [5, 3, 2]), chance)
     found: jf.Batches = rows.filter(lambda row: row["x"][0] % 9).pack(256, window=256).batch(8)
     return found
 
 
 def bucketed(folder: pathlib.Path, chance: float) -> jf.Batches:
     rows = _texts(folder, 0)
-    noisy = _unreliable(rows, chance).random_map(lambda r, rng: {"x": rng.permutation(r["x"])}, 0)
+    noisy = unreliable(rows, chance).random_map(lambda r, rng: {"x": rng.permutation(r["x"])}, 0)
     found: jf.Batches = noisy.bucket([32, 64, 128], 16, window=256, lengths=True)
     return found
 
 
 def cached(folder: pathlib.Path, chance: float) -> jf.Batches:
     rows = jf.read_jsonl(folder / "*.gz", types={"x": "int32"}).cache(folder / "cache")
-    found: jf.Batches = _unreliable(rows.shuffle(0).repeat(), chance).padded_batch(32, pad_to=128)
+    found: jf.Batches = unreliable(rows.shuffle(0).repeat(), chance).padded_batch(32, pad_to=128)
     return found
 
 

@@ -278,6 +278,48 @@ def resume_lanes(folder):
         return list(map(gathered, feed))
 
 
+# The weights, the batch size and the row length of each leg of one run.
+RECIPES = [
+    ({"a": 2, "b": 1}, 8, 32),
+    ({"a": 1, "b": 1, "c": 2}, 8, 32),
+    ({"a": 3, "c": 1}, 16, 32),
+    ({"a": 1, "b": 2, "c": 1}, 24, 64),
+]
+CHANGES = {"weights", "sources", "batch_size", "row_length"}
+LEG_STEPS = 5
+
+
+def recipe(folder, leg):
+    """The leg after the last change has the same plan, and runs to the end of the data."""
+    weights, size, length = RECIPES[min(leg, len(RECIPES) - 1)]
+    parts = {
+        name: jf.read_jsonl(folder / "parts" / name, stream=True)
+        .shuffle(0)
+        .map(corpora.tokenise)
+        .pack(length, split=True)
+        for name in weights
+    }
+    return jf.mix(parts, weights, on_exhausted="continue").batch(size, "pad", lanes=4)
+
+
+def next_leg(folder):
+    import orbax.checkpoint as ocp
+
+    from jaxfeed.orbax import Restore, Save
+
+    with ocp.CheckpointManager(folder / "legs") as manager:
+        leg = len(manager.all_steps())
+        is_last = leg == len(RECIPES)
+        with jf.Infeed(recipe(folder, leg)) as feed:
+            if leg:
+                data = Restore(feed, allow=() if is_last else CHANGES)
+                manager.restore(manager.latest_step(), args=ocp.args.Composite(data=data))
+            batches = list(map(gathered, itertools.islice(feed, None if is_last else LEG_STEPS)))
+            manager.save(feed.step, args=ocp.args.Composite(data=Save(feed)))
+            rows = {name: each["rows"] for name, each in feed.stats()["sources"].items()}
+            return {"batches": batches, "state": feed.get_state(), "rows": rows}
+
+
 def uneven_lanes(remainder, sizes):
     rows = jf.from_shards(
         range(len(sizes)), lambda n: ({"id": n * 1000 + i} for i in range(sizes[n]))

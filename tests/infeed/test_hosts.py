@@ -1,5 +1,6 @@
 """Real `jax.distributed` processes on loopback. `on_each_host.py` is what they run."""
 
+import collections
 import itertools
 import json
 
@@ -65,6 +66,27 @@ def test_lanes_resume_on_any_number_of_hosts(lanes, folder):
         assert (
             run(folder, hosts, 8 // hosts, "resume_lanes")["resume_lanes"] == [unbroken[7:]] * hosts
         )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_recipe_changes_three_times_on_other_numbers_of_hosts(tmp_path):
+    for number, name in enumerate("abc"):
+        corpora.write(tmp_path / "parts" / name, [200, 50, 300, 150, 300], 1 + 1000 * number)
+    tokens, state = [], None
+    for leg, hosts in enumerate([2, 4, 1, 8, 2]):
+        found = run(tmp_path, hosts, 8 // hosts, "next_leg")["next_leg"]
+        with iter(on_each_host.recipe(tmp_path, leg)) as local:
+            if leg:
+                local.set_state(state, on_each_host.CHANGES if leg < 4 else ())
+            batches = take(local, on_each_host.LEG_STEPS if leg < 4 else None)
+            state, sources = local.get_state(), local.stats()["sources"]
+        assert all(each["batches"] == batches and each["state"] == state for each in found)
+        rows = sum((collections.Counter(each["rows"]) for each in found), collections.Counter())
+        copies = max(hosts // 4, 1)  # of each of the 4 lanes
+        assert rows == {name: copies * each["rows"] for name, each in sources.items()}
+        tokens += [token for batch in batches for row in batch["tokens"] for token in row if token]
+    assert sorted(tokens) == np.concatenate(list(map(corpora.tokens_of, range(1, 3001)))).tolist()
 
 
 def test_each_document_is_tokenised_on_one_host(lanes):

@@ -64,6 +64,28 @@ def test_a_bad_checkpoint_is_named(api, damage, seed, words, tmp_path):
             restore(api, tmp_path, second)
 
 
+def mixed(size, **weights):
+    parts = {name: jf.arange(ord(name) * 1000 + 1000)[-1000:] for name in weights}
+    return jf.Infeed(jf.mix(parts, weights).batch(size, "drop"))
+
+
+@pytest.mark.parametrize("saver", ["manager", "v1"])
+def test_restore_allows_a_change_of_recipe_and_later_needs_no_word(saver, tmp_path):
+    with mixed(8, a=3, b=1) as old, mixed(16, a=1, c=1) as new, mixed(16, a=1, c=1) as again:
+        old.skip(5)
+        save(saver, tmp_path / "old", old)
+        with ocp.CheckpointManager(tmp_path / "old") as manager:
+            with pytest.raises(jf.StateError, match='allow={"batch_size", "sources"'):
+                manager.restore(0, args=ocp.args.Composite(data=Restore(new, allow={"sources"})))
+            assert new.step == 0
+            data = Restore(new, allow={"sources", "batch_size"})
+            manager.restore(0, args=ocp.args.Composite(data=data))
+        assert sorted(next(new).tolist()) == [*range(97_030, 97_038), *range(99_000, 99_008)]
+        following = save(saver, tmp_path / "new", new)
+        assert restore("manager", tmp_path / "new", again).step == 6
+        assert again.stats()["sources"]["a"]["rows"] == 38 and (next(again) == following).all()
+
+
 def test_a_missing_library_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
     with pytest.raises(ModuleNotFoundError, match=r'pip install ".\[orbax\]"'):

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from jaxfeed.storage.compression import zstd
 from tests.support import ROOT, run_python
 
 STEPS = 12
@@ -63,6 +64,42 @@ def test_a_killed_run_resumes_on_other_numbers_of_processes(tmp_path):
         done = run_python(*launch, *TRAIN, steps, "--cpu_devices=1", folder)
         assert done.returncode == 0, done.stderr
         assert checksums(done.stdout) == {n: text for n, text in unbroken.items() if n > last}
+
+
+@pytest.mark.timeout(400)
+@pytest.mark.slow
+def test_a_restart_changes_the_recipe_only_when_that_is_allowed(tmp_path):
+    for name in ("web", "code"):
+        (tmp_path / name).mkdir()
+        for shard in range(4):
+            lines = "".join(f'{{"text": "{name} {shard} {n}"}}\n' for n in range(300))
+            (tmp_path / f"{name}/{shard}.jsonl.zst").write_bytes(zstd.compress(lines.encode()))
+    small = [flag for flag in TRAIN[2:] if not flag.startswith("--config.data")]
+    train = ["scripts/train.py", "--config=configs/shards.py", *small, "--config.lanes=2"]
+    train += ["--cpu_devices=1", f"--config.sources=web={tmp_path}/web"]
+    two_hosts = ["scripts/launch.py", "--processes=2", "--", *train]
+    changed = [
+        f"--config.data={tmp_path}/code",
+        "--config.weights=web=1 data=3",
+        "--config.length=8",
+    ]
+
+    def run(command, folder, steps, *flags):
+        place = [f"--checkpoint_dir={tmp_path / folder}", f"--config.steps={steps}"]
+        return run_python(*command, *place, *flags)
+
+    first = run(two_hosts, "run", 4)
+    assert "sources: web 16 rows" in first.stdout, first.stderr  # of host 0's lane
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    refused = run(train, "run", 8, *changed)
+    assert refused.returncode == 1 and "Traceback" not in refused.stderr
+    assert 'allow={"row_length", "sources"' in refused.stderr
+    second = run(train, "run", 8, *changed, "--allow=sources,row_length")
+    assert "The recipe changes at step 4" in second.stderr, second.stderr
+    assert "sources: data 24 rows, web 40 rows" in second.stdout
+    third = run(train, "run", 12, *changed)
+    unbroken = checksums(run(two_hosts, "copy", 12, *changed, "--allow=sources,row_length").stdout)
+    assert checksums(second.stdout + third.stdout) == unbroken and list(unbroken) == [*range(5, 13)]
 
 
 def test_the_launcher_ends_the_others_when_one_fails(tmp_path):

@@ -16,7 +16,8 @@ SMALL = [
 
 
 @pytest.mark.parametrize(
-    ("config", "devices"), [("text", 1), ("text", 8), ("packed", 8), ("bucketed", 2), ("images", 2)]
+    ("config", "devices"),
+    [("text", 1), ("text", 8), ("shards", 8), ("packed", 8), ("bucketed", 2), ("images", 2)],
 )
 @pytest.mark.slow
 def test_training_lowers_the_loss(config, devices):
@@ -33,6 +34,7 @@ def test_training_lowers_the_loss(config, devices):
     ("flag", "words"),
     [
         ("--config.data=nowhere", "names no file"),
+        ("--allow=weights", "needs --checkpoint_dir"),
         ("--config.batch_size=12", "do not divide over 8"),
     ],
 )
@@ -62,14 +64,14 @@ TEXT = "één\n\ntwo\n"
 def test_text_reads_the_same_however_it_was_saved(corpus, tmp_path, saved):
     (tmp_path / "a.txt").write_bytes(saved)
     (tmp_path / ".DS_Store").write_bytes(b"\0")
-    assert b"".join(corpus.chunks(str(tmp_path))) == TEXT.encode()
+    assert list(corpus.paragraphs(str(tmp_path))) == ["één\n", "two\n"]
 
 
 @pytest.mark.parametrize("saved", [TEXT.encode("cp1252"), "text".encode("utf-16-le")])
 def test_an_unmarked_encoding_is_not_guessed(corpus, tmp_path, saved):
     (tmp_path / "a.txt").write_bytes(saved)
     with pytest.raises(jf.DataError, match=r"a\.txt.*UTF-8"):
-        list(corpus.chunks(str(tmp_path)))
+        list(corpus.paragraphs(str(tmp_path)))
 
 
 def test_the_actors_example_learns():
@@ -90,3 +92,4 @@ def test_the_benchmark_reports_its_ratios(tmp_path):
 def test_a_short_soak_finds_every_batch_alike():
     done = run_python("scripts/soak.py", "--minutes=0", "--cycles=8", "--interrupts=0")
     assert "15 restores" in done.stdout and "Over 8 cycles" in done.stdout, done.stderr
+    assert re.search(r"[1-9] changes of recipe", done.stdout)

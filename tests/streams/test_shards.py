@@ -186,3 +186,26 @@ def test_from_shards_delivers_the_rows_before_an_error():
 def test_from_shards_refuses(shards, fn, words):
     with pytest.raises((TypeError, jf.SpecError), match=words):
         list(jf.from_shards(shards, fn))
+
+
+CSV = 'id,name\n1,Zoë\n2,"a\nb"\n3,c\n'
+JSON_LINES = '{"id": 1, "name": "Zoë"}\n{"id": 2, "name": "a\\nb"}\n{"id": 3, "name": "c"}\n'
+UNTIDY = {
+    "a byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "blank lines at the end": lambda text: (text + "\n\n").encode(),
+    "no last line end": lambda text: text.rstrip().encode(),
+    "Windows line ends": lambda text: re.sub(r'(?<!"a)\n', "\r\n", text).encode(),
+}
+
+
+@pytest.mark.parametrize("how", UNTIDY)
+@pytest.mark.parametrize(("read", "text"), [(jf.read_csv, CSV), (jf.read_jsonl, JSON_LINES)])
+def test_untidy_shards_read_and_resume_like_tidy_ones(tmp_path, read, text, how):
+    (tmp_path / "a").write_bytes(UNTIDY[how](text))
+    (tmp_path / "b").write_bytes(gzip.compress(UNTIDY[how](text)))
+    plan = read([tmp_path / "a", tmp_path / "b"], stream=True)
+    expected = [{"id": n, "name": name} for n, name in enumerate(["Zoë", "a\nb", "c"], 1)] * 2
+    for step in (2, 3, 4):
+        with iter(plan) as rows:
+            assert take(rows, step) + listed(resumed(plan, rows.get_state())) == expected

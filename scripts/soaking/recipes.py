@@ -1,0 +1,129 @@
+"""A run over streaming shards and lanes, whose recipe changes as it goes. Each token is unique."""
+
+import collections
+import contextlib
+import itertools
+import json
+import pathlib
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import jaxfeed as jf
+from jaxfeed.storage.compression import zstd
+from soaking import plans
+
+_NAMES, _SHARD_SIZES = ("books", "code", "web"), (250, 0, 80, 15, 150, 300)
+_LONGEST = 128  # token `n` of document `d` is `d * _LONGEST + n`
+_DOCUMENTS = len(_NAMES) * sum(_SHARD_SIZES)
+_LANES, _CHANGES = 4, 8
+_ALLOWED: Any = {"weights", "sources", "batch_size", "row_length", "duration"}
+
+
+def write(folder: pathlib.Path) -> None:
+    numbers = itertools.count()
+    for name in _NAMES:
+        (folder / name).mkdir()
+        for shard, size in enumerate(_SHARD_SIZES):
+            lines = "".join(f'{{"id": {n}}}\n' for n in itertools.islice(numbers, size))
+            (folder / name / f"{shard}.jsonl.zst").write_bytes(zstd.compress(lines.encode()))
+
+
+def _tokenise(row: Any) -> dict[str, Any]:
+    number = int(row["id"])
+    return {"x": np.arange(1 + number * 37 % _LONGEST, dtype=np.int32) + number * _LONGEST}
+
+
+class _Recipe(NamedTuple):
+    packs_first: bool
+    weights: dict[str, int]
+    size: int = 16
+    length: int = 128
+    epochs: int = 2
+
+    def changed(self, rng: random.Random) -> "_Recipe":
+        first, *others = rng.sample(_NAMES, rng.randint(1, len(_NAMES)))
+        choices: dict[str, Any] = {
+            "weights": {first: rng.randint(1, 9)} | {name: rng.randint(0, 9) for name in others},
+            "size": rng.choice([8, 16, 32]),
+            "length": rng.choice([64, 128, 200]),
+            "epochs": 3,
+        }
+        return self._replace(**{name: v for name, v in choices.items() if rng.random() < 0.5})
+
+    def plan(self, folder: pathlib.Path, chance: float) -> jf.Batches:
+        def part(name: str) -> Any:
+            rows = jf.read_jsonl(folder / name, stream=True).shuffle(0).repeat(self.epochs)
+            return plans.unreliable(rows, chance).map(_tokenise)
+
+        def packed(rows: Any) -> Any:
+            return rows.pack(self.length, split=True)
+
+        parts = {
+            name: packed(part(name)) if self.packs_first else part(name) for name in self.weights
+        }
+        rows = jf.mix(parts, self.weights, on_exhausted="continue")
+        return (rows if self.packs_first else packed(rows)).batch(self.size, "pad", lanes=_LANES)
+
+
+def run(
+    folder: pathlib.Path,
+    rng: random.Random,
+    tally: collections.Counter[str],
+    start: Callable[[jf.Batches], Any],
+    disturb: Callable[[], None],
+) -> None:
+    """Reads all the data, and exits unless each token came once in each epoch.
+
+    Args:
+        start: Returns an iterator of a plan, on any executor.
+        disturb: Injects a fault while the iterator is running.
+    """
+    recipe = _Recipe(rng.random() < 0.5, {"books": 1, "web": 3})
+    seen = np.zeros(_DOCUMENTS * _LONGEST, np.int64)
+    with iter(recipe.plan(folder, 0)) as first:
+        state = json.dumps(first.get_state())
+    for leg in range(_CHANGES + 1):
+        is_last, wanted = leg == _CHANGES, recipe.changed(rng)
+        wanted = wanted._replace(weights=dict.fromkeys(_NAMES, 1)) if is_last else wanted
+        with contextlib.ExitStack() as stack:
+            reference = stack.enter_context(wanted.plan(folder, 0).iterate(jf.Threads(0)))
+            try:
+                reference.set_state(json.loads(state), _ALLOWED)
+            except jf.StateError as error:
+                if is_last or "cannot be dropped yet" not in str(error):
+                    raise
+                tally["refused changes"] += 1
+                continue
+            tally["changes of recipe"] += wanted != recipe
+            recipe, feed = wanted, stack.enter_context(start(wanted.plan(folder, 1e-4)))
+            feed.set_state(json.loads(state), _ALLOWED)
+            expected = itertools.islice(reference, None if is_last else rng.randrange(12))
+            for number, (right, found) in enumerate(zip(expected, _retrying(feed, tally))):  # noqa: B905
+                if any(not np.array_equal(found[name], right[name]) for name in right):
+                    sys.exit(f"Step {feed.step} of {recipe} differs from the reference.")
+                np.add.at(seen, right["x"][right["x_segment_ids"] > 0], 1)
+                tally["batches"] += 1
+                if number == 3:
+                    disturb()
+            if feed.step != reference.step:
+                sys.exit(f"{recipe} ended at step {feed.step}, before the reference did.")
+            state = json.dumps(feed.get_state())
+    for document in range(_DOCUMENTS):
+        seen[_tokenise({"id": document})["x"]] -= recipe.epochs
+    if seen.any():
+        sys.exit(f"{seen[seen > 0].sum()} tokens repeated, and {-seen[seen < 0].sum()} were lost.")
+
+
+def _retrying(feed: Any, tally: collections.Counter[str]) -> Iterator[Any]:
+    while True:
+        try:
+            for batch in feed:  # noqa: UP028  (`yield from` would close the feed with the generator)
+                yield batch
+            return
+        except plans.PassingError:
+            tally["read errors"] += 1
+            feed.set_state(feed.get_state())
