@@ -36,6 +36,13 @@ nav:
   - Guides:
       - datasets.md
       - files.md
+      - corpora.md
+      - language.md
+      - recipes.md
+      - saving.md
+      - tfds.md
+      - media.md
+      - arrays.md
       - own-source.md
       - lengths.md
       - streams.md
@@ -61,7 +68,10 @@ nav:
       - reference/infeed.md
       - reference/queues.md
       - reference/workers.md
+      - reference/text.md
+      - reference/tfds.md
       - reference/image.md
+      - reference/media.md
       - reference/testing.md
       - reference/types.md
       - reference/errors.md

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import jaxfeed as jf
 
 OPPOSITES = {"hot": "cold", "up": "down", "wet": "dry", "old": "new", "near": "far away"}
-WORDS, LENGTH, BATCH, EPOCHS = 32, 32, 4, 4
+WORDS, LENGTH, BATCH, EPOCHS = 32, 16, 8, 4
 OPTIMIZER = optax.adam(0.3)
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }} <end> {% endfor %}"
 

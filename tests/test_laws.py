@@ -3,7 +3,9 @@
 import itertools
 
 import numpy as np
+import pyarrow
 import pytest
+import tiktoken
 
 import jaxfeed as jf
 from jaxfeed.api.plan import node_of
@@ -76,6 +78,15 @@ def noisy(value, rng):
 def floor(value):
     return value.astype(int)
 
+
+def packed(**options):
+    examples = jf.from_arrays({"s": [[1], [2, 3], [4, 5, 6], [7, 8, 9, 10, 11]]})
+    return examples.pack(4, **options).map(lambda row: row["s"])
+
+
+LETTERS = tiktoken.Encoding(
+    "letters", pat_str=".", mergeable_ranks={bytes([n]): n for n in range(256)}, special_tokens={}
+)
 
 # name: (plan, what plain Python says it holds)
 CASES = {
@@ -211,6 +222,57 @@ CASES = {
     "lanes padded": (
         lambda: shards().map(lambda i: {"x": i}).batch(20, "pad", lanes=2).map(lambda b: b["x"]),
         [[0, 1, 2, *X[10:17], *X[3:10], 0, 0, 0], [*X[17:], *[0] * 14]],
+    ),
+    "sliding": (
+        lambda: jf.arange(9).sliding(3, 2),
+        [list(range(s, s + 3)) for s in range(0, 7, 2)],
+    ),
+    "sliding within": (
+        lambda: jf.from_arrays({"x": SEQS}).sliding(2, within="x"),
+        [{"x": seq[s : s + 2]} for seq in SEQS for s in range(len(seq) - 1)],
+    ),
+    "sample": (lambda: jf.arange(3).sample([0, 1, 0], 0), [1, 1, 1]),
+    "from_table": (lambda: jf.from_table(pyarrow.table({"x": X})), [{"x": x} for x in X]),
+    "mix named": (
+        lambda: jf.mix({"b": odds(), "a": numbers()}, {"a": 1, "b": 2}, on_exhausted="continue"),
+        AnyOrder(X + X[1::2]),
+    ),
+    "batch schedule": (
+        lambda: numbers().batch({0: 2, 2: 6}, "drop"),
+        [X[:2], X[2:4], X[4:10], X[10:16], X[16:22]],
+    ),
+    "stream batch schedule": (
+        lambda: odds().batch({0: 2, 1: 4}, "drop"),
+        [[1, 3], [5, 7, 9, 11], [13, 15, 17, 19]],
+    ),
+    "padded_batch left": (
+        lambda: jf.from_arrays([[1], [2, 3], [], [4]]).padded_batch(2, 2, side="left"),
+        [[[0, 1], [2, 3]], [[0, 0], [0, 4]]],
+    ),
+    "bucket left": (
+        lambda: jf.from_arrays([[1], [2]]).bucket([2], 2, side="left").map(lambda b: b[:, 0]),
+        [[0, 0]],
+    ),
+    "pack best": (lambda: packed(fit="best", overlong="drop"), [[2, 3, 0, 0], [4, 5, 6, 1]]),
+    "pack overlong split": (
+        lambda: packed(overlong="split"),
+        [[1, 2, 3, 11], [4, 5, 6, 0], [7, 8, 9, 10]],
+    ),
+    "pack max_segments": (
+        lambda: packed(max_segments=1, overlong="drop", segments="s"),
+        [[1, 0, 0, 0], [2, 3, 0, 0], [4, 5, 6, 0]],
+    ),
+    "tokenize": (
+        lambda: jf.from_arrays(["ab", "", "c"]).map(jf.text.tokenize(LETTERS, eos=0)),
+        [{"tokens": [97, 98, 0]}, {"tokens": [0]}, {"tokens": [99, 0]}],
+    ),
+    "chat": (
+        lambda: jf.from_source(
+            [[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]] * 2
+        ).map(
+            jf.text.chat(LETTERS, template="{% for m in messages %}{{ m.content }}.{% endfor %}")
+        ),
+        [{"tokens": [97, 46, 98, 46], "loss_mask": [False, False, True, True]}] * 2,
     ),
     "a chain of windows": (
         lambda: (

@@ -78,7 +78,8 @@ class Pool:
         """
         # Spare jobs keep every thread busy while the consumer works through a result. Remote
         # answers come out of order, so more are needed.
-        max_jobs = self.size + (self.size if self._remote_calls else self._tuner.spare)
+        spare = self.size if self._remote_calls else self._tuner.spare_jobs(nbytes)
+        max_jobs = self.size + spare
         if self.size == 0:
             first, max_jobs = False, self._turn_jobs * (self._is_tuned and not self._may_inline)
         return (first or len(self._reserved_bytes) < max_jobs) and nbytes <= self.spare_bytes()

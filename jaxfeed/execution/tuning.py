@@ -13,6 +13,7 @@ from jaxfeed.metering.totals import Totals
 
 MOST_THREADS = 32
 _MIN_SPARE, _MAX_SPARE = 2, 32
+_SPARE_BYTES = 24 << 20
 _PERIOD_SECONDS = 0.06
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0  # seconds
 _WAIT_SECONDS = 1e-4  # a shorter wait for a job is ignored
@@ -49,6 +50,11 @@ class Tuner:
 
     def fix(self, threads: int) -> None:
         self.threads, self._is_fixed, self._before_trial = threads, True, None
+
+    def spare_jobs(self, nbytes: int) -> int:
+        """Returns `spare`, or fewer for large jobs, until threads have been seen to idle."""
+        fitting = _SPARE_BYTES // max(nbytes, 1)
+        return self.spare if self.spare > _MIN_SPARE else min(self.spare, fitting)
 
     def had_to_wait(self) -> None:
         """Doubles the threads if the first period has not ended, to ramp up without trials."""

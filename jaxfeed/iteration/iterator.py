@@ -249,6 +249,8 @@ class Iterator:
 
         if shares is not None or plan.lanes:  # lanes only refer to their rows, for threads to copy
             return planned()
+        if not self._is_live and _buckets_by_declared_lengths(plan):
+            return planned()
         return StreamReader(
             plan, position, run, finish, None if self._is_live or position is None else planned
         )
@@ -347,6 +349,15 @@ class Iterator:
             guard, self._guard, self._reader, self._pending = self._guard, None, None, None
         if guard is not None:
             guard.close()
+
+
+def _buckets_by_declared_lengths(node: Node, is_bucketed: bool = False) -> bool:
+    """Whether a `bucket` can sort its window by `lengths_from=`, and compute a batch at a time."""
+    function = getattr(node, "function", None)
+    if is_bucketed and function is not None and function.lengths_from is not None:
+        return True
+    is_bucketed |= node.name == "bucket" and node.can_share
+    return any(_buckets_by_declared_lengths(parent, is_bucketed) for parent in node.parents)
 
 
 def _raising(error: Exception) -> Finish:

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.errors import SpecError
+from jaxfeed.errors import SpecError, StateError
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
 from jaxfeed.execution.run import Run
@@ -28,7 +28,11 @@ def source_rows(plan: Node, step: int | None, state: Any = None) -> list[tuple[N
     """Returns `(source, row name)` for each row. A Stream is skipped to the step from `state`."""
     if plan.is_live:
         raise SpecError("A live input's rows have no place to name. cache(path) it first.")
-    plan, start, position = (plan, 0, None) if state is None else states.load(plan, state)
+    try:
+        plan, start, position = (plan, 0, None) if state is None else states.load(plan, state)
+    except StateError as error:
+        error.add_note("jaxfeed: to name the rows of a step, use the plan that saved the state.")
+        raise
     step = start if step is None else arguments.integer("step", step, 0)
     if step < start and not plan.random_access:
         raise SpecError(f"The state is at step {start}, after step {step}. Pass an earlier state.")

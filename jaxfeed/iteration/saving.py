@@ -8,6 +8,7 @@ import functools
 import hashlib
 import itertools
 import json
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -24,11 +25,11 @@ from jaxfeed.execution.executors import Executor, Threads
 from jaxfeed.execution.run import Run
 from jaxfeed.formats import saved
 from jaxfeed.ops.slice import Slice
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import dtype_name
 from jaxfeed.sources import cache
-from jaxfeed.sources.saved import by_task, finished_shards, is_done, read_plan
+from jaxfeed.sources.saved import Saved, by_task, finished_shards, is_done, read_plan
 from jaxfeed.storage import parallel, stores
 from jaxfeed.storage.folders import Folder
 from jaxfeed.storage.progress import progress
@@ -65,6 +66,7 @@ def save(plan: Node, folder: Folder, executor: Executor, part: Any, overwrite: b
     count, task_of = _tasks(plan)
     index, parts = (0, 1) if part is None else _checked_part(plan, part, overwrite)
     if overwrite:
+        _check_not_own_input(plan, folder)
         folder.delete([saved.PLAN])  # first, so that a kill leaves nothing that would load
         folder.delete(list(filter(saved.OWN_FILE.fullmatch, folder.sizes())))
     described, sizes = _begin(plan, folder, count)
@@ -81,6 +83,17 @@ def save(plan: Node, folder: Folder, executor: Executor, part: Any, overwrite: b
             folder.delete([name for name in sizes if re.fullmatch(r"shard-[\d-]+\.json", name)])
         _compute(plan, left, folder, described["identity"], executor)
     _list_all_shards(folder, described, is_changed=bool(left))
+
+
+def _check_not_own_input(plan: Node, folder: Folder) -> None:
+    for stage in stages_of(plan):
+        if isinstance(source := getattr(stage, "op", None), Saved):
+            paths = {os.path.dirname(shard.file.path) for shard in source.shards}
+            if os.path.realpath(folder.path) in map(os.path.realpath, paths):
+                raise SpecError(
+                    f"The plan loads its rows from {folder.path!r}, so overwrite=True would delete "
+                    "them before they are read. Save to another path."
+                )
 
 
 def _tasks(plan: Node) -> tuple[int, Callable[[int], _Task]]:

@@ -190,7 +190,7 @@ def _refusal(
             "It is from an earlier release, and does not tell what differs. Restore it into the "
             "plan that saved it, save again, and make the change with that state."
         )
-    elif allowed:
+    elif allowed and "weights" in mismatch:
         cure += " Nothing may change inside a large join of parts without names."
     return StateError(f"The state was saved from another plan: {digests}.{details} {cure}")
 

@@ -28,7 +28,7 @@ _MIN_STEP_SECONDS = 1e-4  # a loop that spends less on a batch is only draining 
 _OFFLOAD = "do the work once with cache(path), or move it to other machines with `jaxfeed worker`"
 _WAITING_SHARE = 0.25  # a reader that computes for less of its time than this waits on its store
 _TOKENIZERS = {
-    "map(tokenize)": "is the tokenizer. The `tokenizers` library is the quickest, from version 1 on.",
+    "map(tokenize)": "is the tokenizer. Version 1 of `tokenizers` is among the quickest.",
     "map(chat)": "renders templates in Python, which holds the GIL: use jf.Processes().",
 }
 _TOKENIZE_ONCE = " To tokenise only once, save(path) the tokens and train on jf.load(path)."
@@ -83,10 +83,6 @@ def advise(
     most_waiting = max(pooled, key=lambda label: pooled[label].seconds - pooled[label].cpu_seconds)
     # Threads that contend for the GIL wait in every stage, so only CPU time shows the culprit.
     most_cpu = max(pooled, key=lambda label: pooled[label].cpu_seconds)
-    if most_cpu in _TOKENIZERS and 2 * pooled[most_cpu].seconds > sum(
-        s.seconds for s in pooled.values()
-    ):
-        return Advice(most_cpu, _TOKENIZERS[most_cpu] + _TOKENIZE_ONCE)
     levels = {n: t for n, t in dict(totals.by_concurrency).items() if t.busy > _MIN_BUSY_SECONDS}
     active_threads = {n: n * times.active / times.busy for n, times in levels.items()}
     lowest = min(levels, default=0)
@@ -97,6 +93,8 @@ def advise(
             "fetch runs of rows with shuffle(block=), or overlap more waits with "
             f"jf.Threads({2 * max(totals.threads, cores)}).",
         )
+    if most_cpu in _TOKENIZERS:
+        return Advice(most_cpu, _TOKENIZERS[most_cpu] + _TOKENIZE_ONCE)
     concurrency = max(levels.keys() - {1}, key=lambda n: levels[n].busy, default=1)
     if concurrency == 1 and cores > 1:
         return Advice(

@@ -29,7 +29,12 @@ from jaxfeed.streams.windows import as_stored
 # State must not grow with parts that have no names, so a large join of those counts as one stage,
 # and a long schedule of their weights is only hashed.
 _MOST_STAGES, _MOST_WEIGHTS = 48, 32
-_DIGEST_PARTS = ("operations or their options", "seeds", "files or number of rows", "data")
+_DIGEST_PARTS = (
+    "operations, options or versions (of a tokenizer, say)",
+    "seeds",
+    "files or number of rows",
+    "data",
+)
 ON_WORKERS = (
     "has changed in stages that workers compute. Serve each part from its own workers, and mix, "
     "pack and batch what connect() returns"

@@ -189,6 +189,12 @@ def _digest_steps(node: Node) -> list[Any]:
     return steps
 
 
+def recipe_of(node: Node) -> dict[str, Any]:
+    """Returns the entries of a part's summary that only clients which ask for them get."""
+    stored, stages = as_stored(outline.outline_of(node)), outline.stage_count(node)
+    return {"outline": stored, "stages": stages, "has_named_mix": node.has_named_mix}
+
+
 def summarize(node: Node, is_in_order: bool) -> dict[str, Any]:
     """Returns, as a JSON value, all that a client needs to know of a part."""
     summary: dict[str, Any] = {
@@ -197,9 +203,6 @@ def summarize(node: Node, is_in_order: bool) -> dict[str, Any]:
         "left_out": dict(node.left_out()),
         "random_stages": node.random_stages,
         "batch_axes": node.batch_axes,
-        "outline": as_stored(outline.outline_of(node)),
-        "stages": outline.stage_count(node),
-        "has_named_mix": node.has_named_mix,
         "schema": None,
         "can_share": False,
     }

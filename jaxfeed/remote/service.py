@@ -55,9 +55,15 @@ class Service:
         samples = "".join(part.sample for part in self._parts)
         self._identity = hashlib.blake2b((text + samples).encode(), digest_size=8).hexdigest()
         self.concurrency = cores.usable() if executor.n is None else max(executor.n, 1)
-        self._description: bytes = messages.Description(
-            identity=self._identity, plan=text, concurrency=self.concurrency
-        ).SerializeToString()
+        with_recipes = [
+            part | description.recipe_of(stage) for part, stage in zip(parts, stages, strict=True)
+        ]
+        self._descriptions: list[bytes] = [
+            messages.Description(
+                identity=self._identity, plan=each, concurrency=self.concurrency
+            ).SerializeToString()
+            for each in (text, json.dumps(json.loads(text) | {"parts": with_recipes}))
+        ]
         self._compute_slots = threading.Semaphore(self.concurrency)
         self._computing: dict[Callable[[], bool], float] = {}  # when each call in a slot began
         self._results = ResultCache(cache_bytes)
@@ -77,7 +83,7 @@ class Service:
             raise RefusedError(
                 StatusCode.UNAVAILABLE, "It is stuck in abandoned calls. Restart it."
             )
-        return self._description
+        return self._descriptions[messages.WANTS_RECIPES in map(tuple, metadata)]
 
     def fetch(
         self,

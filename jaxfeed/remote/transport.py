@@ -121,9 +121,10 @@ class Connection:
 
     def describe(self, call: Call[Any], timeout: float) -> Any:
         def ask() -> Any:
+            metadata = (*self._metadata, messages.WANTS_RECIPES)
             if self._local is not None:
-                return messages.Description.FromString(self._local.describe(b"", self._metadata))
-            call.attach(rpc := self._describe.future(b"", timeout, self._metadata))
+                return messages.Description.FromString(self._local.describe(b"", metadata))
+            call.attach(rpc := self._describe.future(b"", timeout, metadata))
             return messages.Description.FromString(rpc.result())
 
         return self._translate_errors(call, ask)

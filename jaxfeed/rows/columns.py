@@ -23,6 +23,7 @@ Column: TypeAlias = Array | Ragged | list[Any]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 FEWEST_RUNS_TO_COMPILE = 32  # fewer are copied without Numba, which is slow to load
+_SAMPLED_OBJECTS = 128  # of a long column of strings, to estimate its size
 _CAST_BUFFER_BYTES = 1 << 20  # rows are cast through a buffer that fits the CPU cache
 
 
@@ -336,7 +337,8 @@ def nbytes(columns: Sequence[Column]) -> int:
             total += int(column.offsets[-1]) * column.source[:1].nbytes
             continue
         for array in buffers([column]):
-            total += array.nbytes + (
-                sum(map(operator.length_hint, array.flat)) if array.dtype.kind == "O" else 0
-            )
+            total += array.nbytes
+            if array.dtype.kind == "O" and array.size:
+                sample = array.flat[:: array.size // _SAMPLED_OBJECTS | 1].tolist()
+                total += sum(map(operator.length_hint, sample)) * array.size // len(sample)
     return total

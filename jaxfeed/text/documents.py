@@ -16,6 +16,8 @@ from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.text import fields, libraries
 
+_TEXTS_AT_ONCE = 256  # a library's own results are several times larger than int32 tokens
+
 
 def tokenize(
     tokenizer: Any,
@@ -68,7 +70,13 @@ class _Tokenize(RowsFunction):
         return read, fields.replaced(schema, [self._field], added, "tokenize")
 
     def compute(self, schema: Schema, read: Sequence[Column]) -> list[Column]:
-        return [self._tokens(columns.leaves(read[0]))]
+        texts, parts = columns.leaves(read[0]), []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            try:
+                parts.append(self._tokens(texts[start : start + _TEXTS_AT_ONCE]))
+            except RowError as wrapper:
+                raise RowError(start + wrapper.row, wrapper.error) from None
+        return [columns.concatenate(parts)]
 
     def _tokens(self, texts: list[Any]) -> Ragged:
         found = encoded(self._library, texts)

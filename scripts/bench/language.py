@@ -101,6 +101,18 @@ def _hugging_face(folder: pathlib.Path) -> Iterator[Any]:
             yield (_packed_by_hand(batch["text"]),)
 
 
+def _zephon(folder: pathlib.Path) -> Iterator[Any]:
+    """Its own tokenize needs transformers, and so the slower tokenizers 0.x."""
+    import zephon
+    from zephon import io, work
+
+    dataset = io.Dataset.from_path("train", str(folder / "documents"))
+    while True:
+        source = work.StaticMixtureWorkSource([dataset], work.MixtureSpec({"train": 1.0}), seed=0)
+        for batch in zephon.Pipeline(source).batch(microbatch_size=256):
+            yield (_packed_by_hand([record.payload["text"] for record in batch.records]),)
+
+
 def _best_fit(folder: pathlib.Path) -> Iterator[Any]:
     rows = jf.from_arrays({"x": variable.Sequences(folder).column()}).shuffle(0).repeat()
     return ((batch["x"],) for batch in rows.pack(variable.ROW, fit="best").batch(_BATCH))
@@ -144,8 +156,12 @@ WORKLOADS = {
             _cell("limit", "the tokenizer alone", "tokenizers", _limit),
             _cell("Grain", "lines in memory, no threads", "grain", _grain),
             _cell("datasets", "streaming, packed by hand", "datasets", _hugging_face),
+            _cell("Zephon", "packed by hand", "zephon", _zephon),
         ],
-        [Goal(0.7, "limit", PER_CPU_SECOND), Goal(1, "Grain"), Goal(1, "datasets")],
+        [
+            Goal(0.7, "limit", PER_CPU_SECOND),
+            *(Goal(1, peer) for peer in ("Grain", "datasets", "Zephon")),
+        ],
         _write,
     ),
     "best-fit": Workload(

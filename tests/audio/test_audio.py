@@ -107,7 +107,8 @@ def test_buckets_are_planned_from_headers_alone():
         for rows in (sized.map(decode, lengths_from="samples"), sized.map(decode))
     )
     with lazy.iterate(jf.Threads(0)) as batches:
-        batches.skip(500)
+        next(batches)
+        batches.skip(499)
         assert len(decoded) < 20
         np.testing.assert_equal(next(batches), list(eager)[500])
 

@@ -36,6 +36,10 @@ def parts():
     return [jf.arange(10**6)[start::3] for start in range(3)]
 
 
+def shards(count):
+    return jf.from_shards(range(count), lambda shard: range(100 * shard, 100 * shard + 7 + shard))
+
+
 def evens():
     return jf.arange(10**4).filter(lambda x: x % 2 == 0)
 
@@ -74,6 +78,23 @@ PLANS = {
     "stream interleave": lambda: jf.interleave([s.take(170) for s in streams()], 2, 3),
     "stream concatenate": lambda: jf.concatenate([s.take(170) for s in streams()]),
     "stream zip": lambda: jf.zip((evens(), jf.arange(9).shuffle(0).repeat())).batch(3).stack(2),
+    "mix, named": lambda: jf.mix(dict(zip("cab", parts())), {"a": 5, "b": 3, "c": 2}, 5),
+    "mix, many": lambda: jf.mix([evens().skip(n).repeat() for n in range(40)], range(1, 41)),
+    "batch, scheduled": lambda: jf.arange(999).shuffle(0).batch({0: 2, 7: 5}),
+    "pack, best": lambda: sequences().pack(64, fit="best", max_segments=4).skip(1900),
+    "pack, overlong split": lambda: sequences().pack(20, overlong="split", window=99),
+    "pack, split and limited": lambda: sequences().pack(64, split=True, max_segments=2),
+    "padded_batch, left": lambda: sequences().padded_batch(3, side="left"),
+    "sliding": lambda: sequences().sliding(3, 2, within="x", pad=True).shuffle(0),
+    "sample": lambda: jf.arange(6).sample([1, 0, 2, 3, 0, 4], 0).repeat(),
+    "shards": lambda: shards(20).shuffle(0, window=16).repeat(),
+    "lanes": lambda: shards(20).shuffle(0).repeat().batch(8, lanes=4),
+    "lanes, few shards": lambda: shards(3).repeat().batch(8, lanes=8),
+    "lanes, packed": lambda: (
+        jf.mix({"a": sequences().repeat(), "b": sequences().shuffle(0).repeat()}, {"a": 1, "b": 2})
+        .pack(128, split=True)
+        .batch(4, lanes=2)
+    ),
 }
 
 
@@ -129,6 +150,19 @@ GOLDEN = {
     "stream interleave": ("7574a4762f59f793", "1d920aaf36be70fe"),
     "stream concatenate": ("7311fb67eaf0191b", "feee90fbb65697f4"),
     "stream zip": ("4b25c864f5f5c5f7", "fd45224d4d8692ea"),
+    "mix, named": ("59f47734d20f29d8", "8bf03031f9b4a31c"),
+    "mix, many": ("d06e50c69f32a2b1", "90b3db5492c3b064"),
+    "batch, scheduled": ("bdb8f0f57241024c", "8ef3eb0369e30c5f"),
+    "pack, best": ("127bfea09f985ad2", "e36abeac1dd2e883"),
+    "pack, overlong split": ("ee566747f469530d", "d7c87af3ac7913cb"),
+    "pack, split and limited": ("3a9ccddfc825c732", "33e9962fe3c750cc"),
+    "padded_batch, left": ("2d5bbcc61f9ab111", "cd69de5010773e14"),
+    "sliding": ("cb492c3f2e3c4aa3", "9d8cd7c8595f40d3"),
+    "sample": ("8e15176ccd77ce09", "ee12a6c406adbcfd"),
+    "shards": ("eee740853eee3951", "4859e89f5fb7dd66"),
+    "lanes": ("456d5fdd1cc623aa", "d43278b1696c26a8"),
+    "lanes, few shards": ("579e793e663f0bd9", "c18d486bf7215b6a"),
+    "lanes, packed": ("a31ec76b8bb2257e", "2a30763b0c49ad8a"),
 }
 
 

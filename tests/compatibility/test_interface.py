@@ -9,7 +9,15 @@ import pathlib
 
 import jaxfeed as jf
 
-MODULES = ["jaxfeed", "jaxfeed.image", "jaxfeed.orbax", "jaxfeed.testing"]
+MODULES = [
+    "jaxfeed",
+    "jaxfeed.audio",
+    "jaxfeed.image",
+    "jaxfeed.orbax",
+    "jaxfeed.testing",
+    "jaxfeed.text",
+    "jaxfeed.video",
+]
 
 
 def arguments(name, function):

@@ -18,7 +18,7 @@ def make_batches(config, scratch):
     ranks = {{bytes([n]): n for n in range(256)}}
     letters = tiktoken.Encoding("letters", pat_str=".", mergeable_ranks=ranks, special_tokens={{}})
     rows = jf.from_shards(range(8), shard).repeat().map(jf.text.tokenize(letters))
-    return rows.pack(64, split=True, window=256).batch(64, lanes={lanes})
+    return rows.padded_batch(64, 8, overlong="truncate", lanes={lanes})
 
 def get_config():
     return ml_collections.ConfigDict({{"make_batches": make_batches}})

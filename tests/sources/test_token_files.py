@@ -30,7 +30,9 @@ def test_megatron_pairs_by_prefix_pattern_or_folder(tmp_path):
     for given in ([a, b], tmp_path, f"{tmp_path}/*", f"{tmp_path}/*.idx", [f"{a}.bin", b]):
         assert listed(jf.read_megatron(given)) == expected
     assert jf.read_megatron(a).spec == {"tokens": jf.Spec((None,), "uint16")}
-    jf.testing.check_plan(jf.read_megatron(tmp_path, astype="int64").shuffle(0).pack(64).batch(2))
+    jf.testing.check_plan(
+        jf.read_megatron(tmp_path, astype="int64").shuffle(0).pack(64).batch(2, "drop")
+    )
 
 
 def test_a_megatron_index_that_does_not_match_is_named(tmp_path):
