@@ -279,6 +279,8 @@ def _restores(step: int, folder: pathlib.Path, seconds: float) -> Figures:
 
 def _restoring(plan: jf.Batches, state: dict[str, Any], seconds: float) -> Figures:
     with iter(plan) as batches:
+        batches.set_state(state)
+        next(batches)  # loads the kernels
         count, began, cpu = 0, time.perf_counter(), time.process_time()
         while (elapsed := time.perf_counter() - began) < seconds:
             batches.set_state(state)

@@ -66,7 +66,8 @@ class _Recipe(NamedTuple):
             name: packed(part(name)) if self.packs_first else part(name) for name in self.weights
         }
         rows = jf.mix(parts, self.weights, on_exhausted="continue")
-        return (rows if self.packs_first else packed(rows)).batch(self.size, "pad", lanes=_LANES)
+        mixed: jf.Stream = rows if self.packs_first else packed(rows)
+        return mixed.batch(self.size, "pad", lanes=_LANES)
 
 
 def run(

@@ -90,7 +90,7 @@ def test_a_shard_that_is_replaced_or_deleted_on_s3_is_named(s3):
     assert "changing/1.txt' has been removed" in str(until_error(iter(rows))[1])
 
 
-@pytest.mark.parametrize("fault", ["reset", 429, 503, "stall"])
+@pytest.mark.parametrize("fault", ["reset", "cut", 429, 503, "stall"])
 def test_a_read_that_breaks_goes_on_from_where_it_was(fault, server, monkeypatch):
     monkeypatch.setattr(stores, "DEADLINE_SECONDS", 1)
     monkeypatch.setattr(stores, "_SLOWEST_BYTES_PER_SECOND", 1 << 30)
@@ -103,6 +103,13 @@ def test_a_read_that_breaks_goes_on_from_where_it_was(fault, server, monkeypatch
         if start < read_ahead._SMALLEST_RANGE or start in broken or len(broken) > 1:
             return None
         broken.add(start)
+        if fault == "cut":  # half of the body comes, and then the connection closes
+            status, headers, body = request.usual()
+            request.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                request.send_header(name, str(value))
+            request.end_headers()
+            request.wfile.write(body[: len(body) // 2])
         if fault == "stall":
             released.wait(WAIT)
         return (fault if isinstance(fault, int) else None), {}, b""
@@ -162,6 +169,48 @@ def test_a_save_in_parts_loads_on_a_machine_that_has_only_the_bucket(s3, tmp_pat
         """,
     )
     assert json.loads(done.stdout) == [row["tokens"] for row in expected[::-1]], done.stderr
+
+
+def test_a_save_to_a_bucket_that_is_killed_goes_on_in_parts(s3, tmp_path):
+    pattern = corpora.write(tmp_path, [300] * 4)
+    killed = run_python(
+        pattern,
+        json.dumps(s3),
+        code="""
+        import json, os, sys, jaxfeed as jf
+        fn = lambda row: os.kill(os.getpid(), 9) if row["id"] == 700 else row
+        rows = jf.read_jsonl(sys.argv[1], stream=True).map(fn, version=1)
+        options = json.loads(sys.argv[2])
+        rows.save("s3://data/killed", executor=jf.Threads(0), storage_options=options)
+        """,
+    )
+    assert killed.returncode == -9, killed.stderr
+    with pytest.raises(jf.DataError, match="lacks shard-000002-000000, shard-000003-000000"):
+        jf.load("s3://data/killed", storage_options=s3)
+    seen = set()
+    rows = jf.read_jsonl(pattern, stream=True).map(lambda r: seen.add(r["id"]) or r, version=1)
+    for part in range(4):
+        rows.save("s3://data/killed", part=(part, 4), storage_options=s3)
+    assert ids(jf.load("s3://data/killed", storage_options=s3)) == list(range(1200))
+    assert not seen & set(range(300, 600))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_two_hosts_train_on_raw_and_saved_shards_in_a_bucket(s3, monkeypatch):
+    monkeypatch.setenv("FSSPEC_S3", json.dumps(s3))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    shard = corpora.shard_bytes(range(200), text="the same page, again")
+    fsspec.filesystem("s3", **s3).pipe({f"data/web/{n}.jsonl.zst": shard for n in range(4)})
+    config = ["--config=configs/shards.py", "--config.data=s3://data/web"]
+    saving = run_python("-m", "jaxfeed", "save", *config, "--output=s3://data/web-tokens")
+    assert saving.returncode == 0, saving.stderr
+    config += ["--config.saved=saved=s3://data/web-tokens", "--config.lanes=2", "--config.steps=20"]
+    config += ["--config.length=16", "--config.model.width=16", "--config.model.layers=1"]
+    done = run_python("scripts/launch.py", "--", "scripts/train.py", "--cpu_devices=1", *config)
+    assert "sources: data 160 rows, saved 160 rows" in done.stdout, done.stderr
+    first, last = re.search(r"loss (\S+) -> (\S+)", done.stdout).groups()
+    assert float(last) < float(first)
 
 
 def test_a_failed_upload_leaves_nothing_that_loads(store, monkeypatch):
