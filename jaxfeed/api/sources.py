@@ -59,7 +59,7 @@ def arange(n: int) -> Dataset:
 
 
 @overload
-def from_source(  # type: ignore[overload-overlap]
+def from_source(
     obj: _IterableDataset, spec: SpecTree | None = None, *, version: Version = None
 ) -> Stream: ...
 @overload

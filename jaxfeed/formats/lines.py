@@ -24,7 +24,7 @@ from jaxfeed.storage.files import File
 from jaxfeed.storage.index import Advance
 from jaxfeed.storage.records import Fetched
 
-_PIECE = 1 << 18
+_PIECE = 1 << 19
 
 
 def checked_encoding(encoding: Any) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import re
+import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ FORMAT_VERSION = 1
 PLAN, ALL_SHARDS = "saved.json", "shards.json"
 INT = np.dtype("<i8")
 OWN_FILE = re.compile(r"\.?(saved\.json|shards\.json|shard-\d+-\d+\.(json|npz))(\.\w+\.partial)?")
+_ALIGNMENT, _HEADER_BYTES = 64, 50  # a zip member's header, with its 64-bit sizes but not its name
+_PADDING_FIELD = 0x4246  # any extra field will do, since readers pass over those they do not know
 
 
 def stem(task: int, number: int) -> str:
@@ -53,7 +56,8 @@ def encode(schema: Schema, found: Sequence[Column]) -> tuple[bytes, dict[str, An
     with zipfile.ZipFile(out, "w") as archive:
 
         def add(name: str, array: Array) -> int:
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+            info = _aligned(f"{name}.npy", out.tell())
+            with archive.open(info, "w", force_zip64=True) as member:
                 header = np.lib.format.header_data_from_array_1_0(array)
                 np.lib.format.write_array_header_1_0(member, header)
                 start = out.tell()
@@ -67,6 +71,14 @@ def encode(schema: Schema, found: Sequence[Column]) -> tuple[bytes, dict[str, An
     data = out.getvalue()
     described = {"rows": len(found[0]), "bytes": len(data), "shapes": shapes, "arrays": places}
     return data, described | {"covered": covered, "checksums_at": checksums_at}
+
+
+def _aligned(name: str, start: int) -> zipfile.ZipInfo:
+    """Pads a member's header, so that arrays in different shards can be indexed as one."""
+    info = zipfile.ZipInfo(name)
+    padding = -(start + _HEADER_BYTES + len(name) + 4) % _ALIGNMENT
+    info.extra = struct.pack("<HH", _PADDING_FIELD, padding) + bytes(padding)
+    return info
 
 
 def _arrays(spec: Spec, column: Column, shapes: Array) -> dict[str, Array]:

@@ -164,7 +164,7 @@ def find_cells(data: Array, records: Array, rules: Array, slots: Array, spans: A
             ends with that may repeat the header, and so is irregular.
         slots: For each column, its place in `spans`, or -1 if it is not wanted.
     """
-    delimiter, quote = np.int64(rules[0]), np.int64(rules[1]) if rules[1] else -2
+    delimiter, quote = rules[0] + 0, rules[1] + 0 if rules[1] else -2  # as int64
     for row in range(len(records)):
         at, stop, start, end = records[row, 0], records[row, 1], 0, 0
         for slot in slots:

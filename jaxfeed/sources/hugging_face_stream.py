@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import logging
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from jaxfeed.contracts.operation import UNKNOWN, Fingerprint
@@ -82,10 +81,10 @@ class _ShardRows:
 
     __name__ = "IterableDataset"
 
-    def __call__(self, shard: int) -> Iterator[Any]:
+    def __call__(self, shard: int) -> Any:
         if self.count <= 1:
-            return iter(_independent(self.dataset))
-        return iter(self.dataset.shard(self.count, shard))
+            return _independent(self.dataset)
+        return self.dataset.shard(self.count, shard)
 
 
 def _is_step(value: Any) -> bool:

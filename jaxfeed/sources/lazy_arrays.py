@@ -95,7 +95,8 @@ class LazyArrays(ColumnSource):
 def _spec(array: StoredArray, name: str) -> Spec:
     if array.dtype.kind != "O":
         return Spec(array.shape[1:], array.dtype)
-    if isinstance(entries := (array.dtype.metadata or {}).get("vlen"), np.dtype):
+    notes: Any = array.dtype.metadata or {}
+    if isinstance(entries := notes.get("vlen"), np.dtype):  # how h5py marks rows of many lengths
         if len(array.shape) > 1:
             raise SpecError(
                 f"{name} has shape {array.shape} and entries of varying length, so its rows are "

@@ -18,7 +18,7 @@ from jaxfeed.errors import DataError, MissingFileError
 from jaxfeed.formats import saved
 from jaxfeed.lazy import lazy
 from jaxfeed.rows import ragged
-from jaxfeed.rows.columns import Column
+from jaxfeed.rows.columns import Column, LazyRagged
 from jaxfeed.rows.indices import locate
 from jaxfeed.rows.spec import Array, Field, Schema, Spec, loosened
 from jaxfeed.sources import cache
@@ -178,6 +178,13 @@ class Saved(ColumnSource):
             return shapes[:, 0].copy()
         width = 16 if spec.is_text else spec.storage.itemsize
         values = fetch("values", shard_of, first * width, counts * width)
+        if (
+            request.borrows
+            and shape == (None,)
+            and not spec.is_text
+            and (rows_in_place := _borrowed(values, spec.storage))
+        ):
+            return rows_in_place
         flat = values.joined(np.empty if spec.is_text else request.allocate).values
         if not spec.is_text:
             flat = flat.view(spec.storage)
@@ -189,6 +196,18 @@ class Saved(ColumnSource):
             text = (s.decode(errors="surrogatepass") for s in raw) if spec.dtype is str else raw
             flat = np.fromiter(text, object, len(raw))
         return _shaped(flat, shape, shapes, counts)
+
+
+def _borrowed(values: Fetched, dtype: np.dtype[Any]) -> LazyRagged | None:
+    """Returns vectors where they lie, if all are aligned for their dtype."""
+    if (values.addresses % dtype.itemsize).any():
+        return None
+    data, edges = values.in_one_array()
+    edges //= dtype.itemsize
+    rows = object.__new__(LazyRagged)
+    rows.source, rows.starts = data.view(dtype), edges[:, 0].copy()
+    rows.offsets = ragged.offsets_of(edges[:, 1] - edges[:, 0])
+    return rows
 
 
 def _shaped(flat: Array, shape: Any, shapes: Array, counts: Array) -> Column:

@@ -97,7 +97,8 @@ def _arrays(given: Any, names: Any) -> dict[str, Any]:
     """Returns the chosen columns as Arrow arrays. The others are not converted."""
     import pyarrow as pa
 
-    if isinstance(given, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+    is_pandas = isinstance(given, getattr(sys.modules.get("pandas"), "DataFrame", ()))
+    if is_pandas:
         levels = [name for name in given.index.names if name is not None]
         pairs = [(n, given.index.get_level_values(n)) for n in levels if n not in given.columns]
         pairs = [(str(name), values) for name, values in (*pairs, *given.items())]

@@ -22,6 +22,7 @@ else:
     from backports import zstd as zstd
 
 CHUNK, _READ_BYTES = 1 << 20, 1 << 16
+_FIRST_READ_BYTES, _ZSTD_READ_BYTES = 1 << 13, 1 << 17  # reads grow, so that a peek is cheap
 _XZ = b"\xfd7zXZ\0"
 _BZIP2 = tuple(
     b"BZh%d%s" % (n, kind) for n in range(1, 10) for kind in (b"1AY&SY", b"\x17rE8P\x90")
@@ -77,10 +78,24 @@ def _decompressed(raw: BinaryIO, head: bytes, may_be_zlib: bool) -> Iterator[byt
         return _streams(raw, lzma.LZMADecompressor if head.startswith(_XZ) else bz2.BZ2Decompressor)
     if may_be_zlib and is_zlib(head) and not is_compressed(head):
         return _inflated(raw)
-    stream: Any = raw
-    if is_compressed(head):
-        stream = gzip.open(raw) if head.startswith(_GZIP) else zstd.open(raw, options=_LONG_WINDOWS)  # noqa: SIM115
+    if head.startswith(_ZSTD):
+        return _zstd_frames(raw)
+    stream: Any = gzip.open(raw) if head.startswith(_GZIP) else raw  # noqa: SIM115
     return iter(lambda: stream.read1(CHUNK), b"")  # `read` loses what precedes damage
+
+
+def _zstd_frames(raw: BinaryIO) -> Iterator[bytes]:
+    """Python's own reader takes 8 KiB at a time, and must win the GIL back after each."""
+    data, size = b"", _FIRST_READ_BYTES
+    while data := data or raw.read(size):
+        decompressor = zstd.ZstdDecompressor(options=_LONG_WINDOWS)
+        while not decompressor.eof:
+            if decompressor.needs_input and not (data := data or raw.read(size)):
+                raise EOFError("Compressed file ended before the end-of-stream marker was reached")
+            if chunk := decompressor.decompress(data, CHUNK):
+                yield chunk
+            data, size = b"", min(2 * size, _ZSTD_READ_BYTES)
+        data = decompressor.unused_data
 
 
 def _streams(raw: BinaryIO, new_decompressor: Callable[[], Any]) -> Iterator[bytes]:

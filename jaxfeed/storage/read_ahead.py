@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import io
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
 from jaxfeed.context import Context
@@ -23,11 +23,46 @@ _LOCAL_RANGE = 1 << 18
 _SMALLEST_RANGE, _LARGEST_RANGE = 1 << 20, 1 << 22
 _MOST_AHEAD = 4 * _LARGEST_RANGE
 _BUFFER = 1 << 16
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 1 << 19, 1 << 21
 
 
 def share_of_budget(context: Context) -> int:
     """Returns the bytes that one more open file may spend on reading ahead."""
     return max(context.cache_bytes(), 0) // 4 // (len(_open_files(context)) + 1)
+
+
+def bytes_at_once(context: Context) -> int:
+    """Returns how much a thread should unpack or decode before it hands that to another."""
+    return min(max(share_of_budget(context) // 8, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+
+
+def made_ahead(chunks: Iterable[bytes], context: Context) -> Iterator[bytes]:
+    """Yields the chunks, while a background thread makes the next few if the budget allows."""
+    source = iter(chunks)
+
+    def next_few(size: int) -> list[bytes | Exception | None]:
+        found: list[bytes | Exception | None] = []
+        try:
+            for chunk in source:
+                found.append(chunk)
+                if (size := size - len(chunk)) <= 0:
+                    return found
+        except Exception as error:  # it is raised after the chunks before it
+            return [*found, error]
+        return [*found, None]
+
+    found = next_few(0)
+    while True:
+        if isinstance(last := found[-1], bytes):
+            size = bytes_at_once(context)
+            is_early = size > _FEWEST_AT_ONCE
+            task = Task(functools.partial(next_few, size * is_early), context, is_early)
+        yield from (chunk for chunk in found if isinstance(chunk, bytes))
+        if isinstance(last, Exception):
+            raise last
+        if last is None:
+            return
+        found = task.result()
 
 
 def _open_files(context: Context) -> weakref.WeakSet[_Ranges]:

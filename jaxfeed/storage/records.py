@@ -52,13 +52,13 @@ class Fetched:
     def in_one_array(self) -> tuple[Array, Array]:
         """Returns bytes that span the records' first pieces, and each one's start and stop in them.
 
-        Nothing is copied. The array is valid while this object lives, and only within the records.
+        Nothing is copied. The array keeps the records alive, and may be read only within them.
         """
         edges = np.empty((len(self.sizes), 2), np.int64)
         np.subtract(self.addresses[:, 0], low := int(self.addresses[:, 0].min()), out=edges[:, 0])
         np.add(edges[:, 0], self.sizes[:, 0], out=edges[:, 1])
         described = {"data": (low, True), "shape": (int(edges.max()),), "typestr": "|u1"}
-        return np.asarray(types.SimpleNamespace(__array_interface__=described)), edges
+        return np.asarray(types.SimpleNamespace(__array_interface__=described, owner=self)), edges
 
     def select(self, rows: Array) -> "Fetched":
         return Fetched(self.addresses[rows], self.sizes[rows], self.owners)

@@ -38,7 +38,7 @@ class StoredArray(abc.ABC):
 
     @abc.abstractmethod
     def read(self, rows: slice | Array, context: Context) -> Array:
-        """Returns a new array of the rows, which are sorted and distinct. No chunk is read twice."""
+        """Returns a new array of some sorted, distinct rows. No chunk is read twice."""
 
     @abc.abstractmethod
     def location(self) -> Any:
@@ -52,7 +52,8 @@ def recognise(value: Any) -> StoredArray | None:
         ("zarr", "Array", _Zarr),
         ("tensorstore", "TensorStore", _TensorStore),
     ):
-        if isinstance(value, getattr(sys.modules.get(module), name, ())) and value.shape:
+        is_theirs = isinstance(value, getattr(sys.modules.get(module), name, ()))
+        if is_theirs and value.shape:
             return kind(value)
     return None
 
@@ -130,7 +131,7 @@ class _Hdf5(StoredArray):
         self.chunk_rows, self._name = (dataset.chunks or [1])[0], dataset.name
         file = dataset.file
         is_on_disk = file.driver in ("sec2", "stdio", "direct", "windows") and self._name
-        self._path = os.path.abspath(file.filename) if is_on_disk else None
+        self._path: str | None = os.path.abspath(file.filename) if is_on_disk else None
 
     def read(self, rows: slice | Array, context: Context) -> Array:
         dataset = self._dataset or context.resource(self, self._open)  # a closed one is false

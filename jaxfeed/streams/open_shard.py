@@ -15,6 +15,7 @@ from jaxfeed.errors import ClosedError
 from jaxfeed.metering.totals import Sampler
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
+from jaxfeed.storage import read_ahead
 from jaxfeed.storage.parallel import Task
 from jaxfeed.storage.results import ResultCache
 from jaxfeed.streams.cursor import Cursor, Traversal
@@ -24,7 +25,7 @@ from jaxfeed.streams.tables import Table
 if TYPE_CHECKING:
     from jaxfeed.streams.shard_node import ShardNode
 
-_BYTES_AT_ONCE, _ROWS_AT_ONCE = 1 << 19, 4096
+_ROWS_AT_ONCE = 4096
 _SHARED_BYTES = 1 << 26  # of the blocks that are kept for the other lanes that share a shard
 
 
@@ -107,7 +108,8 @@ class OpenShard(Cursor):
         self._tally, self._context, self.position = traversal.tally, traversal.run.context, position
         start = position or ShardPosition(None, 0, 0)
         pieces = _pieces(node, shard, share, start, self._context)
-        self._read = functools.partial(read, pieces, 0 if traversal.sampling else _BYTES_AT_ONCE)
+        self._read = functools.partial(read, pieces)
+        self._is_sampling = traversal.sampling
         self._is_early = node.reads_ahead(traversal)
         self._task: Task[list[_Piece | None]] | None = self._start()
         self._waiting: collections.deque[_Piece | None] = collections.deque()
@@ -115,7 +117,8 @@ class OpenShard(Cursor):
         self._offset, self._counts = start.offset, collections.Counter[str]()
 
     def _start(self) -> Task[list[_Piece | None]]:
-        return Task(self._read, self._context, self._is_early)
+        size = 0 if self._is_sampling else read_ahead.bytes_at_once(self._context)
+        return Task(functools.partial(self._read, size), self._context, self._is_early)
 
     def ready(self, wanted: int) -> int:
         while self._piece is not None and self._offset >= len(self._piece.table):

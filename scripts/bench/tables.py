@@ -23,7 +23,7 @@ def _write_csv(path: pathlib.Path) -> None:
     from pyarrow import csv
 
     rng, words = np.random.default_rng(0), np.array(corpora.documents(0, 50)[0].split())
-    table = {"label": rng.integers(2, size=_CSV_ROWS)}
+    table: dict[str, Any] = {"label": rng.integers(2, size=_CSV_ROWS)}
     table |= {f"x{n}": rng.normal(size=_CSV_ROWS).round(6) for n in range(10)}
     table |= {f"n{n}": rng.integers(10 ** (n + 1), size=_CSV_ROWS) for n in range(8)}
     table |= {f"word{n}": rng.choice(words, _CSV_ROWS) for n in range(2)}
@@ -88,8 +88,8 @@ def _hugging_face(kind: str, folder: pathlib.Path) -> Iterator[Any]:
 
 
 def _workload(kind: str, summary: str, write: Callable[[pathlib.Path], None]) -> Workload:
-    def cell(library: str, setting: str, module: str, *pipeline: Any) -> Any:
-        return throughput(library, setting, module, functools.partial(*pipeline))
+    def cell(library: str, setting: str, module: str, read: Any, *options: Any) -> Any:
+        return throughput(library, setting, module, functools.partial(read, *options))
 
     return Workload(
         f"{summary}, in order",

@@ -110,8 +110,7 @@ def lines_of(pieces, rules):
 
 
 def is_one_record(data):
-    found, _ = lines_of([data + b"\n"], np.array([*b',"', 0, 0]))
-    return not found or found[0][1] == len(data)
+    return not lines_of([data], np.array([*b',"', 0, 1]))[0]
 
 
 @hypothesis.given(

@@ -36,6 +36,24 @@ def test_rows_are_those_of_read_arrow(make, tmp_path):
     assert ours[0]["id"] == 2**62 + 1
 
 
+def test_consecutive_rows_are_those_that_are_taken_one_by_one():
+    words = [str(n) for n in range(4)]
+    lists = [[word] * n for n, word in enumerate(words)]
+    table = {
+        "map": pa.array(
+            [dict.fromkeys(words[:n], "v") for n in range(4)], pa.map_(pa.utf8(), pa.utf8())
+        ),
+        "views": pa.array(lists, pa.list_view(pa.string_view())),
+        "pairs": pa.array([[word, "b"] for word in words], pa.list_(pa.string(), 2)),
+        "runs": pa.RunEndEncodedArray.from_arrays([2, 4], ["a", "b"]),
+        "codes": pa.array(words).dictionary_encode(),
+        "structs": pa.array([[{"a": word} for word in each] for each in lists]),
+    }
+    rows = jf.from_table(pa.table(table))
+    assert listed(rows[1:]) == listed(rows.select([3, 2, 1]))[::-1]
+    assert listed(rows[2]["map"]["key"]) == ["0", "1"]
+
+
 def test_a_null_fails_in_order_or_is_filled_and_counted():
     frame = pd.DataFrame({"n": pd.array([2**62 + 1, 2, None], "Int64"), "x": [0.5, 1, np.nan]})
     good, error = until_error(iter(jf.from_table(frame).batch(1)))
