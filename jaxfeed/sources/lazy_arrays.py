@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from jaxfeed.sources import memory, sample
 from jaxfeed.storage import stored_arrays
 from jaxfeed.storage.chunks import Chunk, ChunkCache
 from jaxfeed.storage.stored_arrays import StoredArray
+
+_MOST_AT_ONCE = 32  # chunks that are being fetched for one read
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,6 +60,7 @@ class LazyArrays(ColumnSource):
             return request.take_from(array)
         if request.lengths:
             return np.full(len(request), array.shape[1], np.int64)
+        array = array.in_run(request.context)
         dtype = field.spec.storage if field.spec.is_fixed else np.dtype(object)
         try:
             values = _gather(array, dtype, request)
@@ -133,8 +137,9 @@ def _gather(array: StoredArray, dtype: np.dtype[Any], request: ReadRequest) -> A
 
     def load(key: tuple[StoredArray, int, int]) -> Chunk:
         context.check_open()
-        values = array.read(slice(*key[1:]), context)
-        return Chunk(values, columns.nbytes([values]), len(values))
+        values, count = array.start(slice(*key[1:]), context), key[2] - key[1]
+        nbytes = columns.nbytes([values()]) if dtype.hasobject else count * array.row_bytes
+        return Chunk(values, nbytes, count)
 
     chunk_of = np.searchsorted(numbers, (index + array.phase) // size)
     if len(direct := np.flatnonzero(~is_kept[chunk_of])):
@@ -146,8 +151,13 @@ def _gather(array: StoredArray, dtype: np.dtype[Any], request: ReadRequest) -> A
         if is_kept[chunk]
     }
     served = {key: len(where) for key, where in places.items()}
-    for key, values in ChunkCache.of(context).each(served, load, array.loads_at_once):
-        copy(values, index[places[key]] - key[1], places[key])
+    at_once = max(
+        min(context.cache_bytes() // 4 // max(size * array.row_bytes, 1), _MOST_AT_ONCE), 1
+    )
+    chunks = ChunkCache.of(context).each(served, load, min(array.threads, at_once))
+    while started := list(itertools.islice(chunks, at_once)):
+        for key, values in started:
+            copy(values(), index[places[key]] - key[1], places[key])
     return out
 
 

@@ -8,7 +8,8 @@ import itertools
 import math
 import os
 import sys
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -23,14 +24,14 @@ class StoredArray(abc.ABC):
     Attributes:
         chunk_rows: How many rows are stored together.
         phase: Row `i` lies in chunk `(i + phase) // chunk_rows`.
-        loads_at_once: How many threads can usefully read at one time.
+        threads: How many should call `start` at one time.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     chunk_rows: int
     phase = 0
-    loads_at_once = 8
+    threads = 1
 
     @property
     def row_bytes(self) -> int:
@@ -39,6 +40,15 @@ class StoredArray(abc.ABC):
     @abc.abstractmethod
     def read(self, rows: slice | Array, context: Context) -> Array:
         """Returns a new array of some sorted, distinct rows. No chunk is read twice."""
+
+    def start(self, rows: slice, context: Context) -> Callable[[], Array]:
+        """Returns a function that gives the rows. The library may read them in the meantime."""
+        values = self.read(rows, context)
+        return lambda: values
+
+    def in_run(self, context: Context) -> StoredArray:
+        """Returns the fastest reader of the same values."""
+        return self
 
     @abc.abstractmethod
     def location(self) -> Any:
@@ -59,18 +69,21 @@ def recognise(value: Any) -> StoredArray | None:
 
 
 class _Zarr(StoredArray):
+    threads = 8
+
     def __init__(self, array: Any) -> None:
         self._array, self.shape, self.dtype = array, array.shape, np.dtype(array.dtype)
         self.chunk_rows = max(array.chunks[0], 1)
 
     def read(self, rows: slice | Array, context: Context) -> Array:
-        if faster := context.resource(self, self._through_tensorstore):
-            return faster.read(rows, context)
         return np.asarray(
             self._array[rows] if isinstance(rows, slice) else self._array.oindex[rows]
         )
 
-    def _through_tensorstore(self) -> _TensorStore | Literal[False]:
+    def in_run(self, context: Context) -> StoredArray:
+        return context.resource(self, self._through_tensorstore, lasting=True)
+
+    def _through_tensorstore(self) -> StoredArray:
         """Opens an array of numbers in a local folder with TensorStore, which is twice as fast."""
         array, local = self._array, getattr(sys.modules["zarr"].storage, "LocalStore", None)
         if (
@@ -89,7 +102,7 @@ class _Zarr(StoredArray):
                 opened = tensorstore.open({"driver": driver, "kvstore": folder}, read=True).result()
                 if opened.shape == self.shape:
                     return _TensorStore(opened)
-        return False
+        return self
 
     def location(self) -> Any:
         return [str(self._array.store), self._array.path]
@@ -105,6 +118,10 @@ class _TensorStore(StoredArray):
 
     def read(self, rows: slice | Array, context: Context) -> Array:
         return np.asarray(self._array[rows].read().result())
+
+    def start(self, rows: slice, context: Context) -> Callable[[], Array]:
+        future = self._array[rows].read()
+        return lambda: np.asarray(future.result())
 
     def location(self) -> Any:
         try:
@@ -123,8 +140,6 @@ class _TensorStore(StoredArray):
 
 class _Hdf5(StoredArray):
     """Reads through the user's handle while that is open, and otherwise opens the file again."""
-
-    loads_at_once = 1  # h5py holds one lock around every call
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self.shape, self.dtype = dataset, dataset.shape, dataset.dtype

@@ -130,6 +130,7 @@ def test_a_damaged_chunk_fails_after_the_good_batches(kind, tmp_path):
     assert 'arrays["x"] at row 40 of from_arrays' in error.__notes__[0]
 
 
+@pytest.mark.filterwarnings("ignore:The data type")
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("dtype", ["?", "u1", ">i4", "f2", "c8", "M8[s]", "U3"])
 def test_zarr_arrays_with_unwritten_chunks(tmp_path, zarr_format, dtype):
