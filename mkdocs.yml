@@ -63,6 +63,7 @@ nav:
       - reference/readers.md
       - reference/datasets.md
       - reference/batches.md
+      - reference/saving.md
       - reference/joins.md
       - reference/iterators.md
       - reference/infeed.md

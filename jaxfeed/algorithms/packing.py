@@ -224,7 +224,7 @@ class Packer:
         from jaxfeed.rows import kernels
 
         capacity = np.array(self.capacity)
-        over = (sizes > capacity).any(axis=1)
+        over = np.asarray((sizes > capacity).any(axis=1))
         if over.any() and self._overlong == "error":
             row, number = np.argwhere(sizes > capacity)[0].tolist()
             limits = int(sizes[row, number]), self.capacity[number]

@@ -144,5 +144,5 @@ class _StretchCursor(Cursor):
             self._fetch(mark.position)
 
     def _pass_on_counts(self, mark: Any) -> None:
-        self._traversal.tally.counts.update(dict(mark.counts))
-        mark.counts.clear()
+        self._traversal.tally.counts.update({each.name: each.amount for each in mark.counts})
+        del mark.counts[:]

@@ -4,6 +4,7 @@ Any replica can start at any position, as a restored iterator does. The one that
 stretch before has kept its cursor, and simply goes on.
 """
 
+import collections
 import json
 import threading
 from typing import Any, NamedTuple, cast
@@ -119,12 +120,13 @@ class Stretches:
                     raise
                 can_go_on = False
             tally = traversal.tally.drain()
+            counts = tally.counts if group or is_end else collections.Counter[str]()
             marks.append(
                 {
                     "items": sum(map(len, group)),
                     "position": position_text(cursor.position),
                     "mix_rows": tally.mix_rows,
-                    "counts": tally.counts if group or is_end else {},
+                    "counts": [{"name": name, "amount": amount} for name, amount in counts.items()],
                     "is_end": is_end,
                 }
             )

@@ -106,7 +106,8 @@ class Collator:
         A flat row that is just like the earlier ones takes a path with no further calls.
         """
         structure, ndarray = self._schema.structure, np.ndarray
-        kind, count = structure.kind if structure.is_flat else None, len(structure.keys)
+        kind: Any = structure.kind if structure.is_flat else None
+        count = len(structure.keys)
         alike: list[Any] = []
         for row in range(self._capacity):
             self._row = row

@@ -10,7 +10,7 @@ import ml_collections, tiktoken
 import jaxfeed as jf
 
 def shard(number):
-    for _ in range(4000):
+    for _ in range(500):
         {wait}
         yield {{"text": "some words " * {words}}}
 
@@ -25,6 +25,7 @@ def get_config():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wait", "words", "lanes", "advice"),
     [

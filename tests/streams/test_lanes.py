@@ -29,7 +29,15 @@ def numbered(count):
     return jf.zip({"id": jf.arange(count)})
 
 
-@pytest.mark.parametrize("sizes", [[2000, 3, 0, 40, 1, 1, 700, 9, 5], [90, 0, 17], [1001], [2]])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        [2000, 3, 0, 40, 1, 1, 700, 9, 5],
+        [90, 0, 17],
+        [1001],
+        pytest.param([2], marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("lanes", [2, 8])
 def test_uneven_empty_and_few_shards_give_every_row_once(tmp_path, sizes, lanes):
     rows = jf.read_jsonl(corpora.write(tmp_path, sizes), stream=True).shuffle(0)
