@@ -1,13 +1,20 @@
 """The loops that cut steps out of a `tf.train.Example`. Import this module at first use."""
 
+from typing import Any
+
+import numba
 import numpy as np
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 
 from jaxfeed.algorithms import randomness
+from jaxfeed.formats import bytes_objects
 from jaxfeed.formats.example_kernels import BYTES, FLOATS, _field
 from jaxfeed.rows import intrinsics
 from jaxfeed.rows.kernels import compiled
 from jaxfeed.rows.spec import Array
 
+STRINGS = -1  # the kind of a list that has one string in each step, which becomes `bytes` at once
 HEADER_BYTES = 12  # the most that `assemble` puts before a piece
 _ONE_STRING = 1 << 3 | 2  # the tag of a string in a list, or of all its numbers when packed
 # These decide the checksums that the index cache holds.
@@ -58,28 +65,38 @@ def find_steps(data: Array, lists: Array, kind: int, steps: Array, out: Array, o
             cuts[step + 1] = at
 
 
+def _emit_pointer(typing: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), build
+
+
+_pointer: Any = intrinsic(_emit_pointer)
+_array_at: Any = numba.carray  # type: ignore[attr-defined]
+
+
 @compiled
-def _hashed(data: Array, start: int, stop: int) -> np.uint64:
+def _hashed(address: int, size: int) -> np.uint64:
     """Sums blocks of words, each word times an odd number. Unlike a CRC, that vectorises."""
-    total, end = np.uint64(stop - start), stop - (stop - start) % 4
-    words = data[start:end].view(np.uint32)
+    total, words = np.uint64(size), _array_at(_pointer(address), size // 4, np.uint32)
     for first in range(0, len(words), len(_FACTORS)):
         block, part = words[first : first + len(_FACTORS)], np.uint64(0)
         for place in range(len(block)):
             part += np.uint64(block[place]) * np.uint64(_FACTORS[place])
         total = total * _MIXER + part
-    for place in range(end, stop):
-        total = total * _MIXER + np.uint64(data[place])
+    for byte in _array_at(_pointer(address + words.nbytes), size % 4, np.uint8):
+        total = total * _MIXER + np.uint64(byte)
     return total
 
 
 @compiled
-def _checksum(data: Array, table: Array, row: int, shifts: Array) -> np.uint64:
-    """Hashes what lies between two rows of a table, whose columns are shifted to give places."""
+def _checksum(table: Array, row: int, shifts: Array) -> np.uint64:
+    """Hashes what lies between two rows of a table, whose columns are shifted to give addresses."""
     total = np.uint64(0)
     for column in range(len(shifts)):
-        start, stop = table[row, column] + shifts[column], table[row + 1, column] + shifts[column]
-        total = (total + _hashed(data, start, stop)) * _MIXER
+        start, stop = table[row, column], table[row + 1, column]
+        total = (total + _hashed(start + shifts[column], stop - start)) * _MIXER
     return total >> np.uint64(32)
 
 
@@ -88,9 +105,9 @@ def add_checksums(data: Array, table: Array, steps: Array, origins: Array) -> No
     """Fills the last column of a table that has `steps + 1` rows for each record at `origins`."""
     row, shifts = 0, np.empty(table.shape[1] - 1, np.int64)
     for record in range(len(steps)):
-        shifts[:] = origins[record]
+        shifts[:] = np.int64(data.ctypes.data) + origins[record]
         for step in range(row, row + steps[record]):
-            table[step, -1] = _checksum(data, table, step, shifts)
+            table[step, -1] = _checksum(table, step, shifts)
         row += steps[record] + 1
 
 
@@ -103,6 +120,28 @@ def _header(out: Array, at: int, field: int, size: int) -> int:
 
 
 @compiled
+def _new_strings(
+    addresses: Array, columns: Array, stepped: Array, rows: Array, slots: Array
+) -> tuple[Array, Array]:
+    """Makes a `bytes` for each step of these stepped lists. Returns their addresses and sizes."""
+    count = len(columns) * (rows[:, 2] - rows[:, 1]).sum()
+    places, sizes, number = np.empty(count, np.int64), np.empty(count, np.int64), 0
+    for record in range(len(rows)):
+        first, last = rows[record, 1], rows[record, 2]
+        for step in range(first, last):
+            for own, column in enumerate(columns):
+                start, stop = stepped[step, column], stepped[step + 1, column]
+                address = addresses[record, column] + start - stepped[first, column]
+                field, header = _array_at(_pointer(address), stop - start, np.uint8), 2
+                while header < len(field) and field[header - 1] >= 0x80:
+                    header += 1
+                sizes[number] = max(len(field) - header, 0)
+                places[number] = slots[record, own] + (step - first) * slots.itemsize
+                number += 1
+    return bytes_objects.allocate(places, sizes) if count else places, sizes
+
+
+@compiled
 def assemble(
     addresses: Array,
     kinds: Array,
@@ -111,11 +150,12 @@ def assemble(
     rows: Array,
     out: Array,
     located: Array,
+    slots: Array,
 ) -> int:
     """Copies each record's pieces to `out`, each as a Feature, and notes their spans.
 
-    It checks each record while its copy is in the CPU's cache. Returns the first whose checksums
-    are wrong, or -1.
+    The steps of a list of `STRINGS` are copied to new `bytes` instead. It checks each step while
+    that is in the CPU's cache. Returns the first record whose checksums are wrong, or -1.
 
     Args:
         addresses: `[record, list]`: where a piece starts.
@@ -123,8 +163,12 @@ def assemble(
         carried: The table for the pieces of kind 0, which come first.
         stepped: The table for the others.
         rows: Each record's first row in `carried`, and its first and last in `stepped`.
+        slots: `[record, list of STRINGS]`: the address of its first step in an object array.
     """
     at, split, shifts = 0, carried.shape[1] - 1, np.empty(len(kinds), np.int64)
+    strings, number = np.flatnonzero(kinds[split:] == STRINGS), 0
+    targets, sizes = _new_strings(addresses[:, split:], strings, stepped, rows, slots)
+    base, own_shifts, step_shifts = np.int64(out.ctypes.data), shifts[:split], shifts[split:]
     for record in range(len(rows)):
         own, first, last = rows[record, 0], rows[record, 1], rows[record, 2]
         for column in range(len(kinds)):
@@ -136,14 +180,19 @@ def assemble(
             located[column, record, 0], size = at, stop - start
             if kind == BYTES:
                 at = _header(out, at, kind, size)
-            elif kind:
+            elif kind > 0:
                 at = _header(out, _header(out, at, kind, size + 6), 1, size)
-            intrinsics.memcpy(np.int64(out.ctypes.data) + at, addresses[record, column], size)
-            shifts[column], at = at - start, at + size
-            located[column, record, 1] = at
-        if _checksum(out, carried, own, shifts[:split]) != carried[own, -1]:
+            if kind != STRINGS:
+                intrinsics.memcpy(base + at, addresses[record, column], size)
+                at += size
+            shifts[column], located[column, record, 1] = addresses[record, column] - start, at
+        if _checksum(carried, own, own_shifts) != carried[own, -1]:
             return record
         for step in range(first, last):
-            if _checksum(out, stepped, step, shifts[split:]) != stepped[step, -1]:
+            for string in strings:
+                end = stepped[step + 1, string] + step_shifts[string]
+                intrinsics.memcpy(targets[number], end - sizes[number], sizes[number])
+                number += 1
+            if _checksum(stepped, step, step_shifts) != stepped[step, -1]:
                 return record
     return -1

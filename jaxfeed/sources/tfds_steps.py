@@ -71,6 +71,20 @@ class _Layout:
         return np.array([0] * self.split + list(map(examples.list_kind, specs)))
 
     @lazy
+    def strings(self) -> tuple[int, ...]:
+        """The features that have one `bytes` in each step, such as images. They need no parsing."""
+        features = self.parser.features
+        lists = (n for n in self.stepped if len(features[n].shape) == 1)
+        return tuple(n for n in lists if features[n].spec.dtype is bytes)
+
+    @lazy
+    def copied_kinds(self) -> Array:
+        """`kinds`, with those features told apart."""
+        from jaxfeed.formats.step_kernels import STRINGS
+
+        return np.where(np.isin(self.names, self.parser.names(self.strings)), STRINGS, self.kinds)
+
+    @lazy
     def split(self) -> int:
         """The number of lists that are carried along."""
         return len(self.parser.names(self.carried))
@@ -200,15 +214,19 @@ class IndexedSteps(StepReader):
         falls[edges[1:-1] - 1] = False
         self._require(not falls.any() and sizes.min() >= 0)
 
-        nbytes = int(sizes.sum()) + sizes.size * step_kernels.HEADER_BYTES
-        data = request.context.scratch((nbytes,), np.dtype(np.uint8))
+        kinds, offsets = layout.copied_kinds, ragged.offsets_of(steps)
+        nbytes = sizes[:, kinds != step_kernels.STRINGS].sum()
+        nbytes += sizes.size * step_kernels.HEADER_BYTES
+        data = request.context.scratch((int(nbytes),), np.dtype(np.uint8))
+        strings = {number: np.empty(offsets[-1], object) for number in layout.strings}
+        slots = np.array([each.ctypes.data for each in strings.values()], np.int64)
+        slots = slots + offsets[:-1, None] * slots.itemsize
         located, at = np.empty((len(layout.names), len(request), 2), np.int64), 0
         rows = np.column_stack([2 * np.arange(len(request)), edges[:-1], edges[1:] - 1])
         for where, fetched in self._fetch(request, begins, sizes):
             spans = np.empty((len(layout.names), len(where), 2), np.int64)
-            damaged = step_kernels.assemble(
-                fetched.addresses, layout.kinds, carried, stepped, rows[where], data[at:], spans
-            )
+            pieces = fetched.addresses, kinds, carried, stepped, rows[where]
+            damaged = step_kernels.assemble(*pieces, data[at:], spans, slots[where])
             if damaged >= 0:
                 why = "it has been damaged since its steps were indexed. Copy the shard again"
                 raise BadRecordError(where[damaged], why)
@@ -216,10 +234,13 @@ class IndexedSteps(StepReader):
 
         wanted, filled = request.wanted(len(layout.runs.features)), list[Array]()
         by_name = dict(zip(layout.names, located, strict=True))
-        lists = map(by_name.__getitem__, layout.runs.names(wanted))
-        found = layout.runs.columns(data, lists, wanted, request.allocate, filled)
+        parsed = [number for number in wanted if number not in strings]
+        lists = map(by_name.__getitem__, layout.runs.names(parsed))
+        found = iter(layout.runs.columns(data, lists, parsed, request.allocate, filled))
         nested.count_filled(request, filled)
-        return found
+        return [
+            ragged.unchecked(strings[n], offsets) if n in strings else next(found) for n in wanted
+        ]
 
     def _require(self, is_sound: Any) -> None:
         """The copies that follow the index do not check bounds."""

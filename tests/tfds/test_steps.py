@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import sys
 import zlib
 
 import numpy as np
@@ -17,6 +18,7 @@ from tests.support import counts, listed, plain, until_error
 from tests.tfds.preparing import (
     EPISODE,
     FORMATS,
+    IMAGE,
     episode,
     episodes,
     features,
@@ -135,3 +137,34 @@ def test_mangled_records_give_the_runs_of_their_whole_rows_or_are_skipped(tmp_pa
     rows = rows.select([len(set(map(len, each))) == 1 for each in leaves])
     assert 30 < len(rows) < 300
     assert repr(listed(rows.sliding(3, within="steps"))) == repr(runs_within(rows, 3, 1, False))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_strings_of_every_size_of_header_are_whole_and_are_let_go(form, tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = [0, 1, 2, 127, 128, 129, 16383, 16384, 0, 1]
+    front, wrist = ([rng.bytes(size) for size in each] for each in (sizes, sizes[::-1]))
+    step = features(front=IMAGE, time=tensor("int64"), wrist=tensor("string"))
+    example = {"steps/front": front, "steps/time": sizes, "steps/wrist": wrist}
+    prepared(tmp_path, features(steps=sequence(step)), {"train": [example] * 2}, form, shards=2)
+    rows = jf.read_tfds(tmp_path)
+    batch = rows.sliding(3, within="steps").batch(16)[0]["steps"]
+    for name, strings in ("front", front), ("wrist", wrist):
+        assert batch[name].tolist() == [strings[at : at + 3] for at in range(8)] * 2
+    made, usual = batch["front"][5, 0], rng.bytes(129)
+    del batch
+    assert hash(made) == hash(front[5]) and sys.getrefcount(made) == sys.getrefcount(usual)
+
+
+def test_damage_to_any_byte_of_a_string_is_found(tmp_path):
+    described = features(steps=sequence(IMAGE))
+    prepared(tmp_path, described, {"train": [{"steps": [b"first", b"", b"x" * 130]}]})
+    runs, (shard,) = jf.read_tfds(tmp_path).sliding(3, within="steps"), tmp_path.glob("set-*")
+    sound, status = shard.read_bytes(), shard.stat()
+    start = sound.index(b"first") - 2
+    for place in [*range(start, start + 14), start + 141]:
+        with shard.open("r+b") as file:
+            file.write(sound[:place] + bytes([sound[place] ^ 0x80]) + sound[place + 1 :])
+        os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))
+        with pytest.raises(jf.DataError, match="damaged since"):
+            runs[0]
