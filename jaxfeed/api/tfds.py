@@ -1,5 +1,6 @@
 """`read_tfds`."""
 
+from collections.abc import Iterable
 from typing import Literal, overload
 
 import numpy as np
@@ -69,6 +70,8 @@ def read_tfds(
         stream: Read each shard from front to back when it is due, with no index.
         storage_options: What fsspec needs to reach a URL.
     """
+    if not isinstance(columns, Iterable | None):
+        raise TypeError(f'read_tfds: columns is {columns!r}. Pass names, such as ["image"].')
     skips = arguments.skips_errors(on_error)
     prepared = Prepared.find(Finder("read_tfds", storage_options, is_streaming=stream), path)
     described, where = prepared.features()

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.audio.files import Clip, check_samples, library
+from jaxfeed.errors import SpecError
 from jaxfeed.rows import named
 from jaxfeed.rows.named import Name
 from jaxfeed.rows.spec import Array
@@ -56,7 +57,11 @@ def length(
     with Clip(_file_in(audio, field)) as clip:
         stored = len(clip.read()) if clip.length is None else clip.length
         samples = _resampled_length(stored, clip, rate)
-    return {**audio, into: samples} if isinstance(audio, Mapping) else samples
+    if not isinstance(audio, Mapping):
+        return samples
+    if into in audio:
+        raise SpecError(f"The row already has a field {into!r}. Name another with into=.")
+    return {**audio, into: samples}
 
 
 def _checked_rate(rate: Any) -> int | None:
@@ -66,6 +71,8 @@ def _checked_rate(rate: Any) -> int | None:
 
 
 def _file_in(audio: Audio, field: Name) -> bytes:
+    if not isinstance(field, str | tuple | int):
+        raise SpecError(f"field is {field!r}. Give one name; for several, call this for each.")
     value = named.get(audio, field) if isinstance(audio, Mapping) else audio
     if isinstance(value, np.ndarray):
         if value.dtype != np.uint8 or value.ndim != 1:

@@ -52,11 +52,13 @@ class Field(NamedTuple):
                 )
             out[number] = pixels
         assert out is not None
-        return out
+        return out[..., 0] if self.is_flat else out
 
     def fill(self, fills: Fills, pixels: Array) -> Array:
         """Returns the pixel with which to pad this field."""
         value = fills.get(self.name, 0) if isinstance(fills, Mapping) else fills
+        if np.asarray(value).dtype.kind not in "biuf":
+            raise SpecError(f"fill is {value!r}. Give a number, or one for each channel.")
         with np.errstate(invalid="ignore"):
             fill = np.asarray(value).astype(pixels.dtype)
         is_exact = pixels.dtype.kind == "f" or np.array_equal(fill, value)
@@ -97,7 +99,7 @@ class Images(NamedTuple):
             own_mode = mode.get(name) if isinstance(mode, Mapping) else mode
             value: Any = named.get(image, name) if is_row else image  # type: ignore[arg-type]
             found.append(_opened(name, value, own, own_mode, exif, several, is_row))
-        return cls(image if is_row else None, found)
+        return cls(image if is_row else None, _with_flat_frames(found) if several else found)
 
     def size(self) -> tuple[int, int]:
         """Returns the height and width that all the images share."""
@@ -157,6 +159,35 @@ def _opened(
         interpolation = "nearest" if has_labels else interpolation or "bilinear"
     is_flat = mode == "native" and is_array and value.ndim == 2
     return Field(name, sources, interpolation, mode, has_frames, is_flat)
+
+
+def _with_flat_frames(fields: list[Field]) -> list[Field]:
+    """Beside a clip, an array of its `(frames, height, width)` is frames too, and no one image."""
+    clips = {
+        (len(field.sources), *source[:2])
+        for field in fields
+        if field.has_frames
+        for source in filter(None, field.sources)
+    }
+
+    def framed(field: Field) -> Field:
+        array = None if field.has_frames or field.is_flat else field.sources[0]
+        if array is None or getattr(array.content, "shape", None) not in clips:
+            return field
+        sources: list[Source | None] = list(map(Source.of, array.content))
+        return field._replace(sources=sources, has_frames=True, is_flat=field.mode == "native")
+
+    return list(map(framed, fields)) if clips else fields
+
+
+def uniform(rng: np.random.Generator, shape: int | tuple[int, int]) -> Any:
+    """Returns lists of random numbers from 0 to 1."""
+    if not hasattr(rng, "random"):
+        raise TypeError(
+            f"rng is {rng!r}, which is no numpy.random.Generator. Give this function to "
+            "random_map, and pass on the generator that it supplies."
+        )
+    return rng.random(shape).tolist()
 
 
 def check_clip(frames: int, height: int, width: int) -> None:

@@ -10,7 +10,7 @@ from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.image import resampling
 from jaxfeed.image.codecs import REMEDY, Box, Source
-from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names
+from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names, uniform
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
 
@@ -186,7 +186,7 @@ def random_resized_crop(
     wanted = None if size is None else checked_size(size)
     images = Images.of(image, field, interpolation, mode, exif)
     rows, columns = images.size()
-    mirror, down, across, *draws = rng.random(3 + 2 * _CROP_ATTEMPTS).tolist()
+    mirror, down, across, *draws = uniform(rng, 3 + 2 * _CROP_ATTEMPTS)
     for area_draw, ratio_draw in zip(draws[::2], draws[1::2], strict=True):
         area = rows * columns * (scale[0] + area_draw * (scale[1] - scale[0]))
         aspect = ratio[0] * (ratio[1] / ratio[0]) ** ratio_draw
@@ -210,13 +210,14 @@ def random_flip(
     exif: bool = False,
 ) -> Any:
     """Mirrors the image from left to right with probability 1/2. Use it in `random_map`."""
-    images, flip = Images.of(image, field, interpolation, mode, exif), rng.random() < 0.5
+    images, flip = Images.of(image, field, interpolation, mode, exif), uniform(rng, 1)[0] < 0.5
     return images.map(lambda source, own: extract(source, own, None, None, flip))
 
 
 def checked_size(size: Any) -> tuple[int, int]:
     if isinstance(size, np.random.Generator):
         raise TypeError("This function is not random. Give it to map, not to random_map.")
+    size = size.tolist() if isinstance(size, np.ndarray) else size
     height, width = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
     height, width = arguments.integer("size", height, 1), arguments.integer("size", width, 1)
     if height * width > limits.PIXELS:

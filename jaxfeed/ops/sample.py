@@ -36,7 +36,10 @@ class Sample(IndexMap):
                 "sample needs a finite Dataset, but this one is endless. Sample first and then "
                 "repeat: each epoch gets new draws."
             )
-        given = np.asarray(weights)
+        try:
+            given = np.asarray(weights)
+        except ValueError:  # the entries have several shapes
+            given = np.fromiter(weights, object)
         if given.ndim != 1 or not np.can_cast(given.dtype, np.float64, "same_kind"):
             raise SpecError(
                 f"sample's weights are {given.dtype} of shape {given.shape}: "
@@ -48,6 +51,8 @@ class Sample(IndexMap):
                 "one for each row; from a weight for each class, pass weights[labels]."
             )
         bounds = given.astype(np.float64)
+        if np.ma.is_masked(weights):
+            raise SpecError("sample: some weights are masked. Pass weights.filled(0).")
         if (row := first(~np.isfinite(bounds) | (bounds < 0))) is not None:
             raise SpecError(
                 f"sample: the weight of row {row} is {given[row]}. Give each row a finite weight "

@@ -120,9 +120,14 @@ class Prepared:
 def _json(finder: Finder, folder: str, name: str) -> Any:
     """Returns the contents of a file, or `None` if it does not exist."""
     try:
-        file = finder.files(f"{folder}/{name}")[0]
+        file, *others = finder.files(f"{folder}/{name}")
     except MissingFileError:
         return None
+    if others:
+        raise SpecError(
+            f"read_tfds: {urls.redacted(folder)!r} matches {len(others) + 1} folders, such as "
+            f"{os.path.dirname(file.path)!r}. Pass one; to join several, use concatenate or mix."
+        )
     try:
         if file.size > _JSON_BYTES:
             raise ValueError(f"its {file.size} bytes are over the limit of {_JSON_BYTES}")

@@ -1,5 +1,6 @@
 """The public functions of `jf.video`."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -8,7 +9,7 @@ import numpy as np
 from jaxfeed import arguments, image
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.image import resampling
-from jaxfeed.image.fields import check_clip
+from jaxfeed.image.fields import Fields, check_clip
 from jaxfeed.image.transforms import Size, checked_size
 from jaxfeed.rows import named
 from jaxfeed.rows.named import Name
@@ -24,7 +25,7 @@ def decode(
     frames: Frames = None,
     size: Size | None = None,
     *,
-    field: Name = "video",
+    field: Fields = "video",
     interpolation: str = "bilinear",
 ) -> Any:
     """Decodes frames of a video to uint8 RGB, in the shape `(frames, height, width, 3)`.
@@ -36,7 +37,8 @@ def decode(
         frames: Their indices, in any order and with repeats, or a slice. Negative ones count from
             the end. By default it decodes all.
         size: The size to resize each frame to: `(height, width)`, or one number for a square.
-        field: The name of the video in a dict row. Name a nested field as `"clip/video"`.
+        field: The name of the video in a dict row, or `{name: interpolation}` for several. Name a
+            nested field as `"clip/video"`.
         interpolation: As in `jf.image`.
 
     Raises:
@@ -44,14 +46,20 @@ def decode(
             at one of the indices.
     """
     wanted = None if size is None else checked_size(size)
-    arguments.choice("interpolation", interpolation, resampling.INTERPOLATIONS)
-    frames, value = _checked_frames(frames), _video_in(video, field)
-    if isinstance(value, bytes):
-        pixels = _decode_file(value, frames, wanted, interpolation)
-    else:
-        chosen = [value[number] for number in _indices(frames, len(value))]
-        pixels = image.decode(chosen, wanted, interpolation=interpolation)
-    return named.replaced(video, field, pixels) if isinstance(video, Mapping) else pixels
+    frames = _checked_frames(frames)
+    several = isinstance(field, Mapping)
+    if several and not (field and isinstance(video, Mapping)):
+        raise SpecError(f"field is {field!r}. Give a dict row, and name at least one field.")
+    names: Any = field if several else {_checked_name(field): None}
+    result: Any = video
+    for name, own in names.items():
+        own = arguments.choice("interpolation", own or interpolation, resampling.INTERPOLATIONS)
+        if isinstance(value := _video_in(video, name), bytes):
+            pixels = _decode_file(value, frames, wanted, own)
+        else:
+            pixels = _decode_images(value, frames, wanted, own, name, several)
+        result = named.replaced(result, name, pixels) if isinstance(video, Mapping) else pixels
+    return result
 
 
 def length(video: Video, *, field: Name = "video", into: str = "frames") -> Any:
@@ -59,12 +67,16 @@ def length(video: Video, *, field: Name = "video", into: str = "frames") -> Any:
 
     A dict row gets that as a new field, `into`, for `lengths_from=` or for choosing frames.
     """
-    if isinstance(value := _video_in(video, field), bytes):
+    if isinstance(value := _video_in(video, _checked_name(field)), bytes):
         with files.opened(value) as clip:
             count = clip.length
     else:
         count = len(value)
-    return {**video, into: count} if isinstance(video, Mapping) else count
+    if not isinstance(video, Mapping):
+        return count
+    if into in video:
+        raise SpecError(f"The row already has a field {into!r}. Name another with into=.")
+    return {**video, into: count}
 
 
 def _decode_file(
@@ -87,6 +99,33 @@ def _decode_file(
                 pixels, height, width, False, interpolation
             )
     return out
+
+
+def _decode_images(
+    images: Any,
+    frames: Array | slice,
+    size: tuple[int, int] | None,
+    interpolation: str,
+    name: Name,
+    several: bool,
+) -> Array:
+    chosen = [images[number] for number in _indices(frames, len(images))]
+    count, field = len(chosen), {name: interpolation} if several else name
+    if all(map(_is_padding, chosen)):  # a real frame tells their shape
+        chosen += itertools.islice(itertools.filterfalse(_is_padding, images), 1)
+    row: Any = {name: chosen}
+    pixels: Array = image.decode(row, size, field=field, interpolation=interpolation)[name]
+    return pixels[:count]
+
+
+def _is_padding(frame: Any) -> bool:
+    return isinstance(frame, bytes) and not frame
+
+
+def _checked_name(field: Any) -> Any:
+    if not isinstance(field, str | tuple | int):
+        raise SpecError(f'field is {field!r}. Give one name, such as "video".')
+    return field
 
 
 def _video_in(video: Video, field: Name) -> Any:

@@ -158,3 +158,11 @@ def test_too_many_samples_are_refused_from_the_header():
 def test_mistakes_are_named(arguments, error, words):
     with pytest.raises(error, match=words):
         jf.audio.decode(*arguments)
+
+
+def test_bad_names_of_fields_are_refused():
+    row = {"audio": encoded(sound(10)), "samples": "kept"}
+    with pytest.raises(jf.SpecError, match="already has a field 'samples'"):
+        jf.audio.length(row)
+    with pytest.raises(jf.SpecError, match="Give one name"):
+        jf.audio.decode(row, field=["audio"])

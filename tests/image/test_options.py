@@ -202,3 +202,33 @@ ROW = {"image": picture(), "mask": noise(5, 5), "clip": [saved(picture()), saved
 def test_mistakes_are_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("encodes", [False, True])
+def test_masks_with_no_axis_of_channels_are_frames_beside_a_clip(encodes):
+    masks = noise(3, 20, 30, dtype="u2", high=1000)
+    clip = list(map(saved, noise(3, 20, 30, 3))) if encodes else noise(3, 20, 30, 3)
+    for change in (
+        lambda row: jf.image.resize(row, 8, fit="pad", field=PAIR),
+        lambda row: jf.image.random_resized_crop(row, np.random.default_rng(0), 8, field=PAIR),
+    ):
+        flat, deep = (change({"image": clip, "mask": m})["mask"] for m in (masks, masks[..., None]))
+        assert flat.shape == (3, 8, 8) and np.array_equal(flat, deep[..., 0])
+
+
+@pytest.mark.parametrize(
+    "name", ["random_resized_crop", "random_flip", "color_jitter", "rand_augment"]
+)
+def test_a_number_in_place_of_the_generator_is_named(name):
+    with pytest.raises(TypeError, match=r"rng is 224.*random_map"):
+        getattr(jf.image, name)(picture(), 224)
+
+
+@pytest.mark.parametrize("fill", ["white", None])
+def test_a_fill_that_is_no_number_is_named(fill):
+    with pytest.raises(jf.SpecError, match=f"fill is {fill!r}"):
+        jf.image.resize(noise(4, 6, dtype="f4"), 8, fit="pad", fill=fill, mode="native")
+
+
+def test_a_size_may_be_an_array():
+    assert jf.image.resize(picture(), np.array([4, 6])).shape == (4, 6, 3)

@@ -54,6 +54,8 @@ def test_the_weights_are_copied_and_are_part_of_the_state():
         ([1, 1], "2 weights.*3 rows"),
         ([[1, 1, 1]], r"shape \(1, 3\)"),
         (["a", "b", "c"], "a number for each row"),
+        ([1, 1, [1]], "a number for each row"),
+        (np.ma.masked_array([1, 1, 1], [0, 1, 0]), "masked"),
         ({0: 1.0}, "a number for each row"),
     ],
 )

@@ -1,1 +1,1 @@
-from tests.storage.conftest import store  # noqa: F401
+from tests.storage.conftest import local, s3, store  # noqa: F401

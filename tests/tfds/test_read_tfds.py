@@ -376,3 +376,16 @@ def test_tensorflow_is_not_imported(tmp_path):
         assert not [name for name in sys.modules if name.startswith("tensorflow")]
     """
     assert (done := run_python(code=code)).returncode == 0, done.stderr
+
+
+def test_a_pattern_that_matches_several_datasets_is_refused(tmp_path):
+    numbered(tmp_path / "1.0.0", shards=2)
+    assert len(jf.read_tfds(tmp_path / "1.*")) == 20
+    numbered(tmp_path / "1.1.0", shards=3)
+    with pytest.raises(jf.SpecError, match="matches 2 folders"):
+        jf.read_tfds(tmp_path / "1.*")
+
+
+def test_columns_that_are_no_names_are_refused(tmp_path):
+    with pytest.raises(TypeError, match="columns is 5"):
+        jf.read_tfds(numbered(tmp_path), columns=5)

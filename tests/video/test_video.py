@@ -145,3 +145,27 @@ def test_limits_are_checked_before_decoding():
 def test_bad_indices_are_named(frames, error, words):
     with pytest.raises(error, match=words):
         jf.video.decode(video(), frames)
+
+
+def test_frames_that_are_all_padding_are_black():
+    run = np.array([encoded(picture(), "PNG"), b"", b""], object)
+    assert np.array_equal(jf.video.decode(run, [1, 2]), np.zeros((2, *picture().shape)))
+    with pytest.raises(jf.DataError, match="'video' has no frames"):
+        jf.video.decode(run[1:])
+
+
+def test_several_fields_give_the_same_frames():
+    masks = np.arange(COUNT, dtype="u2").reshape(-1, 1, 1, 1) * np.full((4, 4, 1), 1000, "u2")
+    row, both = {"a": {"video": video()}, "mask": masks}, {"a/video": "area", "mask": "nearest"}
+    clip = jf.video.decode(row, [7, 3], 8, field=both)
+    alone = jf.video.decode(video(), [7, 3], 8, interpolation="area")
+    assert np.array_equal(clip["a"]["video"], alone)
+    assert clip["mask"][:, 0, 0].tolist() == [[7000], [3000]]
+    for field in (["mask"], {}):
+        with pytest.raises(jf.SpecError, match="field is"):
+            jf.video.decode(row, field=field)
+
+
+def test_the_length_replaces_no_field():
+    with pytest.raises(jf.SpecError, match="already has a field 'frames'"):
+        jf.video.length({"frames": video()}, field="frames")
