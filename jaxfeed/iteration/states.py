@@ -150,7 +150,7 @@ def _changed(
         found = changes.found(plan, saved) if outline else []
     if not found or any(each.word not in allowed for each in found):
         raise _refusal(mismatch, found, allowed, has_outline=outline is not None)
-    same, root = changes.carry(plan, saved, {each.word for each in found})
+    same, root = changes.carry(plan, saved, found)
     logging.getLogger("jaxfeed").warning(
         "The recipe changes at step %d: %s.", step, "; ".join(each.text for each in found)
     )

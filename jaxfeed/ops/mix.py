@@ -71,6 +71,16 @@ class Mix(RowJoin):
         return self.names is not None or any(part.has_named_mix for part in self.parts)
 
     @lazy
+    def has_named_stream_that_ends(self) -> bool:
+        return (
+            self.has_named_mix
+            and not self.random_access
+            and any(
+                part.length != ENDLESS or part.has_named_stream_that_ends for part in self.parts
+            )
+        )
+
+    @lazy
     def leaves_rows_unread(self) -> bool:
         is_lean = self.in_order or len(self.parts) > _MOST_PARTS_READ_AHEAD
         return not (self.random_access or self.is_live) and (

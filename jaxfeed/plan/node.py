@@ -134,6 +134,11 @@ class Node:
         return any(parent.has_named_mix for parent in self.parents)
 
     @lazy
+    def has_named_stream_that_ends(self) -> bool:
+        """Whether a part of a named mix of Streams may end, which only reading it can tell."""
+        return any(parent.has_named_stream_that_ends for parent in self.parents)
+
+    @lazy
     def leaves_rows_unread(self) -> bool:
         """Whether its cursor hands out references to rows, if the consumer `takes_references`."""
         return any(parent.leaves_rows_unread for parent in self.parents)

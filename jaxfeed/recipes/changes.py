@@ -1,11 +1,11 @@
 """`set_state(allow=)`: finds how two plans differ, and carries the position across."""
 
 import contextlib
-import functools
 import json
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from typing import Any, NamedTuple, get_args
 
+from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.errors import SpecError, StateError
 from jaxfeed.execution import lifetime
 from jaxfeed.execution.executors import Threads
@@ -55,9 +55,9 @@ def before_names(plan: Node, saved: Saved) -> tuple[Node, Node]:
     )
 
 
-def carry(plan: Node, saved: Saved, changed: Set[str | None]) -> tuple[Node, Position]:
+def carry(plan: Node, saved: Saved, found: list[Difference]) -> tuple[Node, Position]:
     """Returns the form of `plan` that goes on from the saved place, and its position there."""
-    new = forms.as_stream(plan)
+    new, changed = forms.as_stream(plan), {each.word for each in found}
     earlier = forms.as_it_was(new if saved.is_stream else plan, saved.outline, keeps_form=False)
     if changed == {"duration"} and plan.random_access and not saved.is_stream:
         with contextlib.suppress(StateError):  # after a short last batch, say
@@ -67,13 +67,15 @@ def carry(plan: Node, saved: Saved, changed: Set[str | None]) -> tuple[Node, Pos
     root = parse_position(earlier, saved.root) if saved.is_stream else at_row(saved.step)
     root = carrying.in_form(earlier, old, root, None)
     run = Run(Threads(0), old)
+    traversal = Traversal(run, Tally(), history=handover.Recipes())
+
+    def advance(node: Node, position: Position, count: int, lane: Lane | None) -> Position:
+        return handover.skipped(traversal.replace(lane=lane), node, position, count)
+
+    # Reading the open windows of many lanes takes long, so that is done only for a lower count.
+    reads = any(each.is_shorter for each in found) or ("duration" in changed and not plan.lanes)
     try:
-        advance = functools.partial(
-            handover.skipped, Traversal(run, Tally(), history=handover.Recipes())
-        )
-        reading = refusals.Reading(
-            saved.compares_data, advance=advance if "duration" in changed else None
-        )
+        reading = refusals.Reading(saved.compares_data, advance=advance if reads else None)
         refusals.check(old, new, root, reading)
     finally:
         run.close(lifetime.deadline())

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 from typing import Any, cast
 
+import numpy as np
+
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.ops.pack import Pack
 from jaxfeed.plan.node import Node
@@ -95,13 +97,15 @@ class _Handover(Cursor):
             if (length := settings.value_of(was)) != settings.value_of(now):
                 repacked.append([length, at.offset])
                 at = at._replace(offset=0)
+            if now.op.split and not now.op.max_segments and len(repacked) > 1:
+                repacked = [[sum(int(np.max(n)) * rows for n, rows in repacked), 1]]  # one long row
             lengths = tuple((settings.row_length_from(now.op, n), rows) for n, rows in repacked)
             stages[packs[-1]] = BlockNode(
                 was.parent, op=dataclasses.replace(now.op, repacked=lengths)
             )
             outline = _with_length(old, outline, was, settings.value_of(now))
         self._old, self._outline, self._repacked = old, outline, repacked
-        self._is_uncounted = len(repacked) > len(position.repacked)
+        self._is_uncounted = at.offset == 0
         chain = dataclasses.replace(old.chain, stages=tuple(stages))
         self._window = OneWindow(chain, self._replay, at)
 

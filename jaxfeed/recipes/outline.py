@@ -86,6 +86,7 @@ class Difference(NamedTuple):
 
     word: Change | None
     text: str
+    is_shorter: bool = False  # a count has been lowered
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -232,7 +233,9 @@ def differences(
                 yield Difference(None, f"{where} {ON_WORKERS}")
         elif (now := setting_of(each)) and (value := now.value_in(was)) != now.value:
             before, after = ("none" if one is None else one for one in (value, now.value))
-            yield Difference(now.word, f"{now.what} in {where} was {before}, and is {after}")
+            text = f"{now.what} in {where} was {before}, and is {after}"
+            is_count = now.word == "duration" and now.value is not None
+            yield Difference(now.word, text, is_count and (value is None or now.value < value))
 
 
 def _mix_differences(

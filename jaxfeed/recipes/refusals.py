@@ -45,7 +45,7 @@ class Reading:
     holder: str | None = None
     regrouper: str | None = None
     is_past: bool = False
-    advance: Callable[[Node, Position, int], Position] | None = None
+    advance: Callable[[Node, Position, int, Lane | None], Position] | None = None
 
     def replace(self, **changes: Any) -> "Reading":
         return dataclasses.replace(self, **changes)
@@ -111,10 +111,9 @@ def _check_window(old: WindowNode, new: Node, position: Any, reading: Reading) -
     base = place.chain.base
     at = WindowPosition(0, 0, None, place.first_row) if base.random_access else place.position.input
     check(base, new_base := base_of(new, place.chain), at, inner)
-    # Only reading the window tells whether it has reached a count. With lanes that would take too
-    # long, so a count that lies within an open window takes hold at that window's end.
-    if reading.advance and reading.lane is None and base is not new_base and not base.random_access:
-        after = reading.advance(base, at, place.rows_read - place.first_row)
+    # Only reading the window tells whether it has reached a count.
+    if reading.advance and base is not new_base and not base.random_access:
+        after = reading.advance(base, at, place.rows_read - place.first_row, reading.lane)
         check(base, new_base, after, inner.replace(ahead=0, holder=None, regrouper=None))
 
 
@@ -133,7 +132,7 @@ def _check_mix(old: Mix, new: Mix, position: MixPosition | None, reading: Readin
         elif inner.holder or (inner.ahead and part.length is None):
             raise StateError(
                 f"{where[0].upper()}{where[1:]} cannot be dropped yet: the open window of "
-                f"{inner.holder or 'a later stage'} holds rows of it. Give it weight 0 with "
+                f"{inner.holder or 'a later map or batch'} holds rows of it. Give it weight 0 with "
                 'allow={"weights"}, and drop it at a later checkpoint, when that window has ended.'
             )
     for name, (_, parked) in (at.parked or {}).items():
@@ -189,8 +188,8 @@ def check_dataset(old: Node, new: Node, rows: int, where: str) -> None:
     if not is_same_mix or (has_changed and setting and setting.word != "duration"):
         raise StateError(
             f"The {old.name} in {where} cannot change, because a later stage, such as shuffle, "
-            "select, with_index or interleave, reads it as a Dataset. Move that stage into the "
-            "parts, before the mix, from the run's start."
+            "select, with_index, interleave, or a slice under lanes=, reads it as a Dataset. From "
+            "the run's start, move that stage into the parts, or call take on the batches."
         )
     for was, parent, bound in zip(
         old.parents, new.parents, old.parent_rows_read(rows), strict=True
@@ -208,5 +207,5 @@ def _passed(old: Node, where: str) -> StateError:
     assert setting is not None
     return StateError(
         f"The run has passed {setting.what} in {where}, or has read those rows in an order that "
-        f"depends on it, so it must stay {setting.value}. Change only counts that lie ahead."
+        f"depends on it, so it must stay as it was. Change only counts that lie ahead."
     )

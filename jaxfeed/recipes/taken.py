@@ -79,6 +79,8 @@ def rows_taken(
         return rows_taken(old, inner, lane, ahead + position.skip)
     if node.random_access or isinstance(node, WindowNode):
         place = Place.of(node, position, lane)
+        if place.used is None and place.position.taken:
+            return Counts(place.position.taken)
         rows = place.rows_read + ahead * (rows_per_item(place.chain, place.position.window) or 0)
         if (base := place.chain.base).random_access:
             return in_dataset(base, rows)
@@ -90,7 +92,8 @@ def rows_taken(
             rows_taken(part, own, lane, later - now)
             for part, own, now, later in zip(node.parts, at.parts, before, after, strict=True)
         )
-        return in_mix(node, after, inner)
+        parked = Counts({name: count for name, (count, _) in (at.parked or {}).items()})
+        return in_mix(node, after, inner) + parked
     counts = Counts(position.taken if isinstance(position, SequencePosition) else None)
     if isinstance(node, LaneBatches):
         for number, at in position.lanes.items() if position else ():

@@ -251,7 +251,9 @@ def joined(schemas: dict[str | int, Schema], by: str) -> Schema:
                     f"{by}: row{ours.path} is {dtype_name(theirs.spec.dtype)} in part {number!r}, "
                     f"but {dtype_name(ours.spec.dtype)} in part {first!r}. Use map to cast one."
                 )
-            spec = Spec(loosened(ours.spec.shape, theirs.spec.shape), ours.spec.dtype)
+            spec = ours.spec
+            if spec.dtype is not object:
+                spec = Spec(loosened(spec.shape, theirs.spec.shape), spec.dtype)
             fields[column] = dataclasses.replace(
                 ours,
                 spec=spec,

@@ -43,6 +43,7 @@ class WindowPosition(NamedTuple):
     Attributes:
         first_row: The input's rows before the window, unless all windows so far were of one size.
         size: If the window is open, its input rows, unless they are what the plan would choose.
+        taken: For `stats()`: the rows of named parts up to the open window's end, if some may end.
     """
 
     window: int
@@ -50,6 +51,7 @@ class WindowPosition(NamedTuple):
     input: Position  # `None` if the input has random access
     first_row: int | None = None
     size: int | None = None
+    taken: dict[str, int] | None = None
 
 
 def open_cursor(node: Node, traversal: Traversal, position: Position) -> Cursor:
@@ -156,6 +158,7 @@ class WindowCursor(Cursor):
         self._last_lap_with_output: int | None = None
         self._error: Exception | None = None
         self._look_ahead_pending = False
+        self._taken: dict[str, int] = {}
 
     def expect(self, wanted: int) -> None:
         if (
@@ -195,6 +198,8 @@ class WindowCursor(Cursor):
                 self.position = self.position._replace(
                     first_row=window.rows.start, size=len(window.rows)
                 )
+            if self._taken:
+                self.position = self.position._replace(taken=self._taken)
         else:
             self.position = self._after(window)
         return window.computed.table.cut(start, self._offset)
@@ -219,6 +224,8 @@ class WindowCursor(Cursor):
         self._offset, self._resume_offset = self._resume_offset, 0
         if self._notes_short_window and len(window.rows) < self._size and self._error is None:
             self._is_even = False
+        if self._length > 1 and (base := self._chain.base).has_named_stream_that_ends:
+            self._taken = self._traversal.rows_taken(base, window.after)
         window.tally.counts.update(counts)
         if self._offset:  # the run that saved the position has counted this window
             window.tally.counts.clear()

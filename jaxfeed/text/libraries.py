@@ -21,6 +21,7 @@ from jaxfeed.errors import DataError, SpecError
 _TRIAL = (
     " The Quick brown fox's 1234567 tokenisations\tcost $3.50,  don't they?\r\n\n"
     "Ünïcödé \ufb01ne e\u0301 \u00a0\uff21 数据管道 данные 🙂 def f(x):\n    return x**2  "
+    "Steps:\n\n1. a  2   34 x2y 5th\n\n\n- I'M 0.75%... <b>camelCase</b> snake_case"
 )
 
 

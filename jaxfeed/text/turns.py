@@ -5,6 +5,7 @@ the conversation again with a stand-in for what the assistant says, and compares
 """
 
 import contextlib
+import copy
 import os
 import re
 from collections.abc import Sequence
@@ -109,12 +110,31 @@ class Turns:
                     continue
                 rest = after[0].removeprefix(self._ending_of(after[0]))
                 stop = len(real) - len(rest)
-                if not (real.endswith(rest) and text.startswith(real[:stop])):
+                headers = [before, before.rstrip()]
+                if not real.startswith(headers[1]):  # the header holds something of the answer
+                    prompt = render(earlier, tools, asks=True)
+                    headers += [prompt] * (prompt != render(earlier, tools))
+                start = next(
+                    (len(h) for h in headers if real.startswith(h) and len(h) <= stop), None
+                )
+                if start is None or not real.endswith(rest):
                     continue
-                for header in (before, before.rstrip()):
-                    if real.startswith(header) and len(header) <= stop:
-                        return len(header), stop
-                prompt = render(earlier, tools, asks=True)
-                if real.startswith(prompt) and prompt != render(earlier, tools):
-                    return len(prompt), stop
+                if text.startswith(real[:stop]):
+                    return start, stop
+                shift = None if later else self._shift(messages, number, tools)
+                if shift is not None and text[start + shift : stop + shift] == real[start:stop]:
+                    return start + shift, stop + shift
         raise _unclear(f"message {number} changes how the messages around it are written")
+
+    def _shift(self, messages: list[Any], number: int, tools: Any) -> int | None:
+        """Returns how far the later turns move a tool call, by putting a stand-in for its name."""
+        if not isinstance(calls := messages[number].get("tool_calls"), list) or not calls:
+            return None
+        call = copy.deepcopy(calls[0])
+        call.get("function", call)["name"] = _STAND_IN
+        marked = [*messages[:number], {**messages[number], "tool_calls": [call, *calls[1:]]}]
+        alone, whole = (
+            self._template.render(marked + later, tools).find(_STAND_IN)
+            for later in ([], messages[number + 1 :])
+        )
+        return None if -1 in (alone, whole) else whole - alone

@@ -481,3 +481,33 @@ def test_a_mix_of_many_streams_changes_exactly():
     for name, figures in sources.items():
         own = [row % 300 for row in rows if row // 300 == int(name)]
         assert own == take(iter(stream(300)), figures["rows"])
+
+
+def test_lanes_refuse_a_count_that_their_open_windows_have_passed():
+    def plan(epochs):
+        return (
+            jf.from_shards(range(6), lambda n: [{"x": n}] * 50)
+            .repeat(epochs)
+            .shuffle(0)
+            .batch(4, "pad", lanes=2)
+        )
+
+    with pytest.raises(jf.StateError, match="has passed repeat's count"):
+        resumed(plan(2), state_after(plan(None), 2)[1], allow="duration")
+
+
+def test_a_dropped_part_keeps_its_count_into_the_next_epoch_of_its_mix():
+    def plan(names):
+        return jf.mix(dict.fromkeys(names, dataset(100)), dict.fromkeys(names, 1)).repeat().batch(4)
+
+    with resumed(plan("a"), state_after(plan("ab"), 10)[1], allow="sources") as batches:
+        take(batches, 30)
+        back = resumed(plan("ab"), batches.get_state(), allow="sources")
+    assert back.stats()["sources"]["b"]["rows"] == 20
+
+
+def test_a_stream_that_ends_within_an_open_window_is_counted_exactly():
+    rows = jf.mix({"a": stream(50), "b": stream(9000)}, {"a": 1, "b": 1}, on_exhausted="continue")
+    with iter(rows.shuffle(0).batch(4)) as batches:
+        next(batches)
+        assert [each["rows"] for each in batches.stats()["sources"].values()] == [50, 4046]

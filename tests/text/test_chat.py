@@ -138,3 +138,26 @@ def test_a_bad_conversation_is_named_or_skipped(tokenizer, messages, message):
 def test_a_mask_is_never_guessed(tokenizer, template, message):
     with pytest.raises(jf.SpecError, match=message):
         jf.text.chat(tokenizer, template=template)({"messages": CONVERSATIONS[1]})
+
+
+def test_a_tool_call_is_found_when_later_turns_move_it(tokenizer):
+    template = (
+        "{% for m in messages | rejectattr('tool_calls') | rejectattr('role', 'eq', 'tool') %}"
+        "{{ raise_exception('Alternate') if (m.role == 'user') != (loop.index0 % 2 == 0) }}"
+        "{% endfor %}{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}"
+        "{% for m in messages %}{% if m.role != 'assistant' %}{{ '[TOOLS]' if m is sameas last }}"
+        "[IN]{{ m.content }}{{ '\\n' }}{% else %}"
+        "{{ m.tool_calls | tojson if m.tool_calls else m.content }}<|im_end|>"
+        "{% endif %}{% endfor %}"
+    )
+    row = jf.text.chat(tokenizer, template=template)({"messages": WITH_TOOLS + turns("And?", "No")})
+    said = [json.dumps([CALL, OTHER_CALL]), "It is 4.5", "No"]
+    assert learned(row, tokenizer) == [text + "<|im_end|>" for text in said]
+
+
+def test_lists_of_conversations_can_be_joined(tokenizer):
+    rows, function = (
+        jf.from_source(CONVERSATIONS),
+        jf.text.chat(tokenizer, template=TEMPLATES["gemma"]),
+    )
+    assert listed(jf.concatenate([rows, rows]).map(function)) == listed(rows.map(function)) * 2
