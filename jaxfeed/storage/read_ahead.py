@@ -31,9 +31,17 @@ def share_of_budget(context: Context) -> int:
     return max(context.cache_bytes(), 0) // 4 // (len(_open_files(context)) + 1)
 
 
-def bytes_at_once(context: Context) -> int:
-    """Returns how much a thread should unpack or decode before it hands that to another."""
-    return min(max(share_of_budget(context) // 8, _FEWEST_AT_ONCE), _MOST_AT_ONCE)
+def bytes_at_once(context: Context, reader: object) -> int:
+    """Returns how much a reader should unpack or decode before it hands that to another thread.
+
+    All the readers that have asked, and are still alive, share a sixteenth of the budget. The first
+    answer is small, since a shard may have been opened long before it is due.
+    """
+    readers = context.resource(bytes_at_once, weakref.WeakSet[object], lasting=True)
+    if reader not in readers:
+        readers.add(reader)
+        return _FEWEST_AT_ONCE
+    return min(max(context.cache_bytes() // 16 // len(readers), _FEWEST_AT_ONCE), _MOST_AT_ONCE)
 
 
 def made_ahead(chunks: Iterable[bytes], context: Context) -> Iterator[bytes]:
@@ -54,7 +62,7 @@ def made_ahead(chunks: Iterable[bytes], context: Context) -> Iterator[bytes]:
     found = next_few(0)
     while True:
         if isinstance(last := found[-1], bytes):
-            size = bytes_at_once(context)
+            size = bytes_at_once(context, next_few)
             is_early = size > _FEWEST_AT_ONCE
             task = Task(functools.partial(next_few, size * is_early), context, is_early)
         yield from (chunk for chunk in found if isinstance(chunk, bytes))

@@ -117,7 +117,7 @@ class OpenShard(Cursor):
         self._offset, self._counts = start.offset, collections.Counter[str]()
 
     def _start(self) -> Task[list[_Piece | None]]:
-        size = 0 if self._is_sampling else read_ahead.bytes_at_once(self._context)
+        size = 0 if self._is_sampling else read_ahead.bytes_at_once(self._context, self)
         return Task(functools.partial(self._read, size), self._context, self._is_early)
 
     def ready(self, wanted: int) -> int:
