@@ -22,16 +22,15 @@ from jaxfeed.sources.streamed import AT_END, StreamedFiles
 from jaxfeed.storage import paths
 from jaxfeed.storage.files import File
 from jaxfeed.storage.plain_bytes import PlainBuffer
-from jaxfeed.storage.read_ahead import StreamedFile, made_ahead
+from jaxfeed.storage.read_ahead import StreamedFile
 from jaxfeed.storage.records import Fetched
 
 
 def _frames(
-    file: File, framing: Framing, start: Any, context: Context | None = None
+    file: File, framing: Framing, start: Any
 ) -> Iterator[tuple[PlainBuffer, Header, Frames]]:
     """Yields each run of frames while its bytes are held. The first is empty."""
-    chunks = framing.converted(file, lambda size: None)
-    data = PlainBuffer(file, made_ahead(chunks, context) if chunks and context else chunks)
+    data = PlainBuffer(file, framing.converted(file, lambda size: None))
     header, first_record = framing.read_header(data)
     data.release((start := start or first_record)[0])
     yield data, header, Frames(np.empty((0, framing.width), np.int64), start)
@@ -95,7 +94,7 @@ class ScannedRecords(StreamedFiles):
         file = StreamedFile.of(self.files[shard], context)
         paths.refuse_pointer(self.name, file)
         last = start
-        for data, header, frames in _frames(file, self.framing, start, context):
+        for data, header, frames in _frames(file, self.framing, start):
             if frames.warning and context.is_first_time((self, "warning")):
                 logging.getLogger("jaxfeed").warning("%s: %s", self.name, frames.warning)
             if len(frames.table) or frames.empty_rows:

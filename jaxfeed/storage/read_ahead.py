@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import io
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
 from jaxfeed.context import Context
@@ -32,7 +32,7 @@ def share_of_budget(context: Context) -> int:
 
 
 def bytes_at_once(context: Context, reader: object) -> int:
-    """Returns how much a reader should unpack or decode before it hands that to another thread.
+    """Returns how much a reader should decode before it hands that to another thread.
 
     All the readers that have asked, and are still alive, share a sixteenth of the budget. The first
     answer is small, since a shard may have been opened long before it is due.
@@ -42,35 +42,6 @@ def bytes_at_once(context: Context, reader: object) -> int:
         readers.add(reader)
         return _FEWEST_AT_ONCE
     return min(max(context.cache_bytes() // 16 // len(readers), _FEWEST_AT_ONCE), _MOST_AT_ONCE)
-
-
-def made_ahead(chunks: Iterable[bytes], context: Context) -> Iterator[bytes]:
-    """Yields the chunks, while a background thread makes the next few if the budget allows."""
-    source = iter(chunks)
-
-    def next_few(size: int) -> list[bytes | Exception | None]:
-        found: list[bytes | Exception | None] = []
-        try:
-            for chunk in source:
-                found.append(chunk)
-                if (size := size - len(chunk)) <= 0:
-                    return found
-        except Exception as error:  # it is raised after the chunks before it
-            return [*found, error]
-        return [*found, None]
-
-    found = next_few(0)
-    while True:
-        if isinstance(last := found[-1], bytes):
-            size = bytes_at_once(context, next_few)
-            is_early = size > _FEWEST_AT_ONCE
-            task = Task(functools.partial(next_few, size * is_early), context, is_early)
-        yield from (chunk for chunk in found if isinstance(chunk, bytes))
-        if isinstance(last, Exception):
-            raise last
-        if last is None:
-            return
-        found = task.result()
 
 
 def _open_files(context: Context) -> weakref.WeakSet[_Ranges]:

@@ -1,15 +1,11 @@
-"""Unpacking zstd frames, and doing so ahead on another thread."""
+"""Unpacking zstd frames, which are read in steps that grow."""
 
-import itertools
 import random
-import threading
 
 import pytest
 
 import jaxfeed as jf
-from jaxfeed.context import Context
 from jaxfeed.storage.compression import zstd
-from jaxfeed.storage.read_ahead import made_ahead
 from tests.formats.writing import saved
 from tests.support import until_error
 
@@ -27,26 +23,3 @@ def test_every_frame_is_read_and_a_cut_comes_after_its_lines(stream, tmp_path):
         iter(jf.read_text(saved(tmp_path / "c", data + b"other"), stream=stream))
     )
     assert "damaged" in str(error)
-
-
-@pytest.mark.parametrize("budget", [0, 1 << 30])
-def test_chunks_come_in_order_before_an_error_and_few_are_made_ahead(budget):
-    made, context = [], Context(cache_bytes=lambda: budget)
-
-    def chunks():
-        for number in range(20):
-            made.append(threading.current_thread())
-            yield bytes([number]) * (1 << 20)
-        raise EOFError
-
-    def in_background(call):
-        (thread := threading.Thread(target=call)).start()
-        thread.join()
-
-    context.in_background = in_background
-    ahead = made_ahead(chunks(), context)
-    for number, chunk in enumerate(itertools.islice(ahead, 20)):
-        assert chunk[0] == number and len(made) <= number + (4 if budget else 1)
-    assert (len(set(made)) > 1) == bool(budget)
-    with pytest.raises(EOFError):
-        next(ahead)
