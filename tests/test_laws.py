@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow
 import pytest
 import tiktoken
+import zarr
 
 import jaxfeed as jf
 from jaxfeed.api.plan import node_of
@@ -233,6 +234,10 @@ CASES = {
     ),
     "sample": (lambda: jf.arange(3).sample([0, 1, 0], 0), [1, 1, 1]),
     "from_table": (lambda: jf.from_table(pyarrow.table({"x": X})), [{"x": x} for x in X]),
+    "from_arrays lazy": (
+        lambda: jf.from_arrays(zarr.create_array({}, data=np.array(X), chunks=(3,)), lazy=True),
+        X,
+    ),
     "mix named": (
         lambda: jf.mix({"b": odds(), "a": numbers()}, {"a": 1, "b": 2}, on_exhausted="continue"),
         AnyOrder(X + X[1::2]),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -129,6 +130,18 @@ class Packer:
         }
         self._numbered = set(added)
         self.schema = schema.with_shapes(shapes).with_siblings(added, "pack")
+
+    @property
+    def row_bytes(self) -> int:
+        specs = [field.spec for field in self.schema.fields]
+        return sum(s.storage.itemsize * math.prod(n or 1 for n in s.shape or ()) for s in specs)
+
+    def is_own_and_sound(self, example_columns: Sequence[Column]) -> bool:
+        """Whether the examples have been copied from their source, and `write` cannot fail."""
+        return all(
+            type(column) is Ragged and column.values.shape[1:] == tuple(trailing)
+            for column, trailing in zip(example_columns, self._trailing, strict=True)
+        )
 
     def _capacity(self, field: Field, length: Any) -> int:
         name = f"row{field.path}"

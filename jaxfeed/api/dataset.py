@@ -22,6 +22,7 @@ from jaxfeed.algorithms.options import (
     Side,
 )
 from jaxfeed.api import batching
+from jaxfeed.api.as_written import with_fields_as_written
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
 from jaxfeed.api.types import BatchSize, LengthsFrom, OnError, Version
@@ -98,7 +99,8 @@ class Rows(Plan):
         """
         if isinstance(fn, RowsFunction):
             version = fn.version if version is None else version
-            return self._applied(
+            rows = type(self)(with_fields_as_written(self._node, fn.reads_as_written))
+            return rows._applied(
                 MapRows, Function.of("map", fn, spec, version, lengths_from), on_error
             )
         if batched and _skipped(on_error):

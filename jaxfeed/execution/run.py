@@ -132,6 +132,10 @@ class Prefetcher(Generic[T]):
             if not self._pool.has_room(nbytes, not self._submitted) or not self._submit(nbytes):
                 return
 
+    def use_threads(self) -> None:
+        """Stops running jobs inline."""
+        self._inline = False
+
     def use_idle_threads(self) -> None:
         """Submits a job for each idle thread, however many results other prefetchers hold."""
         while not self._inline and len(self._submitted) < self._pool.size:

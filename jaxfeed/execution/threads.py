@@ -74,7 +74,8 @@ class Pool:
     def has_room(self, nbytes: int, first: bool) -> bool:
         """Returns whether a job may be submitted before its result is needed.
 
-        The `first` job of a prefetcher is exempt from the limit on the number of jobs.
+        The `first` job of a prefetcher is exempt from the limit on the number of jobs, within half
+        of the budget. The rest is for what very many lanes or parts hold besides their results.
         """
         # Spare jobs keep every thread busy while the consumer works through a result. Remote
         # answers come out of order, so more are needed.
@@ -82,7 +83,9 @@ class Pool:
         max_jobs = self.size + spare
         if self.size == 0:
             first, max_jobs = False, self._turn_jobs * (self._is_tuned and not self._may_inline)
-        return (first or len(self._reserved_bytes) < max_jobs) and nbytes <= self.spare_bytes()
+        if len(self._reserved_bytes) < max_jobs:
+            return nbytes <= self.spare_bytes()
+        return first and nbytes <= self.spare_bytes() - self._memory // 2
 
     def has_idle_thread(self, nbytes: int) -> bool:
         """Returns whether a job would start at once, and its result would fit the budget."""

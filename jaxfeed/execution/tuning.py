@@ -13,7 +13,7 @@ from jaxfeed.metering.totals import Totals
 
 MOST_THREADS = 32
 _MIN_SPARE, _MAX_SPARE = 2, 32
-_SPARE_BYTES = 24 << 20
+_SPARE_BYTES = 48 << 20
 _PERIOD_SECONDS = 0.06
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0  # seconds
 _WAIT_SECONDS = 1e-4  # a shorter wait for a job is ignored

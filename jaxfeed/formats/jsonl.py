@@ -26,7 +26,7 @@ from jaxfeed.formats.nested import Leaf, NestedColumn
 from jaxfeed.lazy import lazy
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Array, Schema, Spec
+from jaxfeed.rows.spec import PYTHON_OBJECT, Array, Schema, Spec
 from jaxfeed.storage import limits, parallel
 from jaxfeed.storage.files import File
 from jaxfeed.storage.records import Fetched
@@ -74,8 +74,18 @@ class JsonDecoder:
     def options(self) -> Any:
         return [self.encoding, self.known is None, [repr(leaf.fill) for leaf in self.leaves]]
 
+    def as_written(self, names: Sequence[str]) -> "JsonDecoder":
+        """Returns a decoder that gives the named columns as Python lists and dicts."""
+        schema, leaves = nested.as_written(self.leaves, names)
+        steps = self.steps | {(name,): (name,) for name in names}
+        known = self.known and dataclasses.replace(
+            self.known, fields=self.known.fields | {name: values.Observed() for name in names}
+        )
+        return JsonDecoder(self.encoding, schema, leaves, steps, known)
+
     def decode(self, records: Fetched, headers: Any, request: ReadRequest) -> list[Column]:
         found, filled, is_long = None, list[Array](), len(request) >= _FEWEST_FOR_ARROW
+        is_long &= not any(leaf.spec is PYTHON_OBJECT for leaf in self.leaves)
         if is_long and self._flat:
             found = self._flat.parse(records, filled, request.context.scratch)
         if not found:

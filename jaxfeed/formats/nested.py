@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxfeed.formats.framing import BadRecordError
 from jaxfeed.rows import leaves, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.indices import first
-from jaxfeed.rows.spec import Array, Field, Schema, Spec
+from jaxfeed.rows.spec import PYTHON_OBJECT, Array, Field, Schema, Spec
 from jaxfeed.storage import limits
 
 
@@ -99,6 +99,21 @@ def arranged(found: Iterable[Leaf]) -> tuple[Schema, tuple[Leaf, ...]]:
         node[leaf.keys[-1]] = Field("", leaf.spec, tag=leaf)
     schema = Schema.of(root)
     return schema, tuple(field.tag for field in schema.fields)
+
+
+def as_written(found: Iterable[Leaf], names: Collection[str]) -> tuple[Schema, tuple[Leaf, ...]]:
+    """Returns `arranged`, with each named column as one leaf of Python lists and dicts."""
+    leaves = {leaf.keys[:1] if leaf.keys[0] in names else leaf.keys: leaf for leaf in found}
+    return arranged(
+        Leaf(keys, PYTHON_OBJECT) if keys[0] in names else leaf for keys, leaf in leaves.items()
+    )
+
+
+def without_nulls(value: Any) -> Any:
+    """Undoes what Arrow does to dicts: it gives each one every key that any of them had."""
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def is_real(spec: Spec) -> bool:

@@ -198,6 +198,7 @@ class _LanesCursor(Cursor):
         self._batches: int = position.batches if position else 0
         saved = position.lanes if position else {}
         self._held = traversal.held_lanes or range(node.count)
+        traversal = traversal.replace(takes_references=True)
         self._lanes = [
             open_cursor(node.parent, traversal.replace(lane=Lane(n, node.count)), saved.get(n))
             for n in self._held

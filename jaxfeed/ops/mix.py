@@ -80,12 +80,10 @@ class Mix(RowJoin):
             )
         )
 
-    @lazy
+    @property
     def leaves_rows_unread(self) -> bool:
-        is_lean = self.in_order or len(self.parts) > _MOST_PARTS_READ_AHEAD
-        return not (self.random_access or self.is_live) and (
-            is_lean or any(part.leaves_rows_unread for part in self.parts)
-        )
+        """Whether its cursor hands out references to rows, if the consumer `takes_references`."""
+        return (self.in_order or len(self.parts) > _MOST_PARTS_READ_AHEAD) and not self.is_live
 
     def timeline(self, lane: Lane | None, lengths: Mapping[int, int]) -> mixing.Timeline:
         """Returns the turns in a lane, given the lengths of the parts that are known to end."""

@@ -139,11 +139,6 @@ class Node:
         return any(parent.has_named_stream_that_ends for parent in self.parents)
 
     @lazy
-    def leaves_rows_unread(self) -> bool:
-        """Whether its cursor hands out references to rows, if the consumer `takes_references`."""
-        return any(parent.leaves_rows_unread for parent in self.parents)
-
-    @lazy
     def has_shards(self) -> bool:
         """Whether this node or one before it reads shards from front to back."""
         return any(parent.has_shards for parent in self.parents)

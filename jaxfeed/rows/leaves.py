@@ -11,7 +11,7 @@ from jaxfeed.errors import DataError, SpecError
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.ragged import Ragged
-from jaxfeed.rows.spec import Array, DType, Spec, dtype_name
+from jaxfeed.rows.spec import PYTHON_OBJECT, Array, DType, Spec, dtype_name
 
 _UNTYPED = (bool, int, float, complex, list, range)
 _KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2, "c": 3}  # bfloat16 has kind "V"
@@ -235,6 +235,8 @@ def to_column(value: Any, name: str) -> tuple[Column, Spec]:
             return value, Spec(value.shape[1:], value.dtype)
         if value.ndim == 1 and len(value) and not isinstance(value[0], str | bytes):
             value = list(value)
+    if isinstance(value, list) and _holds_conversations(value):
+        return np.fromiter(value, object, len(value)), PYTHON_OBJECT
     if isinstance(value, list) and value and isinstance(value[0], list | np.ndarray):
         return _column_from_list(value, name)
     array, dtype = to_array(value, name)
@@ -244,6 +246,11 @@ def to_column(value: Any, name: str) -> tuple[Column, Spec]:
             "Pass an array or a list (a tuple is a tree of columns, not a column)."
         )
     return array, Spec(array.shape[1:], dtype)
+
+
+def _holds_conversations(rows: list[Any]) -> bool:
+    first = rows[0] if rows and isinstance(rows[0], list) else None
+    return bool(first and isinstance(first[0], dict) and "role" in first[0])
 
 
 def _column_from_list(values: list[Any], name: str) -> tuple[Column, Spec]:

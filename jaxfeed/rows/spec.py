@@ -164,7 +164,11 @@ class Schema:
         """Refuses rows that still hold a Python object, which cannot be batched, stored or sent."""
         for field in self.fields:
             if field.spec.dtype is object:
-                raise SpecError(field.complaint)
+                raise SpecError(
+                    field.complaint
+                    or f"row{field.path} holds Python lists and dicts. Turn it into arrays in a "
+                    "map, such as jf.text.chat."
+                )
 
     def spec_tree(self) -> Any:
         return self.structure.build([field.spec for field in self.fields])

@@ -54,11 +54,13 @@ class _StreamedGroups(StreamedFiles):
     Attributes:
         chosen: The `columns=` argument.
         sampled: Some of the files, with the Arrow schemas that `schema` was made from.
+        as_written: The columns that are given as Python lists and dicts.
     """
 
     chosen: Any
     nulls: Any
     sampled: tuple[tuple[File, Any], ...]
+    as_written: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, files: Sequence[File], chosen: Any, nulls: Any) -> Self:
@@ -88,7 +90,8 @@ class _StreamedGroups(StreamedFiles):
 
     def _described(self, schemas: Sequence[tuple[File, Any]]) -> tuple[Schema, tuple[Leaf, ...]]:
         files, types = zip(*schemas, strict=True)
-        return row_groups.describe(self.name, files, types, self.chosen, self.nulls)
+        _, leaves = row_groups.describe(self.name, files, types, self.chosen, self.nulls)
+        return nested.as_written(leaves, self.as_written)
 
     def leaves_of(self, file: File, arrow_schema: Any) -> tuple[Leaf, ...]:
         """Returns how to read a file's columns as `schema`, or raises if they do not fit it."""

@@ -34,6 +34,8 @@ from jaxfeed.streams.chain import Output, Window
 from jaxfeed.streams.tables import Deferred, Table
 from jaxfeed.streams.window_node import WindowNode, WindowRows
 
+_MOST_BYTES_PACKED_AT_ONCE = 8 << 20
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BlockNode(OperationNode, WindowNode):
@@ -137,12 +139,21 @@ class BlockNode(OperationNode, WindowNode):
             needed_request = request.select(first_rows).with_rows_of(examples, needed).as_input()
             with blaming(self.rows, needed_request, self.name):
                 return request.answer(
-                    packer.write(self.rows.read(needed_request), part, request.allocate)
+                    packer.write(
+                        self.rows.read(needed_request.replace(borrows=True)), part, request.allocate
+                    )
                 )
 
+        # Packed rows are three times the size of their examples, so a large window's are written
+        # a batch at a time.
+        is_late = window.defers or (
+            window.may_end_unread
+            and layout.rows * packer.row_bytes > _MOST_BYTES_PACKED_AT_ONCE
+            and packer.is_own_and_sound(window.columns)
+        )
         packed = (
             self._deferred(read, layout.rows, window)
-            if window.defers
+            if is_late
             else Table(packer.write(window.columns, layout, examples.allocate))
         )
         return Output(packed, layout.first_examples, None, layout.examples_of, splits_rows=True)

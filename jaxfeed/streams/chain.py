@@ -36,6 +36,7 @@ class Window:
         describe: Names a row of the chain's input.
         is_cut_short: An error follows these rows, so they are not the stream's last.
         defers: The stage may leave its output unread.
+        may_end_unread: This stage may leave its output unread, though its input has been read.
         is_sample: It is computed only to infer a spec.
         all_rows: The indices of all the rows: 0, 1, 2, ...
     """
@@ -50,6 +51,7 @@ class Window:
     is_cut_short: bool = False
     defers: bool = False
     is_sample: bool = False
+    may_end_unread: bool = False
 
     def __post_init__(self) -> None:
         self.all_rows = np.arange(len(self.origins))
@@ -245,6 +247,7 @@ class Chain:
                 defers,
                 traversal.sampling,
             )
+            window.may_end_unread = traversal.takes_references and stage is self.stages[-1]
             allocate = destination if place >= writer and not defers else context.scratch
             request = window.request(context, report=report, allocate=allocate)
             if isinstance(items, Deferred) and stage.needs_values:

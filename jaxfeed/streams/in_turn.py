@@ -175,6 +175,8 @@ class InterleaveCursor(Cursor):
                 slot = self._slots[self._turn] = self._open(self._opened, None)
                 self._opened += 1
             if slot is not None:
+                if len(self._slots) == 1 and (ready := slot[1].ready(wanted)):
+                    return ready
                 if slot[1].ready(min(wanted, self._block_length - self._drawn)):
                     return self._plan(wanted)
                 slot[1].close()
@@ -197,9 +199,12 @@ class InterleaveCursor(Cursor):
         return [slot and slot[1] for slot in self._slots]
 
     def take(self, count: int) -> Items:
-        table = take_in_turn(self._turns[:count], self._cursors(), self._traversal)
         self._drawn = (self._drawn + count) % self._block_length
-        self._turn = (int(self._turns[count - 1]) + (self._drawn == 0)) % len(self._slots)
+        if len(self._slots) == 1 and (only := self._slots[0]):
+            table = only[1].take(count)
+        else:
+            table = take_in_turn(self._turns[:count], self._cursors(), self._traversal)
+            self._turn = (int(self._turns[count - 1]) + (self._drawn == 0)) % len(self._slots)
         slots = [slot and (slot[0], slot[1].position) for slot in self._slots]
         self.position = InterleavePosition(self._opened, self._turn, self._drawn, slots)
         return table

@@ -61,7 +61,6 @@ class WindowNode(StreamNode):
     ends_chain = False
     one_to_one = needs_whole_windows = is_row_wise = is_cheap = calls_function = borrows = False
     needs_values = pickles_when_live = True
-    leaves_rows_unread = False
     window_schedule = cast(Any, None)
 
     @property

@@ -25,7 +25,7 @@ from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.streams import tables
 from jaxfeed.streams.chain import Chain, Computed, Window, describe_row
 from jaxfeed.streams.cursor import Cursor, EarlierPosition, Position, StreamNode, Tally, Traversal
-from jaxfeed.streams.tables import Items
+from jaxfeed.streams.tables import Deferred, Items
 
 if TYPE_CHECKING:
     from jaxfeed.streams.window_node import WindowNode
@@ -115,6 +115,8 @@ class WindowCursor(Cursor):
     """Submits each window as a job, and hands out the items of the oldest one."""
 
     def __init__(self, chain: Chain, traversal: Traversal, position: Any) -> None:
+        if traversal.run.is_parallel or chain.base.is_live:  # references cannot cross processes
+            traversal = traversal.replace(takes_references=False)
         self._chain, self._traversal, self.position = chain, traversal, position
         start: WindowPosition = position or WindowPosition(0, 0, None)
         self._next_number, self._resume_offset, inner = start[:3]
@@ -149,7 +151,6 @@ class WindowCursor(Cursor):
         self._input_ended = False
 
         cheap = self._input is not None and all(stage.is_cheap for stage in chain.stages)
-        cheap = cheap and not base.leaves_rows_unread
         # A generator is read ahead only for worker processes, to keep more than one of them busy.
         waits = base.may_block or (base.is_live and not traversal.run.is_parallel)
         self._prefetcher = Prefetcher[_ComputedWindow](traversal.run, self, inline=cheap or waits)
@@ -281,6 +282,8 @@ class WindowCursor(Cursor):
             table, error = self._gather(self._input, size, rule)
             size, after, tally = len(table), self._input.position, self._input_tally
             laps = self._input.laps()
+            if isinstance(table, Deferred) and not (self._traversal.defers or base.is_live):
+                self._prefetcher.use_threads()  # reading the rows is work, even for cheap stages
         if size <= 0 and error is None:
             self._input_ended = True
             return None

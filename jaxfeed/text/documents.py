@@ -1,5 +1,6 @@
 """`jf.text.tokenize`."""
 
+import itertools
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -54,7 +55,7 @@ class _Tokenize(RowsFunction):
         self, library: libraries.Library, field: str, into: str, bos: list[int], eos: list[int]
     ) -> None:
         self._library, self._field, self._into = library, field, into
-        self._bos, self._eos = np.array(bos, np.int64), np.array(eos, np.int64)
+        self._bos, self._eos = bos, eos
         self.version = library.digest(field, into, bos, eos)
 
     def fields(self, schema: Schema) -> tuple[list[int], Schema]:
@@ -80,10 +81,17 @@ class _Tokenize(RowsFunction):
 
     def _tokens(self, texts: list[Any]) -> Ragged:
         found = encoded(self._library, texts)
-        ends = [part for part in (self._bos, None, self._eos) if part is None or len(part)]
+        ends: list[Any] = [part for part in (self._bos, None, self._eos) if part != []]
         offsets = ragged.offsets_of([len(ids) + len(ends) - 1 for ids in found])
-        parts = [ids if part is None else part for ids in found for part in ends]
-        return ragged.unchecked(np.concatenate(parts, dtype=np.int32, casting="unsafe"), offsets)
+        if isinstance(found[0], list):
+            parts = (ids if part is None else part for ids in found for part in ends)
+            values = np.fromiter(itertools.chain.from_iterable(parts), np.int32, offsets[-1])
+            return ragged.unchecked(values, offsets)
+        # np.concatenate would hand the GIL to another thread once for each document.
+        dtype = found[0].dtype
+        ends = [part if part is None else np.array(part, dtype).tobytes() for part in ends]
+        joined = b"".join([ids if part is None else part for ids in found for part in ends])
+        return ragged.unchecked(np.frombuffer(joined, dtype).astype(np.int32), offsets)
 
     def __call__(self, row: Any) -> dict[str, Any]:
         kept = dict(row) if isinstance(row, Mapping) else {self._field: row}

@@ -110,3 +110,11 @@ def test_padding_on_the_left():
     assert listed(grids.padded_batch(2, side="left", fill=9)) == [
         [[[9, 9], [1, 1]], [[1, 9], [1, 9]]]
     ]
+
+
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_a_large_window_is_written_a_batch_at_a_time_with_the_same_rows(lanes):
+    plan = examples([700, 30, 1500] * 400).map(dict).pack(2048).batch(8, "drop", lanes=lanes)
+    with plan.iterate(jf.Processes(1)) as whole, plan.iterate() as late:
+        np.testing.assert_equal(list(late), list(whole))
+        assert late.stats()["stages"]["pack"]["padding"] == pytest.approx(0.274, abs=0.002)

@@ -1,6 +1,8 @@
 import itertools
 import json
 
+import datasets
+import pyarrow.parquet
 import pytest
 import tokenizers
 
@@ -161,3 +163,49 @@ def test_lists_of_conversations_can_be_joined(tokenizer):
         jf.text.chat(tokenizer, template=TEMPLATES["gemma"]),
     )
     assert listed(jf.concatenate([rows, rows]).map(function)) == listed(rows.map(function)) * 2
+
+
+def _parquet(rows, path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path.with_suffix(".parquet"))
+    return path.with_suffix(".parquet")
+
+
+def _lines(rows, path):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+READERS = {
+    "JSON Lines": lambda rows, path: jf.read_jsonl(_lines(rows, path)),
+    "streamed JSON Lines": lambda rows, path: jf.read_jsonl(_lines(rows, path), stream=True),
+    "Parquet": lambda rows, path: jf.read_parquet(_parquet(rows, path)),
+    "streamed Parquet": lambda rows, path: jf.read_parquet(_parquet(rows, path), stream=True),
+    "Hugging Face": lambda rows, path: jf.from_source(datasets.Dataset.from_list(rows)),
+    "Hugging Face stream": lambda rows, path: jf.from_source(
+        datasets.Dataset.from_list(rows).to_iterable_dataset()
+    ),
+    "from_arrays": lambda rows, path: jf.from_arrays(
+        {k: [row[k] for row in rows] for k in rows[0]}
+    ),
+    "from_source": lambda rows, path: jf.from_source(rows),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_conversations_reach_the_template_as_they_were_written(tokenizer, tmp_path, reader):
+    rows = [{"messages": each, "n": n} for n, each in enumerate([*CONVERSATIONS, WITH_TOOLS] * 10)]
+    function = jf.text.chat(tokenizer, template=TEMPLATES["tools"])
+    plan = READERS[reader](rows, tmp_path / "a.jsonl").shuffle(0).repeat(1).map(function)
+    assert sorted(listed(plan), key=lambda row: row["n"]) == listed(map(function, rows))
+
+
+def test_a_function_before_chat_gets_columns(tokenizer, tmp_path):
+    rows = [{"messages": each} for each in CONVERSATIONS]
+    function = jf.text.chat(tokenizer, template=TEMPLATES["gemma"])
+    long = jf.read_jsonl(_lines(rows, tmp_path / "a.jsonl")).filter(
+        lambda row: len(row["messages"]["role"]) > 2
+    )
+    with long.map(function).padded_batch(1).iterate(jf.Processes(1)) as batches:
+        assert [batch["tokens"][0] for batch in listed(batches)] == [
+            function(row)["tokens"].tolist() for row in rows[1:]
+        ]
