@@ -94,17 +94,18 @@ def find(
     from jaxfeed.formats import scan_kernels as kernels
 
     (end, line, after_cr), rules = start, np.array([*cells, keep_blank])
-    state, out = np.zeros(kernels.STATE_SIZE, np.int64), np.empty((_PIECE, 3), np.int64)
+    state = np.zeros(kernels.STATE_SIZE, np.int64)
     state[[kernels.START, kernels.LINE, kernels.FIRST_LINE]] = end, line, line
     state[kernels.AFTER_CR], begun, step = after_cr, end, min(_PIECE, framing.SCAN_BYTES)
     while piece := data.read(end, end - end % step + step):
         state[kernels.EMPTY_ROWS] = 0
+        out = np.empty((len(piece), 3), np.int64)
         count = kernels.find_lines(np.frombuffer(piece, np.uint8), end, state, rules, out)
-        end += len(piece)
+        end, out = end + len(piece), out[:count].copy()  # hundreds of shards may be open
         begun, line = int(state[kernels.START]), int(state[kernels.FIRST_LINE])
-        _check_lengths(data, np.append(out[:count], [[begun, end, line]], axis=0))
+        _check_lengths(data, np.append(out, [[begun, end, line]], axis=0))
         resume_at = [begun, line, int(state[kernels.AFTER_CR] and begun == end)]
-        yield Frames(out[:count].copy(), resume_at, None, int(state[kernels.EMPTY_ROWS]))
+        yield Frames(out, resume_at, None, int(state[kernels.EMPTY_ROWS]))
     content, at_end = state[kernels.CONTENT], [end, line, 0]
     if data.cut or state[kernels.FIELD] == kernels.QUOTED:
         why = data.cut or "a quote opens in it and never closes"
