@@ -25,7 +25,7 @@ _INT32 = np.dtype(np.int32)
 
 # For windows that are sized by their examples' lengths.
 _FEWEST_SPLIT_ROWS, _FEWEST_WHOLE_ROWS, _WASTE_RATIO, _STEP = 16, 128, 400, 8
-_FEWEST_SLOTS = 1 << 14  # or the fixed cost of a window would outweigh its work
+_FEWEST_SLOTS = 1 << 12  # or the fixed cost of a window would outweigh its work
 
 
 def _rows_filled(total_and_length: tuple[int, int]) -> float:

@@ -14,7 +14,7 @@ from jaxfeed.formats import nested
 from jaxfeed.formats.framing import BadRecordError
 from jaxfeed.formats.nested import Leaf, NestedColumn
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import PYTHON_OBJECT, Array, Spec
+from jaxfeed.rows.spec import Array, Spec
 from jaxfeed.storage import limits
 
 _LISTS = (
@@ -127,7 +127,7 @@ def plain(array: Any, leaf: Leaf) -> Array | Column | None:
 
 def column(array: Any, lists: NestedColumn) -> Column:
     """Returns a leaf of the rows in `array`, which is its top-level column."""
-    if lists.leaf.spec is PYTHON_OBJECT:
+    if lists.leaf.spec.dtype is object:
         return nested.objects(map(nested.without_nulls, array.to_pylist()), len(array))
     keys = list(lists.leaf.keys[1:])
     while True:

@@ -26,7 +26,7 @@ from jaxfeed.formats.nested import Leaf, NestedColumn
 from jaxfeed.lazy import lazy
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import PYTHON_OBJECT, Array, Schema, Spec
+from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.storage import limits, parallel
 from jaxfeed.storage.files import File
 from jaxfeed.storage.records import Fetched
@@ -85,7 +85,7 @@ class JsonDecoder:
 
     def decode(self, records: Fetched, headers: Any, request: ReadRequest) -> list[Column]:
         found, filled, is_long = None, list[Array](), len(request) >= _FEWEST_FOR_ARROW
-        is_long &= not any(leaf.spec is PYTHON_OBJECT for leaf in self.leaves)
+        is_long &= not any(leaf.spec.dtype is object for leaf in self.leaves)
         if is_long and self._flat:
             found = self._flat.parse(records, filled, request.context.scratch)
         if not found:

@@ -16,7 +16,7 @@ from jaxfeed.errors import SpecError
 from jaxfeed.formats import nested
 from jaxfeed.formats.nested import Leaf, NestedColumn
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import PYTHON_OBJECT, Array, Spec, dtype_name
+from jaxfeed.rows.spec import Array, Spec, dtype_name
 from jaxfeed.storage import limits
 
 _NULL = type(None)
@@ -106,7 +106,7 @@ def with_types(found: Iterable[Leaf], types: Any) -> list[Leaf]:
 
 def column(rows: list[Any], steps: Iterable[Any], lists: NestedColumn) -> Column:
     """Returns the leaf that `steps` leads to in each row."""
-    if lists.leaf.spec is PYTHON_OBJECT:
+    if lists.leaf.spec.dtype is object:
         return nested.objects((row.get(lists.leaf.keys[0]) for row in rows), len(rows))
     values = rows
     for step in steps:

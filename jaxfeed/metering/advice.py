@@ -28,8 +28,8 @@ _MIN_STEP_SECONDS = 1e-4  # a loop that spends less on a batch is only draining 
 _OFFLOAD = "do the work once with cache(path), or move it to other machines with `jaxfeed worker`"
 _WAITING_SHARE = 0.25  # a reader that computes for less of its time than this waits on its store
 _TOKENIZERS = {
-    "map(tokenize)": "is the tokenizer. Version 1 of `tokenizers` is among the quickest.",
-    "map(chat)": "renders templates in Python, which holds the GIL: use jf.Processes().",
+    "map(text.tokenize)": "is the tokenizer. Version 1 of `tokenizers` is among the quickest.",
+    "map(text.chat)": "renders templates in Python, which holds the GIL: use jf.Processes().",
 }
 _TOKENIZE_ONCE = " To tokenise only once, save(path) the tokens and train on jf.load(path)."
 _SERIAL_ADVICE = {

@@ -70,7 +70,7 @@ def chat(
 
 
 class _Chat(RowsFunction):
-    __name__ = "chat"
+    __name__ = "text.chat"
 
     def __init__(
         self, library: libraries.Library, template: Template, read: tuple[str, ...], version: str

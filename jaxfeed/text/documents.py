@@ -49,7 +49,7 @@ def tokenize(
 
 
 class _Tokenize(RowsFunction):
-    __name__ = "tokenize"
+    __name__ = "text.tokenize"
 
     def __init__(
         self, library: libraries.Library, field: str, into: str, bos: list[int], eos: list[int]

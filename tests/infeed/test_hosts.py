@@ -34,6 +34,7 @@ def four(folder):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_a_mixed_packed_run_resumes_on_any_number_of_hosts(four, folder):
     unbroken = listed(on_each_host.mixed_and_packed())
     state = four["save"][0]["state"]
@@ -54,6 +55,7 @@ def lanes(folder):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.slow
 def test_lanes_resume_on_any_number_of_hosts(lanes, folder):
     with iter(on_each_host.in_lanes(folder)) as local:
         unbroken, state = take(local, 7), local.get_state()

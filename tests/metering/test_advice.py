@@ -30,7 +30,7 @@ def get_config():
     ("wait", "words", "lanes", "advice"),
     [
         ("threading.Event().wait(0.001)", 1, None, "`from_shards` waits on the store"),
-        ("pass", 300, 2, "`map(tokenize)` is the tokenizer"),
+        ("pass", 300, 2, "`map(text.tokenize)` is the tokenizer"),
     ],
 )
 def test_the_advice_names_the_cause(tmp_path, wait, words, lanes, advice):

@@ -108,6 +108,7 @@ CHANGES = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This iterator is exhausted")
 @hypothesis.settings(max_examples=60, deadline=None, derandomize=True)
 @hypothesis.given(
