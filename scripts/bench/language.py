@@ -108,7 +108,8 @@ def _zephon(folder: pathlib.Path) -> Iterator[Any]:
 
     dataset = io.Dataset.from_path("train", str(folder / "documents"))
     while True:
-        source = work.StaticMixtureWorkSource([dataset], work.MixtureSpec({"train": 1.0}), seed=0)
+        mixture = work.MixtureSpec({"train": 1.0})
+        source = work.StaticMixtureWorkSource([dataset], mixture, chunk_size=1024, seed=0)
         for batch in zephon.Pipeline(source).batch(microbatch_size=256):
             yield (_packed_by_hand([record.payload["text"] for record in batch.records]),)
 
