@@ -37,8 +37,9 @@ def _rebuilt(node: Node, names: tuple[str, ...]) -> Node | None:
         paths = tuple(map(tree.subscript, names))
         named = [field for field in node.schema.fields if field.path.startswith(paths)]
         is_done = all(field.spec.dtype is object for field in named)
-        source = _reader(node.op, names) or (node.op if is_done else None)
-        return source and dataclasses.replace(node, op=source)
+        if (source := _reader(node.op, names)) is not None:
+            return dataclasses.replace(node, op=source)
+        return node if is_done else None
     only_chooses = isinstance(node, IndexMapNode | Repeat | Slice | RowJoin)
     if only_chooses or isinstance(getattr(node, "op", None), WindowShuffle):
         parents = [each for parent in node.parents if (each := _rebuilt(parent, names))]
