@@ -33,3 +33,10 @@ def nothing_left_running():
         for thread in left:
             thread.join(10)
         assert not [thread.name for thread in left if thread.is_alive()]
+
+
+def pytest_collection_modifyitems(items):
+    """Slow tests start many processes, which takes several times as long on a busy machine."""
+    for item in items:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(450))

@@ -94,7 +94,7 @@ def run_python(*args, code=None):
     command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, args)]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     return subprocess.run(
-        command, capture_output=True, text=True, timeout=100, cwd=ROOT, env=environment
+        command, capture_output=True, text=True, timeout=400, cwd=ROOT, env=environment
     )
 
 
@@ -115,7 +115,7 @@ def run_with_ray(code, home):
     command = [*alone, sys.executable, "-c", _RAY_START + code]
     environment = os.environ | quiet | {"HOME": str(home)}
     return subprocess.run(
-        command, capture_output=True, text=True, cwd=ROOT, timeout=100, env=environment
+        command, capture_output=True, text=True, cwd=ROOT, timeout=400, env=environment
     )
 
 

@@ -47,7 +47,7 @@ def test_transformers_and_the_older_tokenizers_agree():
     list(map(file_of, [*MODELS, CHAT_MODEL]))
     environment = os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
     command = [sys.executable, "-m", "tests.text.with_transformers"]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=110)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=400)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == jf.text.tokenize(MODELS[0]).version
 
