@@ -38,6 +38,11 @@ class Folder:
                 self._store.refresh()
                 listed = self._request("listing", "ls", "", detail=True)
                 return {os.path.basename(info["name"]): info["size"] for info in listed}
+            if os.path.isfile(self._root):
+                raise NotADirectoryError(
+                    f"{self.path!r} is a file, but saved rows are kept in a folder of shards. Pass "
+                    "the path of a folder."
+                )
             for entry in list(os.scandir(self._root)):
                 with contextlib.suppress(FileNotFoundError):  # another part has just renamed it
                     found[entry.name] = entry.stat().st_size
@@ -54,7 +59,7 @@ class Folder:
 
     def delete(self, names: Sequence[str]) -> None:
         def delete_one(name: str) -> None:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 if self._store is None:
                     os.unlink(f"{self._root}/{name}")
                 else:
