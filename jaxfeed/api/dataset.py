@@ -42,7 +42,7 @@ from jaxfeed.ops.map_rows import MapRows
 from jaxfeed.ops.pack import Pack
 from jaxfeed.ops.sample import Sample
 from jaxfeed.ops.select import Select
-from jaxfeed.ops.sliding import sliding
+from jaxfeed.ops.sliding_steps import sliding
 from jaxfeed.ops.with_index import WithIndex
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
 from jaxfeed.plan.functions import Function

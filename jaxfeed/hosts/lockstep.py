@@ -7,15 +7,16 @@ from collections.abc import Callable
 
 import jax
 
-from jaxfeed.errors import DataError, SpecError
+from jaxfeed.errors import SpecError
 from jaxfeed.hosts.group import HostGroup, name_hosts
+from jaxfeed.hosts.voting import VotingReader
 from jaxfeed.iteration.reader import END, Delivery, Reader
 
-_FAILED, _ENDED = -1, 0  # a host that has a batch sends a positive hash of its shapes
+_ENDED = 0  # a host that has a batch sends a positive hash of its shapes
 _ONE_DROPPED = collections.Counter({"dropped_batches": 1})
 
 
-class Lockstep:
+class Lockstep(VotingReader):
     """Hands out a live input's batch only if every host has one, of the same shapes.
 
     Args:
@@ -23,17 +24,8 @@ class Lockstep:
     """
 
     def __init__(self, batches: Reader, hosts: HostGroup, check: Callable[[], None]) -> None:
-        self._batches, self._hosts = batches, hosts
+        super().__init__(batches, hosts)
         self._check: Callable[[], None] | None = check
-        self._stopped = False
-
-    def stop(self) -> None:
-        self._stopped = True
-        self._batches.stop()
-
-    def close(self, until: float) -> None:
-        self._stopped = True
-        self._batches.close(until)
 
     def read(self) -> Delivery:
         try:
@@ -49,9 +41,7 @@ class Lockstep:
             check()
         shapes = [] if leaves is END else [a.shape for a in leaves if isinstance(a, jax.Array)]
         own = _ENDED if leaves is END else zlib.crc32(repr(shapes).encode()) >> 1 | 1
-        votes = dict(zip(self._hosts.processes, self._hosts.gather(own), strict=True))
-        if failed := [process for process, vote in votes.items() if vote == _FAILED]:
-            raise DataError(f"The input failed on {name_hosts(failed)}. See the error there.")
+        votes = self._vote(own)
         if leaves is END:
             return delivery
         if ended := [process for process, vote in votes.items() if vote == _ENDED]:
@@ -72,5 +62,5 @@ class Lockstep:
         """Tells the other hosts that this one has failed."""
         if self._check:
             self._hosts.refuse(error)
-        elif not self._stopped:
-            self._hosts.gather(_FAILED)
+        else:
+            self._report_failure()

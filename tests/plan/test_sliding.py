@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxfeed as jf
-from jaxfeed.ops import sliding
+from jaxfeed.plan import long_rows
 from tests.support import as_host, counts, described, listed, plain, resumed, take, until_error
 
 options = {"length": st.integers(1, 5), "stride": st.integers(1, 6), "pad": st.booleans()}
@@ -139,7 +139,7 @@ def test_known_lengths_need_no_scan():
 
 
 def test_long_rows_are_held_a_few_at_a_time(monkeypatch):
-    monkeypatch.setattr(sliding, "_WHOLE_BYTES", 1 << 20)
+    monkeypatch.setattr(long_rows, "_WHOLE_BYTES", 1 << 20)
     rows = jf.arange(100).map(lambda n: {"x": np.full((500, 1000), n, "u1")})
     assert rows.spec and rows[:40].sliding(2, within="x")[np.arange(40)]  # loads the kernels
     tracemalloc.start()
