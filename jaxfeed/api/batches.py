@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -53,6 +54,12 @@ class Batches(Plan):
     ) -> Batches:
         """Applies `fn(batch, generator)`, with a generator of its own for each batch and epoch."""
         function = Function.of("random_map", fn, spec, version).seeded(seed)
+        if str(getattr(getattr(fn, "func", fn), "__module__", "")).startswith("jaxfeed.image."):
+            warnings.warn(
+                f"{function} takes each batch for the frames of one clip, so all its images get "
+                "the same random draw. Call random_map before batch.",
+                stacklevel=2,
+            )
         return self._mapped(MapBatches, function)
 
     def stack(self, n: int, remainder: Remainder = "keep") -> Batches:

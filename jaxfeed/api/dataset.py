@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, SupportsIndex, cast, get_args, overload
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, cast, get_args, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -444,6 +444,17 @@ class Stream(Rows):
                 "Shuffle earlier."
             )
         return Stream(BlockNode.of(rows or self._node, shuffle.WindowShuffle, seed, window))
+
+    if not TYPE_CHECKING:  # or a type checker would accept any attribute
+
+        def __getattr__(self, name):
+            if name.startswith("_") or name not in vars(Dataset):
+                return object.__getattribute__(self, name)
+            raise AttributeError(
+                f"{name} needs a Dataset, but {self!r} can only be read in order. Call it before "
+                "the stage that makes a Stream, such as filter (select keeps a Dataset); omit "
+                "stream=True; or cache(path) the rows first."
+            )
 
 
 def _window(rows: Any) -> int | None:

@@ -18,6 +18,7 @@ from jaxfeed.sources.indexable import Indexable
 from jaxfeed.sources.lazy_arrays import LazyArrays
 from jaxfeed.sources.saved import Saved
 from jaxfeed.sources.table import Table
+from jaxfeed.storage import stored_arrays
 from jaxfeed.storage.folders import Folder
 from jaxfeed.storage.paths import Path, StorageOptions
 from jaxfeed.streams import live
@@ -37,10 +38,11 @@ def from_arrays(tree: Any, *, lazy: bool = False) -> Dataset:
     A column is an array, a list or a `Ragged`. Arrays are not copied, so leave them unchanged.
 
     Args:
-        tree: A column, or dicts and tuples of them.
+        tree: A column, or dicts and tuples of them. An h5py or Zarr group counts as a dict.
         lazy: Reads h5py, Zarr and TensorStore arrays by chunk, as their rows are needed. Without
             it they are copied into memory, after a warning if they hold over 1 GiB.
     """
+    tree = stored_arrays.with_groups_as_dicts(tree)
     return Dataset(SourceNode(LazyArrays.of(tree) if lazy else memory.Arrays.of(tree)))
 
 

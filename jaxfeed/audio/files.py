@@ -12,11 +12,10 @@ from jaxfeed import extras
 from jaxfeed.audio import mp3
 from jaxfeed.errors import DataError
 from jaxfeed.rows.spec import Array
-from jaxfeed.storage import limits
+from jaxfeed.storage import limits, ogg
 
 # libsndfile reads what there is of a file that is cut short, and only says so in its log.
 _SIZES = re.compile(r"(?:data|SSND|riff|(?:Data|Riff) [Ss]ize) +: (\d+) \(should be (\d+)\)")
-_OGG_CUT = re.compile(r"lacks an end-of-stream bit.*Junk after the last page", re.DOTALL)
 _STREAMED_SIZES = range(0x7F00_0000, 1 << 32)  # what a program writes when it cannot seek back
 _UNKNOWN_LENGTH = (1 << 63) - 1
 _UNRECOGNISED = 1  # libsndfile's error code
@@ -48,6 +47,8 @@ class Clip:
     """A sound file whose header has been read."""
 
     def __init__(self, data: bytes) -> None:
+        if (stated := ogg.stated_size(data)) > len(data):
+            raise _damaged_error(f"it has {len(data)} of its {stated} bytes")
         try:
             self._file = file = _reader()(_Bytes(mp3.with_true_length(data)))
         except ValueError as error:
@@ -107,8 +108,6 @@ def _check_whole(log: str) -> None:
     for stated, found in _SIZES.findall(log) if "(should be" in log else ():
         if int(stated) > int(found) + 1 and int(stated) not in _STREAMED_SIZES:
             raise _damaged_error(f"it has {found} of its {stated} bytes")
-    if "end-of-stream" in log and _OGG_CUT.search(log):
-        raise _damaged_error("it ends within a page")
 
 
 def _damaged_error(error: Exception | str) -> DataError:

@@ -19,6 +19,10 @@ from jaxfeed.errors import Error
 from jaxfeed.execution.executors import Executor, Processes, Threads
 
 _CONFIG = config_flags.DEFINE_config_file("config", None, "The config file.")
+_HOW_TO_ADD = (
+    "Define get_config(), and have it return an ml_collections.ConfigDict that holds the function "
+    "under that name."
+)
 
 
 def executor_flags(module: str, threads_help: str) -> Callable[[], Executor]:
@@ -34,7 +38,7 @@ def executor_flags(module: str, threads_help: str) -> Callable[[], Executor]:
 def plan(maker: str = "make_batches") -> Iterator[Plan]:
     """Yields the plan that the config's function makes, and then deletes its scratch folder."""
     if not callable(make := getattr(config := _CONFIG.value, maker, None)):
-        raise app.UsageError(f"The config has no {maker}(config, scratch_folder). Add one.")
+        raise app.UsageError(f"The config has no {maker}(config, scratch_folder). {_HOW_TO_ADD}")
     with tempfile.TemporaryDirectory(prefix="jaxfeed-") as scratch:
         if not isinstance(result := make(config, pathlib.Path(scratch)), Plan):
             raise app.UsageError(f"{maker} returned a {type(result).__name__}. Return a plan.")
@@ -66,4 +70,22 @@ def run(command: Callable[[], None], needs_config: bool = True) -> None:
         return
     if needs_config:
         flags.mark_flag_as_required("config")
-    app.run(main)
+    app.run(main, flags_parser=_parse_flags)
+
+
+def _parse_flags(argv: list[str]) -> list[str]:
+    """Parses the flags, which runs the config file."""
+    try:
+        return list(app.parse_flags_with_usage(argv))
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"Error: the config imports {error.name!r}, which is not installed. Install it. The "
+            "configs that come with jaxfeed need its train extra."
+        )
+    except AttributeError as error:
+        if error.name != "get_config":
+            raise
+        sys.exit(
+            "Error: the config file has no get_config(). Define it, and have it return an "
+            "ml_collections.ConfigDict that holds make_batches (or make_rows, to save)."
+        )

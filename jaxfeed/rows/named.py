@@ -11,9 +11,13 @@ Name: TypeAlias = str | tuple[str, ...]  # a key, or the keys to a nested field:
 def get(row: Mapping[str, Any], name: Name) -> Any:
     value: Any = row
     for key in _keys(row, name):
-        if not isinstance(value, Mapping) or key not in value:
-            fields = list(value) if isinstance(value, Mapping) else []
-            raise SpecError(f"The row has the fields {fields}, but no {key!r}. Pass field=.")
+        if not isinstance(value, Mapping):
+            raise SpecError(
+                f"field is {name!r}, which is read as the path to one nested field. But the value "
+                f"before {key!r} is a {type(value).__name__}, not a dict. Name one field."
+            )
+        if key not in value:
+            raise SpecError(f"The row has the fields {list(value)}, but no {key!r}. Pass field=.")
         value = value[key]
     return value
 

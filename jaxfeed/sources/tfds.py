@@ -34,7 +34,10 @@ def _shards(finder: Finder, folder: str, split: str | None) -> list[File]:
     split_of = _splits({match[2] for match, _ in found}, split)
     splits = sorted(set(split_of.values()))
     if split not in splits and (split is not None or len(splits) > 1):
-        raise SpecError(f"{where} holds the splits {splits}, and split is {split!r}. Name one.")
+        raise SpecError(
+            f"{where} holds the splits {splits}, and split is {split!r}. Name one. For a slice of "
+            "a split that TFDS prepared, use read_tfds."
+        )
     found = [(match, file) for match, file in found if split in (None, split_of[match[2]])]
     if len(sets := sorted({f"{match[1]}-*-of-{match[4]}" for match, _ in found})) > 1:
         raise DataError(

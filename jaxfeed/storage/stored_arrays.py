@@ -68,6 +68,15 @@ def recognise(value: Any) -> StoredArray | None:
     return None
 
 
+def with_groups_as_dicts(tree: Any) -> Any:
+    """Replaces each Zarr group with a dict of its members. An h5py group is a mapping already."""
+    if isinstance(tree, getattr(sys.modules.get("zarr"), "Group", ())):
+        tree = {name: tree[name] for name in sorted(tree)}
+    if type(tree) is dict:
+        return {name: with_groups_as_dicts(value) for name, value in tree.items()}
+    return tuple(map(with_groups_as_dicts, tree)) if type(tree) is tuple else tree
+
+
 class _Zarr(StoredArray):
     threads = 8
 

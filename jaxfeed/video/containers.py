@@ -1,11 +1,22 @@
 """Reads the size that a video file gives itself. FFmpeg takes a cut file for a shorter video."""
 
+from jaxfeed.storage import ogg
+
 _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"skip", b"sidx", b"uuid")
+_TRANSPORT_SYNC = b"GGG"  # a byte of each of the first three packets
+_GIF_IMAGE, _GIF_EXTENSION = b",", b"!"
 
 
 def stated_size(data: bytes) -> int:
-    """Returns the fewest bytes that an MP4, Matroska or AVI file should have, and 0 for others."""
+    """Returns the fewest bytes that a file should have, or 0 if its format does not tell."""
+    if data.startswith(b"OggS"):
+        return ogg.stated_size(data)
+    if data.startswith(b"GIF8"):
+        return _end_of_gif(data)
+    for first, packet in ((0, 188), (4, 192)):  # MPEG-TS, and Blu-ray's kind of it
+        if data[first : 3 * packet : packet] == _TRANSPORT_SYNC and data[4:8] not in _MP4_BOXES:
+            return len(data) + -len(data) % packet
     if data.startswith(b"RIFF") and data[4:8] != b"\xff" * 4:
         return 8 + int.from_bytes(data[4:8], "little")
     if data.startswith(_MATROSKA):
@@ -27,3 +38,21 @@ def _end_of_element(data: bytes, at: int) -> int:
     unknown = (1 << 7 * width) - 1
     size = int.from_bytes(data[at : at + width]) & unknown
     return 0 if size == unknown else at + width + size
+
+
+def _end_of_gif(data: bytes) -> int:
+    """Returns the end of the last block that starts in `data`. The closing byte may be absent."""
+
+    def byte(at: int) -> int:
+        return data[at] if at < len(data) else 0
+
+    def palette_bytes(flags: int) -> int:
+        return 6 << (flags & 7) if flags & 0x80 else 0
+
+    at = 13 + palette_bytes(byte(10))
+    while (kind := data[at : at + 1]) in (_GIF_IMAGE, _GIF_EXTENSION):
+        at += 11 + palette_bytes(byte(at + 9)) if kind == _GIF_IMAGE else 2
+        while size := byte(at):
+            at += 1 + size
+        at += 1
+    return at

@@ -125,6 +125,8 @@ def test_damage_is_refused_quietly_or_skipped(format, capfd):
     whole = encoded(sound(100_000), format)
     middle = len(whole) // 2
     bad = [whole[: len(whole) * 2 // 3], whole[:20], b"", b"<html>"]
+    if format.startswith("OGG"):
+        bad += [whole[:-1], whole[:-100], whole[: whole.rindex(b"OggS") + 2]]
     if format in ("FLAC", "OGG", "OGG/OPUS", "MP3"):
         bad.append(whole[:middle] + bytes(900) + whole[middle + 900 :])
     for data in bad:

@@ -70,3 +70,17 @@ def test_inspect_shows_the_plan_and_the_rows_of_a_step():
 def test_mistakes_get_a_message(arguments, message):
     done = command(*arguments)
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import no_such_module", "imports 'no_such_module', which is not installed"),
+        ("def make_batches(config, folder): ...", "has no get_config()"),
+        ("from ml_collections import ConfigDict as get_config", "holds the function under"),
+    ],
+)
+def test_an_incomplete_config_gets_a_message(tmp_path, source, message):
+    (tmp_path / "own.py").write_text(source)
+    done = run_python("-m", "jaxfeed", "inspect", f"--config={tmp_path / 'own.py'}")
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr

@@ -232,3 +232,15 @@ def test_a_fill_that_is_no_number_is_named(fill):
 
 def test_a_size_may_be_an_array():
     assert jf.image.resize(picture(), np.array([4, 6])).shape == (4, 6, 3)
+
+
+def test_a_random_crop_of_whole_batches_warns():
+    batches = jf.from_arrays({"image": [encoded(picture())] * 4}).batch(4)
+    with pytest.warns(UserWarning, match="same random draw. Call random_map before batch"):
+        batches.random_map(functools.partial(jf.image.random_resized_crop, size=8), 0)
+
+
+def test_a_tuple_of_two_fields_is_explained():
+    row = dict.fromkeys(["left", "right"], encoded(picture()))
+    with pytest.raises(jf.SpecError, match="path to one nested field"):
+        jf.image.decode(row, field=("left", "right"))

@@ -202,3 +202,12 @@ def test_bad_arguments():
     uneven = jf.from_arrays({"steps": {"a": np.zeros((2, 3)), "b": np.zeros((2, 4))}})
     with pytest.raises(jf.DataError, match=r'"a"\] has 3 steps.*"b"\] has 4'):
         uneven.sliding(2, within="steps")
+
+
+@pytest.mark.parametrize("name", ["sliding", "sample", "select", "with_index"])
+def test_a_stream_says_how_to_get_a_dataset(name):
+    rows = jf.arange(9).filter(bool)
+    with pytest.raises(AttributeError, match=rf"{name} needs a Dataset.*cache\(path\)"):
+        getattr(rows, name)
+    with pytest.raises(AttributeError, match="no attribute 'slide'"):
+        rows.slide(2)

@@ -175,3 +175,12 @@ def test_cache_tells_arrays_apart(tmp_path):
         values[1] = number  # a row that no sample holds
         array = zarr.create_array(tmp_path / f"{number}", data=values)
         assert jf.from_arrays(array, lazy=True).cache(tmp_path / "cache")[1] == number
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_zarr_group_is_a_dict_of_its_members(tmp_path, lazy):
+    group = zarr.open_group(tmp_path / "g", mode="w")
+    group.create_array("x", data=np.arange(5))
+    group.create_group("inner").create_array("y", data=np.arange(5) * 2)
+    assert jf.from_arrays(group, lazy=lazy)[3] == {"x": 3, "inner": {"y": 6}}
+    assert jf.from_arrays((group["inner"], np.arange(5)), lazy=lazy)[3] == ({"y": 6}, 3)

@@ -114,6 +114,23 @@ def test_damage_is_refused_quietly_or_skipped(kind, capfd):
     assert [len(row["video"]) for row in rows] == [COUNT]
 
 
+@pytest.mark.parametrize(
+    ("format", "codec"), [("gif", "gif"), ("ogg", "libvpx"), ("mpegts", "libx264")]
+)
+def test_a_cut_within_a_page_or_packet_is_refused(format, codec):
+    with av.open(file := io.BytesIO(), "w", format=format) as container:
+        stream = container.add_stream(codec, 25, width=64, height=48)
+        stream.pix_fmt = "rgb8" if codec == "gif" else "yuv420p"
+        for number in range(COUNT):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(picture(), number, 1))))
+        container.mux(stream.encode(None))
+    whole = file.getvalue()
+    assert len(jf.video.decode(whole)) == COUNT
+    for lost in (2, 50, 187, len(whole) // 2 | 1):
+        with pytest.raises(jf.DataError, match="cut short"):
+            jf.video.decode(whole[:-lost], [0])
+
+
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.mp4").write_bytes(video())
