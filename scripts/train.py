@@ -105,6 +105,7 @@ def train(config: Any, batches: jf.Batches) -> None:
             if running is not None:
                 progress.add(running, feed)
             running = latest
+            progress.note_sources(feed)
         assert running is not None
         progress.add(running, feed)
 
@@ -115,28 +116,35 @@ class Progress:
     def __init__(self, start: int, steps: int, unit: str) -> None:
         self._unit = unit
         self._steps, self._step, self._count = steps, start, 0
-        self._first_loss = 0.0
+        self._start, self._first_loss = start, 0.0
+        self._sources: dict[str, Any] = {}
         self._losses: list[float] = []
         self._began = time.perf_counter()
+
+    def note_sources(self, feed: jf.Infeed) -> None:
+        """Keeps the counts of the step that is running, which `add` prints a step later."""
+        if self._is_printed(feed.step):
+            self._sources = feed.stats().get("sources", {})
+
+    def _is_printed(self, step: int) -> bool:
+        return step in (self._start + 1, self._steps) or step % _LOG_EVERY.value == 0
 
     def add(self, result: tuple[jax.Array, jax.Array], feed: jf.Infeed) -> None:
         loss, count = result
         self._step += 1
         self._count += int(count)
         self._losses.append(float(loss))
-        if not self._first_loss:
-            self._first_loss = self._losses[0]
-        elif self._step % _LOG_EVERY.value and self._step < self._steps:
+        self._first_loss = self._first_loss or self._losses[0]
+        if not self._is_printed(self._step):
             return
         seconds, mean = time.perf_counter() - self._began, float(np.mean(self._losses))
         self._losses.clear()
-        stats = feed.stats()
         rates = (
             f"{self._count / seconds:,.0f} {self._unit}/s  "
-            f"input wait {stats['wait_seconds'] / seconds:.2%}"
+            f"input wait {feed.stats()['wait_seconds'] / seconds:.2%}"
         )
         say(f"step {self._step:>5}/{self._steps}  loss {mean:.3f}  {rates}")
-        if sources := stats.get("sources"):
+        if sources := self._sources:
             say(f"  sources: {', '.join(itertools.starmap(_taken, sources.items()))}")
         if self._step == self._steps:
             say(f"Done in {seconds:.1f} s: loss {self._first_loss:.3f} -> {mean:.3f}  {rates}")

@@ -116,7 +116,9 @@ def _checked_part(plan: Node, part: Any, overwrite: bool) -> tuple[int, int]:
     if not isinstance(part, Sequence) or len(part) != 2:
         raise SpecError(f"part is {part!r}. Give (index, count), such as (0, 8).")
     index = arguments.integer("part's index", part[0], 0)
-    count = arguments.integer("part's count", part[1], index + 1)
+    count = arguments.integer("part's count", part[1], 1)
+    if index >= count:
+        raise SpecError(f"part is {part!r}, but parts count from 0, so the last is {count - 1}.")
     if overwrite:
         raise SpecError(
             "part= excludes overwrite=True, since each part would delete the others' work. Delete "

@@ -20,6 +20,11 @@ class Folder:
     """
 
     def __init__(self, path: Path, options: StorageOptions) -> None:
+        if isinstance(path, list | tuple):
+            raise TypeError(
+                f"The path is {path!r}, but rows are saved in one folder. To read several, load "
+                "each, and join them with jf.concatenate."
+            )
         path = os.path.expanduser(os.fspath(path).removeprefix("file://"))
         self._store = Store(path, options) if "://" in path else None
         self._root = self._store.root.rstrip("/") if self._store else os.path.abspath(path)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxfeed.algorithms.batching import RowError
 from jaxfeed.contracts.rows_function import RowsFunction
 from jaxfeed.errors import DataError, Error, SpecError
-from jaxfeed.rows import columns, ragged
+from jaxfeed.rows import columns, ragged, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.text import fields, libraries
@@ -80,6 +80,15 @@ class _Chat(RowsFunction):
 
     def fields(self, schema: Schema) -> tuple[list[int], Schema]:
         read = [n for name in self.reads_as_written for n in fields.under(schema, name, "chat")]
+        messages, *tools = map(tree.subscript, self.reads_as_written)
+        irregular = (messages + tree.subscript("tool_calls") + "[", *(each + "[" for each in tools))
+        for path in (field.path for field in schema.fields if field.path.startswith(irregular)):
+            raise SpecError(
+                f"chat needs tools and their calls as they were written, but row{path} comes as a "
+                "column, which gives every message the same keys. Put chat straight after the "
+                "reader (shuffle, mix and select may come between), and filter, map or save "
+                "afterwards."
+            )
         return read, fields.replaced(schema, list(self.reads_as_written), _ADDED, "chat")
 
     def compute(self, schema: Schema, read: Sequence[Column]) -> list[Column]:

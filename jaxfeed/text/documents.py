@@ -1,6 +1,7 @@
 """`jf.text.tokenize`."""
 
 import itertools
+import logging
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -45,7 +46,21 @@ def tokenize(
         [] if token is None else [arguments.integer(f"{name} (a token's id)", token, 0)]
         for name, token in (("bos", bos), ("eos", eos))
     )
-    return _Tokenize(libraries.wrapped(tokenizer), field, into, before, after)
+    library = libraries.wrapped(tokenizer)
+    if before or after:
+        _warn_of_foreign_id(library, max(before + after))
+    return _Tokenize(library, field, into, before, after)
+
+
+def _warn_of_foreign_id(library: libraries.Library, token: int) -> None:
+    """The two ids after the vocabulary's last are let pass, since people add tokens there."""
+    if token > (last := max(number for _, number in library.vocabulary())) + 2:
+        logging.getLogger("jaxfeed").warning(
+            "tokenize adds the id %d as bos or eos, but this tokenizer's ids end at %d. Check that "
+            "the id is not another model's.",
+            token,
+            last,
+        )
 
 
 class _Tokenize(RowsFunction):

@@ -35,3 +35,8 @@ def test_padding_and_packing_give_the_saved_rows(is_aligned, tmp_path, monkeypat
     ours, theirs = jf.load(tmp_path / "tokens"), jf.from_arrays({"tokens": list(lent)})
     ours, theirs = (ds.shuffle(0).pack(16).batch(2) for ds in (ours, theirs))
     assert listed(ours.iterate(jf.Processes(1) if is_aligned else None)) == listed(theirs)
+
+
+def test_a_list_of_folders_is_refused():
+    with pytest.raises(TypeError, match="join them with jf.concatenate"):
+        jf.load(["a", "b"])

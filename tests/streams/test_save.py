@@ -164,7 +164,7 @@ def test_a_lost_shard_is_named_and_made_again(tmp_path):
     ("call", "words"),
     [
         (lambda path: jf.arange(3).repeat().save(path), "needs a plan that ends"),
-        (lambda path: jf.arange(3).save(path, part=(2, 2)), "count"),
+        (lambda path: jf.arange(3).save(path, part=(2, 2)), "count from 0"),
         (lambda path: jf.arange(3).save(path, part=1), r"\(index, count\)"),
         (lambda path: jf.arange(3).save(path, part=(0, 2), overwrite=True), "excludes"),
         (lambda path: jf.arange(3).filter(bool).save(path, part=(0, 2)), "part= needs a Dataset"),

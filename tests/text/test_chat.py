@@ -209,3 +209,13 @@ def test_a_function_before_chat_gets_columns(tokenizer, tmp_path):
         assert [batch["tokens"][0] for batch in listed(batches)] == [
             function(row)["tokens"].tolist() for row in rows[1:]
         ]
+
+
+@pytest.mark.parametrize("nulls", ["error", "zero"])
+def test_tool_calls_that_come_as_columns_are_refused(tokenizer, tmp_path, nulls):
+    rows = [{"messages": each, "tools": [CALL]} for each in (turns("Hi", "Yo"), WITH_TOOLS)]
+    path = _lines(rows, tmp_path / "a.jsonl")
+    for file, tools in ((path, None), (_lines(rows[:1], tmp_path / "b.jsonl"), "tools")):
+        function = jf.text.chat(tokenizer, template=TEMPLATES["tools"], tools=tools)
+        with pytest.raises(jf.SpecError, match="Put chat straight after the reader"):
+            list(jf.read_jsonl(file, nulls=nulls).filter(lambda row: True).map(function))

@@ -110,3 +110,10 @@ def test_what_is_no_tokenizer_is_refused(tmp_path):
         jf.text.tokenize(str.split)
     with pytest.raises(FileNotFoundError, match="no tokenizer at"):
         jf.text.tokenize(tmp_path / "tokenizer.json")
+
+
+def test_another_models_eos_gets_a_warning(caplog):
+    jf.text.tokenize(letters(), bos=258, eos=259)
+    assert not caplog.records
+    jf.text.tokenize(letters(), eos=50256)
+    assert "id 50256 as bos or eos, but this tokenizer's ids end at 258" in caplog.text
