@@ -70,7 +70,8 @@ def recognise(value: Any) -> StoredArray | None:
 
 def with_groups_as_dicts(tree: Any) -> Any:
     """Replaces each Zarr group with a dict of its members. An h5py group is a mapping already."""
-    if isinstance(tree, getattr(sys.modules.get("zarr"), "Group", ())):
+    is_group = isinstance(tree, getattr(sys.modules.get("zarr"), "Group", ()))
+    if is_group:
         tree = {name: tree[name] for name in sorted(tree)}
     if type(tree) is dict:
         return {name: with_groups_as_dicts(value) for name, value in tree.items()}
