@@ -40,3 +40,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(450))
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Keeps files' bytes out of ids: gzip's hold the time, and all workers must find equal ids."""
+    return argname if isinstance(val, bytes) else None
