@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from jaxfeed.rows.leaves import is_pillow_image
 from jaxfeed.rows.spec import PYTHON_OBJECT, Array, Field, Schema, Spec
 
 _NOT_COLOURS = ("P", "PA", "CMYK", "YCbCr", "LAB", "HSV")  # Pillow's modes
+# NumPy gives up the GIL to copy a row. Up to this size, that costs more than the copy does.
+_SMALL_ROW_BYTES = 1 << 14
 
 
 def infer(rows: Iterable[Any], noun: str = "row") -> Schema:
@@ -115,13 +117,18 @@ class Collator:
             result = result_of(row)
             if alike and type(result) is kind and len(result) == count:
                 try:
-                    for key, dense, shape, dtype, scalar_type in alike:
+                    for key, dense, shape, dtype, scalar_type, raw, size in alike:
                         value = result[key]
-                        if type(value) is not scalar_type and not (
+                        if type(value) is scalar_type:
+                            dense[row] = value
+                        elif not (
                             type(value) is ndarray and value.shape == shape and value.dtype is dtype
                         ):
                             break
-                        dense[row] = value
+                        elif size:
+                            raw[row * size : row * size + size] = value.tobytes()
+                        else:
+                            dense[row] = value
                     else:
                         continue
                 except (KeyError, OverflowError):  # `add` says what is wrong
@@ -136,6 +143,21 @@ class Collator:
     def columns(self) -> list[Column]:
         last = [builder.finish(self._row) for builder in self._builders]
         return [columns.concatenate(parts) for parts in zip(*self._finished, last, strict=True)]
+
+
+class _Alike(NamedTuple):
+    """A dense column, with the shape, dtype and scalar type of the values that need no checks.
+
+    Attributes:
+        raw: The column's bytes, if its rows are small. `size` is then the bytes in a row.
+    """
+
+    dense: Array
+    shape: Any
+    dtype: Any
+    scalar_type: type | None
+    raw: memoryview | None = None
+    size: int = 0
 
 
 class _ColumnBuilder:
@@ -190,10 +212,14 @@ class _ColumnBuilder:
             assert self._rows is not None
             self._rows[row:] = [array.copy()]
 
-    def alike(self) -> tuple[Array, Any, Any, type | None] | None:
-        """Returns the dense array, with the shape, dtype and scalar type that need no checks."""
-        dtype = None if self._dtype.hasobject else self._dtype
-        return None if self._dense is None else (self._dense, self._shape, dtype, self._scalar_type)
+    def alike(self) -> _Alike | None:
+        if (dense := self._dense) is None:
+            return None
+        dtype, size = None if self._dtype.hasobject else self._dtype, dense[:1].nbytes
+        if dtype is None or not 0 < size <= _SMALL_ROW_BYTES or not dense.flags.c_contiguous:
+            return _Alike(dense, self._shape, dtype, self._scalar_type)
+        raw = dense.reshape(-1).view(np.uint8).data
+        return _Alike(dense, self._shape, dtype, self._scalar_type, raw, size)
 
     def _start(self, first: Array) -> None:
         self._dense, self._rows, self._shape = None, [], first.shape

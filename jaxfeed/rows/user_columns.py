@@ -1,6 +1,6 @@
 """Converts between columns and the trees that users' functions take and return."""
 
-import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,22 @@ def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
     """Returns columns as the rows that users see."""
     if schema.structure.kind is None:
         return columns.leaves(found[0])
+    if schema.structure.is_flat and schema.structure.kind is dict and found:
+        return _dicts(schema.structure.keys, found)
     rows = zip(*map(columns.leaves, found), strict=True)
-    if schema.structure.is_flat and schema.structure.kind is dict:
-        return list(map(dict, map(zip, itertools.repeat(schema.structure.keys), rows)))
     if schema.structure.is_flat and schema.structure.kind is tuple:
         return list(rows)
     return list(map(schema.structure.build, rows))
+
+
+def _dicts(keys: Sequence[Any], found: list[Column]) -> list[dict[Any, Any]]:
+    """Fills in one key at a time, which is faster than calling `dict` for each row."""
+    first = keys[0]
+    rows = [{first: value} for value in columns.leaves(found[0])]
+    for key, column in zip(keys[1:], found[1:], strict=True):
+        for row, value in zip(rows, columns.leaves(column), strict=True):
+            row[key] = value
+    return rows
 
 
 def columns_tree(schema: Schema, found: list[Column]) -> Any:
