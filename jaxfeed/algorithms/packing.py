@@ -25,7 +25,8 @@ _INT32 = np.dtype(np.int32)
 
 # For windows that are sized by their examples' lengths.
 _FEWEST_SPLIT_ROWS, _FEWEST_WHOLE_ROWS, _WASTE_RATIO, _STEP = 16, 128, 400, 8
-_FEWEST_SLOTS = 1 << 12  # or the fixed cost of a window would outweigh its work
+# A window has a fixed cost, so short rows come in larger numbers.
+_FEWEST_SLOTS, _USUAL_SLOTS = 1 << 12, 1 << 17
 
 
 def _rows_filled(total_and_length: tuple[int, int]) -> float:
@@ -162,7 +163,7 @@ class Packer:
         """
         total, length = max(zip(totals.tolist(), self.capacity, strict=True), key=_rows_filled)
         rows = _FEWEST_SPLIT_ROWS if self._split else _FEWEST_WHOLE_ROWS
-        least = max(length * rows, _FEWEST_SLOTS)
+        least = max(length * rows, min(length * _FEWEST_WHOLE_ROWS, _USUAL_SLOTS), _FEWEST_SLOTS)
         if total < least:  # go half of the way, as the mean length so far suggests
             return max(min(count * (least - total) // (2 * total + 1), 4 * count), _STEP)
         return _STEP if self._split and -total % length * _WASTE_RATIO > total else 0

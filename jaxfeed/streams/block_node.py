@@ -35,6 +35,7 @@ from jaxfeed.streams.tables import Deferred, Table
 from jaxfeed.streams.window_node import WindowNode, WindowRows
 
 _MOST_BYTES_PACKED_AT_ONCE = 8 << 20
+_FEWEST_SHORT_ROWS, _MOST_BYTES_OF_SHORT_ROWS = 32, 3 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -144,19 +145,25 @@ class BlockNode(OperationNode, WindowNode):
                     )
                 )
 
-        # Packed rows are three times the size of their examples, so a large window's are written
-        # a batch at a time.
-        is_late = window.defers or (
-            window.may_end_unread
-            and layout.rows * packer.row_bytes > _MOST_BYTES_PACKED_AT_ONCE
-            and packer.is_own_and_sound(window.columns)
-        )
         packed = (
             self._deferred(read, layout.rows, window)
-            if is_late
+            if self._packs_late(window, packer, layout)
             else Table(packer.write(window.columns, layout, examples.allocate))
         )
         return Output(packed, layout.first_examples, None, layout.examples_of, splits_rows=True)
+
+    def _packs_late(self, window: Window, packer: Packer, layout: Layout) -> bool:
+        """Whether a window's rows are written a batch at a time, instead of all at once.
+
+        That saves memory, since packed rows are three times the size of their examples. But a lane
+        gives each batch only a few rows, and if those are short the calls cost more than the work.
+        """
+        if not isinstance(window.items, Table) or not packer.is_own_and_sound(window.columns):
+            return window.defers
+        nbytes, is_in_lane = layout.rows * packer.row_bytes, self.rows_wanted is not None
+        if is_in_lane and layout.rows >= _FEWEST_SHORT_ROWS and nbytes <= _MOST_BYTES_OF_SHORT_ROWS:
+            return False
+        return window.defers or (window.may_end_unread and nbytes > _MOST_BYTES_PACKED_AT_ONCE)
 
     def _batch(
         self, rows: Request, window: Window, builder: BatchBuilder, layout: BatchLayout, shapes: Any

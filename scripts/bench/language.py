@@ -58,10 +58,10 @@ def _encode(texts: list[str]) -> list[Any]:
     return [np.from_dlpack(each.ids_dlpack) for each in encodings]
 
 
-def _jaxfeed(folder: pathlib.Path, stream: Any) -> Iterator[Any]:
+def _jaxfeed(folder: pathlib.Path, stream: Any, lanes: int | None = None) -> Iterator[Any]:
     rows = jf.read_jsonl(_files(folder), ["text"], stream=stream).repeat()
-    batches = rows.map(jf.text.tokenize(_MODEL, eos=_END)).pack(_LENGTH, split=True).batch(_BATCH)
-    return ((batch["tokens"],) for batch in batches)
+    packed = rows.map(jf.text.tokenize(_MODEL, eos=_END)).pack(_LENGTH, split=True)
+    return ((batch["tokens"],) for batch in packed.batch(_BATCH, lanes=lanes))
 
 
 def _limit(folder: pathlib.Path) -> Iterator[Any]:
@@ -154,6 +154,7 @@ WORKLOADS = {
         [
             _cell("jaxfeed", "defaults", "tokenizers", _jaxfeed, stream=False),
             _cell("jaxfeed", "stream=True", "tokenizers", _jaxfeed, stream=True),
+            _cell("jaxfeed", "stream=True, lanes=4", "tokenizers", _jaxfeed, stream=True, lanes=4),
             _cell("limit", "the tokenizer alone", "tokenizers", _limit),
             _cell("Grain", "lines in memory, no threads", "grain", _grain),
             _cell("datasets", "streaming, packed by hand", "datasets", _hugging_face),

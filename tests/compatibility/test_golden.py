@@ -95,6 +95,7 @@ PLANS = {
         .pack(128, split=True)
         .batch(4, lanes=2)
     ),
+    "lanes, long rows": lambda: sequences().repeat().pack(2048, split=True).batch(2, lanes=2),
 }
 
 
@@ -162,7 +163,8 @@ GOLDEN = {
     "shards": ("eee740853eee3951", "4859e89f5fb7dd66"),
     "lanes": ("456d5fdd1cc623aa", "d43278b1696c26a8"),
     "lanes, few shards": ("579e793e663f0bd9", "c18d486bf7215b6a"),
-    "lanes, packed": ("332264db3c5a1af0", "9158920fff6f7280"),
+    "lanes, packed": ("a31ec76b8bb2257e", "2a30763b0c49ad8a"),
+    "lanes, long rows": ("7882a1c0f7df6a4a", "fe41f9d328c0353d"),
 }
 
 

@@ -73,3 +73,13 @@ def test_padding_from_borrowed_rows_leaves_no_stale_bytes(fill, width):
         expected[number, : len(row)] = row
     found = np.concatenate([batch["x"].copy() for batch in batches.repeat(3)])
     assert found.tobytes() == expected.tobytes() * 3
+
+
+@pytest.mark.parametrize("dtype", ["u1", "bool", "f8", "bfloat16", "M8[s]"])
+@pytest.mark.parametrize("side", [0, 3, 150])
+def test_a_function_may_return_views_of_any_layout(dtype, side):
+    images = np.random.default_rng(0).integers(3, size=(9, side, side)).astype(dtype)
+    turned = jf.from_arrays(images).map(lambda x: {"x": x.T[::-1], "y": np.asarray(x.size)})
+    batch = turned.batch(9)[0]
+    assert batch["x"].tobytes() == images.transpose(0, 2, 1)[:, ::-1].tobytes()
+    assert batch["y"].tolist() == [side * side] * 9

@@ -117,3 +117,12 @@ def test_another_models_eos_gets_a_warning(caplog):
     assert not caplog.records
     jf.text.tokenize(letters(), eos=50256)
     assert "id 50256 as bos or eos, but this tokenizer's ids end at 258" in caplog.text
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_texts_whose_lengths_change_within_one_read(order):
+    texts = ([""] * 300 + ["a"] * 300 + [f"long {n} " * 20 for n in range(400)])[::order]
+    rows = jf.from_arrays(texts).map(jf.text.tokenize(letters())).pack(64, split=True)
+    found = [row["tokens"][row["tokens_segment_ids"] > 0] for row in rows]
+    expected = [token for ids in letters().encode_ordinary_batch(texts) for token in ids]
+    assert np.concatenate(found).tolist() == expected
