@@ -19,7 +19,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0  # seconds
 _WAIT_SECONDS = 1e-4  # a shorter wait for a job is ignored
 _STARVED_FRACTION = 0.03  # a consumer that waits for more of its time than this is starved
 _IDLE_PERIODS = 3
-_MIN_SPEEDUP = 1.03
+_MIN_SPEEDUP, _MIN_CPU_GAIN = 1.03, 1.25
 
 
 class Period(NamedTuple):
@@ -30,6 +30,14 @@ class Period(NamedTuple):
     busy: float  # time that threads spent in jobs
     active: float  # the part of `busy` in which they ran or waited for a core
     other_cpu: float  # CPU time of the rest of the process
+
+    @property
+    def cpu(self) -> float:
+        return self.active + self.other_cpu
+
+    @property
+    def may_be_gil_bound(self) -> bool:
+        return self.active > 0.3 and 0.8 < self.cpu < 1.45
 
 
 class Tuner:
@@ -78,7 +86,7 @@ class Tuner:
     def _candidates(self, period: Period) -> Iterator[int]:
         """Yields the thread counts that are worth a trial, the most promising first."""
         threads, cores = self.threads, min(self._cores(), MOST_THREADS)
-        if period.active > 0.3 and 0.8 < period.active + period.other_cpu < 1.45:
+        if period.may_be_gil_bound:
             yield from range(min(threads, 2))  # the GIL is the limit, so threads only add hand-offs
         elif threads > 1 and 0.8 < period.active < min(1.3, period.busy / 1.5):
             yield 1
@@ -97,9 +105,13 @@ class Tuner:
     def _end_trial(self, threads: int, before: Period, period: Period, now: float) -> None:
         self._before_trial, move = None, (threads, self.threads)
         # Noise can hide a gain in rate, so the use of one more core also counts as evidence.
-        uses_more_cores = period.active + period.other_cpu > before.active + before.other_cpu + 0.6
+        uses_more_cores = period.cpu > before.cpu + 0.6
         wins_ties = uses_more_cores or threads > self._cores() >= self.threads
-        if period.rate > before.rate * (1 / _MIN_SPEEDUP if wins_ties else _MIN_SPEEDUP):
+        is_faster = period.rate > before.rate * (1 / _MIN_SPEEDUP if wins_ties else _MIN_SPEEDUP)
+        # A wait for the GIL looks like one for I/O, but only with I/O do more threads use more CPU.
+        if before.may_be_gil_bound and self.threads > max(threads, self._cores()):
+            is_faster &= period.cpu > _MIN_CPU_GAIN * before.cpu
+        if is_faster:
             self._pauses.pop(move, None)
             move = (self.threads, threads)
         else:

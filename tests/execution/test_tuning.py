@@ -1,3 +1,4 @@
+import itertools
 import os
 import threading
 
@@ -57,6 +58,24 @@ def test_it_keeps_within_the_cores_while_threads_compute():
 
 def test_it_comes_back_within_the_cores_once_threads_stop_waiting():
     assert history(parallel, 8, start=32)[5:].count(8) > 0.97 * 1995
+
+
+def test_a_noisy_rate_does_not_take_work_that_holds_the_gil_past_the_cores():
+    rng = np.random.default_rng(0)
+
+    def noisy(threads, _):
+        return Period(rng.uniform(70, 130), 0.5, max(threads, 1), 0.6, 0.4)
+
+    found = history(noisy, 2)  # a trial lasts for one period
+    assert not any(min(pair) > 2 for pair in itertools.pairwise(found))
+
+
+def test_work_that_waits_and_computes_still_gets_more_threads_than_cores():
+    def fetching(threads, _):
+        used = min(0.45 * max(threads, 1), 1.8)
+        return Period(100 * used, 1, max(threads, 1), used, 0)
+
+    assert history(fetching, 2)[100:].count(4) > 0.97 * 1900
 
 
 def test_a_consumer_that_never_waits_changes_nothing():
