@@ -4,7 +4,7 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
 
 
@@ -27,7 +27,7 @@ class RowsFunction(abc.ABC):
         """
 
     @abc.abstractmethod
-    def compute(self, schema: Schema, read: Sequence[Column], allocate: Allocate) -> list[Column]:
+    def compute(self, schema: Schema, read: Sequence[Column]) -> list[Column]:
         """Returns a column for each new field, in the results' order, or raises `RowError`."""
 
     @abc.abstractmethod

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, cast
 
-import numpy as np
-
 from jaxfeed.algorithms.batching import RowError
 from jaxfeed.contracts.rows_function import RowsFunction
 from jaxfeed.errors import SpecError
@@ -13,7 +11,7 @@ from jaxfeed.ops.map import Map
 from jaxfeed.plan.node import blaming
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, user_columns
-from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
 
 
@@ -44,7 +42,7 @@ class MapRows(Map):
 
         def rows(start: int, stop: int) -> list[Any]:
             part = [columns.cut(column, start, stop) for column in inputs]
-            return user_columns.rows_of(self.schema, self._columns(part, np.empty))
+            return user_columns.rows_of(self.schema, self._columns(part))
 
         def alone(row: int) -> Any:
             try:
@@ -60,9 +58,8 @@ class MapRows(Map):
     def _compute(self, request: Request, inputs: list[Column] | None) -> list[Column]:
         inputs = inputs or self.parent.read(request.as_input().replace(allocate=request.allocate))
         with blaming(self, request, str(self.function)):
-            return self._columns(inputs, request.allocate)
+            return self._columns(inputs)
 
-    def _columns(self, inputs: list[Column], allocate: Allocate) -> list[Column]:
-        read = [inputs[number] for number in self._fields[0]]
-        made = iter(self._call.compute(self.parent.schema, read, allocate))
+    def _columns(self, inputs: list[Column]) -> list[Column]:
+        made = iter(self._call.compute(self.parent.schema, [inputs[n] for n in self._fields[0]]))
         return [next(made) if f.tag is None else inputs[f.tag] for f in self.schema.fields]

@@ -11,7 +11,7 @@ from jaxfeed.algorithms.batching import RowError
 from jaxfeed.contracts.rows_function import RowsFunction
 from jaxfeed.errors import DataError, Error, SpecError
 from jaxfeed.rows import columns, ragged, tree
-from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.text import fields, libraries
 from jaxfeed.text.documents import encoded
@@ -91,7 +91,7 @@ class _Chat(RowsFunction):
             )
         return read, fields.replaced(schema, list(self.reads_as_written), _ADDED, "chat")
 
-    def compute(self, schema: Schema, read: Sequence[Column], allocate: Allocate) -> list[Column]:
+    def compute(self, schema: Schema, read: Sequence[Column]) -> list[Column]:
         numbers, leaves, rows = self.fields(schema)[0], [None] * len(schema.fields), []
         for values in zip(*map(columns.leaves, read), strict=True):
             for number, value in zip(numbers, values, strict=True):

@@ -13,13 +13,12 @@ from jaxfeed.algorithms.batching import RowError
 from jaxfeed.contracts.rows_function import RowsFunction
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.rows import columns, ragged, tree
-from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.columns import Column
 from jaxfeed.rows.ragged import Ragged
-from jaxfeed.rows.spec import Array, Schema, Spec
+from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.text import fields, libraries
 
 _TEXTS_AT_ONCE = 256  # a library's own results are several times larger than int32 tokens
-_INT32 = np.dtype(np.int32)
 
 
 def tokenize(
@@ -86,43 +85,33 @@ class _Tokenize(RowsFunction):
         added = {self._into: Spec((None,), np.int32)}
         return read, fields.replaced(schema, [self._field], added, "tokenize")
 
-    def compute(self, schema: Schema, read: Sequence[Column], allocate: Allocate) -> list[Column]:
-        return [self._column(columns.leaves(read[0]), allocate)]
-
-    def _column(self, texts: list[Any], allocate: Allocate) -> Ragged:
-        """Copies each group's tokens to their place while they are still in the CPU's cache."""
-        values, used, lengths = np.empty(0, _INT32), 0, list[int]()
+    def compute(self, schema: Schema, read: Sequence[Column]) -> list[Column]:
+        texts, parts = columns.leaves(read[0]), []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             try:
-                tokens, sizes = self._tokens(texts[start : start + _TEXTS_AT_ONCE])
+                parts.append(self._tokens(texts[start : start + _TEXTS_AT_ONCE]))
             except RowError as wrapper:
                 raise RowError(start + wrapper.row, wrapper.error) from None
-            lengths += sizes
-            if (end := used + len(tokens)) > len(values):
-                expected = end * (len(texts) - len(lengths)) // len(lengths)
-                earlier, values = values, allocate((end + expected * 5 // 4,), _INT32)
-                values[:used] = earlier[:used]
-            values[used:end], used = tokens, end
-        return ragged.unchecked(values[:used], ragged.offsets_of(lengths))
+        return [columns.concatenate(parts)]
 
-    def _tokens(self, texts: list[Any]) -> tuple[Array, list[int]]:
-        """Returns the texts' ids end to end, in any integer type, and how many each text has."""
+    def _tokens(self, texts: list[Any]) -> Ragged:
         found = encoded(self._library, texts)
         ends: list[Any] = [part for part in (self._bos, None, self._eos) if part != []]
-        sizes = [len(ids) + len(ends) - 1 for ids in found]
+        offsets = ragged.offsets_of([len(ids) + len(ends) - 1 for ids in found])
         if isinstance(found[0], list):
             parts = (ids if part is None else part for ids in found for part in ends)
-            return np.fromiter(itertools.chain.from_iterable(parts), _INT32, sum(sizes)), sizes
+            values = np.fromiter(itertools.chain.from_iterable(parts), np.int32, offsets[-1])
+            return ragged.unchecked(values, offsets)
         # np.concatenate would hand the GIL to another thread once for each document.
         dtype = found[0].dtype
         ends = [part if part is None else np.array(part, dtype).tobytes() for part in ends]
         joined = b"".join([ids if part is None else part for ids in found for part in ends])
-        return np.frombuffer(joined, dtype), sizes
+        return ragged.unchecked(np.frombuffer(joined, dtype).astype(np.int32), offsets)
 
     def __call__(self, row: Any) -> dict[str, Any]:
         kept = dict(row) if isinstance(row, Mapping) else {self._field: row}
         try:
-            tokens = self._column([kept.pop(self._field)], np.empty)[0]
+            tokens = self._tokens([kept.pop(self._field)])[0]
         except RowError as wrapper:
             raise wrapper.error from None
         return fields.merged(kept, {self._into: tokens}, "tokenize")
