@@ -7,6 +7,7 @@ from jaxfeed import audio, image, text, video
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.api.joins import concatenate, interleave, mix, zip
+from jaxfeed.api.padding_queue import PaddingQueue
 from jaxfeed.api.readers import (
     read_array_record,
     read_arrow,
@@ -31,7 +32,6 @@ from jaxfeed.api.sources import (
     load,
 )
 from jaxfeed.api.tfds import read_tfds
-from jaxfeed.contracts.source import Source
 from jaxfeed.errors import (
     ClosedError,
     DataError,
@@ -41,13 +41,13 @@ from jaxfeed.errors import (
     StateError,
     WorkerError,
 )
-from jaxfeed.execution.executors import Executor, Processes, Threads
-from jaxfeed.execution.rendezvous import Rendezvous
 from jaxfeed.infeed import HOST
 from jaxfeed.iteration.iterator import Iterator
-from jaxfeed.queue.padding_queue import PaddingQueue
+from jaxfeed.plan.contracts.source import Source
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Spec
+from jaxfeed.runtime.executors import Executor, Processes, Threads
+from jaxfeed.runtime.rendezvous import Rendezvous
 
 __version__ = "0.1.0"
 

@@ -14,18 +14,18 @@ from jaxfeed import arguments
 from jaxfeed.algorithms.share import Share
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.api.sources import from_source
-from jaxfeed.context import Context
-from jaxfeed.contracts.column_source import SCATTERED
-from jaxfeed.contracts.index_map import IndexMap
-from jaxfeed.contracts.operation import options_of
 from jaxfeed.errors import DataError, StateError
-from jaxfeed.execution.executors import Executor, Processes, Threads
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
+from jaxfeed.plan.contracts.column_source import SCATTERED
+from jaxfeed.plan.contracts.index_map import IndexMap
+from jaxfeed.plan.contracts.operation import options_of
 from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.executors import Executor, Processes, Threads
 
 __all__ = ["check_plan", "check_source"]
 

@@ -18,10 +18,10 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # What a thread is waiting for, by the module of jaxfeed that it is in.
 _WAITS = {
-    "execution/process_pool": "a worker process",
+    "runtime/process_pool": "a worker process",
     "remote/": "remote workers",
-    "queue/": "rows to be put into the PaddingQueue",
-    "hosts/": "the other hosts",
+    "sources/queue": "rows to be put into the PaddingQueue",
+    "infeed/hosts/": "the other hosts",
     "storage/": "a read from storage",
 }
 

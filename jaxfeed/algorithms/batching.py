@@ -15,11 +15,11 @@ from jaxfeed.algorithms.options import Padding
 from jaxfeed.algorithms.rules import FirstShapes, Rule
 from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import SpecError
-from jaxfeed.metering import spans
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Field, Schema, Shape, Spec
+from jaxfeed.runtime import spans
 
 
 class RowError(Exception):

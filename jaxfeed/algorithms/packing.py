@@ -15,11 +15,11 @@ from jaxfeed.algorithms import options
 from jaxfeed.algorithms.batching import RowError
 from jaxfeed.algorithms.rules import FirstShapes
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.metering import spans
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
+from jaxfeed.runtime import spans
 
 _INT32 = np.dtype(np.int32)
 

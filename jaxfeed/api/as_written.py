@@ -9,20 +9,20 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from jaxfeed.formats import nested
-from jaxfeed.formats.jsonl import JsonDecoder
 from jaxfeed.ops.join import RowJoin
 from jaxfeed.ops.repeat import Repeat
 from jaxfeed.ops.shuffle import WindowShuffle
 from jaxfeed.ops.slice import Slice
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.streams.shard_node import ShardNode
+from jaxfeed.readers import nested
+from jaxfeed.readers.arrow.row_groups import RowGroups
+from jaxfeed.readers.arrow.streamed_groups import StreamedArrow, StreamedParquet
+from jaxfeed.readers.text.jsonl import JsonDecoder
 from jaxfeed.rows import tree
 from jaxfeed.sources.hugging_face import HuggingFace
 from jaxfeed.sources.hugging_face_stream import HuggingFaceShards
-from jaxfeed.sources.row_groups import RowGroups
-from jaxfeed.sources.streamed_groups import StreamedArrow, StreamedParquet
-from jaxfeed.streams.shard_node import ShardNode
 
 
 def with_fields_as_written(node: Node, names: tuple[str, ...]) -> Node:

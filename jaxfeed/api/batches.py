@@ -13,11 +13,11 @@ from jaxfeed.algorithms.options import Remainder
 from jaxfeed.api import batching
 from jaxfeed.api.plan import Plan
 from jaxfeed.api.types import Version
-from jaxfeed.execution import executors
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.ops.map_batches import MapBatches
 from jaxfeed.plan.functions import Function
 from jaxfeed.rows.spec import SpecTree
+from jaxfeed.runtime import executors
 
 
 class Batches(Plan):

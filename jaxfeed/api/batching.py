@@ -13,8 +13,8 @@ from jaxfeed.ops.drop_overlong import DropOverlong
 from jaxfeed.ops.lanes import LaneBatches
 from jaxfeed.plan.functions import static_shapes
 from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.plan.streams.block_node import BlockNode
 from jaxfeed.rows.indices import ENDLESS
-from jaxfeed.streams.block_node import BlockNode
 
 
 def grouping(size: Any, remainder: Any, padding: Padding | None) -> Grouping:

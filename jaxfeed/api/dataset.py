@@ -26,11 +26,7 @@ from jaxfeed.api.as_written import with_fields_as_written
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
 from jaxfeed.api.types import BatchSize, LengthsFrom, OnError, Version
-from jaxfeed.contracts.rows_function import RowsFunction
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.execution import executors
-from jaxfeed.execution.executors import Executor, Threads
-from jaxfeed.iteration import saving
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.ops import shuffle
 from jaxfeed.ops.bucket import Bucket
@@ -45,14 +41,17 @@ from jaxfeed.ops.select import Select
 from jaxfeed.ops.sliding_steps import sliding
 from jaxfeed.ops.with_index import WithIndex
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
+from jaxfeed.plan.contracts.rows_function import RowsFunction
 from jaxfeed.plan.functions import Function
+from jaxfeed.plan.streams.block_node import BlockNode
+from jaxfeed.plan.streams.window_node import DEFAULT_WINDOW
 from jaxfeed.rows import columns, user_columns
 from jaxfeed.rows.spec import SpecTree
+from jaxfeed.runtime import executors
+from jaxfeed.runtime.executors import Executor, Threads
+from jaxfeed.saving import cache_writer, save_writer
 from jaxfeed.storage.folders import Folder
 from jaxfeed.storage.paths import Path, StorageOptions
-from jaxfeed.streams import caching
-from jaxfeed.streams.block_node import BlockNode
-from jaxfeed.streams.window_node import DEFAULT_WINDOW
 
 
 def _skipped(on_error: Any) -> tuple[type[Exception], ...]:
@@ -208,7 +207,7 @@ class Rows(Plan):
         A later call with the same plan opens what is stored. A function is identified by its
         `version=`. If it has none, it is identified by its code and the plain values bound to it.
         """
-        return Dataset(SourceNode(caching.cached(self._node, path)))
+        return Dataset(SourceNode(cache_writer.cached(self._node, path)))
 
     def save(
         self,
@@ -232,7 +231,7 @@ class Rows(Plan):
             storage_options: What fsspec needs to reach a URL.
         """
         folder = Folder(path, storage_options)
-        saving.save(self._node, folder, executors.checked(executor), part, bool(overwrite))
+        save_writer.save(self._node, folder, executors.checked(executor), part, bool(overwrite))
 
     def batch(
         self, size: BatchSize, remainder: Remainder = "keep", *, lanes: int | None = None

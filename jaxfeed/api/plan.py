@@ -6,7 +6,6 @@ from typing import Any, Self
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.context import Context
 from jaxfeed.errors import NoRowsError
 from jaxfeed.iteration import lineage
 from jaxfeed.iteration.iterator import Iterator
@@ -20,6 +19,7 @@ from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime.context import Context
 
 
 class Plan:

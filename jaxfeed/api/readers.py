@@ -21,32 +21,28 @@ from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.api.types import Features, Names, Nulls, OnBadRecord, Types
 from jaxfeed.errors import SpecError
-from jaxfeed.formats import csv_rows, jsonl, lines
-from jaxfeed.formats.csv_layout import Layout
-from jaxfeed.formats.examples import Parser
-from jaxfeed.formats.tfrecord import tfrecord_format
 from jaxfeed.ops.skip_bad_records import SkipBadRecords
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
-from jaxfeed.sources import (
-    array_files,
-    array_record,
-    arrow,
-    delta,
-    image_folders,
-    parquet,
-    tfds,
-    webdataset,
-)
-from jaxfeed.sources.files import FileSource, bad_rows
-from jaxfeed.sources.indexed import IndexedRecords
-from jaxfeed.sources.megatron import Megatron
-from jaxfeed.sources.scanned import ScannedRecords
-from jaxfeed.sources.streamed import StreamedFiles
-from jaxfeed.sources.streamed_groups import StreamedArrow, StreamedParquet
-from jaxfeed.sources.streamed_tars import StreamedTars
+from jaxfeed.plan.streams.shard_node import ShardNode
+from jaxfeed.readers import image_folders
+from jaxfeed.readers.arrays import array_files
+from jaxfeed.readers.arrays.megatron import Megatron
+from jaxfeed.readers.arrow import delta, ipc, parquet
+from jaxfeed.readers.arrow.streamed_groups import StreamedArrow, StreamedParquet
+from jaxfeed.readers.examples import array_record
+from jaxfeed.readers.examples.examples import Parser
+from jaxfeed.readers.examples.tfrecord import tfrecord_format
+from jaxfeed.readers.files import FileSource, bad_rows
+from jaxfeed.readers.indexed import IndexedRecords
+from jaxfeed.readers.scanned import ScannedRecords
+from jaxfeed.readers.streamed import StreamedFiles
+from jaxfeed.readers.tar import webdataset
+from jaxfeed.readers.tar.streamed_tars import StreamedTars
+from jaxfeed.readers.text import csv_rows, jsonl, lines
+from jaxfeed.readers.text.csv_layout import Layout
+from jaxfeed.readers.tfds import split_files
 from jaxfeed.storage.names import COMPRESSED_SUFFIXES
 from jaxfeed.storage.paths import Finder, Paths, StorageOptions
-from jaxfeed.streams.shard_node import ShardNode
 
 
 def read_tokens(
@@ -345,7 +341,7 @@ def read_arrow(
         "read_arrow", storage_options, _with_compression(".arrow", ".arrows", ".feather"), stream
     )
     finish, files = _finisher(on_error, finder), finder.files(paths)
-    return finish((StreamedArrow if stream else arrow.Arrow).of(files, _listed(columns), nulls))
+    return finish((StreamedArrow if stream else ipc.Arrow).of(files, _listed(columns), nulls))
 
 
 @overload
@@ -398,7 +394,9 @@ def read_tfrecord(
         stream,
     )
     finish, parser = _finisher(on_error, finder), _parser(features, sequences, defaults)
-    return finish(_records(stream).of(tfds.files(finder, paths, split), tfrecord_format(parser)))
+    return finish(
+        _records(stream).of(split_files.files(finder, paths, split), tfrecord_format(parser))
+    )
 
 
 @overload
@@ -440,7 +438,7 @@ def read_array_record(
     finder = Finder("read_array_record", storage_options, (".array_record", ".arrayrecord"), stream)
     finish, parser = _finisher(on_error, finder), _parser(features, sequences, defaults)
     kind = array_record.StreamedArrayRecords if stream else array_record.ArrayRecords
-    return finish(kind.of(tfds.files(finder, paths, split), parser))
+    return finish(kind.of(split_files.files(finder, paths, split), parser))
 
 
 @overload

@@ -6,23 +6,21 @@ from typing import Any, Protocol, overload
 from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.api.types import Names, Nulls, Version
-from jaxfeed.contracts.source import Source
 from jaxfeed.plan.adapters import SourceNode
+from jaxfeed.plan.contracts.source import Source
 from jaxfeed.plan.functions import Function
+from jaxfeed.plan.streams.shard_node import ShardNode
 from jaxfeed.rows.spec import Schema, SpecTree
-from jaxfeed.sources import hugging_face, memory
+from jaxfeed.saving.load import Saved
+from jaxfeed.sources import hugging_face, live, memory, stored_arrays
 from jaxfeed.sources.custom import Custom
 from jaxfeed.sources.generated import GeneratedShards
 from jaxfeed.sources.hugging_face_stream import HuggingFaceShards, is_iterable_dataset
 from jaxfeed.sources.indexable import Indexable
 from jaxfeed.sources.lazy_arrays import LazyArrays
-from jaxfeed.sources.saved import Saved
 from jaxfeed.sources.table import Table
-from jaxfeed.storage import stored_arrays
 from jaxfeed.storage.folders import Folder
 from jaxfeed.storage.paths import Path, StorageOptions
-from jaxfeed.streams import live
-from jaxfeed.streams.shard_node import ShardNode
 
 
 class _IterableDataset(Protocol):

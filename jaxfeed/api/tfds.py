@@ -8,18 +8,18 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.api.types import Names, Nulls, OnBadRecord
-from jaxfeed.formats import tfds_features
-from jaxfeed.formats.tfds_examples import TfdsParser
 from jaxfeed.ops import split as splitting
 from jaxfeed.ops.skip_bad_records import SkipBadRecords
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
 from jaxfeed.plan.node import Node
-from jaxfeed.sources.files import bad_rows
-from jaxfeed.sources.tfds_folders import Prepared, Shard
-from jaxfeed.sources.tfds_rows import TfdsRows
-from jaxfeed.sources.tfds_streamed import StreamedTfds
+from jaxfeed.plan.streams.shard_node import ShardNode
+from jaxfeed.readers.files import bad_rows
+from jaxfeed.readers.tfds import tfds_features
+from jaxfeed.readers.tfds.tfds_examples import TfdsParser
+from jaxfeed.readers.tfds.tfds_folders import Prepared, Shard
+from jaxfeed.readers.tfds.tfds_rows import TfdsRows
+from jaxfeed.readers.tfds.tfds_streamed import StreamedTfds
 from jaxfeed.storage.paths import Finder, Path, StorageOptions
-from jaxfeed.streams.shard_node import ShardNode
 
 
 @overload

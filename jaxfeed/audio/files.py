@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from jaxfeed import extras
-from jaxfeed.audio import mp3
+from jaxfeed.audio import mp3, ogg
 from jaxfeed.errors import DataError
 from jaxfeed.rows.spec import Array
-from jaxfeed.storage import limits, ogg
+from jaxfeed.storage import limits
 
 # libsndfile reads what there is of a file that is cut short, and only says so in its log.
 _SIZES = re.compile(r"(?:data|SSND|riff|(?:Data|Riff) [Ss]ize) +: (\d+) \(should be (\d+)\)")

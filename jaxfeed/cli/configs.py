@@ -16,7 +16,7 @@ from ml_collections import config_flags
 
 from jaxfeed.api.plan import Plan
 from jaxfeed.errors import Error
-from jaxfeed.execution.executors import Executor, Processes, Threads
+from jaxfeed.runtime.executors import Executor, Processes, Threads
 
 _CONFIG = config_flags.DEFINE_config_file("config", None, "The config file.")
 _HOW_TO_ADD = (

@@ -11,13 +11,13 @@ from absl import flags
 from jaxfeed.api.plan import node_of
 from jaxfeed.cli import configs, tables
 from jaxfeed.errors import DataError
-from jaxfeed.execution.executors import Executor
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.iteration.repeated_work import advice_on_repeated_work
-from jaxfeed.metering import advice
-from jaxfeed.metering.spans import Span
-from jaxfeed.metering.totals import StageTotal
 from jaxfeed.plan.node import Node
+from jaxfeed.runtime import advice
+from jaxfeed.runtime.executors import Executor
+from jaxfeed.runtime.spans import Span
+from jaxfeed.runtime.totals import StageTotal
 
 _SECONDS = flags.DEFINE_float("seconds", 5, "How long to run, after the first batch.", 0)
 _TIMELINE = flags.DEFINE_string("timeline", None, "Write a JSON timeline for Perfetto here.")

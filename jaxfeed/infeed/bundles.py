@@ -17,11 +17,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from jaxfeed.execution.arena import Arena
 from jaxfeed.infeed.placement import Placement
 from jaxfeed.infeed.shardings import Shardings
 from jaxfeed.iteration.reader import END, Delivery, Reader
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime.arena import Arena
 
 _MIN_BATCHES, _MAX_BATCHES, _MAX_BYTES = 4, 32, 16 << 20  # in one bundle
 _REALIGN_EVERY = 64  # bundles; realigning sends some batches alone, and may not help

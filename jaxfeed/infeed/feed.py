@@ -16,14 +16,12 @@ from jaxfeed import arguments
 from jaxfeed.algorithms.share import WHOLE
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan, node_of
-from jaxfeed.contracts.operation import DIGESTS
 from jaxfeed.errors import NoRowsError, SpecError
-from jaxfeed.execution import executors, lifetime
-from jaxfeed.hosts.group import HostGroup
-from jaxfeed.hosts.lane_ends import LaneEnds
-from jaxfeed.hosts.lockstep import Lockstep
 from jaxfeed.infeed.bundles import Bundler, Unbundler
 from jaxfeed.infeed.host_rows import HostRows
+from jaxfeed.infeed.hosts.group import HostGroup
+from jaxfeed.infeed.hosts.lane_ends import LaneEnds
+from jaxfeed.infeed.hosts.lockstep import Lockstep
 from jaxfeed.infeed.iterables import IterableReader
 from jaxfeed.infeed.link import Link
 from jaxfeed.infeed.on_device import OnDevice
@@ -36,13 +34,14 @@ from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.iteration.reader import Finish, Reader
 from jaxfeed.iteration.repeated_work import advice_on_repeated_work
 from jaxfeed.lazy import lazy
-from jaxfeed.metering import advice
-from jaxfeed.metering.totals import Sampler
+from jaxfeed.plan.contracts.operation import DIGESTS
 from jaxfeed.plan.node import Node
-from jaxfeed.recipes.settings import Change
+from jaxfeed.plan.recipes.settings import Change
+from jaxfeed.plan.streams.windows import position_text
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import SpecTree
-from jaxfeed.streams.windows import position_text
+from jaxfeed.runtime import advice, executors, lifetime
+from jaxfeed.runtime.totals import Sampler
 
 
 class Infeed(Iterator):

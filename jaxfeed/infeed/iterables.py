@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxfeed.contracts.block_op import ItemShapes
 from jaxfeed.errors import ClosedError, NoRowsError, SpecError
-from jaxfeed.execution.arena import Arena
 from jaxfeed.infeed import HOST
 from jaxfeed.infeed.placement import Placement
 from jaxfeed.infeed.shardings import KeyPath, Shardings, path_text
 from jaxfeed.iteration.reader import END, Delivery
-from jaxfeed.metering import advice
-from jaxfeed.metering.totals import Sampler, Totals
+from jaxfeed.plan.contracts.block_op import ItemShapes
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Schema, Spec
+from jaxfeed.runtime import advice
+from jaxfeed.runtime.arena import Arena
+from jaxfeed.runtime.totals import Sampler, Totals
 
 # Takes a tree of specs, the shapes that a batch may have, and the row axis.
 MakePlacement: TypeAlias = Callable[[Any, list[ItemShapes], int], Placement]

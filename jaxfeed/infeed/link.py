@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxfeed.execution.arena import Block
 from jaxfeed.infeed.placement import Placement, Shards, index_key
 from jaxfeed.infeed.shardings import Shardings
+from jaxfeed.runtime.arena import Block
 
 
 class Link:

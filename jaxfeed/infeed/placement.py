@@ -12,14 +12,14 @@ from jax.experimental.layout import Format
 from jax.sharding import Sharding
 
 from jaxfeed.algorithms.share import WHOLE, Share
-from jaxfeed.contracts.block_op import ItemShapes
 from jaxfeed.errors import SpecError
-from jaxfeed.execution.arena import Arena
 from jaxfeed.infeed import HOST, shares
 from jaxfeed.infeed.host_rows import HostRows
 from jaxfeed.infeed.shardings import KeyPath, Shardings, check_fits, describe_sharding, path_text
+from jaxfeed.plan.contracts.block_op import ItemShapes
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Array, Shape, Spec, dtype_name
+from jaxfeed.runtime.arena import Arena
 
 _OVERFLOW_ADVICE = "Cast it in a map, leave it on the host with jf.HOST, or turn on jax_enable_x64."
 

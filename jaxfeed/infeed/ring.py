@@ -5,8 +5,8 @@ import threading
 
 import numpy as np
 
-from jaxfeed.execution.arena import Arena, Block
 from jaxfeed.infeed.link import Link
+from jaxfeed.runtime.arena import Arena, Block
 
 
 class Ring(Arena):

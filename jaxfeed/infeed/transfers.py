@@ -6,12 +6,11 @@ import threading
 from typing import Any, NamedTuple
 
 from jaxfeed.errors import ClosedError
-from jaxfeed.execution import lifetime
 from jaxfeed.infeed.link import Link
 from jaxfeed.infeed.ring import Ring
 from jaxfeed.iteration.reader import END, Delivery, Reader
-from jaxfeed.metering import advice
-from jaxfeed.metering.totals import Sampler, Totals
+from jaxfeed.runtime import advice, lifetime
+from jaxfeed.runtime.totals import Sampler, Totals
 
 
 class _InFlight(NamedTuple):

@@ -11,22 +11,21 @@ from typing import Any, Self
 from jaxfeed import arguments, watchdog
 from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import ClosedError, NoRowsError, StateError, WorkerError
-from jaxfeed.execution import cores, lifetime
-from jaxfeed.execution.arena import Arena
-from jaxfeed.execution.executors import Executor, Processes
-from jaxfeed.execution.run import Run
 from jaxfeed.iteration import checkpoints, states, stream_reader
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.iteration.stream_reader import DeferredUnits, StreamReader
 from jaxfeed.iteration.units import IndexedUnits, UnitReader
-from jaxfeed.metering import advice
-from jaxfeed.metering.totals import Totals
 from jaxfeed.ops.lanes import CUT_SHORT, HELD_LANES_ENDED, held_lanes
 from jaxfeed.plan.node import Node, stages_of
-from jaxfeed.recipes import taken
-from jaxfeed.recipes.places import at_row
-from jaxfeed.recipes.settings import Change
-from jaxfeed.streams.shard_node import ShardNode
+from jaxfeed.plan.recipes import taken
+from jaxfeed.plan.recipes.places import at_row
+from jaxfeed.plan.recipes.settings import Change
+from jaxfeed.plan.streams.shard_node import ShardNode
+from jaxfeed.runtime import advice, cores, lifetime
+from jaxfeed.runtime.arena import Arena
+from jaxfeed.runtime.executors import Executor, Processes
+from jaxfeed.runtime.run import Run
+from jaxfeed.runtime.totals import Totals
 
 _COUNTERS = (
     "failed",

@@ -9,19 +9,19 @@ import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.errors import SpecError, StateError
-from jaxfeed.execution import lifetime
-from jaxfeed.execution.executors import Threads
-from jaxfeed.execution.run import Run
 from jaxfeed.iteration import states, stream_reader
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.recipes.handover import Recipes
 from jaxfeed.plan.request import Request
-from jaxfeed.recipes.handover import Recipes
+from jaxfeed.plan.streams.chain import Output
+from jaxfeed.plan.streams.cursor import Tally, Traversal
+from jaxfeed.plan.streams.tables import Deferred, Items
+from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
-from jaxfeed.streams.chain import Output
-from jaxfeed.streams.cursor import Tally, Traversal
-from jaxfeed.streams.tables import Deferred, Items
-from jaxfeed.streams.windows import open_cursor
+from jaxfeed.runtime import lifetime
+from jaxfeed.runtime.executors import Threads
+from jaxfeed.runtime.run import Run
 
 
 def source_rows(plan: Node, step: int | None, state: Any = None) -> list[tuple[Node, str]]:

@@ -1,8 +1,8 @@
 """Finds work that every host would do for all rows, though it keeps only its own."""
 
 from jaxfeed.plan.node import Node, stages_of
-from jaxfeed.streams.shard_node import ShardNode
-from jaxfeed.streams.window_node import WindowNode
+from jaxfeed.plan.streams.shard_node import ShardNode
+from jaxfeed.plan.streams.window_node import WindowNode
 
 
 def advice_on_repeated_work(plan: Node) -> str | None:

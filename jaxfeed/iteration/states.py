@@ -10,14 +10,21 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxfeed.contracts.operation import DIGESTS
 from jaxfeed.errors import StateError
 from jaxfeed.iteration.stream_reader import StreamPosition
+from jaxfeed.plan.contracts.operation import DIGESTS
 from jaxfeed.plan.node import Node, stages_of
-from jaxfeed.recipes import changes, forms
-from jaxfeed.recipes.outline import ON_WORKERS, Difference, Outline, differences, outline_of, served
+from jaxfeed.plan.recipes import changes, forms
+from jaxfeed.plan.recipes.outline import (
+    ON_WORKERS,
+    Difference,
+    Outline,
+    differences,
+    outline_of,
+    served,
+)
+from jaxfeed.plan.streams.windows import parse_position, position_text
 from jaxfeed.rows.indices import INDEX_LIMIT
-from jaxfeed.streams.windows import parse_position, position_text
 
 FORMAT_VERSION = 2  # version 1 is a subset of it
 _MOST_NAMED = 8  # differences in a message

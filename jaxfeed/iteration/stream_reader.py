@@ -8,16 +8,16 @@ import numpy as np
 
 from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import ClosedError, WorkerError
-from jaxfeed.execution.run import Run
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.iteration.units import WorkUnit
 from jaxfeed.ops.lanes import held_lanes
 from jaxfeed.plan.node import Node
-from jaxfeed.recipes.handover import Recipes
+from jaxfeed.plan.recipes.handover import Recipes
+from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams.cursor import Cursor, Position, Tally, Traversal
+from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows import columns
-from jaxfeed.streams import tables
-from jaxfeed.streams.cursor import Cursor, Position, Tally, Traversal
-from jaxfeed.streams.windows import open_cursor
+from jaxfeed.runtime.run import Run
 
 Shares: TypeAlias = tuple[Share, ...] | None  # the rows wanted of each field, if not all
 

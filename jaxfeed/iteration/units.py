@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import WorkerError
-from jaxfeed.execution.run import Prefetcher, Run
 from jaxfeed.iteration.reader import END, Delivery, Finish
 from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime.run import Prefetcher, Run
 
 # A hand-off between Python threads costs more than a small batch does, so units are coarse.
 _TARGET_SECONDS = 0.025

@@ -10,19 +10,19 @@ import numpy as np
 
 from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
 from jaxfeed.algorithms.options import Padding
-from jaxfeed.contracts.block_op import BatchOp, BatchRows, Block, Input, ItemShapes
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.lazy import lazy
 from jaxfeed.plan import forming, measuring
 from jaxfeed.plan.adapters import OperationNode
+from jaxfeed.plan.contracts.block_op import BatchOp, BatchRows, Block, Input, ItemShapes
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.gathering import Gatherer
 from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams.block_node import BlockNode
+from jaxfeed.plan.streams.windows import FALLBACK_WINDOW
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.streams.block_node import BlockNode
-from jaxfeed.streams.windows import FALLBACK_WINDOW
 
 _STACK_ADVICE = (
     'stack needs batches of one shape: use remainder="drop" or "pad", and a fixed pad_to.'

@@ -5,9 +5,9 @@ from typing import Any
 
 from jaxfeed.algorithms import options
 from jaxfeed.algorithms.buckets import Buckets
-from jaxfeed.contracts.block_op import BatchRows, Block, BlockOp, ItemShapes
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.ops.batch import Batch
+from jaxfeed.plan.contracts.block_op import BatchRows, Block, BlockOp, ItemShapes
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.rows.spec import Schema
 
 

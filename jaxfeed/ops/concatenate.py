@@ -10,11 +10,11 @@ import numpy as np
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.join import RowJoin
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.streams.cursor import Cursor, Traversal
+from jaxfeed.plan.streams.in_turn import SequenceCursor, SequencePosition
+from jaxfeed.plan.streams.windows import open_cursor, parse_position
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array
-from jaxfeed.streams.cursor import Cursor, Traversal
-from jaxfeed.streams.in_turn import SequenceCursor, SequencePosition
-from jaxfeed.streams.windows import open_cursor, parse_position
 
 
 class Concatenate(RowJoin):

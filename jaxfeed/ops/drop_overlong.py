@@ -7,10 +7,10 @@ import numpy as np
 from jaxfeed.algorithms import options
 from jaxfeed.algorithms.batching import BatchBuilder
 from jaxfeed.algorithms.options import Padding
-from jaxfeed.contracts.block_op import Block, BlockOp, Keep
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.lazy import lazy
 from jaxfeed.plan import measuring
+from jaxfeed.plan.contracts.block_op import Block, BlockOp, Keep
+from jaxfeed.plan.contracts.operation import Fingerprint
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

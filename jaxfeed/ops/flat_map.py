@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.contracts.block_op import Block, BlockOp, Expand
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan import originals
+from jaxfeed.ops import originals
+from jaxfeed.plan.contracts.block_op import Block, BlockOp, Expand
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.functions import Function
 from jaxfeed.rows import collate
 from jaxfeed.rows.indices import ENDLESS

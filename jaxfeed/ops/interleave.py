@@ -4,16 +4,16 @@ import dataclasses
 from typing import Any
 
 from jaxfeed.algorithms import interleaving
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.join import RowJoin
-from jaxfeed.rows.spec import Array
-from jaxfeed.streams.cursor import Cursor, Traversal
-from jaxfeed.streams.in_turn import (
+from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan.streams.cursor import Cursor, Traversal
+from jaxfeed.plan.streams.in_turn import (
     InterleaveCursor,
     InterleavePosition,
 )
-from jaxfeed.streams.windows import open_cursor, parse_position
+from jaxfeed.plan.streams.windows import open_cursor, parse_position
+from jaxfeed.rows.spec import Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,11 +10,11 @@ from jaxfeed.lazy import lazy
 from jaxfeed.plan import routing
 from jaxfeed.plan.node import Node, Route
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams.cursor import HybridNode
 from jaxfeed.rows import spec
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, groups
 from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.streams.cursor import HybridNode
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -17,11 +17,8 @@ import numpy as np
 from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.algorithms.share import WHOLE, Share
-from jaxfeed.contracts.block_op import ItemShapes
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.metering import spans
 from jaxfeed.ops.batch import Batch, Grouping
 from jaxfeed.ops.concatenate import Concatenate
 from jaxfeed.ops.map import Map
@@ -32,18 +29,21 @@ from jaxfeed.ops.shuffle import WindowShuffle
 from jaxfeed.ops.slice import Slice
 from jaxfeed.ops.zip import Zip
 from jaxfeed.plan import forming
+from jaxfeed.plan.contracts.block_op import ItemShapes
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams.block_node import BlockNode
+from jaxfeed.plan.streams.chain import Window
+from jaxfeed.plan.streams.cursor import Cursor, Position, StreamNode, Traversal
+from jaxfeed.plan.streams.tables import Deferred, Items, Table
+from jaxfeed.plan.streams.window_node import DEFAULT_WINDOW, InOrder, WindowRows
+from jaxfeed.plan.streams.windows import gather, open_cursor, parse_position
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.streams import tables
-from jaxfeed.streams.block_node import BlockNode
-from jaxfeed.streams.chain import Window
-from jaxfeed.streams.cursor import Cursor, Position, StreamNode, Traversal
-from jaxfeed.streams.tables import Deferred, Items, Table
-from jaxfeed.streams.window_node import DEFAULT_WINDOW, InOrder, WindowRows
-from jaxfeed.streams.windows import gather, open_cursor, parse_position
+from jaxfeed.runtime import spans
 
 # Among a batch's counts: this host's lanes have ended, and the batch holds only filler rows.
 HELD_LANES_ENDED = "held lanes ended"

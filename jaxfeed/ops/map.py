@@ -9,22 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.contracts.block_op import ItemShapes
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import DataError
 from jaxfeed.lazy import lazy
+from jaxfeed.ops import declared_lengths
 from jaxfeed.ops.map_arguments import RowArguments
-from jaxfeed.plan import declared_lengths, measuring
+from jaxfeed.plan import measuring
+from jaxfeed.plan.contracts.block_op import ItemShapes
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import Node, Unary, each_row
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams.chain import Output, Window
+from jaxfeed.plan.streams.tables import Deferred, Table
+from jaxfeed.plan.streams.window_node import WindowNode
 from jaxfeed.rows import collate, columns, leaves
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.streams import tables
-from jaxfeed.streams.chain import Output, Window
-from jaxfeed.streams.tables import Deferred, Table
-from jaxfeed.streams.window_node import WindowNode
 
 SPOT_CHECK_ROWS = 8
 

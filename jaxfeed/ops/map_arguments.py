@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan import originals
+from jaxfeed.ops import originals
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxfeed.contracts.block_op import ItemShapes
 from jaxfeed.ops.map import Map
 from jaxfeed.plan import functions
+from jaxfeed.plan.contracts.block_op import ItemShapes
 from jaxfeed.plan.functions import static_shapes
 from jaxfeed.plan.node import Node, each_row
 from jaxfeed.plan.request import Request

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxfeed.context import Context
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.map import SPOT_CHECK_ROWS, Map
@@ -15,6 +14,7 @@ from jaxfeed.plan.request import Request
 from jaxfeed.rows import collate, columns, user_columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
+from jaxfeed.runtime.context import Context
 
 
 class MapColumns(Map):

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from jaxfeed.algorithms.batching import RowError
-from jaxfeed.contracts.rows_function import RowsFunction
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.map import Map
+from jaxfeed.plan.contracts.rows_function import RowsFunction
 from jaxfeed.plan.node import blaming
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, user_columns

@@ -10,18 +10,18 @@ import numpy as np
 
 from jaxfeed.algorithms import mixing
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import ClosedError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.join import RowJoin
+from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams.cursor import Cursor, EarlierPosition, Position, Traversal
+from jaxfeed.plan.streams.in_turn import TURNS_AT_ONCE, ready_in_turn, take_in_turn
+from jaxfeed.plan.streams.tables import Items, Table
+from jaxfeed.plan.streams.window_node import WindowRows
+from jaxfeed.plan.streams.windows import gather, open_cursor, parse_position
 from jaxfeed.rows.indices import ENDLESS, groups
 from jaxfeed.rows.spec import Array
-from jaxfeed.streams import tables
-from jaxfeed.streams.cursor import Cursor, EarlierPosition, Position, Traversal
-from jaxfeed.streams.in_turn import TURNS_AT_ONCE, ready_in_turn, take_in_turn
-from jaxfeed.streams.tables import Items, Table
-from jaxfeed.streams.window_node import WindowRows
-from jaxfeed.streams.windows import gather, open_cursor, parse_position
 
 # A stream of more parts leaves rows unread until they are needed, so that no part holds a window.
 _MOST_PARTS_READ_AHEAD = 16

@@ -6,10 +6,10 @@ from typing import Any
 
 from jaxfeed.algorithms import options
 from jaxfeed.algorithms.packing import Layout, Packer
-from jaxfeed.contracts.block_op import Block, BlockOp, PackRows, WindowRule
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.lazy import lazy
 from jaxfeed.plan import measuring
+from jaxfeed.plan.contracts.block_op import Block, BlockOp, PackRows, WindowRule
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.rows.spec import Schema
 
 _MOST_WASTE = 0.01

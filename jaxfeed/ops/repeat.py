@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.contracts.block_op import ItemShapes
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.slice import Slice
+from jaxfeed.plan.contracts.block_op import ItemShapes
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams.cursor import Cursor, HybridNode, Traversal
+from jaxfeed.plan.streams.in_turn import SequenceCursor, SequencePosition, empty_pass
+from jaxfeed.plan.streams.windows import open_cursor, parse_position
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
-from jaxfeed.streams.cursor import Cursor, HybridNode, Traversal
-from jaxfeed.streams.in_turn import SequenceCursor, SequencePosition, empty_pass
-from jaxfeed.streams.windows import open_cursor, parse_position
 
 # How many epoch numbers an endless repeat reserves in each epoch of an outer repeat, unless
 # `rows_read_bound` says how far it is read.

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.algorithms import randomness
-from jaxfeed.contracts.index_map import IndexMap
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.index_map import IndexMap
 from jaxfeed.rows.indices import ENDLESS, first
 from jaxfeed.rows.spec import Array
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.contracts.index_map import IndexMap
 from jaxfeed.errors import SpecError
+from jaxfeed.plan.contracts.index_map import IndexMap
 from jaxfeed.rows.indices import INDEX_LIMIT, first
 from jaxfeed.rows.spec import Array
 

@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from jaxfeed.contracts.column_source import Locality
-from jaxfeed.contracts.index_map import IndexMap
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.column_source import Locality
+from jaxfeed.plan.contracts.index_map import IndexMap
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.rows.spec import Array
 
 

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.contracts.block_op import ItemShapes
-from jaxfeed.contracts.column_source import SCATTERED
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.block_op import ItemShapes
+from jaxfeed.plan.contracts.column_source import SCATTERED
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams.cursor import Cursor, HybridNode, Position, Traversal
+from jaxfeed.plan.streams.tables import Items
+from jaxfeed.plan.streams.windows import open_cursor, parse_position
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
-from jaxfeed.streams.cursor import Cursor, HybridNode, Position, Traversal
-from jaxfeed.streams.tables import Items
-from jaxfeed.streams.windows import open_cursor, parse_position
 
 
 class SlicePosition(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from jaxfeed.contracts.block_op import ItemShapes
-from jaxfeed.contracts.column_source import SCATTERED
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.block_op import ItemShapes
+from jaxfeed.plan.contracts.column_source import SCATTERED
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns

@@ -10,15 +10,14 @@ from typing import Any, cast
 import numpy as np
 
 from jaxfeed.algorithms.batching import RowError
-from jaxfeed.contracts.column_source import SCATTERED
-from jaxfeed.contracts.operation import Fingerprint
-from jaxfeed.contracts.step_source import StepReader, StepSource
 from jaxfeed.errors import DataError, NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.metering import spans
+from jaxfeed.ops.long_rows import Pace, count_steps, source_of
 from jaxfeed.ops.sliding import Sliding, SlidingRows, distinct_rows, padded_run
 from jaxfeed.plan.adapters import SourceNode
-from jaxfeed.plan.long_rows import Pace, count_steps, source_of
+from jaxfeed.plan.contracts.column_source import SCATTERED
+from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan.contracts.step_source import StepReader, StepSource
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, ragged, tree
@@ -26,6 +25,7 @@ from jaxfeed.rows.columns import Allocate, Column, LazyRagged
 from jaxfeed.rows.indices import ENDLESS, first, locate
 from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.runtime import spans
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from jaxfeed.contracts.column_source import Locality
-from jaxfeed.contracts.index_map import IndexMap
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.column_source import Locality
+from jaxfeed.plan.contracts.index_map import IndexMap
 from jaxfeed.rows import ragged
 from jaxfeed.rows.indices import locate
 from jaxfeed.rows.spec import Array

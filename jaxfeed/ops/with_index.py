@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxfeed.contracts.block_op import ItemShapes
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.block_op import ItemShapes
 from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column

@@ -3,22 +3,22 @@
 import dataclasses
 from typing import Any
 
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.join import Join
 from jaxfeed.plan import routing
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.node import Route
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams.cursor import Cursor, Position, Traversal
+from jaxfeed.plan.streams.tables import Items
+from jaxfeed.plan.streams.windows import open_cursor, parse_position
 from jaxfeed.rows import tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Schema
-from jaxfeed.streams import tables
-from jaxfeed.streams.cursor import Cursor, Position, Traversal
-from jaxfeed.streams.tables import Items
-from jaxfeed.streams.windows import open_cursor, parse_position
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

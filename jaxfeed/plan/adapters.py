@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.algorithms.batching import RowError
-from jaxfeed.contracts.column_source import ColumnSource
-from jaxfeed.contracts.index_map import IndexMap
-from jaxfeed.contracts.operation import Fingerprint, Operation
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.column_source import ColumnSource
+from jaxfeed.plan.contracts.index_map import IndexMap
+from jaxfeed.plan.contracts.operation import Fingerprint, Operation
 from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.rows import columns

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout, RowError
 from jaxfeed.algorithms.share import WHOLE, Share
-from jaxfeed.contracts.column_source import SCATTERED
 from jaxfeed.plan import measuring
+from jaxfeed.plan.contracts.column_source import SCATTERED
 from jaxfeed.plan.node import Node, blaming
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns

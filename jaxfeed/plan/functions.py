@@ -12,9 +12,9 @@ import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.algorithms import randomness
-from jaxfeed.contracts.block_op import ItemShapes
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.plan import code
+from jaxfeed.plan.contracts.block_op import ItemShapes
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array, Schema

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.metering import spans
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime import spans
 
 _SPAN_ROWS = 1 << 15
 _SPANS_KEPT = 4

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jaxfeed.algorithms.batching import BatchBuilder
-from jaxfeed.contracts.block_op import Input
+from jaxfeed.plan.contracts.block_op import Input
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.spec import Array

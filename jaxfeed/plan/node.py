@@ -16,12 +16,10 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, cast
 import numpy as np
 
 from jaxfeed.algorithms.batching import RowError
-from jaxfeed.context import Context
-from jaxfeed.contracts.block_op import ItemShapes
-from jaxfeed.contracts.operation import UNKNOWN, Fingerprint
 from jaxfeed.errors import NoRowsError
 from jaxfeed.lazy import lazy
-from jaxfeed.metering import spans
+from jaxfeed.plan.contracts.block_op import ItemShapes
+from jaxfeed.plan.contracts.operation import UNKNOWN, Fingerprint
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, probing, user_columns
 from jaxfeed.rows.columns import Column
@@ -29,6 +27,8 @@ from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.probing import MOST_PROBES
 from jaxfeed.rows.spec import Array, Schema, loosened
+from jaxfeed.runtime import spans
+from jaxfeed.runtime.context import Context
 
 T = TypeVar("T")
 Digests: TypeAlias = dict[str, str | None]

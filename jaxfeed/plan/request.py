@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 
 from jaxfeed.algorithms.share import Share
-from jaxfeed.context import Context
-from jaxfeed.contracts.column_source import ReadRequest
-from jaxfeed.metering import spans
+from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime import spans
+from jaxfeed.runtime.context import Context
 
 _NOT_DROPPED = ("truncated_rows", "filled_rows")  # these count rows that are changed but kept
 _PER_ROW = ("index", "order_epoch", "random_epoch", "step")

@@ -9,13 +9,13 @@ from typing import Any, Self, TypeVar
 from jaxfeed import arguments
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.dataset import Dataset, Stream
-from jaxfeed.context import Context
 from jaxfeed.errors import ClosedError, SpecError, WorkerError
-from jaxfeed.execution import lifetime
-from jaxfeed.execution.executors import Threads
-from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
+from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams.cursor import Tally, Traversal
+from jaxfeed.plan.streams.window_node import WindowNode
+from jaxfeed.plan.streams.windows import FALLBACK_WINDOW
 from jaxfeed.remote import description, discovery, security
 from jaxfeed.remote.cluster import Cluster
 from jaxfeed.remote.discovery import Addresses, Replicas
@@ -25,10 +25,10 @@ from jaxfeed.remote.sources import Fetch, Positions, RemoteItems, RemoteWindows
 from jaxfeed.remote.transport import Call, Connection, Settings
 from jaxfeed.rows import user_columns
 from jaxfeed.rows.indices import ENDLESS
-from jaxfeed.streams import tables
-from jaxfeed.streams.cursor import Tally, Traversal
-from jaxfeed.streams.window_node import WindowNode
-from jaxfeed.streams.windows import FALLBACK_WINDOW
+from jaxfeed.runtime import lifetime
+from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.executors import Threads
+from jaxfeed.runtime.run import Run
 
 T = TypeVar("T")
 

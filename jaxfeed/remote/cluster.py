@@ -11,13 +11,12 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from grpc import StatusCode
 
-from jaxfeed.context import Context
 from jaxfeed.errors import ClosedError, WorkerError
-from jaxfeed.execution import lifetime
-from jaxfeed.metering import advice, spans
 from jaxfeed.remote import wire
 from jaxfeed.remote.discovery import Replicas, Target
 from jaxfeed.remote.transport import Call, CallError, Connection
+from jaxfeed.runtime import advice, lifetime, spans
+from jaxfeed.runtime.context import Context
 
 T = TypeVar("T")
 

@@ -17,21 +17,21 @@ from typing import Any, cast
 
 import numpy as np
 
-from jaxfeed.contracts.block_op import BlockOp, ItemShapes
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.lanes import LaneBatches
 from jaxfeed.ops.map import PerWindow
+from jaxfeed.plan.contracts.block_op import BlockOp, ItemShapes
 from jaxfeed.plan.node import Digests, Node, stages_of
-from jaxfeed.recipes import outline
+from jaxfeed.plan.recipes import outline
+from jaxfeed.plan.streams.block_node import BlockNode
+from jaxfeed.plan.streams.cursor import HybridNode
+from jaxfeed.plan.streams.window_node import WindowNode
+from jaxfeed.plan.streams.windows import as_stored
 from jaxfeed.rows import tree
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Field, Schema, Spec, dtype_name
-from jaxfeed.sources import cache
-from jaxfeed.streams.block_node import BlockNode
-from jaxfeed.streams.cursor import HybridNode
-from jaxfeed.streams.window_node import WindowNode
-from jaxfeed.streams.windows import as_stored
+from jaxfeed.saving import cache
 
 # Operations and their options travel under their own names, apart from these, which were renamed
 # after version 1 of the wire format.

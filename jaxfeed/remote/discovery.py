@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from grpc import StatusCode
 
-from jaxfeed.contracts.operation import DIGESTS
 from jaxfeed.errors import SpecError, WorkerError
+from jaxfeed.plan.contracts.operation import DIGESTS
 from jaxfeed.remote import security
 from jaxfeed.remote.transport import Call, CallError, Connection, Settings
 

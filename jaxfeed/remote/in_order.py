@@ -12,12 +12,12 @@ from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.errors import WorkerError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams.cursor import Cursor, Position, StreamNode, Traversal
+from jaxfeed.plan.streams.tables import Table
+from jaxfeed.plan.streams.windows import position_text
 from jaxfeed.remote.sources import Answer, Remote, lanes_refusal
 from jaxfeed.rows.spec import Spec
 from jaxfeed.storage.parallel import Task
-from jaxfeed.streams.cursor import Cursor, Position, StreamNode, Traversal
-from jaxfeed.streams.tables import Table
-from jaxfeed.streams.windows import position_text
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,11 +14,11 @@ from jaxfeed import arguments, extras
 from jaxfeed.api.dataset import Rows
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.errors import WorkerError
-from jaxfeed.execution import executors, shipping
 from jaxfeed.plan.node import stages_of
 from jaxfeed.remote.client import connect
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.worker import Worker
+from jaxfeed.runtime import executors, shipping
 from jaxfeed.storage import writing
 from jaxfeed.storage.progress import progress
 

@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfeed.algorithms.share import WHOLE, Share
-from jaxfeed.context import Context
 from jaxfeed.errors import DataError, NoRowsError
-from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
+from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams.chain import Output
+from jaxfeed.plan.streams.cursor import Tally, Traversal
+from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
 from jaxfeed.remote import description, messages
 from jaxfeed.remote.messages import require
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.run import Run
 from jaxfeed.sources import sample
 from jaxfeed.storage.results import ResultCache
-from jaxfeed.streams import tables
-from jaxfeed.streams.chain import Output
-from jaxfeed.streams.cursor import Tally, Traversal
-from jaxfeed.streams.window_node import WindowNode, WindowRows
 
 _REQUEST_BYTES = 1 << 29  # about the most that one request may ask for, unless it is one item
 _FREE_WINDOW_ROWS = 1 << 24  # if the trainer's stages decide the size

@@ -15,11 +15,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
-from jaxfeed.context import Context
 from jaxfeed.errors import ClosedError
-from jaxfeed.execution import cores, lifetime
-from jaxfeed.execution.executors import Executor
-from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report
 from jaxfeed.remote import description, messages, security, wire
@@ -27,6 +23,10 @@ from jaxfeed.remote.messages import InvalidError, require
 from jaxfeed.remote.parts import Part
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.stretches import Stretches
+from jaxfeed.runtime import cores, lifetime
+from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.executors import Executor
+from jaxfeed.runtime.run import Run
 from jaxfeed.storage.results import ResultCache
 
 STUCK_SECONDS = 60.0

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxfeed.context import Context
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.metering import spans
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams.chain import Chain, Output, Window
+from jaxfeed.plan.streams.tables import Deferred, Table
+from jaxfeed.plan.streams.window_node import WindowNode
 from jaxfeed.remote import description, messages, wire
 from jaxfeed.remote.description import Described
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Schema, Spec
-from jaxfeed.streams.chain import Chain, Output, Window
-from jaxfeed.streams.tables import Deferred, Table
-from jaxfeed.streams.window_node import WindowNode
+from jaxfeed.runtime import spans
+from jaxfeed.runtime.context import Context
 
 _NUMBER = Spec((), np.int64)
 

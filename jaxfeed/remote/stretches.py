@@ -12,18 +12,18 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.execution import lifetime
-from jaxfeed.execution.run import Run
 from jaxfeed.plan.node import Node
-from jaxfeed.recipes.handover import Recipes
+from jaxfeed.plan.recipes.handover import Recipes
+from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams.cursor import Cursor, Tally, Traversal
+from jaxfeed.plan.streams.tables import Items
+from jaxfeed.plan.streams.windows import gather, open_cursor, parse_position, position_text
 from jaxfeed.remote.messages import InvalidError, require
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
+from jaxfeed.runtime import lifetime
+from jaxfeed.runtime.run import Run
 from jaxfeed.storage.results import ResultCache
-from jaxfeed.streams import tables
-from jaxfeed.streams.cursor import Cursor, Tally, Traversal
-from jaxfeed.streams.tables import Items
-from jaxfeed.streams.windows import gather, open_cursor, parse_position, position_text
 
 _STRETCH_BYTES, _LANE_STRETCH_BYTES, _MOST_MARKS = 1 << 22, 1 << 18, 256
 _MOST_PAUSED_LANES, _MOST_PAUSED_STREAMS, _MOST_LANES = 4096, 4, 1 << 20

@@ -12,10 +12,10 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from jaxfeed.errors import WorkerError
-from jaxfeed.execution import lifetime
 from jaxfeed.remote import messages, security, service, wire
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.service import RefusedError
+from jaxfeed.runtime import lifetime
 
 T = TypeVar("T")
 

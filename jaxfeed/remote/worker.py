@@ -13,10 +13,10 @@ from grpc_health.v1 import health, health_pb2_grpc
 from jaxfeed import arguments
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.errors import WorkerError
-from jaxfeed.execution import executors, lifetime
 from jaxfeed.remote import messages, security, service
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.service import RefusedError, Service
+from jaxfeed.runtime import executors, lifetime
 
 _MAX_CALLS = 256  # at once; a client whose call is refused tries another worker, or later
 _FLUSH_SECONDS = 0.3

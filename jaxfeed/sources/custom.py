@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.contracts.column_source import SCATTERED, ReadRequest
-from jaxfeed.contracts.operation import Fingerprint
-from jaxfeed.contracts.source import Source
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.column_source import SCATTERED, ReadRequest
+from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan.contracts.source import Source
 from jaxfeed.rows import columns, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import first, groups

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.context import Context
-from jaxfeed.contracts.operation import Fingerprint
-from jaxfeed.contracts.shard_source import ShardBlock, ShardSource
 from jaxfeed.errors import DataError, NoRowsError, SpecError
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan.contracts.shard_source import ShardBlock, ShardSource
 from jaxfeed.plan.functions import Function
 from jaxfeed.rows import collate
 from jaxfeed.rows.spec import Schema
+from jaxfeed.runtime.context import Context
 from jaxfeed.storage import urls
 
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 1 << 20

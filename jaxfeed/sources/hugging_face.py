@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError
-from jaxfeed.formats import nested
-from jaxfeed.formats.framing import BadRecordError
-from jaxfeed.formats.nested import Leaf, NestedColumn
+from jaxfeed.plan.contracts.column_source import ReadRequest
+from jaxfeed.readers import nested
+from jaxfeed.readers.framing import BadRecordError
+from jaxfeed.readers.nested import Leaf, NestedColumn
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
@@ -44,7 +44,7 @@ class HuggingFace(UserSource):
 
     @classmethod
     def of(cls, source: Any, version: str | None) -> HuggingFace:
-        from jaxfeed.formats import arrow_values
+        from jaxfeed.readers.arrow import arrow_values
 
         fields = source.data.schema
         schema, leaves = nested.arranged(
@@ -62,7 +62,7 @@ class HuggingFace(UserSource):
         return cls(source.with_format("arrow"), len(source), None, version, schema, leaves)
 
     def read(self, request: ReadRequest) -> list[Column]:
-        from jaxfeed.formats import arrow_values
+        from jaxfeed.readers.arrow import arrow_values
 
         table = self.source[request.index.tolist()]
         if request.python_rows:

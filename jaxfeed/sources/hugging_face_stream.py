@@ -9,8 +9,8 @@ import logging
 import sys
 from typing import Any
 
-from jaxfeed.contracts.operation import UNKNOWN, Fingerprint
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.operation import UNKNOWN, Fingerprint
 from jaxfeed.plan.functions import Function
 from jaxfeed.rows import collate
 from jaxfeed.rows.spec import Schema

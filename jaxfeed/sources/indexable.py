@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.algorithms.batching import RowError
-from jaxfeed.contracts.column_source import ColumnSource, ReadRequest
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.rows import collate, leaves, probing
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.probing import MOST_PROBES

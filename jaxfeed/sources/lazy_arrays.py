@@ -10,19 +10,18 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.algorithms.batching import RowError
-from jaxfeed.context import Context
-from jaxfeed.contracts.column_source import SCATTERED, ColumnSource, ReadRequest
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.column_source import SCATTERED, ColumnSource, ReadRequest
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.rows import columns, leaves, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups
 from jaxfeed.rows.spec import Array, Schema, Spec
-from jaxfeed.sources import memory, sample
-from jaxfeed.storage import stored_arrays
+from jaxfeed.runtime.context import Context
+from jaxfeed.sources import memory, sample, stored_arrays
+from jaxfeed.sources.stored_arrays import StoredArray
 from jaxfeed.storage.chunks import Chunk, ChunkCache
-from jaxfeed.storage.stored_arrays import StoredArray
 
 _MOST_AT_ONCE = 32  # chunks that are being fetched for one read
 

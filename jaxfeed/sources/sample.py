@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.context import Context
-from jaxfeed.contracts.column_source import ColumnSource, ReadRequest
-from jaxfeed.contracts.operation import UNKNOWN
+from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
+from jaxfeed.plan.contracts.operation import UNKNOWN
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime.context import Context
 
 _BYTES_PER_LEAF = 1 << 16
 _BYTES_AT_ONCE = 1 << 20

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.algorithms.batching import RowError
-from jaxfeed.contracts.column_source import ColumnSource, ReadRequest
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.formats import nested
-from jaxfeed.formats.framing import BadRecordError
-from jaxfeed.formats.nested import Leaf, NestedColumn
+from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
+from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.readers import nested
+from jaxfeed.readers.framing import BadRecordError
+from jaxfeed.readers.nested import Leaf, NestedColumn
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.ragged import Ragged
@@ -37,7 +37,7 @@ class Table(ColumnSource):
 
     @classmethod
     def of(cls, given: Any, names: Any, nulls: Any) -> Table:
-        from jaxfeed.formats import arrow_values
+        from jaxfeed.readers.arrow import arrow_values
 
         arrays = {name: arrow_values.whole(a) for name, a in _arrays(given, names).items()}
         found = (f for name, a in arrays.items() for f in arrow_values.leaves(a.type, (name,)))
@@ -49,7 +49,7 @@ class Table(ColumnSource):
         return cls(tuple(stored), schema, leaves, len(stored[0]))
 
     def read(self, request: ReadRequest) -> list[Column]:
-        from jaxfeed.formats import arrow_values
+        from jaxfeed.readers.arrow import arrow_values
 
         found: list[Column] = []
         filled: list[Array] = []

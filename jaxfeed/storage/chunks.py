@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
-from jaxfeed.context import Context
+from jaxfeed.runtime.context import Context
 from jaxfeed.storage import parallel
 
 K = TypeVar("K", bound=Hashable)

@@ -9,8 +9,8 @@ import time
 from collections.abc import Hashable, Sequence
 from typing import Any, BinaryIO
 
-from jaxfeed.context import Context
 from jaxfeed.errors import DataError, MissingFileError
+from jaxfeed.runtime.context import Context
 from jaxfeed.storage import urls
 from jaxfeed.storage.stores import Store
 

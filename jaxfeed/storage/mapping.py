@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.context import Context
 from jaxfeed.errors import DataError
 from jaxfeed.rows.indices import distinct
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime.context import Context
 from jaxfeed.storage import bus_errors
 from jaxfeed.storage.files import File
 

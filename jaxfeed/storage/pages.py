@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfeed.context import Context
 from jaxfeed.errors import DataError
 from jaxfeed.rows import ragged
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime.context import Context
 from jaxfeed.storage import parallel, records, stores
 from jaxfeed.storage.files import File
 from jaxfeed.storage.mapping import MappedFiles

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, cast
 
-from jaxfeed.context import Context
+from jaxfeed.runtime.context import Context
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
-from jaxfeed.context import Context
+from jaxfeed.runtime.context import Context
 from jaxfeed.storage.files import File, RangeReader
 from jaxfeed.storage.parallel import Task
 from jaxfeed.storage.stores import Store

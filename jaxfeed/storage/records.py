@@ -8,14 +8,14 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from jaxfeed.context import Context
-from jaxfeed.contracts.column_source import ReadRequest
 from jaxfeed.errors import DataError
+from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.rows import ragged
 from jaxfeed.rows.columns import FEWEST_RUNS_TO_COMPILE, Allocate
 from jaxfeed.rows.indices import distinct, groups, locate
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime.context import Context
 from jaxfeed.storage import mapping, parallel, stores
 from jaxfeed.storage.chunks import Chunk, ChunkCache
 from jaxfeed.storage.files import File

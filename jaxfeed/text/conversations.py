@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.algorithms.batching import RowError
-from jaxfeed.contracts.rows_function import RowsFunction
 from jaxfeed.errors import DataError, Error, SpecError
+from jaxfeed.plan.contracts.rows_function import RowsFunction
 from jaxfeed.rows import columns, ragged, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema, Spec

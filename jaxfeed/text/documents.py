@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.algorithms.batching import RowError
-from jaxfeed.contracts.rows_function import RowsFunction
 from jaxfeed.errors import DataError, SpecError
+from jaxfeed.plan.contracts.rows_function import RowsFunction
 from jaxfeed.rows import columns, ragged, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.ragged import Ragged

@@ -1,6 +1,6 @@
 """Reads the size that a video file gives itself. FFmpeg takes a cut file for a shorter video."""
 
-from jaxfeed.storage import ogg
+from jaxfeed.audio import ogg
 
 _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"skip", b"sidx", b"uuid")

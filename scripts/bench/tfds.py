@@ -42,7 +42,7 @@ def _field(number: int, contents: bytes) -> bytes:
 
 def _record(example: Any) -> bytes:
     """Frames a dict of arrays as a `tf.train.Example`."""
-    from jaxfeed.formats.scan_kernels import masked_crc
+    from jaxfeed.readers.scan_kernels import masked_crc
 
     def feature(values: Any) -> bytes:
         if values.dtype.kind == "O":

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from jaxfeed.execution import cores
+from jaxfeed.runtime import cores
 from tests.support import run_python
 
 

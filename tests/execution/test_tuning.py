@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxfeed as jf
-from jaxfeed.execution import cores, tuning
-from jaxfeed.execution.tuning import Period, Tuner
+from jaxfeed.runtime import cores, tuning
+from jaxfeed.runtime.tuning import Period, Tuner
 from tests.support import WAIT, library_threads, listed
 
 

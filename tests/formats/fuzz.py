@@ -16,9 +16,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 import jaxfeed as jf
-from jaxfeed.formats.examples import Parser
-from jaxfeed.formats.framing import BadRecordError
 from jaxfeed.plan.request import Request
+from jaxfeed.readers.examples.examples import Parser
+from jaxfeed.readers.framing import BadRecordError
 from tests.formats.writing import RECORDS, example, framed, saved
 
 FEATURES = {"i": jf.Spec((None,), "i8"), "f": jf.Spec((None,), "f4"), "b": jf.Spec((None,), bytes)}

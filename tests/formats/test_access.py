@@ -9,7 +9,8 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxfeed as jf
-from jaxfeed.formats import csv_rows, framing, jsonl
+from jaxfeed.readers import framing
+from jaxfeed.readers.text import csv_rows, jsonl
 from jaxfeed.testing import check_plan
 from tests.formats.writing import framed, saved
 from tests.support import listed, plain, until_error

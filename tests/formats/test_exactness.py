@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import jaxfeed as jf
 from jaxfeed.api.plan import node_of
-from jaxfeed.context import Context
+from jaxfeed.runtime.context import Context
 from jaxfeed.storage import compression, limits
 from jaxfeed.storage.paths import Finder
 from tests.formats.writing import saved

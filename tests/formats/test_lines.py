@@ -12,7 +12,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxfeed as jf
-from jaxfeed.formats import framing
+from jaxfeed.readers import framing
 from jaxfeed.storage import limits
 from jaxfeed.storage.compression import zstd
 from tests.formats.writing import public, saved

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pyarrow import feather
 
 import jaxfeed as jf
-from jaxfeed.sources.parquet import Parquet
+from jaxfeed.readers.arrow.parquet import Parquet
 from tests.formats.writing import public, saved
 from tests.support import listed, plain, until_error
 

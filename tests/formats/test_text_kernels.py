@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 
 import jaxfeed as jf
 from jaxfeed.api.plan import node_of
-from jaxfeed.formats import csv_rows, jsonl, scan_kernels
-from jaxfeed.formats.framing import BadRecordError
 from jaxfeed.plan.request import Request
+from jaxfeed.readers import scan_kernels
+from jaxfeed.readers.framing import BadRecordError
+from jaxfeed.readers.text import csv_rows, jsonl
 from jaxfeed.storage.records import Fetched
 from tests.formats.writing import saved
 from tests.support import listed, run_python

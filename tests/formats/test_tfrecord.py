@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxfeed as jf
 from jaxfeed import Spec
-from jaxfeed.formats import framing
+from jaxfeed.readers import framing
 from tests.formats.writing import array_record, example, framed, header, public, saved
 from tests.support import listed, plain, run_python, until_error
 

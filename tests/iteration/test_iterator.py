@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import jaxfeed as jf
-from jaxfeed.execution import lifetime
-from jaxfeed.execution.arena import Arena
+from jaxfeed.runtime import lifetime
+from jaxfeed.runtime.arena import Arena
 from tests.support import (
     WAIT,
     Recorded,

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxfeed as jf
-from jaxfeed.metering import advice, spans
-from jaxfeed.metering.totals import Sampler, Totals
+from jaxfeed.runtime import advice, spans
+from jaxfeed.runtime.totals import Sampler, Totals
 
 LENGTHS = np.arange(400) % 8 + 1
 ROWS = jf.from_arrays({"x": jf.Ragged(np.ones(LENGTHS.sum(), "i4"), np.cumsum([0, *LENGTHS]))})

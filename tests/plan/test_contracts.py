@@ -7,12 +7,12 @@ import pytest
 
 import jaxfeed as jf
 from jaxfeed.api.plan import node_of
-from jaxfeed.contracts.block_op import BlockOp, Expand, Keep
-from jaxfeed.contracts.index_map import IndexMap
-from jaxfeed.contracts.operation import Fingerprint
 from jaxfeed.iteration import states
 from jaxfeed.plan.adapters import IndexMapNode
-from jaxfeed.streams.block_node import BlockNode
+from jaxfeed.plan.contracts.block_op import BlockOp, Expand, Keep
+from jaxfeed.plan.contracts.index_map import IndexMap
+from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan.streams.block_node import BlockNode
 from jaxfeed.testing import check_plan
 from tests.support import listed, through_json
 

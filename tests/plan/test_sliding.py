@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxfeed as jf
-from jaxfeed.plan import long_rows
+from jaxfeed.ops import long_rows
 from tests.support import as_host, counts, described, listed, plain, resumed, take, until_error
 
 options = {"length": st.integers(1, 5), "stride": st.integers(1, 6), "pad": st.booleans()}

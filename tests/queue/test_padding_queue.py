@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jaxfeed as jf
 from jaxfeed.algorithms.batching import BatchBuilder
-from jaxfeed.queue import buffer
+from jaxfeed.sources import queue_buffer
 from tests.support import WAIT, in_thread, library_threads, listed, plain, until_error
 
 VECTOR = jf.Spec((None,), "i4")
@@ -20,7 +20,7 @@ _waiting = set()
 @pytest.fixture(autouse=True, scope="module")
 def watch_waits():
     """Lets tests wait until a call has really blocked."""
-    wait = buffer._Call.wait
+    wait = queue_buffer._Call.wait
 
     def watched(call, deadline):
         if not threading.current_thread().name.startswith("stress"):
@@ -30,7 +30,7 @@ def watch_waits():
         return wait(call, deadline)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buffer._Call, "wait", watched)
+        patch.setattr(queue_buffer._Call, "wait", watched)
         yield
 
 

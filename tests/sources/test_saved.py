@@ -5,9 +5,9 @@ import pytest
 
 import jaxfeed as jf
 from jaxfeed.api.plan import node_of
-from jaxfeed.formats import saved
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import LazyRagged
+from jaxfeed.saving import save_format
 from tests.support import listed
 
 
@@ -19,7 +19,7 @@ def rows(shard):
 @pytest.mark.parametrize("is_aligned", [True, False])
 def test_padding_and_packing_give_the_saved_rows(is_aligned, tmp_path, monkeypatch):
     if not is_aligned:  # as after a tool has written the archives again
-        monkeypatch.setattr(saved, "_ALIGNMENT", 1)
+        monkeypatch.setattr(save_format, "_ALIGNMENT", 1)
     jf.from_shards(range(4), rows).save(tmp_path)
     every_row = [row for shard in range(4) for row in rows(shard)]
     held = jf.from_arrays({key: [row[key] for row in every_row] for key in ("name", "tokens")})

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import jaxfeed as jf
-from jaxfeed.sources import indexed
+from jaxfeed.readers import indexed
 from jaxfeed.storage import index
 from tests.formats.writing import saved
 from tests.support import ROOT, WAIT, described, in_thread, listed, run_python
@@ -83,7 +83,7 @@ def test_files_are_scanned_in_parallel_under_a_bar(tmp_path, monkeypatch):
 
 BUILDER = """
 import sys, jaxfeed as jf
-from jaxfeed.sources import indexed
+from jaxfeed.readers import indexed
 
 def find(*args, find=indexed.index_frames, **options):
     find(*args, **options)

@@ -8,7 +8,7 @@ import pytest
 
 import jaxfeed as jf
 from jaxfeed.api.plan import node_of
-from jaxfeed.iteration import saving
+from jaxfeed.saving import save_writer
 from jaxfeed.storage import writing
 from tests.streams import corpora
 from tests.support import described, listed, resumed, run_python
@@ -40,9 +40,9 @@ def test_a_killed_save_goes_on_from_its_finished_shards(kind, pattern, tmp_path)
         tmp_path / "out",
         code=f"""
         import itertools, os, sys, jaxfeed as jf
-        from jaxfeed.iteration import saving
+        from jaxfeed.saving import save_writer
         from tests.streams import corpora
-        saving.SHARD_BYTES, pattern, calls = 2000, sys.argv[1], itertools.count()
+        save_writer.SHARD_BYTES, pattern, calls = 2000, sys.argv[1], itertools.count()
         fn = lambda row: os.kill(os.getpid(), 9) if next(calls) == 800 else corpora.tokenise(row)
         {KINDS[kind]}.save(sys.argv[2], executor=jf.Threads(0))
         """,
@@ -69,7 +69,7 @@ def test_parts_and_executors_write_the_same_files(kind, pattern, tmp_path):
 
 
 def test_every_kind_of_leaf_comes_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "SHARD_BYTES", 1)
+    monkeypatch.setattr(save_writer, "SHARD_BYTES", 1)
 
     def row(i):
         return {

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import jaxfeed as jf
 from jaxfeed.api.plan import node_of
-from jaxfeed.formats import framing
 from jaxfeed.iteration import lineage
+from jaxfeed.readers import framing
 from tests.streams import corpora
 from tests.streams.corpora import ids
 from tests.support import described, listed, resumed, run_python, take, until_error

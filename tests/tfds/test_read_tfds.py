@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxfeed as jf
-from jaxfeed.sources import tfds_streamed
+from jaxfeed.readers.tfds import tfds_streamed
 from tests.formats import writing
 from tests.support import counts, listed, resumed, run_python, until_error
 from tests.tfds.preparing import (
@@ -251,7 +251,7 @@ def test_state_is_refused_by_another_split_of_the_same_size(twenty, stream):
 
 def test_a_stream_resumes_at_every_row(twenty, monkeypatch):
     monkeypatch.setattr(tfds_streamed, "_BLOCK_BYTES", 1)
-    monkeypatch.setattr("jaxfeed.formats.framing.SCAN_BYTES", 80)
+    monkeypatch.setattr("jaxfeed.readers.framing.SCAN_BYTES", 80)
     rows = jf.read_tfds(twenty, "train[3:17]+test", stream=True).shuffle(0, window=4).repeat(2)
     expected, iterator = ids(rows), iter(rows)
     assert sorted(expected) == sorted([*range(3, 17), *range(100, 106)] * 2)

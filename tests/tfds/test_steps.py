@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxfeed as jf
-from jaxfeed.sources import tfds_steps
+from jaxfeed.readers.tfds import tfds_steps
 from tests.formats import writing
 from tests.plan.test_sliding import runs_within
 from tests.support import counts, listed, plain, until_error

@@ -1,1 +1,0 @@
-"""The threads, worker processes and memory that run a plan."""

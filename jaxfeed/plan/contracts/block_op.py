@@ -1,0 +1,194 @@
+"""The contract of an operation that turns each window of a stream's rows into other rows."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
+from jaxfeed.algorithms.packing import Layout, Packer
+from jaxfeed.plan.contracts.operation import Operation, check_members
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import ENDLESS
+from jaxfeed.rows.spec import Array, Schema, Shape
+
+T = TypeVar("T")
+ItemShapes: TypeAlias = tuple[Shape | None, ...]  # the shape of each field of one item
+# Given a window's rows so far and each field's total length, returns how many more rows it needs.
+WindowRule: TypeAlias = Callable[[int, Array], int]
+
+
+class Input(Protocol):
+    """What an operation can learn of its input while the plan is built."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def length(self) -> Any:
+        """The number of items, `ENDLESS`, or `None` if it is unknown."""
+
+    @property
+    def batch_axes(self) -> int:
+        """0 if the items are rows, and more if they are batches already."""
+
+    @property
+    def is_live(self) -> bool: ...
+
+    @property
+    def has_shards(self) -> bool: ...
+
+    @property
+    def has_named_mix(self) -> bool: ...
+
+    @property
+    def ends_by_lane(self) -> bool:
+        """Whether the items end when lanes do, which a host cannot tell from its own lanes."""
+
+    @property
+    def can_share(self) -> bool:
+        """Whether the items are batches of which one host's rows can be computed alone."""
+
+    def knows_lengths(self, column: int) -> bool:
+        """Whether the length of each row of a field can be learned without reading the row."""
+
+    def first_shapes(self, count: int = 1) -> list[Any] | None:
+        """Returns each field's shape in the first rows, with `None` on axes where they differ."""
+
+    def probe_rows(self, function: Callable[[Any], T], what: str) -> Iterator[T]:
+        """Yields the results of `function` on the first rows. `what` names it in errors."""
+
+
+class Block(Protocol):
+    """A window's rows, as `apply` sees them. To fail on one, raise `RowError(row, error)`."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def number(self) -> int:
+        """How many windows came before this one."""
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether an error follows these rows, so that they are not the stream's true end."""
+
+    def each_row(self, visit: Callable[[int, Any], object]) -> None:
+        """Calls `visit(number, row)` for each row. An error gets a note that names its row."""
+
+    def lengths(self) -> Array:
+        """Returns the size of the first axis of each row, with a column for each field."""
+
+    def shapes(self, builder: BatchBuilder, fields: Sequence[int]) -> list[Array | None]:
+        """Returns each row's shape, by field. Fields that are not in `fields` may be `None`."""
+
+    def noise(self, seed: int) -> Array:
+        """Returns a random uint64 for each row. They differ by window and by epoch."""
+
+    def count(self, name: str, rows: Array) -> None:
+        """Adds these rows to the counter `name` in `stats()`."""
+
+    def is_first_time(self) -> bool:
+        """Returns `True` once for all operations of this name in a run, to warn only once."""
+
+    def check_open(self) -> None:
+        """Raises if the iterator has been closed. Call it in a loop that may be long."""
+
+
+class Keep(NamedTuple):
+    """The output is these input rows, in this order, each at most once."""
+
+    rows: Array
+
+
+class Expand(NamedTuple):
+    """The output is new rows. `sources` has the input row that each came from, in rising order."""
+
+    columns: list[Column]
+    sources: Array
+
+
+class PackRows(NamedTuple):
+    """The output is the rows that `packer` makes of the input, as `layout` places them."""
+
+    packer: Packer
+    layout: Layout
+
+
+class BatchRows(NamedTuple):
+    """The output is batches. `shapes` is the result of `Block.shapes`, if that has been called."""
+
+    layout: BatchLayout
+    shapes: list[Array | None] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BlockOp(Operation):
+    """Computes a window's output from that window's rows alone.
+
+    `apply` describes the output, and does not copy it. So the same code serves one host, which
+    builds all of it, and several, which each read only the rows of their own share.
+
+    Attributes:
+        is_row_wise: The output for a window's first rows is the start of the whole window's
+            output. The rows before a bad one can then be delivered.
+        copies_input: All values are copied into the output, so the input may be a view of a source.
+    """
+
+    input: Input
+
+    is_row_wise: ClassVar[bool] = False
+    copies_input: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ != __name__:
+            check_members(cls, BatchOp if issubclass(cls, BatchOp) else BlockOp)
+
+    @abc.abstractmethod
+    def apply(self, block: Block) -> Keep | Expand | PackRows | BatchRows:
+        """Describes the output for one window."""
+
+    def window_size(self) -> int | None:
+        """Returns the rows in a window, or `None` if the output is the same for any size."""
+        return None
+
+    def window_schedule(self) -> Callable[[int], int] | None:
+        """Returns a function from a window's number to its size, if the sizes differ."""
+        return None
+
+    def window_rule(self) -> WindowRule | None:
+        """Returns a rule that sizes each window by its rows' lengths, up to `window_size` rows."""
+        return None
+
+    def ends_chain(self) -> bool:
+        """Whether later operations should have windows of their own, since these are large."""
+        return False
+
+    def schema(self) -> Schema:
+        """Returns the fields of the output."""
+        return self.input.schema
+
+    def length(self) -> Any:
+        """Returns the number of output items, `ENDLESS`, or `None` if it is unknown."""
+        return self.input.length if self.input.length in (0, ENDLESS) else None
+
+    def needs_values(self) -> bool:
+        """Whether the rows must be read first. If not, `apply` uses only their known lengths."""
+        return True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BatchOp(BlockOp):
+    """A block operation that returns `BatchRows`. Every window but the last is full."""
+
+    @property
+    @abc.abstractmethod
+    def builder(self) -> BatchBuilder:
+        """Checks, pads and stacks the rows."""
+
+    @abc.abstractmethod
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        """Returns each combination of shapes that batches `start` to `stop` may have."""
+
+    def makes_views(self) -> bool:
+        """Whether batches are only views of the rows, and so not worth a thread."""
+        return False

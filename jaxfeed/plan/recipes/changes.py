@@ -1,0 +1,94 @@
+"""`set_state(allow=)`: finds how two plans differ, and carries the position across."""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple, get_args
+
+from jaxfeed.algorithms.lanes import Lane
+from jaxfeed.errors import SpecError, StateError
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.recipes import carrying, forms, handover, refusals
+from jaxfeed.plan.recipes.outline import Difference, differences
+from jaxfeed.plan.recipes.places import at_row
+from jaxfeed.plan.recipes.settings import Change
+from jaxfeed.plan.streams.cursor import Position, Tally, Traversal
+from jaxfeed.plan.streams.windows import parse_position
+from jaxfeed.rows.indices import ENDLESS
+from jaxfeed.runtime import lifetime
+from jaxfeed.runtime.executors import Threads
+from jaxfeed.runtime.run import Run
+
+
+class Saved(NamedTuple):
+    """What a state says of where the earlier plan stood.
+
+    Attributes:
+        root: The stored position, if the plan was a stream.
+    """
+
+    outline: Any
+    step: int
+    is_stream: bool
+    root: Any
+    compares_data: bool
+
+
+def words(allow: Any) -> frozenset[str]:
+    given = [allow] if isinstance(allow, str) or not isinstance(allow, Iterable) else list(allow)
+    for word in given:
+        if not isinstance(word, str) or word not in get_args(Change):
+            known = ", ".join(f'"{each}"' for each in get_args(Change))
+            raise SpecError(f"allow holds {word!r}, which is no kind of change. Use {known}.")
+    return frozenset(given)
+
+
+def found(plan: Node, saved: Saved) -> list[Difference]:
+    return list(differences(saved.outline, plan, saved.compares_data))
+
+
+def before_names(plan: Node, saved: Saved) -> tuple[Node, Node]:
+    """Returns `forms.before_names`, for the mixes none of whose names the state holds."""
+    known = json.dumps(saved.outline)
+    return forms.before_names(
+        plan, lambda mix: not any(f"{json.dumps(name)}:" in known for name in mix.names or ())
+    )
+
+
+def carry(plan: Node, saved: Saved, found: list[Difference]) -> tuple[Node, Position]:
+    """Returns the form of `plan` that goes on from the saved place, and its position there."""
+    new, changed = forms.as_stream(plan), {each.word for each in found}
+    earlier = forms.as_it_was(new if saved.is_stream else plan, saved.outline, keeps_form=False)
+    if changed == {"duration"} and plan.random_access and not saved.is_stream:
+        with contextlib.suppress(StateError):  # after a short last batch, say
+            refusals.check_dataset(earlier, plan, saved.step, "the plan")
+            return plan, None
+    old = forms.as_it_was(new, saved.outline, keeps_form=True)
+    root = parse_position(earlier, saved.root) if saved.is_stream else at_row(saved.step)
+    root = carrying.in_form(earlier, old, root, None)
+    run = Run(Threads(0), old)
+    traversal = Traversal(run, Tally(), history=handover.Recipes())
+
+    def advance(node: Node, position: Position, count: int, lane: Lane | None) -> Position:
+        return handover.skipped(traversal.replace(lane=lane), node, position, count)
+
+    # Reading the open windows of many lanes takes long, so that is done only for a lower count.
+    reads = any(each.is_shorter for each in found) or ("duration" in changed and not plan.lanes)
+    try:
+        reading = refusals.Reading(saved.compares_data, advance=advance if reads else None)
+        refusals.check(old, new, root, reading)
+    finally:
+        run.close(lifetime.deadline())
+    return new, carrying.carried(old, new, root, None, saved.step)
+
+
+def rows_behind(plan: Node, saved: Saved) -> int:
+    """Bounds how far any mix had been read, for the state of a Dataset."""
+    earlier = forms.as_it_was(plan, saved.outline, keeps_form=False)
+    bounds = [saved.step]
+    while (
+        len(earlier.parents) == 1 and (bound := earlier.parent_rows_read(bounds[-1])[0]) != ENDLESS
+    ):
+        earlier = earlier.parents[0]
+        bounds.append(bound)
+    return max(bounds)

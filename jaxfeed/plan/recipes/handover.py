@@ -1,0 +1,184 @@
+"""The cursor that finishes what an earlier recipe left open, and then goes on with the new one."""
+
+import copy
+import dataclasses
+from typing import Any, cast
+
+import numpy as np
+
+from jaxfeed.algorithms.lanes import Lane
+from jaxfeed.ops.pack import Pack
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.recipes import carrying, settings, taken
+from jaxfeed.plan.recipes.outline import Dropped, Outline, with_settings
+from jaxfeed.plan.recipes.places import Place, at_row
+from jaxfeed.plan.streams.block_node import BlockNode
+from jaxfeed.plan.streams.cursor import (
+    Cursor,
+    EarlierPosition,
+    Position,
+    StreamNode,
+    Tally,
+    Traversal,
+)
+from jaxfeed.plan.streams.tables import Deferred, Items, Table
+from jaxfeed.plan.streams.window_node import WindowNode
+from jaxfeed.plan.streams.windows import (
+    OneWindow,
+    WindowPosition,
+    as_stored,
+    gather,
+    open_cursor,
+    parse_position,
+)
+
+
+class Recipes:
+    """Implements `History`."""
+
+    def open(self, node: Node, traversal: Traversal, position: EarlierPosition) -> Cursor:
+        if node.is_remote_stream and isinstance(node, StreamNode):  # its workers finish it
+            return node.open(traversal, as_stored(position))
+        if not isinstance(node, Dropped):
+            return _Handover(node, traversal, position)
+        if isinstance(node, StreamNode):
+            return node.open(traversal, position)
+        rows = (
+            position.stored
+            and Place.of(node, parse_position(node, position.stored), traversal.lane).rows_read
+        )
+        return open_cursor(node, traversal, at_row((rows or 0) + position.skip))
+
+    def rows_taken(self, node: Node, position: Position, lane: Lane | None) -> dict[str, int]:
+        return taken.rows_taken(node, position, lane)
+
+
+class _Handover(Cursor):
+    """Skips the earlier node's used items, hands out the rest of its open window, and switches."""
+
+    def __init__(self, new: Node, traversal: Traversal, position: EarlierPosition) -> None:
+        self._new, self._traversal, self.position = new, traversal, position
+        self._cursor: Cursor | None = None
+        self._window: OneWindow | None = None
+        # Worker processes know only the new plan, and the earlier run has counted these rows.
+        run = copy.copy(traversal.run)
+        run.context = run.context.for_one_call(lambda: True)
+        run.context.call_in_process = None
+        self._replay = traversal.replace(run=run, tally=Tally())
+
+    def start(self) -> Position:
+        self._current()
+        return self.position
+
+    def _current(self) -> Cursor:
+        if self._cursor is None:
+            while isinstance(self.position, EarlierPosition) and self._window is None:
+                self._resolve(self.position)
+            self._cursor = self._window or open_cursor(self._new, self._traversal, self.position)
+        return self._cursor
+
+    def _resolve(self, position: EarlierPosition) -> None:
+        lane = self._traversal.lane
+        old, at = carrying.recalled(self._new, position, lane)
+        if position.skip:
+            at = skipped(self._replay, old, at, position.skip)
+        elif (
+            isinstance(at, WindowPosition)
+            and isinstance(old, WindowNode)
+            and (position.repacked or Place.of(old, at, lane).used is None)
+        ):
+            return self._open_window(old, at, position)
+        self.position = carrying.carried(old, self._new, at, lane)
+
+    def _open_window(self, old: WindowNode, at: WindowPosition, position: EarlierPosition) -> None:
+        """If the length of its last pack has changed, the rows that are left are packed anew."""
+        stages, repacked, outline = (
+            list(old.chain.stages),
+            list(position.repacked),
+            position.outline,
+        )
+        packs = [n for n, each in enumerate(stages) if isinstance(getattr(each, "op", None), Pack)]
+        if packs:
+            assert isinstance(self._new, WindowNode)
+            was, now = stages[packs[-1]], cast(Any, self._new.chain.stages[packs[-1]])
+            if (length := settings.value_of(was)) != settings.value_of(now):
+                repacked.append([length, at.offset])
+                at = at._replace(offset=0)
+            if now.op.split and not now.op.max_segments and len(repacked) > 1:
+                repacked = [[sum(int(np.max(n)) * rows for n, rows in repacked), 1]]  # one long row
+            lengths = tuple((settings.row_length_from(now.op, n), rows) for n, rows in repacked)
+            stages[packs[-1]] = BlockNode(
+                was.parent, op=dataclasses.replace(now.op, repacked=lengths)
+            )
+            outline = _with_length(old, outline, was, settings.value_of(now))
+        self._old, self._outline, self._repacked = old, outline, repacked
+        self._is_uncounted = at.offset == 0
+        chain = dataclasses.replace(old.chain, stages=tuple(stages))
+        self._window = OneWindow(chain, self._replay, at)
+
+    def expect(self, wanted: int) -> None:
+        self._current().expect(wanted)
+
+    def ready(self, wanted: int) -> int:
+        while not (ready := self._current().ready(wanted)) and self._window is not None:
+            self._switch(self._window.end())
+        return ready
+
+    def take(self, count: int) -> Items:
+        cursor = self._current()
+        items = cursor.take(count)
+        if self._window is None:
+            self.position = cursor.position
+            return items
+        self._pass_on_counts()
+        if cursor.position.offset:
+            self.position = EarlierPosition(
+                self._outline, as_stored(cursor.position), 0, self._repacked
+            )
+        else:
+            self._switch(cursor.position)
+        if isinstance(items, Table):
+            return items
+        context = self._replay.run.context
+        here = Deferred.of(
+            lambda request: items.read(request.replace(context=context)), len(items), items
+        )
+        return dataclasses.replace(here, places=items.places)
+
+    def _pass_on_counts(self) -> None:
+        """Of a window's counts, only those of rows that the new length does not hold are new."""
+        tally, replayed = self._traversal.tally, self._replay.tally.drain()
+        tally.mix_rows = max(tally.mix_rows, replayed.mix_rows)
+        for name in ("truncated_rows", "dropped_rows") if self._is_uncounted else ():
+            tally.counts[name] += replayed.counts[name]
+
+    def _switch(self, closed: Position) -> None:
+        self.close()
+        self._cursor = self._window = None
+        self.position = carrying.carried(self._old, self._new, closed, self._traversal.lane)
+
+    def laps(self) -> int:
+        return self._cursor.laps() if self._cursor else 0
+
+    def close(self) -> None:
+        if self._cursor is not None:
+            self._cursor.close()
+
+
+def skipped(traversal: Traversal, node: Node, position: Position, count: int) -> Position:
+    """Returns the position after `count` more items, of which only the order is computed."""
+    if not count:
+        return position
+    cursor = open_cursor(node, traversal.replace(defers=True, is_exact=True), position)
+    try:
+        gather(cursor, count, [])
+        return cursor.position
+    finally:
+        cursor.close()
+
+
+def _with_length(old: Node, stored: Any, pack: Node, length: Any) -> Outline:
+    """Returns the outline of `old`, with another length for one of its packs."""
+    outline = Outline(*stored)
+    pairs = zip(with_settings(old), outline.settings, strict=True)
+    return outline._replace(settings=[length if node is pack else was for node, was in pairs])

@@ -1,0 +1,241 @@
+"""Runs a `BlockOp`, and builds the output that it describes: at once, or when it is read."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.algorithms import randomness
+from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
+from jaxfeed.algorithms.packing import Layout, Packer
+from jaxfeed.lazy import lazy
+from jaxfeed.plan import forming, measuring
+from jaxfeed.plan.adapters import OperationNode
+from jaxfeed.plan.contracts.block_op import (
+    BatchOp,
+    BatchRows,
+    BlockOp,
+    Expand,
+    ItemShapes,
+    Keep,
+    PackRows,
+)
+from jaxfeed.plan.node import Node, blaming, each_row
+from jaxfeed.plan.request import Request
+from jaxfeed.plan.routing import Read
+from jaxfeed.plan.streams.chain import Output, Window
+from jaxfeed.plan.streams.tables import Deferred, Table
+from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
+from jaxfeed.rows import columns, user_columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.runtime import spans
+
+_MOST_BYTES_PACKED_AT_ONCE = 8 << 20
+_FEWEST_SHORT_ROWS, _MOST_BYTES_OF_SHORT_ROWS = 32, 3 << 20
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class BlockNode(OperationNode, WindowNode):
+    """The node of a `BlockOp`. It builds the output that the operation describes for each window.
+
+    When hosts share the work, packing and batching are deferred, so that each reads only its rows.
+    """
+
+    op: BlockOp = dataclasses.field(kw_only=True)
+
+    @classmethod
+    def of(cls, parent: Node, kind: type[BlockOp], *options: Any, **named: Any) -> BlockNode:
+        return cls(parent, op=kind(WindowRows(parent), *options, **named))
+
+    def with_parents(self, parents: Sequence[Node]) -> BlockNode:
+        return BlockNode(parents[0], op=dataclasses.replace(self.op, input=WindowRows(parents[0])))
+
+    def with_options(self, **options: Any) -> BlockNode:
+        return BlockNode(self.parent, op=dataclasses.replace(self.op, **options))
+
+    def __post_init__(self) -> None:
+        """Sets the attributes of a `WindowNode` from the operation, though the node is frozen."""
+        op, makes_batches = self.op, isinstance(self.op, BatchOp)
+        vars(self).update(
+            rows=op.input,
+            function=getattr(op, "function", None),
+            calls_function=hasattr(op, "function"),
+            window_size=op.window_size(),
+            window_schedule=op.window_schedule(),
+            rows_wanted=op.window_rule(),
+            ends_chain=op.ends_chain(),
+            is_row_wise=op.is_row_wise,
+            borrows=op.copies_input,
+            needs_whole_windows=makes_batches,
+            batch_axes=self.parent.batch_axes + makes_batches,
+            is_cheap=isinstance(op, BatchOp) and op.makes_views(),
+        )
+
+    @lazy
+    def length(self) -> Any:
+        return self.op.length()
+
+    @lazy
+    def schema(self) -> Schema:
+        return self.op.schema()
+
+    @lazy
+    def needs_values(self) -> bool:
+        return self.op.needs_values()
+
+    @property
+    def can_share(self) -> bool:
+        return isinstance(self.op, BatchOp) and not self.needs_values
+
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        if isinstance(self.op, BatchOp):
+            return self.op.item_shapes(start, stop)
+        return super().item_shapes(start, stop)
+
+    def knows_lengths(self, column: int) -> bool:
+        if self.needs_values or measuring.declared_length(self, column) is not None:
+            return True
+        return not self.batch_axes and self.parent.knows_lengths(column)
+
+    def apply(self, request: Request, window: Window) -> Output:
+        with blaming(self.rows, request, self.name):
+            match result := self.op.apply(_Block(self, request, window)):
+                case Keep(rows):
+                    return self._keep(request, window, rows)
+                case Expand(made, sources):
+                    self._check_rows(sources, len(request))
+                    if list(map(len, made)) != [len(sources)] * len(self.schema.fields):
+                        raise TypeError(f"{self.name} must give each field a row for each source.")
+                    return Output(Table(made), sources, splits_rows=True)
+                case PackRows(packer, layout):
+                    return self._pack(request, window, packer, layout)
+                case BatchRows(batches, shapes) if isinstance(self.op, BatchOp):
+                    return self._batch(request, window, self.op.builder, batches, shapes)
+        raise TypeError(f"{self.name} returned {result!r}. Return one of BlockOp.apply's types.")
+
+    def _check_rows(self, rows: Array, count: int) -> None:
+        """Checks the operation's answer, because the copies that follow do not check bounds."""
+        if rows.dtype != np.int64 or rows.view(np.uint64).max(initial=0) >= count:
+            raise TypeError(f"{self.name} named the rows {rows!r}. Give int64s below {count}.")
+
+    def _keep(self, request: Request, window: Window, rows: Array) -> Output:
+        self._check_rows(rows, len(request))
+        if np.bincount(rows).max(initial=0) > 1:
+            raise TypeError(f"{self.name} kept a row twice. To repeat rows, return Expand.")
+        if not self.calls_function and np.array_equal(rows, window.all_rows):
+            return Output(window.items, None)
+        return Output(window.items.picked(rows, request.allocate), rows)
+
+    def _pack(self, examples: Request, window: Window, packer: Packer, layout: Layout) -> Output:
+        def read(request: Request) -> list[Column]:
+            """Reads just the examples that lie in the requested rows, and packs them."""
+            if request.lengths:
+                wanted = request.wanted(len(self.schema.fields))
+                return [np.full(len(request), measuring.declared_length(self, n)) for n in wanted]
+            part, needed, first_rows = layout.of_rows(request.index)
+            needed_request = request.select(first_rows).with_rows_of(examples, needed).as_input()
+            with blaming(self.rows, needed_request, self.name):
+                return request.answer(
+                    packer.write(
+                        self.rows.read(needed_request.replace(borrows=True)), part, request.allocate
+                    )
+                )
+
+        packed = (
+            self._deferred(read, layout.rows, window)
+            if self._packs_late(window, packer, layout)
+            else Table(packer.write(window.columns, layout, examples.allocate))
+        )
+        return Output(packed, layout.first_examples, None, layout.examples_of, splits_rows=True)
+
+    def _packs_late(self, window: Window, packer: Packer, layout: Layout) -> bool:
+        """Whether a window's rows are written a batch at a time, instead of all at once.
+
+        That saves memory, since packed rows are three times the size of their examples. But a lane
+        gives each batch only a few rows, and if those are short the calls cost more than the work.
+        """
+        if not isinstance(window.items, Table) or not packer.is_own_and_sound(window.columns):
+            return window.defers
+        nbytes, is_in_lane = layout.rows * packer.row_bytes, self.rows_wanted is not None
+        if is_in_lane and layout.rows >= _FEWEST_SHORT_ROWS and nbytes <= _MOST_BYTES_OF_SHORT_ROWS:
+            return False
+        return window.defers or (window.may_end_unread and nbytes > _MOST_BYTES_PACKED_AT_ONCE)
+
+    def _batch(
+        self, rows: Request, window: Window, builder: BatchBuilder, layout: BatchLayout, shapes: Any
+    ) -> Output:
+        def read(request: Request) -> list[Column]:
+            """Builds the requested share of the requested batches."""
+            chosen = request.index
+
+            def locate(batches: Array, offsets: Array) -> Request:
+                places = layout.edges[chosen[batches]] + offsets
+                places = places if layout.order is None else layout.order[places]
+                return request.select(batches).with_rows_of(rows, places)
+
+            widths = None if layout.widths is None else layout.widths[chosen]
+            part = BatchLayout(layout.sizes[chosen], layout.batch_sizes[chosen], None, widths)
+            return forming.UnreadBatches(builder, self.rows, part, locate, self.name).read(request)
+
+        if not len(layout.sizes):
+            return Output(Table([]), np.empty(0, np.int64))
+        firsts = layout.ordered(window.all_rows)[layout.edges[:-1]]
+        if window.defers and self.can_share:
+            if shapes is not None:  # every host then meets the error, at the same step
+                builder.overlong(shapes, refuse=builder.padding.overlong != "truncate")
+            return Output(self._deferred(read, len(firsts), window), firsts, None, layout.rows_of)
+        inputs = window.columns
+        if shapes is None:
+            inputs = [columns.cut(column, 0, int(layout.edges[-1])) for column in inputs]
+        batches, truncated = builder.build(inputs, layout, rows.allocate, shapes)
+        rows.count("truncated_rows", truncated)
+        return Output(Table(batches), firsts, None, layout.rows_of)
+
+    def _deferred(self, read: Read, count: int, window: Window) -> Deferred:
+        def timed(request: Request) -> list[Column]:
+            return spans.timed(self.label, None if request.lengths else list, read, request)
+
+        return Deferred.of(timed, count, window.items)
+
+
+class _Block:
+    """Shows a window to an operation, as the `Block` protocol describes."""
+
+    def __init__(self, node: BlockNode, request: Request, window: Window) -> None:
+        self._node, self._request, self._window = node, request, window
+        self.is_cut_short, self.number = window.is_cut_short, window.number
+        self.count, self.check_open = request.count, request.context.check_open
+
+    def __len__(self) -> int:
+        return len(self._request)
+
+    def each_row(self, visit: Callable[[int, Any], object]) -> None:
+        node = self._node
+        if not node.needs_values:
+            raise TypeError(f"{node.name} reads its rows, so its needs_values() must be true.")
+        rows = user_columns.rows_of(node.parent.schema, self._window.columns)
+        what = str(getattr(node.op, "function", node.name))
+        each_row(node.rows, self._request, what, lambda number: visit(number, rows[number]))
+
+    def is_first_time(self) -> bool:
+        return not self._window.is_sample and self._request.context.is_first_time(self._node.name)
+
+    def lengths(self) -> Array:
+        fields = range(len(self._node.parent.schema.fields))
+        return np.stack(measuring.lengths(self._node.rows, self._request, fields), axis=1)
+
+    def shapes(self, builder: BatchBuilder, fields: Sequence[int]) -> list[Array | None]:
+        if isinstance(self._window.items, Table):
+            return builder.measure(self._window.columns)
+        return measuring.shapes(builder, self._node.rows, self._request, fields)
+
+    def noise(self, seed: int) -> Array:
+        key = randomness.key(self._node.name, seed)
+        window = self._window
+        for number in (window.order_epoch, window.number):
+            key = randomness.fold(key, np.array([number]))
+        return randomness.fold(key, self._window.all_rows)

@@ -1,0 +1,170 @@
+"""The cursor on one shard, which unpacks and decodes ahead on the run's background threads."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jaxfeed.algorithms.lanes import ShardShare
+from jaxfeed.errors import ClosedError
+from jaxfeed.plan.streams.cursor import Cursor, Traversal
+from jaxfeed.plan.streams.shared_scans import SharedScans
+from jaxfeed.plan.streams.tables import Table
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.totals import Sampler
+from jaxfeed.storage import read_ahead
+from jaxfeed.storage.parallel import Task
+from jaxfeed.storage.results import ResultCache
+
+if TYPE_CHECKING:
+    from jaxfeed.plan.streams.shard_node import ShardNode
+
+_ROWS_AT_ONCE = 4096
+_SHARED_BYTES = 1 << 26  # of the blocks that are kept for the other lanes that share a shard
+
+
+class ShardPosition(NamedTuple):
+    """Where a shard's scan resumes, the rows before that, and how many were taken from there on."""
+
+    resume_at: Any
+    rows_before: int
+    offset: int
+
+
+class _Piece(NamedTuple):
+    """A lane's rows of one block, with the position before them."""
+
+    table: Table
+    start: ShardPosition
+    counts: Mapping[str, int]
+    error: Exception | None
+
+
+def _pieces(
+    node: ShardNode, shard: int, share: ShardShare, start: ShardPosition, context: Context
+) -> Iterator[_Piece]:
+    resume_at, before, _ = start
+    scan = node.op.scan
+    if share.sharers > 1:
+        shared = context.resource(SharedScans, _shared_scans, lasting=True)
+        scan = functools.partial(shared.scan, node.op)
+    try:
+        for block in scan(shard, resume_at, context):
+            count = len(table := Table(block.columns))
+            rows = np.arange((share.turn - before) % share.sharers, count, share.sharers)
+            table = table.picked(rows, np.empty) if share.sharers > 1 else table
+            table.places = np.empty((len(rows), 3), np.int64)
+            table.places[:, :2], table.places[:, 2] = (node.key, shard), rows + before
+            counts = {} if share.turn else block.counts
+            yield _Piece(table, ShardPosition(resume_at, before, 0), counts, block.error)
+            if block.error is not None:
+                return
+            resume_at, before = block.resume_at, before + count
+    except ClosedError:
+        raise
+    except Exception as error:
+        error.add_note(f"jaxfeed: in {node.name}, at {node.op.describe(shard, before)}.")
+        yield _Piece(Table([]), ShardPosition(resume_at, before, 0), {}, error)
+
+
+def _shared_scans() -> SharedScans:
+    return SharedScans(ResultCache(_SHARED_BYTES))
+
+
+def _next_pieces(pieces: Iterator[_Piece], most_bytes: int) -> list[_Piece | None]:
+    """Returns enough pieces to be worth a hand-off between threads. `None` marks the end."""
+    found: list[_Piece | None] = []
+    nbytes = rows = 0
+    while nbytes <= most_bytes and rows < _ROWS_AT_ONCE:
+        found.append(piece := next(pieces, None))
+        if piece is None:
+            break
+        nbytes, rows = nbytes + piece.table.nbytes(), rows + len(piece.table)
+    return found
+
+
+class OpenShard(Cursor):
+    """Hands out one run of pieces while the next is read.
+
+    Args:
+        read: Calls a function with its arguments, and meters the call.
+    """
+
+    def __init__(
+        self,
+        node: ShardNode,
+        shard: int,
+        share: ShardShare,
+        traversal: Traversal,
+        position: ShardPosition | None,
+        read: Callable[..., Any],
+    ) -> None:
+        self._tally, self._context, self.position = traversal.tally, traversal.run.context, position
+        start = position or ShardPosition(None, 0, 0)
+        pieces = _pieces(node, shard, share, start, self._context)
+        self._read = functools.partial(read, pieces)
+        self._is_sampling = traversal.sampling
+        self._is_early = node.reads_ahead(traversal)
+        self._task: Task[list[_Piece | None]] | None = self._start()
+        self._waiting: collections.deque[_Piece | None] = collections.deque()
+        self._piece: _Piece | None = _Piece(Table([]), start, {}, None)
+        self._offset, self._counts = start.offset, collections.Counter[str]()
+
+    def _start(self) -> Task[list[_Piece | None]]:
+        size = 0 if self._is_sampling else read_ahead.bytes_at_once(self._context, self)
+        return Task(functools.partial(self._read, size), self._context, self._is_early)
+
+    def ready(self, wanted: int) -> int:
+        while self._piece is not None and self._offset >= len(self._piece.table):
+            if self._piece.error is not None:
+                raise self._piece.error
+            if not self._waiting:
+                self._collect()
+            self._offset -= len(self._piece.table)
+            self._piece = self._waiting.popleft()
+            if self._piece and not self._offset:  # or the run that saved the position counted it
+                self._counts.update(self._piece.counts)
+        if self._piece is None:
+            self._pass_on_counts()
+            return 0
+        return len(self._piece.table) - self._offset
+
+    def _collect(self) -> None:
+        task, self._task = self._task, None
+        if task is None:  # a generator that has raised would seem to have ended
+            raise ClosedError("Reading the shard was interrupted.")
+        self._waiting += task.result(may_run_here=False)
+        if self._waiting[-1] is not None:
+            self._task = self._start()
+
+    def take(self, count: int) -> Table:
+        assert self._piece is not None
+        self._offset += count
+        self.position = self._piece.start._replace(offset=self._offset)
+        self._pass_on_counts()
+        return self._piece.table.cut(self._offset - count, self._offset)
+
+    def _pass_on_counts(self) -> None:
+        if self._counts:
+            self._tally.counts += self._counts
+            self._counts.clear()
+
+    def close(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+
+
+def metered_reading(node: ShardNode, traversal: Traversal) -> Callable[..., Any]:
+    """Returns the `read` argument for the shards of one pass."""
+
+    def made(pieces: list[_Piece | None]) -> list[Column]:
+        tables = [piece.table.columns for piece in pieces if piece and len(piece.table)]
+        return [columns.concatenate(column) for column in zip(*tables, strict=True)]
+
+    return Sampler(traversal.run.totals).stage(node.label, _next_pieces, made)

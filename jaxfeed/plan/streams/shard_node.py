@@ -1,0 +1,141 @@
+"""Runs a `ShardSource` as the node that a Stream starts from."""
+
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.algorithms import randomness
+from jaxfeed.algorithms.lanes import Lane
+from jaxfeed.lazy import lazy
+from jaxfeed.plan.adapters import OperationNode
+from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan.contracts.shard_source import ShardSource
+from jaxfeed.plan.streams.cursor import Cursor, StreamNode, Traversal
+from jaxfeed.plan.streams.in_turn import InterleaveCursor, InterleavePosition
+from jaxfeed.plan.streams.open_shard import OpenShard, ShardPosition, metered_reading
+from jaxfeed.plan.streams.tables import Items
+from jaxfeed.rows.spec import Schema
+from jaxfeed.storage import read_ahead
+
+_OPEN_SHARDS = 8  # that a shuffle draws on by default, over all lanes. It decides the order.
+_MOST_AHEAD, _BYTES_PER_SHARD = 16, 1 << 23  # shards that are opened before they are due
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ShardNode(OperationNode, StreamNode):
+    """Reads each shard from its front to its back.
+
+    Attributes:
+        seed: If set, the shards are permuted in each epoch, and several take turns at giving a row.
+        open_shards: How many take turns, if not the default.
+    """
+
+    op: ShardSource = dataclasses.field(kw_only=True)
+    seed: int | None = None
+    open_shards: int | None = None
+    length = None
+    has_shards = True
+
+    @lazy
+    def schema(self) -> Schema:
+        return self.op.schema
+
+    @lazy
+    def runs_users_code(self) -> bool:
+        return self.op.runs_users_code
+
+    @lazy
+    def key(self) -> int:
+        """Tells this node's rows from those of other shards, in any process. See `Table.places`."""
+        return zlib.crc32(self.op.describe(0, 0).encode(errors="replace"), self.op.shard_count())
+
+    def describe_place(self, key: int, shard: int, row: int) -> str | None:
+        return self.op.describe(shard, row) if key == self.key else None
+
+    def knows_lengths(self, column: int) -> bool:
+        return True  # the rows are always at hand
+
+    def fingerprint(self, rows_read: int) -> Fingerprint:
+        return self._fingerprint._replace(seeds=self.seed, lengths=self.open_shards)
+
+    def prepare_for_workers(self) -> None:
+        _ = self.schema, self.key
+
+    def reads_ahead(self, traversal: Traversal) -> bool:
+        """Whether other threads may read: not a user's function, if the executor has only one."""
+        is_alone = self.runs_users_code and traversal.run.threads in (0, 1)
+        return not (traversal.sampling or is_alone)
+
+    def parse_position(self, stored: Any) -> InterleavePosition:
+        opened, turn, drawn, slots = stored
+        slots = [slot and (slot[0], slot[1] and ShardPosition(*slot[1])) for slot in slots]
+        return InterleavePosition(opened, turn, drawn, slots)
+
+    def open(self, traversal: Traversal, position: InterleavePosition | None) -> Cursor:
+        return _ShardsCursor(_Opener(self, traversal), traversal, position)
+
+
+class _Opener:
+    """Opens the shards of one lane in one epoch, and a few more than have been asked for."""
+
+    def __init__(self, node: ShardNode, traversal: Traversal) -> None:
+        self.node, self._traversal = node, traversal
+        lane = traversal.lane or Lane(0, 1)
+        self._share = lane.shards(node.op.shard_count(), traversal.random_epoch)
+        self.count, self.at_once = len(self._share.places), 1
+        if node.seed is not None:
+            self.at_once = node.open_shards or max(_OPEN_SHARDS // lane.lanes, 1)
+        self._read = metered_reading(node, traversal)
+        self._ahead: dict[int, Cursor] = {}
+        self._opened = 0
+
+    def open(self, number: int, position: ShardPosition | None) -> Cursor:
+        cursor = self._ahead.pop(number, None) or self._new(number, position)
+        self._opened += 1
+        if position is None:
+            # Only once shards have been seen to end is it worth fetching far ahead.
+            room = read_ahead.share_of_budget(self._traversal.run.context) // _BYTES_PER_SHARD
+            ended = self._opened - self.at_once
+            unopened = self.at_once - self._opened
+            self.open_ahead(number + 1, max(min(2 * ended + 1, room, _MOST_AHEAD), unopened))
+        return cursor
+
+    def open_ahead(self, first: int, count: int) -> None:
+        if self.node.reads_ahead(self._traversal):
+            for number in range(first, min(first + count, self.count)):
+                if number not in self._ahead:
+                    self._ahead[number] = self._new(number, None)
+
+    def _new(self, number: int, position: ShardPosition | None) -> Cursor:
+        node, shard = self.node, self._share.places[number]
+        if node.seed is not None:
+            epoch = np.array([self._traversal.order_epoch])
+            key = randomness.fold(randomness.key("shards", node.seed), epoch)
+            shard = int(randomness.permute(np.array([shard]), node.op.shard_count(), key)[0])
+        return OpenShard(node, shard, self._share, self._traversal, position, self._read)
+
+    def close(self) -> None:
+        while self._ahead:
+            self._ahead.popitem()[1].close()
+
+
+class _ShardsCursor(InterleaveCursor):
+    """The open shards give a row each in turn, and one that ends gives its place to the next."""
+
+    def __init__(self, opener: _Opener, traversal: Traversal, position: Any) -> None:
+        self._opener, self._node = opener, opener.node
+        super().__init__(opener.count, opener.open, (opener.at_once, 1), traversal, position)
+        if position is None and traversal.lane is not None:  # so that lanes start side by side
+            opener.open_ahead(0, opener.at_once)
+
+    def take(self, count: int) -> Items:
+        table, trace = super().take(count), self._traversal.trace
+        return trace(self._node, None, table, [], table) if trace else table
+
+    def close(self) -> None:
+        super().close()
+        self._opener.close()

@@ -1,1 +1,0 @@
-"""`PaddingQueue`, through which producer threads feed a consumer."""

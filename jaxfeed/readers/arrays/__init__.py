@@ -1,0 +1,1 @@
+"""Files that are arrays: `.npy`, raw tokens, and Megatron-LM's."""

@@ -1,0 +1,1 @@
+"""TFRecord and ArrayRecord files, and the `tf.train.Example`s in them."""

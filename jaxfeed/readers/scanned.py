@@ -1,0 +1,119 @@
+"""Reads files of any `RecordFormat` from front to back, with no index and no local copy."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.plan.contracts.column_source import ReadRequest
+from jaxfeed.plan.contracts.shard_source import ShardBlock
+from jaxfeed.readers import framing, streamed
+from jaxfeed.readers.framing import Decoder, Frames, Framing, Header, RecordFormat, Sample
+from jaxfeed.readers.streamed import AT_END, StreamedFiles
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array
+from jaxfeed.runtime.context import Context
+from jaxfeed.storage import paths
+from jaxfeed.storage.files import File
+from jaxfeed.storage.plain_bytes import PlainBuffer
+from jaxfeed.storage.read_ahead import StreamedFile
+from jaxfeed.storage.records import Fetched
+
+
+def _frames(
+    file: File, framing: Framing, start: Any
+) -> Iterator[tuple[PlainBuffer, Header, Frames]]:
+    """Yields each run of frames while its bytes are held. The first is empty."""
+    data = PlainBuffer(file, framing.converted(file, lambda size: None))
+    header, first_record = framing.read_header(data)
+    data.release((start := start or first_record)[0])
+    yield data, header, Frames(np.empty((0, framing.width), np.int64), start)
+    for frames in framing.frames(data, header, start):
+        yield data, header, frames
+        data.release(frames.resume_at[0])
+
+
+def _records(data: PlainBuffer, table: Array) -> Fetched:
+    start = int(table[0, 0])
+    held = np.frombuffer(data.read(start, int(table[-1, 1])), np.uint8)
+    return Fetched(table[:, :1] + (held.ctypes.data - start), np.diff(table[:, :2]), [held])
+
+
+def _sample(framing: Framing, file: File) -> Sample:
+    damage: dict[str, str] = {}
+    file = StreamedFile.of(file, Context())
+
+    @functools.cache
+    def first_records(most_rows: int, most_bytes: int) -> list[bytes]:
+        records: list[bytes] = []
+        for data, _, frames in _frames(file, framing, None):
+            if frames.damage:
+                damage[str(len(records))] = frames.damage
+            table = frames.table[: most_rows - len(records)]
+            if len(table := table[: max(table[:, 1].searchsorted(most_bytes), not records)]):
+                records += _records(data, table).strings()
+            if len(table) < len(frames.table):
+                break
+        return records
+
+    sample = Sample(file.path, next(_frames(file, framing, None))[1], first_records, damage)
+    sample.read(1, 1)  # now, while the other files are being sampled too
+    return sample
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScannedRecords(StreamedFiles):
+    """Decodes each run of records as soon as it is framed. A scan resumes where framing does."""
+
+    reader: str
+    framing: Framing
+    decoder: Decoder
+
+    @classmethod
+    def of(cls, files: Sequence[File], form: RecordFormat) -> ScannedRecords:
+        look = functools.partial(_sample, form.framing)
+        samples = streamed.sample_files(form.name, files, look, lambda each: any(each.read(1, 1)))
+        decoder = form.decoder(samples, {sample.path: sample.header for sample in samples})
+        return cls(files, form.name, form.framing, decoder)
+
+    def __post_init__(self) -> None:
+        vars(self).update(name=self.reader, schema=self.decoder.schema)
+
+    def options(self) -> Any:
+        return self.decoder.options()
+
+    def scan(self, shard: int, start: Any, context: Context) -> Iterator[ShardBlock]:
+        if start == AT_END:
+            return
+        file = StreamedFile.of(self.files[shard], context)
+        paths.refuse_pointer(self.name, file)
+        last = start
+        for data, header, frames in _frames(file, self.framing, start):
+            if frames.warning and context.is_first_time((self, "warning")):
+                logging.getLogger("jaxfeed").warning("%s: %s", self.name, frames.warning)
+            if len(frames.table) or frames.empty_rows:
+                # Damage at the end of a file frames no bytes, so its place is not a new one.
+                is_stuck = frames.damage and frames.resume_at == last
+                last = AT_END if is_stuck else frames.resume_at
+                block = self._decoded(data, header, frames, context, last)
+                yield block._replace(counts={**block.counts, "empty_rows": frames.empty_rows})
+
+    def _decoded(
+        self, data: PlainBuffer, header: Header, frames: Frames, context: Context, resume_at: Any
+    ) -> ShardBlock:
+        def where(row: int) -> str:
+            place = framing.where_is(frames.table[row].tolist(), data.is_converted)
+            return f"the record at {place} of {data.path!r}"
+
+        def decode(request: ReadRequest) -> list[Column]:
+            records = _records(data, frames.table[request.index])
+            return self.decoder.decode(records, [(header, np.arange(len(request)))], request)
+
+        if frames.damage:
+            return self.damaged(where(0), frames.damage, context, resume_at)
+        return self.block(decode, range(len(frames.table)), where, context, resume_at)

@@ -1,0 +1,1 @@
+"""Text, JSON Lines and CSV."""

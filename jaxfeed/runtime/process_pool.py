@@ -1,0 +1,261 @@
+"""Starts the worker processes of one run and sends calls to them. `child` is the other end."""
+
+import contextlib
+import io
+import logging
+import os
+import pickle
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfeed.errors import ClosedError, WorkerError
+from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.plan.request import Report, Request
+from jaxfeed.rows.spec import Array
+from jaxfeed.runtime import shared_memory, shipping, spans
+from jaxfeed.runtime.arena import Arena
+from jaxfeed.runtime.context import Context
+from jaxfeed.storage.writing import anonymous_file
+
+_MAX_DEATHS = 3  # a call fails once this many workers have died on it
+_JAX_SETTINGS = (
+    "jax_enable_x64",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+    "jax_default_matmul_precision",
+)
+
+
+class _Process:
+    """One worker process, and the connection to it."""
+
+    def __init__(self, inherited: list[int], cache_bytes: int) -> None:
+        ours, theirs = socket.socketpair()
+        environment = os.environ | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        if jax := sys.modules.get("jax"):
+            settings = {name.upper(): getattr(jax.config, name, None) for name in _JAX_SETTINGS}
+            environment |= {
+                name: str(value) for name, value in settings.items() if value is not None
+            }
+        lifeline, write_end = os.pipe()
+        # The worker ends when this pipe closes, which it also does if this process dies.
+        self._lifeline = open(write_end, "wb", buffering=0)  # noqa: SIM115
+        with ours, theirs, open(lifeline, "rb", buffering=0):
+            descriptors = [theirs.fileno(), lifeline, *inherited]
+            command = [sys.executable, "-P", "-m", "jaxfeed.runtime.child"]
+            # A new session keeps Ctrl-C from the worker. The trainer gets it, and ends the worker.
+            self.popen = subprocess.Popen(
+                [*command, *map(str, descriptors), str(cache_bytes)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env=environment,
+                start_new_session=True,
+            )
+            self.connection = Connection(ours.detach())
+        self.knows_plan_is_ready = False
+
+    def kill(self) -> None:
+        """Kills the process, and any that its functions have started."""
+        if self.popen.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.popen.pid, signal.SIGKILL)
+
+    def end(self, grace_seconds: float = 0) -> str:
+        """Kills the process unless it exits within `grace_seconds`, and says how it ended."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(grace_seconds)
+        self.kill()
+        code = self.popen.wait()
+        self._lifeline.close()
+        return f"status {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
+
+
+class ProcessPool:
+    """Runs calls in worker processes. If a worker dies, a new one repeats its call.
+
+    Args:
+        cache_bytes: The memory that all the workers together may spend on caches.
+        run: The `Run`. In the arguments of a call, a worker replaces it with its own stand-in.
+        destination: The arena that results are written to. It is switched to shared memory.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        cache_bytes: int,
+        plan: Node,
+        run: object,
+        context: Context,
+        destination: Arena,
+    ) -> None:
+        self._cache_bytes = cache_bytes // count
+        self._context, self._destination = context, destination
+        self._memory = shared_memory.SharedMemory()
+        destination.create = self._memory.block
+        self._plan = anonymous_file()
+        self._lock = threading.Lock()
+        self._all: set[_Process] = set()
+        self._idle: queue.SimpleQueue[_Process | None] = queue.SimpleQueue()
+        self._stopped = False
+        stages = stages_of(plan)
+        self._names: dict[int, Any] = {id(s): ("stage", n) for n, s in enumerate(stages)}
+        self._run_class: type = type(run)
+        try:
+            for _ in range(count):  # the workers do their imports while the plan is written
+                self._idle.put(self._start())
+            shipping.write(stages, self._plan)
+        except BaseException:
+            self.close()
+            raise
+
+    def call(
+        self, describe: Callable[[], str], function: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Returns `function(*arguments)`, computed by a worker. `describe` names it in errors.
+
+        Workers hold the same plan, so nodes are sent by number. What a worker adds to a `Report`
+        among the arguments is copied back into the original.
+        """
+        message, reports = self._pickle_call(function, arguments)
+        process = self._idle.get()
+        endings: list[str] = []
+        try:
+            while process is not None:
+                leases: list[Array] = []
+                try:
+                    reply = self._exchange(process, message, leases)
+                    break
+                except BaseException as error:
+                    disconnected = isinstance(error, EOFError | ConnectionError)
+                    has_died = disconnected or "end of file" in str(error)
+                    # End a live worker too, or the next call would receive this call's reply.
+                    endings.append(process.end(0.5 if has_died else 0))
+                    process = self._replace(process)
+                    if not has_died:
+                        raise
+                if process is not None:
+                    _report_death(endings, describe())
+            else:
+                raise ClosedError("The iterator was closed.")
+        finally:
+            self._idle.put(process)
+        return self._unpickle_reply(reply, leases, reports)
+
+    def stop(self) -> None:
+        """Kills the workers, which wakes every call."""
+        with self._lock:
+            self._stopped = True
+            for process in self._all:
+                process.kill()
+        self._idle.put(None)
+
+    def close(self) -> None:
+        self.stop()
+        with self._lock:
+            processes, self._all = self._all, set()
+        for process in processes:
+            process.end()
+        self._plan.close()
+        self._idle = queue.SimpleQueue()  # a connection closes with its last reference
+        self._idle.put(None)
+
+    def _start(self) -> _Process | None:
+        with self._lock:
+            if self._stopped:
+                return None
+            inherited = [self._plan.fileno(), self._memory.descriptor]
+            self._all.add(process := _Process(inherited, self._cache_bytes))
+            return process
+
+    def _replace(self, process: _Process) -> _Process | None:
+        with self._lock:
+            self._all.discard(process)
+        return self._start()
+
+    def _exchange(self, process: _Process, message: bytes, leases: list[Array]) -> bytes:
+        """Sends a call and returns the reply. Arrays that the worker asks for go into `leases`."""
+        connection = process.connection
+        if not process.knows_plan_is_ready:
+            connection.send_bytes(b"")
+            process.knows_plan_is_ready = True
+        connection.send_bytes(message)
+        while (reply := connection.recv_bytes())[:1] == b"A":
+            leases.append(self._destination.empty((int.from_bytes(reply[1:]),), np.dtype(np.uint8)))
+            self._context.check_open()
+            connection.send(self._destination.place_of(leases[-1]))
+        return reply
+
+    def _pickle_call(self, function: Any, arguments: Any) -> tuple[bytes, dict[int, Report]]:
+        run_class = self._run_class
+        names, scratch, reports = self._names, self._context.scratch, {}
+
+        class Pickler(pickle.Pickler):
+            """Sends a name in place of each object that the worker has its own version of."""
+
+            def persistent_id(self, value: Any) -> Any:
+                if type(value) is Report:
+                    reports[id(value)] = value
+                    return "report", id(value)
+                if isinstance(value, Context | run_class):
+                    return ("context" if isinstance(value, Context) else "run"), 0
+                return (value.kind, 0) if type(value) is _AllocatorName else names.get(id(value))
+
+            def reducer_override(self, value: Any) -> Any:
+                if type(value) is not Request:
+                    return NotImplemented
+                kind = "scratch" if value.allocate in (scratch, np.empty) else "final"
+                return object.__new__, (Request,), vars(value) | {"allocate": _AllocatorName(kind)}
+
+        Pickler(message := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((function, arguments))
+        return message.getvalue(), reports
+
+    def _unpickle_reply(self, reply: bytes, leases: list[Array], reports: dict[int, Report]) -> Any:
+        (source := io.BytesIO(reply)).seek(1)
+        result, error, worker_reports, meter = _Unpickler(source, leases).load()
+        spans.absorb(meter)
+        for number, report in worker_reports.items():
+            reports[number].absorb(report)
+        if error is None:
+            return result
+        raised = pickle.loads(error[0])
+        raised.add_note(f"jaxfeed: in a worker process, at:\n{error[1].rstrip()}")
+        raise raised
+
+
+def _report_death(endings: list[str], work: str) -> None:
+    if len(endings) == _MAX_DEATHS:
+        raise WorkerError(
+            f"{len(endings)} worker processes in turn ended ({', '.join(endings)}) while computing "
+            f"{work}. A row there may crash its function, or use too much memory. To see which, "
+            "run it with Threads(0) and python -X faulthandler."
+        )
+    message = "A worker process ended (%s) while computing %s; another takes over."
+    logging.getLogger("jaxfeed").warning(message, endings[-1], work)
+
+
+class _AllocatorName(NamedTuple):
+    """Replaces a request's allocator in transit. The worker substitutes its own of that kind."""
+
+    kind: str
+
+
+class _Unpickler(pickle.Unpickler):
+    """Loads a worker's reply, in which large arrays are references into shared memory."""
+
+    def __init__(self, source: io.BytesIO, leases: list[Array]) -> None:
+        super().__init__(source)
+        self._leases = leases
+
+    def persistent_load(self, name: Any) -> Array:
+        number, offset, shape, dtype, strides = name
+        return np.ndarray(shape, dtype, self._leases[number].base, offset, strides)

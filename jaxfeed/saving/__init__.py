@@ -1,0 +1,1 @@
+"""`cache`, `save` and `load`: computed rows, kept on a disk or in a bucket."""
