@@ -155,13 +155,13 @@ class Packer:
             )
         return arguments.integer("pack's length", length, 1)
 
-    def examples_wanted(self, count: int, totals: Array) -> int:
+    def examples_wanted(self, count: int, totals: list[int]) -> int:
         """Returns how many more examples a window needs, so that its last row wastes little.
 
         Windows are kept small, since a host may hold one for each of many lanes. This decides the
         order of users' data: never change it.
         """
-        total, length = max(zip(totals.tolist(), self.capacity, strict=True), key=_rows_filled)
+        total, length = max(zip(totals, self.capacity, strict=True), key=_rows_filled)
         rows = _FEWEST_SPLIT_ROWS if self._split else _FEWEST_WHOLE_ROWS
         least = max(length * rows, min(length * _FEWEST_WHOLE_ROWS, _USUAL_SLOTS), _FEWEST_SLOTS)
         if total < least:  # go half of the way, as the mean length so far suggests

@@ -238,7 +238,14 @@ class Iterator:
         if not self._is_live:
             with contextlib.suppress(NoRowsError):
                 plan.digests(0)  # samples the sources now, while no worker is reading them
-        run = Run(self._executor, plan, destination, self._totals)
+        is_planned = not plan.random_access and (
+            self._shares is not None
+            or bool(plan.lanes)
+            or (not self._is_live and _buckets_by_declared_lengths(plan))
+        )
+        run = Run(
+            self._executor, plan, destination, self._totals, is_planned and self._executor.n != 0
+        )
         if plan.random_access:
             return UnitReader(IndexedUnits(plan, self._step), run, finish, self._shares, plan)
         position, shares = self._position, self._shares
@@ -246,9 +253,7 @@ class Iterator:
         def planned() -> Reader:
             return UnitReader(DeferredUnits(plan, position, run, shares), run, finish, shares, plan)
 
-        if shares is not None or plan.lanes:  # lanes only refer to their rows, for threads to copy
-            return planned()
-        if not self._is_live and _buckets_by_declared_lengths(plan):
+        if is_planned:
             return planned()
         return StreamReader(
             plan, position, run, finish, None if self._is_live or position is None else planned

@@ -1,6 +1,5 @@
 """Finds the source rows that make up one item of a plan."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any, cast
@@ -37,6 +36,7 @@ def source_rows(plan: Node, step: int | None, state: Any = None) -> list[tuple[N
     if step < start and not plan.random_access:
         raise SpecError(f"The state is at step {start}, after step {step}. Pass an earlier state.")
     run = Run(Threads(), plan)
+    run.context.spread = None  # the tracer records rows in the order in which they are read
     try:
         if plan.random_access:
             if step >= plan.length:
@@ -94,5 +94,4 @@ class _Tracer:
                 request = request.replace(window=None)
             return made.read(request)
 
-        traced = dataclasses.replace(Deferred.of(read, len(made), made), places=made.places)
-        return traced if len(made) else made
+        return Deferred.of(read, len(made), made, places=made.places) if len(made) else made

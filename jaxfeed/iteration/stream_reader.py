@@ -1,6 +1,7 @@
 """Reads a stream's items through its cursor."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +16,7 @@ from jaxfeed.plan.node import Node
 from jaxfeed.plan.recipes.handover import Recipes
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Cursor, Position, Tally, Traversal
+from jaxfeed.plan.streams.intake import Intake
 from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows import columns
 from jaxfeed.runtime.run import Run
@@ -39,22 +41,22 @@ class _ItemCursor:
         self.tally = Tally(mix_rows=mix_rows)
         held = held_lanes(shares, node.lanes) if shares and node.lanes else None
         traversal = Traversal(run, self.tally, defers=defers, held_lanes=held, history=Recipes())
-        self._cursor: Cursor = open_cursor(node, traversal, inner)
+        self.cursor: Cursor = open_cursor(node, traversal, inner)
 
     def next(self) -> Delivery:
         """Returns the next item, as a `Table` or a `Deferred` that holds only that item."""
-        cursor, tally = self._cursor, self.tally
+        cursor, tally = self.cursor, self.tally
         item = cursor.take(1) if cursor.ready(1) else END
         counts = tally.drain().counts if tally.counts else None
         return item, StreamPosition(cursor.position, tally.mix_rows), counts
 
     def abandon(self) -> None:
         """Closes this cursor, and cancels its jobs, while the run goes on."""
-        self._cursor.close()
+        self.cursor.close()
         self.close()
 
     def close(self) -> None:
-        self._cursor = Cursor()  # lets go of the windows, and of any generator
+        self.cursor = Cursor()  # lets go of the windows, and of any generator
 
 
 def skip(
@@ -124,25 +126,24 @@ class DeferredUnits:
     """Takes a stream's items as references, and groups them in units for a `UnitReader`."""
 
     def __init__(self, node: Node, position: Any, run: Run, shares: Shares) -> None:
-        self._items = _ItemCursor(node, position, run, True, shares)
-        self._ended = False
+        self._open = functools.partial(_ItemCursor, node, position, run, True, shares)
+        self._intake: Intake | None = None
+        self._mix_rows, self._ended = position[1] if position else 0, False
 
     def __call__(self, count: int) -> WorkUnit | None:
         if self._ended:
             return None
-        taken: list[Delivery] = []
-        end: Delivery | Exception | None = None
-        try:
-            while len(taken) < count and end is None:
-                if (delivery := self._items.next())[0] is END:
-                    end = delivery
-                else:
-                    taken.append(delivery)
-        except ClosedError:
-            raise
-        except Exception as error:
-            end = error
-        self._ended = end is not None
-        table = tables.joined([item for item, _, _ in taken], np.empty)
-        progress = [(position, counts) for _, position, counts in taken]
-        return WorkUnit(table.read, range(len(taken)), progress, end)
+        if (intake := self._intake) is None:  # so that the planner's thread opens the cursors
+            items = self._open()
+            intake = self._intake = Intake(items.cursor, items.tally, None)
+        intake.fill(count, 1)
+        parts, trail, tallies = intake.cut(count := intake.count, 1)
+        progress = []
+        for number in range(count):
+            if tally := tallies.get(number):
+                self._mix_rows = tally.mix_rows
+            position = StreamPosition(trail(number + 1), self._mix_rows)
+            progress.append((position, tally.counts if tally else None))
+        self._ended = intake.has_ended
+        end = intake.error or ((END, None, intake.tally.counts) if self._ended else None)
+        return WorkUnit(tables.joined(parts, np.empty).read, range(count), progress, end)

@@ -17,18 +17,15 @@ from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime.jobs import Job
+from jaxfeed.runtime.pace import Pace
 from jaxfeed.runtime.run import Prefetcher, Run
 
-# A hand-off between Python threads costs more than a small batch does, so units are coarse.
-_TARGET_SECONDS = 0.025
-_REMOTE_TARGET_SECONDS = 0.15  # a call costs a few milliseconds of Python
 # Each stage costs about 30 µs in every unit, so a plan with very many stages needs longer units.
 _TARGET_SECONDS_PER_STAGE, _LONGEST_TARGET_SECONDS = 0.0002, 0.5
-_LONGEST_TRIAL_SECONDS = 0.2
 _MOST_BYTES = 16 << 20
 _MOST_ITEMS = 256
 _MOST_BYTES_PER_STAGE, _MOST_ITEMS_PER_STAGE = 1 << 15, 3
-_UNITS_REMEMBERED = 4
 
 
 @dataclasses.dataclass
@@ -68,35 +65,6 @@ class IndexedUnits:
         return WorkUnit(self._node.compute, items) if items else None
 
 
-class _OverheadSearch:
-    """Finds out whether a unit takes long because of its items, or whatever its size.
-
-    A table of many columns, say, pays for each column once in a unit. So the size is doubled for as
-    long as that makes each item much cheaper.
-    """
-
-    def __init__(self) -> None:
-        self._seconds: dict[int, list[float]] = {}  # of the first two units of each size
-        self._least, self._is_done = 1, False
-
-    def least_size(self, count: int, seconds: float) -> int:
-        """Notes the time of a unit, and returns the fewest items that the next should have."""
-        if (
-            self._is_done
-            or count < self._least
-            or len(timed := self._seconds.setdefault(count, [])) > 1
-        ):
-            return self._least
-        timed.append(seconds)
-        if len(timed) == 2 and min(timed) > _TARGET_SECONDS / 2:
-            is_trial = count == self._least > 1
-            if is_trial and min(timed) > 1.5 * min(self._seconds[count // 2]):
-                self._least, self._is_done = count // 2, True
-            elif min(timed) < _LONGEST_TRIAL_SECONDS and count.bit_count() == 1:
-                self._least = 2 * count
-        return self._least
-
-
 class UnitReader:
     """Computes units ahead on the pool, and hands out their items in order.
 
@@ -119,11 +87,9 @@ class UnitReader:
             _MOST_BYTES, min(stages * _MOST_BYTES_PER_STAGE, run.pool.spare_bytes() // 8)
         )
         self._next_unit, self._run, self._finish, self._shares = next_unit, run, finish, shares
-        self._size = 1
-        self._item_bytes = 0
-        self._overhead = _OverheadSearch()
-        self._seconds_per_item = collections.deque[float](maxlen=_UNITS_REMEMBERED)
-        self._prefetcher: Prefetcher[_UnitResult] = Prefetcher(run, self)
+        self._pace = Pace()
+        self._prefetcher: Prefetcher[_UnitResult] = Prefetcher(run, self, is_root=True)
+        self._following: Job[_UnitResult | None] | None = None
         self._ready: collections.deque[Delivery] = collections.deque()
         self._error: Exception | None = None
 
@@ -131,14 +97,11 @@ class UnitReader:
         while not self._ready:
             if self._error is not None:
                 raise self._error
-            unit = self._prefetcher.next()
+            unit = self._collect()
             if unit is None:
                 return END, None, None
             self._ready.extend(unit.deliveries)
             self._error = unit.error
-            if unit.error is None:
-                self._tune(unit)
-                self._prefetcher.look_ahead()
         return self._ready.popleft()
 
     def stop(self) -> None:
@@ -147,32 +110,43 @@ class UnitReader:
     def close(self, until: float) -> None:
         self._run.close(until)
         self._ready.clear()
+        self._following = None
         self._next_unit = lambda count: None  # lets go of a stream's windows
 
-    def _tune(self, unit: _UnitResult) -> None:
-        """Resizes the units. Sizes are powers of two and seldom change, so that memory is reused.
+    def _collect(self) -> _UnitResult | None:
+        """With a planner, the consumer only waits for a unit, and asks for the one after it."""
+        if (planner := self._run.planner) is None:
+            if (unit := self._prefetcher.next()) and unit.error is None:
+                self._look_ahead(len(unit.deliveries), unit.seconds, unit.nbytes)
+            return unit
+        if self._following is None:
+            self._following = Job(self._prefetcher.next)
+            planner.start(self._following)
+        if (unit := self._following.result(self._run.context)) and unit.error is None:
+            cost = len(unit.deliveries), unit.seconds, unit.nbytes
 
-        It goes by the fastest recent unit: a slow one may have loaded a row group for many others.
-        """
-        count, pool = len(unit.deliveries), self._run.pool
+            def following() -> _UnitResult | None:
+                self._look_ahead(*cost)
+                return self._prefetcher.next()
+
+            self._following = Job(following)
+            planner.start(self._following)
+        return unit
+
+    def _look_ahead(self, count: int, seconds: float, nbytes: int) -> None:
+        """Resizes the units by what the last one cost, and submits as many as there is room for."""
+        pool, pace = self._run.pool, self._pace
         pool.periods.items += count - 1
-        self._item_bytes = unit.nbytes // count
-        self._seconds_per_item.append(max(unit.seconds, 1e-9) / count)
-        target = max(
-            _REMOTE_TARGET_SECONDS if pool.is_remote else _TARGET_SECONDS, self._least_target
-        )
-        fit_time = max(
-            target / min(self._seconds_per_item), self._overhead.least_size(count, unit.seconds)
-        )
-        fit_memory = min(self._most_bytes / max(self._item_bytes, 1), self._most_items)
-        if fit_time < self._size / 4 or fit_time >= self._size * 2 or fit_memory < self._size:
-            self._size = 1 << (int(max(min(fit_time, fit_memory), 1)).bit_length() - 1)
+        pace.item_bytes = nbytes // count
+        most = min(self._most_bytes / max(pace.item_bytes, 1), self._most_items)
+        pace.note(count, seconds, max(pool.job_seconds, self._least_target), most)
+        self._prefetcher.look_ahead()
 
     def expected_bytes(self) -> int:
-        return self._item_bytes * self._size
+        return self._pace.item_bytes * self._pace.size
 
     def next_job(self) -> Callable[[], _UnitResult] | None:
-        work = self._next_unit(self._size)
+        work = self._next_unit(self._pace.size)
         return work and functools.partial(self._timed, work)
 
     def _timed(self, work: WorkUnit) -> _UnitResult:

@@ -302,9 +302,15 @@ class IndexedBatches(OperationNode, Unary):
             unread = forming.UnreadBatches(builder, self.parent, layout, locate, self.name)
             return unread.read(request)
         rows = self.upstream(request)
-        inputs = self.parent.read(rows.as_input().replace(borrows=True) if builder.pads else rows)
+        asked = rows.as_input().replace(borrows=True) if builder.pads else rows
+        inputs = forming.read_rows_of(self.parent, asked)
         batches = forming.build_batches(builder, self.parent, rows, inputs, layout, self.name)
         return request.answer(batches)
+
+    def compute(self, request: Request) -> list[Column]:
+        """A batch that is a whole job stays here, so that several processes can share its rows."""
+        is_shared = len(request) == 1 and self.parent.runs_users_code
+        return self.read(request) if is_shared else super().compute(request)
 
     def origin(self, request: Request) -> str:
         first = self.parent.origin(self.upstream(request).select(slice(1)))

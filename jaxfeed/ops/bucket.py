@@ -44,7 +44,7 @@ class Bucket(Batch):
 
     def apply(self, block: Block) -> BatchRows:
         shapes = block.shapes(self.builder, self.builder.sized_by_batch)
-        lengths, noise = self.builder.bucket_lengths(shapes), block.noise(self.seed)
+        lengths, noise = self.builder.bucket_lengths(shapes), block.noise(self.seed)[0]
         return BatchRows(self.buckets.cut(lengths, noise, self._remainder(block)), shapes)
 
     def fingerprint(self) -> Fingerprint:

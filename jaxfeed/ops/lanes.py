@@ -6,10 +6,11 @@ each source. A host opens only the lanes that it holds.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ import numpy as np
 from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.algorithms.share import WHOLE, Share
-from jaxfeed.errors import NoRowsError, SpecError
+from jaxfeed.errors import ClosedError, NoRowsError, SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.batch import Batch, Grouping
 from jaxfeed.ops.concatenate import Concatenate
@@ -28,7 +29,7 @@ from jaxfeed.ops.repeat import Repeat
 from jaxfeed.ops.shuffle import WindowShuffle
 from jaxfeed.ops.slice import Slice
 from jaxfeed.ops.zip import Zip
-from jaxfeed.plan import forming
+from jaxfeed.plan import forming, routing
 from jaxfeed.plan.contracts.block_op import ItemShapes
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.node import Node, Unary
@@ -36,7 +37,7 @@ from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.block_node import BlockNode
 from jaxfeed.plan.streams.chain import Window
-from jaxfeed.plan.streams.cursor import Cursor, Position, StreamNode, Traversal
+from jaxfeed.plan.streams.cursor import Cursor, Position, StreamNode, Tally, Traversal
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.plan.streams.window_node import DEFAULT_WINDOW, InOrder, WindowRows
 from jaxfeed.plan.streams.windows import gather, open_cursor, parse_position
@@ -190,56 +191,89 @@ def held_lanes(shares: Iterable[Share], count: int) -> tuple[int, ...]:
     return tuple(sorted(held))
 
 
+class _Runs(NamedTuple):
+    """One batch before it is built: `sizes` real rows of each held lane, which lie in `parts`."""
+
+    run: int
+    sizes: list[int]
+    parts: list[Items]
+    position: LanesPosition
+    tally: Tally
+
+
 class _LanesCursor(Cursor):
-    """Gathers references to one batch's rows at a time. They are read when the batch is."""
+    """Gathers references to the rows of the batches that are wanted. They are read in a job."""
 
     def __init__(self, node: LaneBatches, traversal: Traversal, position: Any) -> None:
         self._node, self._traversal, self.position = node, traversal, position
         self._batches: int = position.batches if position else 0
         saved = position.lanes if position else {}
         self._held = traversal.held_lanes or range(node.count)
-        traversal = traversal.replace(takes_references=True)
+        self._tally = Tally()
+        traversal = traversal.replace(takes_references=True, tally=self._tally)
         self._lanes = [
             open_cursor(node.parent, traversal.replace(lane=Lane(n, node.count)), saved.get(n))
             for n in self._held
         ]
-        self._gathered: list[list[Items]] = [[] for _ in self._held]
-        self._sizes: list[int] = []
+        self._planned: collections.deque[_Runs] = collections.deque()
         self._has_begun = self._has_ended = False
+        self._error: Exception | None = None
 
     def ready(self, wanted: int) -> int:
-        if self._sizes or self._has_ended:
-            return int(not self._has_ended)
+        planned = self._planned
+        for _ in range(0 if planned else wanted):
+            try:
+                if self._error or self._has_ended or not self._plan_batch():
+                    break
+            except ClosedError:
+                raise
+            except Exception as error:
+                self._error = error
+        if not planned:
+            if self._error is not None:
+                raise self._error
+            self._traversal.tally.add(self._tally.drain())
+            return 0
+        first, *later = planned
+        alike = (first.run, Tally(mix_rows=first.tally.mix_rows))
+        return 1 + len(list(itertools.takewhile(lambda b: (b.run, b.tally) == alike, later)))
+
+    def _plan_batch(self) -> bool:
         run = self._node.grouping.size_at(self._batches) // self._node.count
-        counts = self._traversal.tally.counts
         for lane in () if self._has_begun else self._lanes:
             lane.expect(run)
-        self._has_begun = True
-        sizes = list(map(gather, self._lanes, itertools.repeat(run), self._gathered))
+        self._has_begun, counts = True, self._tally.counts
+        gathered: list[list[Items]] = [[] for _ in self._lanes]
+        sizes = list(map(gather, self._lanes, itertools.repeat(run), gathered))
         if min(sizes) < run and self._node.grouping.remainder != "pad":
             self._has_ended = True
             counts.update({"dropped_rows": sum(sizes), CUT_SHORT: int(any(sizes))})
         elif not any(sizes) and len(self._held) == self._node.count:
             self._has_ended = True
         else:
-            self._sizes = sizes
             if not any(sizes):  # other hosts' lanes may go on
                 counts[HELD_LANES_ENDED] = 1
-        return int(not self._has_ended)
+            self._batches += 1
+            positions = {n: lane.position for n, lane in zip(self._held, self._lanes, strict=True)}
+            parts, position = (
+                list(itertools.chain(*gathered)),
+                LanesPosition(self._batches, positions),
+            )
+            self._planned.append(_Runs(run, sizes, parts, position, self._tally.drain()))
+        return not self._has_ended
+
+    def trail(self) -> Callable[[int], Position]:
+        return [None, *(batch.position for batch in self._planned)].__getitem__
 
     def take(self, count: int) -> Items:
-        parts = list(itertools.chain.from_iterable(self._gathered))
-        run = self._traversal.run
-        size = self._node.grouping.size_at(self._batches)
-        batch = _Batch(self._node, size, self._held, self._sizes, parts)
-        self._gathered, self._sizes = [[] for _ in self._held], []
-        self._batches += 1
-        positions = {n: lane.position for n, lane in zip(self._held, self._lanes, strict=True)}
-        self.position = LanesPosition(self._batches, positions)
+        batches, run = [self._planned.popleft() for _ in range(count)], self._traversal.run
+        self.position = batches[-1].position
+        self._traversal.tally.add(batches[0].tally)
+        read = _Batches(self._node, self._held, batches).read
         if self._traversal.defers:
-            return Deferred.of(batch.read, 1, *parts)
-        request = Request.of([0], run.context, allocate=run.destination.empty)
-        table = Table(batch.read(request))
+            return Deferred.of(read, count, *(part for batch in batches for part in batch.parts))
+        request = Request.of(range(count), run.context, allocate=run.destination.empty)
+        table = Table(read(request))
         self._traversal.tally.counts += request.report.total()
         return table
 
@@ -248,49 +282,43 @@ class _LanesCursor(Cursor):
             lane.close()
 
 
-class _Batch(NamedTuple):
-    """One batch of a host's lanes, with `sizes` real rows from each, which lie in `parts`."""
+class _Batches(NamedTuple):
+    """Builds batches of one size from a host's lanes."""
 
     node: LaneBatches
-    size: int
     held: Sequence[int]
-    sizes: list[int]
-    parts: list[Items]
+    batches: list[_Runs]
 
     def read(self, request: Request) -> list[Column]:
         return spans.timed(self.node.label, list, self._build, request)
 
     def _build(self, request: Request) -> list[Column]:
-        node, sizes = self.node, np.array(self.sizes)
-        builder, run = node.builder, self.size // node.count
-        rows = np.arange(sizes.sum())
-        items = tables.joined(self.parts, request.context.scratch)
-
-        def describe(row: int) -> str:
-            lane = self.held[int(sizes.cumsum().searchsorted(row, "right"))]
-            in_shard = items.places is not None and node.describe_place(*items.places[row].tolist())
-            return in_shard or f"a row of lane {lane}"
-
-        asked = Window(items, rows, rows, describe).request(
+        node, builder = self.node, self.node.builder
+        chosen = [self.batches[number] for number in request.index.tolist()]
+        sizes, run = np.array([batch.sizes for batch in chosen]), chosen[0].run
+        parts = [part for batch in chosen for part in batch.parts]
+        items = tables.references(parts) if parts else Table([])
+        rows = Window.of(node.parent, items).request(
             request.context,
             report=request.report,
-            step=np.full_like(rows, request.step[0]),
+            step=request.step.repeat(sizes.sum(axis=1)),
             allocate=request.allocate,
         )
-        if not len(rows):
+        if not parts:
             inputs = list(map(builder.empty_column, range(len(builder.rules))))
         else:  # a tracer is passed on as the request's window
-            read = asked.as_input() if builder.pads else asked
-            inputs = items.read(read.replace(window=request.window))
-        layout = BatchLayout(sizes, np.full_like(sizes, run))
-        by_lane = forming.build_batches(builder, node.rows, asked, inputs, layout, node.name)
+            asked = (rows.as_input() if builder.pads else rows).replace(window=request.window)
+            inputs = routing.read_in_slices(node.parent, items.read, asked)
+        layout = BatchLayout(sizes.ravel(), np.full(sizes.size, run))
+        by_lane = forming.build_batches(builder, node.rows, rows, inputs, layout, node.name)
         shares = request.shares or (WHOLE,) * len(by_lane)
-        return request.answer(list(map(self._share_of, by_lane, shares)))
+        return request.answer([self._share_of(*pair) for pair in zip(by_lane, shares, strict=True)])
 
     def _share_of(self, by_lane: Any, share: Share) -> Array:
         """Joins the lanes' runs, and leaves out the rows of a lane that the share only overlaps."""
-        lanes, run, *rest = by_lane.shape
-        batch: Array = by_lane.reshape(1, lanes * run, *rest)
-        if len(wanted := share.rows(self.size)) == lanes * run:
-            return batch
-        return batch[:, np.searchsorted(self.held, wanted // run) * run + wanted % run]
+        count, run, *rest = by_lane.shape
+        batches: Array = by_lane.reshape(count // len(self.held), len(self.held) * run, *rest)
+        if len(share.mine) * self.node.count == len(self.held) * share.parts:
+            return batches
+        wanted = share.rows(run * self.node.count)
+        return batches[:, np.searchsorted(self.held, wanted // run) * run + wanted % run]

@@ -19,7 +19,6 @@ from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import Node, Unary, each_row
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.chain import Output, Window
 from jaxfeed.plan.streams.tables import Deferred, Table
 from jaxfeed.plan.streams.window_node import WindowNode
@@ -186,7 +185,7 @@ class PerWindow(WindowNode):
     function: Function
     kind: type[Map]
 
-    one_to_one = calls_function = is_row_wise = True
+    one_to_one = calls_function = is_row_wise = merges_windows = True
     needs_values = False
 
     @lazy
@@ -216,20 +215,12 @@ class PerWindow(WindowNode):
 
     def apply(self, request: Request, window: Window) -> Output:
         if window.defers:
-            read = functools.partial(self._read, request, window)
+            read = functools.partial(self._read, request)
             return Output(Deferred.of(read, len(request), window.items), None)
         return Output(Table(self.on_windows.read(request)), None)
 
-    def _read(self, rows: Request, window: Window, request: Request) -> list[Column]:
-        asked, context = request.with_rows_of(rows, request.index), request.context
-        if request.lengths or context.call_in_process is None:
-            return self.on_windows.read(asked)
-        own = window.narrowed(request.index, Table(self.rows.read(asked.as_input())))
-        whole = own.request(
-            context, step=request.step, report=request.report, allocate=request.allocate
-        )
-        output = context.call(lambda: self.rows.describe(asked), self.apply, whole, own)
-        return request.answer(tables.values(output.items))
+    def _read(self, rows: Request, request: Request) -> list[Column]:
+        return self.on_windows.read(request.with_rows_of(rows, request.index))
 
     def prepare_for_workers(self) -> None:
         super().prepare_for_workers()

@@ -117,6 +117,7 @@ class WindowShuffle(BlockOp):
     """Permutes the rows within each window of a stream."""
 
     name = "shuffle windows"
+    merges_windows = True
 
     seed: int
     window: int
@@ -134,7 +135,9 @@ class WindowShuffle(BlockOp):
         return False
 
     def apply(self, block: Block) -> Keep:
-        return Keep(np.argsort(block.noise(self.seed), kind="stable"))
+        order = block.noise(self.seed).argsort()
+        order += np.arange(0, order.size, order.shape[1])[:, None]
+        return Keep(order.ravel())
 
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(seeds=self.seed, lengths=self.window)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout, RowError
 from jaxfeed.algorithms.share import WHOLE, Share
-from jaxfeed.plan import measuring
+from jaxfeed.plan import measuring, routing
 from jaxfeed.plan.contracts.column_source import SCATTERED
 from jaxfeed.plan.node import Node, blaming
 from jaxfeed.plan.request import Request
@@ -32,6 +32,11 @@ def build_batches(
     if truncated.size:
         request.count("truncated_rows", truncated)
     return batches
+
+
+def read_rows_of(rows: Node, request: Request) -> list[Column]:
+    """Reads the rows of some batches, shared among the idle threads or processes."""
+    return routing.read_in_slices(rows, rows.compute, request)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +143,7 @@ class UnreadBatches:
         request = self._request(places)
         if self.builder.pads:
             request = request.as_input()
-        answer = self.rows.read(request.replace(columns=tuple(numbers)))
+        answer = read_rows_of(self.rows, request.replace(columns=tuple(numbers)))
         return dict(zip(numbers, answer, strict=True))
 
     def _stacks(self, shares: Sequence[Share]) -> list[Column]:

@@ -31,9 +31,12 @@ class Report:
             self.counted.append((name, steps, amount))
             spans.note(dropped=len(steps) * amount * (name not in _NOT_DROPPED))
 
-    def absorb(self, other: Report) -> None:
-        self.counted += other.counted
-        self.failed_step = self.failed_step if other.failed_step is None else other.failed_step
+    def absorb(self, other: Report, steps: Array | None = None) -> None:
+        """Adds another report. If `steps` is given, the other's steps are indices into it."""
+        for name, at, amount in other.counted:
+            self.counted.append((name, at if steps is None else steps[at], amount))
+        if (failed := other.failed_step) is not None:
+            self.failed_step = failed if steps is None else int(steps[failed])
 
     def by_step(self) -> dict[int, collections.Counter[str]]:
         counts: dict[int, collections.Counter[str]] = {}

@@ -16,7 +16,7 @@ from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.storage.files import File
-from jaxfeed.storage.index import Advance
+from jaxfeed.storage.progress import Advance
 from jaxfeed.storage.records import Fetched
 
 T = TypeVar("T")

@@ -20,7 +20,8 @@ from jaxfeed.readers.files import FileSource
 from jaxfeed.readers.framing import BadRecordError
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema, Spec
-from jaxfeed.storage import files, index, limits, names, parallel, paths, stores, urls
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import files, index, limits, names, paths, stores, urls
 from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import Finder, Paths
 
@@ -179,7 +180,7 @@ class ImageFolders(FileSource):
             request.context.check_open()
             return file.read_all()
 
-        return parallel.thread_map(read, found, stores.CONNECTIONS if found[0].store else 1)
+        return thread_map(read, found, stores.CONNECTIONS if found[0].store else 1)
 
     def verify(self, request: ReadRequest) -> None:
         for row, data in enumerate(self._contents(request)):

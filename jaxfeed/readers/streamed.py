@@ -19,8 +19,9 @@ from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.jobs import thread_map
 from jaxfeed.storage import files as storage_files
-from jaxfeed.storage import parallel, paths
+from jaxfeed.storage import paths
 from jaxfeed.storage.files import File
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ def sample_files(
     left, outcomes = [file for file in files if file.size] or list(files), list[T | DataError]()
     while left and len(outcomes) < _MOST_TRIED:
         chosen = framing.sampled(left)
-        outcomes += parallel.thread_map(attempt, chosen, len(chosen))
+        outcomes += thread_map(attempt, chosen, len(chosen))
         if useful := [o for o in outcomes if not isinstance(o, DataError) and has_rows(o)]:
             return useful
         left = sorted((file for file in left if file not in chosen), key=lambda file: -file.size)
@@ -102,7 +103,7 @@ class StreamedFiles(ShardSource):
             return zlib.crc32(file.read(start, start + _HASHED_BYTES))
 
         try:
-            return parallel.thread_map(middle, [self.files[0], self.files[-1]], 2)
+            return thread_map(middle, [self.files[0], self.files[-1]], 2)
         except (DataError, FileNotFoundError):  # which is raised again when the file is due
             return UNKNOWN
 

@@ -12,7 +12,7 @@ from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.errors import ClosedError, SpecError, WorkerError
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
-from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams.chain import Span
 from jaxfeed.plan.streams.cursor import Tally, Traversal
 from jaxfeed.plan.streams.window_node import WindowNode
 from jaxfeed.plan.streams.windows import FALLBACK_WINDOW
@@ -210,8 +210,8 @@ def _window(stage: WindowNode, number: int) -> list[Any]:
         return []
     run = Run(Threads(0), stage)
     try:
-        return tables.values(
-            stage.chain.run(Traversal(run, Tally()), number, rows, None, Report(), False).items
-        )
+        return stage.chain.run(
+            Traversal(run, Tally()), Span(number, rows, size), Report(), False
+        ).columns
     finally:
         run.close(lifetime.deadline())

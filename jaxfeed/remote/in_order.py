@@ -17,7 +17,7 @@ from jaxfeed.plan.streams.tables import Table
 from jaxfeed.plan.streams.windows import position_text
 from jaxfeed.remote.sources import Answer, Remote, lanes_refusal
 from jaxfeed.rows.spec import Spec
-from jaxfeed.storage.parallel import Task
+from jaxfeed.runtime.jobs import Job, in_background
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ class _StretchCursor(Cursor):
         is_between = isinstance(position, dict) and "after" in position
         self._after = position["after"] if is_between else position
         self._to_skip = position["items"] if is_between else 0
-        self._task: Task[Answer] | None = None
+        self._task: Job[Answer] | None = None
         self._groups: collections.deque[tuple[Table, Any]] = collections.deque()
         self._offset, self._per_mark = 0, 0
 
@@ -130,13 +130,14 @@ class _StretchCursor(Cursor):
 
     def _fetch(self, position: str) -> None:
         fetch = functools.partial(self._node.stretch, self._traversal, position, self._per_mark)
-        self._task = Task(fetch, self._traversal.run.context, not self._traversal.sampling)
+        self._task = in_background(fetch, self._traversal.run.context, not self._traversal.sampling)
 
     def _collect(self) -> None:
         if self._task is None:  # after an error, which is then raised again
             self._fetch(position_text(self._after))
-        task, self._task = cast(Task[Answer], self._task), None
-        answer = task.result()
+        task, self._task = cast(Job[Answer], self._task), None
+        task.run()
+        answer = task.result(self._traversal.run.context)
         table, start = Table(answer.columns), 0
         for mark in answer.header.marks:
             self._groups.append((table.cut(start, start := start + mark.items), mark))

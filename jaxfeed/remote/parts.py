@@ -11,7 +11,7 @@ from jaxfeed.errors import DataError, NoRowsError
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.chain import Output
+from jaxfeed.plan.streams.chain import Span, Window
 from jaxfeed.plan.streams.cursor import Tally, Traversal
 from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
 from jaxfeed.remote import description, messages
@@ -94,8 +94,7 @@ class Part:
                 if asked.window.plan_only or not len(output.items)
                 else tables.values(output.items)
             )
-            assert output.sources is not None and output.identities is not None
-            return [*found, output.sources, output.identities]
+            return [*found, output.origins, output.identities]
         items = self._window(asked.window, True, run, Report(), results)[0].items
         request = self._request(asked.items, len(items), run, context, report)
         if request.shares is None or stage.can_share:
@@ -203,7 +202,7 @@ class Part:
 
     def _window(
         self, window: Any, defers: bool, run: Run, report: Report, results: ResultCache
-    ) -> tuple[Output, Report]:
+    ) -> tuple[Window, Report]:
         assert isinstance(self._node, WindowNode)
         chain, rows = self._node.chain, range(window.start, window.stop)
         fitting = min(max(8 * self.summary["most_items"], 1 << 16), _FREE_WINDOW_ROWS)
@@ -215,13 +214,12 @@ class Part:
         def compute(_: Any) -> list[tuple[Any, int]]:
             traversal, own = Traversal(run, Tally(), *epochs, defers=defers), Report()
             try:
-                output = chain.dispatch(
-                    traversal, window.number, rows, None, own, window.is_cut_short
-                )
+                span = Span(window.number, rows, len(rows))
+                output = chain.run(traversal, span, own, window.is_cut_short)
             finally:
                 report.failed_step = own.failed_step
             return [((output, own), output.items.nbytes() + 16 * len(rows) + _OVERHEAD_BYTES)]
 
         key = self, window.number, rows, epochs, window.is_cut_short, defers
-        found: tuple[Output, Report] = results.get([key], compute)[0]
+        found: tuple[Window, Report] = results.get([key], compute)[0]
         return found

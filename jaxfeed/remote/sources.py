@@ -199,15 +199,15 @@ class RemoteWindows(Remote, WindowNode):
     def apply(self, request: Request, window: Window) -> Output:
         positions: Any = window.columns[0]
         asked = {
-            "number": window.number,
+            "number": window.numbers[0],
             "start": int(positions[0]),
             "stop": int(positions[-1]) + 1,
-            "order_epoch": window.order_epoch,
-            "random_epoch": window.random_epoch,
+            "order_epoch": window.epochs[0],
+            "random_epoch": window.epochs[1],
             "is_cut_short": window.is_cut_short,
         }
         # All hosts ask the same worker about a window, so that it is computed once.
-        affinity = (window.number, window.random_epoch) if window.defers else None
+        affinity = (window.numbers[0], window.epochs[1]) if window.defers else None
 
         def what() -> str:
             return f"window {asked['number']} (source rows {asked['start']} to {asked['stop'] - 1})"

@@ -21,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Bounds the search of first-fit packing. It decides which examples share a row: never change it.
 _MAX_OPEN_ROWS = 256
 _CACHE_BYTES = 4 << 20  # an output larger than this would not stay in cache
+_GATHERED_ROWS = 2048  # so few that their indices stay in cache for all the columns
 _GROUP_ROWS = 16  # first-fit skips this many rows at once if none of them has room
 
 
@@ -73,6 +74,35 @@ def copy_runs(
         intrinsics.memcpy(
             target + places[run] * width, source + starts[run] * width, sizes[run] * width
         )
+
+
+@compiled
+def gather_columns(sources: Array, which: Array, rows: Array, targets: Array) -> None:
+    """Copies row `rows[i]` of table `which[i]` to row `i`, in every column.
+
+    Args:
+        sources: The address of each column of each table.
+        targets: For each column, the address to copy to and the bytes in a row.
+    """
+    for first in range(0, len(rows), _GATHERED_ROWS):
+        stop = min(first + _GATHERED_ROWS, len(rows))
+        for column in range(len(targets)):
+            target, width, starts = (
+                targets[column, 0],
+                targets[column, 1],
+                sources[:, column].copy(),
+            )
+            # A copy of a constant size is compiled to one instruction.
+            if width == 4:
+                for row in range(first, stop):
+                    intrinsics.memcpy(target + 4 * row, starts[which[row]] + 4 * rows[row], 4)
+            elif width == 8:
+                for row in range(first, stop):
+                    intrinsics.memcpy(target + 8 * row, starts[which[row]] + 8 * rows[row], 8)
+            else:
+                for row in range(first, stop):
+                    source = starts[which[row]] + width * rows[row]
+                    intrinsics.memcpy(target + width * row, source, width)
 
 
 @compiled

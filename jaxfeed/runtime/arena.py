@@ -76,10 +76,10 @@ class Arena:
         block = getattr(array.base, "base", None)  # NumPy points every view at the lease
         return isinstance(block, Block) and block.arena() is self
 
-    def place_of(self, array: Array) -> tuple[int, int]:
-        """Returns the offset and the size of the shared block that holds `array`."""
+    def place_of(self, array: Array) -> tuple[int, int, int]:
+        """Returns the offset and the size of `array`'s shared block, and its own offset in that."""
         block: Any = getattr(array.base, "base", None)
-        return block.offset, len(block)
+        return block.offset, len(block), array.ctypes.data - block.address
 
     def close(self) -> None:
         """Frees the idle blocks. Those in use are freed with their last view."""

@@ -38,28 +38,32 @@ _MAX_MAPPED_BLOCKS = 64
 
 
 class _Child:
-    """Runs the parent's calls. Within them, it stands in for the `Run` and for its arena."""
+    """Runs the parent's calls. Within them, it stands in for the parent's arena."""
 
     def __init__(self, parent: Connection, memory: int, cache_bytes: int) -> None:
         self._parent, self._memory = parent, memory
-        self.context, self.destination = Context(Arena().empty, lambda: cache_bytes), self
+        self.context = Context(Arena().empty, lambda: cache_bytes)
         self.stages: list[Node] = []
         self._mapped: collections.OrderedDict[int, Block] = collections.OrderedDict()
         self._leases: list[Array] = []
         self._reports: dict[int, Report] = {}
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], is_result: bool = True) -> Array:
+        """A result is allocated by the request that the parent sent, and so in its final place."""
         size = math.prod(shape) * dtype.itemsize
         if size < arena.SMALLEST_BLOCK or dtype.hasobject:
             return np.empty(shape, dtype)
-        self._parent.send_bytes(b"A" + size.to_bytes(8))
-        offset, length = self._parent.recv()
+        self._parent.send_bytes(b"A" + pickle.dumps((shape, dtype, is_result)))
+        offset, length, start = self._parent.recv()
+        self._leases.append(np.ndarray(length, np.uint8, self._block(offset, length)))
+        return self._leases[-1][start : start + size].view(dtype).reshape(shape)
+
+    def _block(self, offset: int, length: int) -> Block:
         block = self._mapped.pop(offset, None) or shared_memory.view(self._memory, offset, length)
         self._mapped[offset] = block
         if len(self._mapped) > _MAX_MAPPED_BLOCKS:
             self._mapped.popitem(last=False)
-        self._leases.append(np.ndarray(size, np.uint8, block))
-        return self._leases[-1].view(dtype).reshape(shape)
+        return block
 
     def _persistent_load(self, name: Any) -> Any:
         """Returns this process's counterpart of an object that the parent sent by name."""
@@ -68,7 +72,7 @@ class _Child:
             return self.stages[number]
         if kind == "report":
             return self._reports.setdefault(number, Report())
-        known = {"run": self, "context": self.context, "final": self.empty}
+        known = {"context": self.context, "final": self.empty}
         return known.get(kind, self.context.scratch)
 
     def _persistent_id(self, value: Any) -> Any:
@@ -81,7 +85,7 @@ class _Child:
                 return number, offset, value.shape, value.dtype, value.strides
         if value.nbytes < arena.SMALLEST_BLOCK:
             return None
-        (moved := self.empty(value.shape, value.dtype))[...] = value
+        (moved := self.empty(value.shape, value.dtype, False))[...] = value
         return self._persistent_id(moved)
 
     def _call(self, load: Callable[[], Any]) -> Any:
@@ -114,7 +118,7 @@ class _Child:
         reply = io.BytesIO()
         result = error = None
         began = time.perf_counter()
-        meter, active = spans.Meter(), time.thread_time() + spans.queued_seconds()
+        meter, active = spans.Meter(), spans.active_seconds()
         try:
             if load_error is not None:
                 raise load_error
@@ -122,7 +126,7 @@ class _Child:
         except (Exception, SystemExit) as raised:
             error = _pickle_error(raised)
         meter.process_busy = time.perf_counter() - began
-        meter.process_active = time.thread_time() + spans.queued_seconds() - active
+        meter.process_active = spans.active_seconds() - active
         reply.write(b"R")
         Pickler(reply, pickle.HIGHEST_PROTOCOL).dump((result, error, self._reports, meter))
         self._leases, self._reports = [], {}

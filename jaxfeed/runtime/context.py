@@ -25,7 +25,8 @@ class Context:
         allow_calls: Lets a remote source say how many calls it can have in flight.
         errors: Faults that spoil whatever the run reads from then on, such as a file cut short.
         on_close: Functions that wake reads which are blocked.
-        in_background: Starts a blocking call, such as a download, on one of the run's threads.
+        in_background: Starts a blocking `Job`, such as a download, on one of the run's threads.
+        spread: `Pool.spread`, which shares some rows among the run's threads, if it has a pool.
     """
 
     def __init__(self, scratch: Allocate = np.empty, cache_bytes: Callable[[], int] = int) -> None:
@@ -37,7 +38,8 @@ class Context:
         self._is_wanted: Callable[[], bool] | None = None
         self.on_close: set[Callable[[], None]] = set()
         self.call_in_process: Callable[..., Any] | None = None
-        self.in_background: Callable[[Callable[[], None]], None] | None = None
+        self.in_background: Callable[[Any], None] | None = None
+        self.spread: Callable[..., tuple[list[Any], BaseException | None]] | None = None
         self.allow_calls: Callable[[Hashable, int], None] = lambda source, count: None
 
     def call(self, what: Callable[[], str], function: Callable[..., T], *arguments: Any) -> T:

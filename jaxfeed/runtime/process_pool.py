@@ -13,13 +13,14 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.request import Report, Request
+from jaxfeed.rows.columns import Allocate
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime import shared_memory, shipping, spans
 from jaxfeed.runtime.arena import Arena
@@ -85,7 +86,6 @@ class ProcessPool:
 
     Args:
         cache_bytes: The memory that all the workers together may spend on caches.
-        run: The `Run`. In the arguments of a call, a worker replaces it with its own stand-in.
         destination: The arena that results are written to. It is switched to shared memory.
     """
 
@@ -94,7 +94,6 @@ class ProcessPool:
         count: int,
         cache_bytes: int,
         plan: Node,
-        run: object,
         context: Context,
         destination: Arena,
     ) -> None:
@@ -109,7 +108,6 @@ class ProcessPool:
         self._stopped = False
         stages = stages_of(plan)
         self._names: dict[int, Any] = {id(s): ("stage", n) for n, s in enumerate(stages)}
-        self._run_class: type = type(run)
         try:
             for _ in range(count):  # the workers do their imports while the plan is written
                 self._idle.put(self._start())
@@ -126,14 +124,14 @@ class ProcessPool:
         Workers hold the same plan, so nodes are sent by number. What a worker adds to a `Report`
         among the arguments is copied back into the original.
         """
-        message, reports = self._pickle_call(function, arguments)
+        message, reports, allocate = self._pickle_call(function, arguments)
         process = self._idle.get()
         endings: list[str] = []
         try:
             while process is not None:
                 leases: list[Array] = []
                 try:
-                    reply = self._exchange(process, message, leases)
+                    reply = self._exchange(process, message, leases, allocate)
                     break
                 except BaseException as error:
                     disconnected = isinstance(error, EOFError | ConnectionError)
@@ -182,7 +180,9 @@ class ProcessPool:
             self._all.discard(process)
         return self._start()
 
-    def _exchange(self, process: _Process, message: bytes, leases: list[Array]) -> bytes:
+    def _exchange(
+        self, process: _Process, message: bytes, leases: list[Array], allocate: Allocate
+    ) -> bytes:
         """Sends a call and returns the reply. Arrays that the worker asks for go into `leases`."""
         connection = process.connection
         if not process.knows_plan_is_ready:
@@ -190,14 +190,22 @@ class ProcessPool:
             process.knows_plan_is_ready = True
         connection.send_bytes(message)
         while (reply := connection.recv_bytes())[:1] == b"A":
-            leases.append(self._destination.empty((int.from_bytes(reply[1:]),), np.dtype(np.uint8)))
+            shape, dtype, is_result = pickle.loads(reply[1:])
+            array = allocate(shape, dtype) if is_result else None
+            is_shared = array is not None and self._destination.owns(array)
+            leases.append(
+                cast(Array, array) if is_shared else self._destination.empty(shape, dtype)
+            )
             self._context.check_open()
             connection.send(self._destination.place_of(leases[-1]))
         return reply
 
-    def _pickle_call(self, function: Any, arguments: Any) -> tuple[bytes, dict[int, Report]]:
-        run_class = self._run_class
+    def _pickle_call(
+        self, function: Any, arguments: Any
+    ) -> tuple[bytes, dict[int, Report], Allocate]:
         names, scratch, reports = self._names, self._context.scratch, {}
+
+        finals: list[Allocate] = [self._destination.empty]
 
         class Pickler(pickle.Pickler):
             """Sends a name in place of each object that the worker has its own version of."""
@@ -206,18 +214,19 @@ class ProcessPool:
                 if type(value) is Report:
                     reports[id(value)] = value
                     return "report", id(value)
-                if isinstance(value, Context | run_class):
-                    return ("context" if isinstance(value, Context) else "run"), 0
+                if isinstance(value, Context):
+                    return "context", 0
                 return (value.kind, 0) if type(value) is _AllocatorName else names.get(id(value))
 
             def reducer_override(self, value: Any) -> Any:
                 if type(value) is not Request:
                     return NotImplemented
                 kind = "scratch" if value.allocate in (scratch, np.empty) else "final"
+                finals.extend([value.allocate] * (kind == "final"))
                 return object.__new__, (Request,), vars(value) | {"allocate": _AllocatorName(kind)}
 
         Pickler(message := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((function, arguments))
-        return message.getvalue(), reports
+        return message.getvalue(), reports, finals[-1]
 
     def _unpickle_reply(self, reply: bytes, leases: list[Array], reports: dict[int, Report]) -> Any:
         (source := io.BytesIO(reply)).seek(1)

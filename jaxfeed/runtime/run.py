@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import copy
-import itertools
 import sys
 import weakref
 from collections.abc import Callable
@@ -13,10 +12,10 @@ from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 from jaxfeed.plan.node import Node
 from jaxfeed.runtime import cores
 from jaxfeed.runtime.arena import Arena, warm_malloc
-from jaxfeed.runtime.background import Background
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.executors import Executor, Processes, Threads
-from jaxfeed.runtime.threads import Pool
+from jaxfeed.runtime.jobs import Job, Workers
+from jaxfeed.runtime.pool import Pool
 from jaxfeed.runtime.totals import Sampler, Totals
 
 if TYPE_CHECKING:
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+_READERS = 32  # threads that download and unpack shards ahead; they mostly wait, and are not tuned
 
 
 class Run:
@@ -33,6 +33,7 @@ class Run:
         destination: The memory that finished items are written to.
         is_parallel: Functions run in worker processes.
         threads: The number of threads, if the user has chosen it.
+        planner: The thread that reads the plan in order, unless the consumer's own does that.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Run:
         plan: Node,
         destination: Arena | None = None,
         totals: Totals | None = None,
+        has_planner: bool = False,
     ) -> None:
         warm_malloc()
         self._scratch = Arena()
@@ -49,40 +51,44 @@ class Run:
         self._owns_destination = destination is None
         self.totals = totals or Totals()
         count = executor.n or cores.usable() if self.is_parallel else executor.n
-        self.pool = Pool(count, executor.memory, self.totals, not plan.runs_users_code)
-        self.context = Context(self._scratch.empty, self.pool.spare_bytes)
+        self.context = Context(self._scratch.empty)
+        self.planner = Workers("planner", 1) if has_planner else None
+        may_inline = has_planner or not plan.runs_users_code
+        self.pool = Pool(count, executor.memory, self.totals, self.context, may_inline)
+        self.context.cache_bytes, self.context.spread = self.pool.spare_bytes, self.pool.spread
         self.context.allow_calls = self.pool.allow_calls
-        self._background = Background()
+        self._background = Workers("reader", _READERS)
         self.context.in_background = self._background.start
         self.threads = executor.n if isinstance(executor, Threads) else None
-        self.generations = itertools.count()
         self._processes: ProcessPool | None = None
         if self.is_parallel and count:
             from jaxfeed.runtime import process_pool
 
             sizes = count, executor.memory // 2
-            self._processes = process_pool.ProcessPool(
-                *sizes, plan, self, self.context, self.destination
-            )
+            self._processes = process_pool.ProcessPool(*sizes, plan, self.context, self.destination)
             self.context.call_in_process = self._processes.call
 
     def branch(self, threads: int, memory: int) -> Run:
         """Returns a run for another consumer thread. Only its pool is its own, to stop and join."""
         branch = copy.copy(self)
-        branch.pool = Pool(threads, memory, self.totals, may_inline=True)
+        branch.pool = Pool(threads, memory, self.totals, self.context, may_inline=True)
         return branch
 
     def stop(self) -> None:
         self.context.close()
         self.pool.stop()
-        self._background.stop()
+        for workers in filter(None, (self.planner, self._background)):
+            workers.stop()
         if self._processes is not None:
             self._processes.stop()
 
     def close(self, until: float) -> None:
         self.stop()
         self.pool.join(until)
-        self._background.join(until)
+        for workers in filter(None, (self.planner, self._background)):
+            workers.join(until)
+        self.context.spread, self.context.cache_bytes = None, int  # breaks a cycle with the pool
+        self.context.allow_calls = lambda source, count: None
         self.context.close()  # again, for what a worker acquired as it was told to stop
         self._scratch.close()
         if self._owns_destination:
@@ -105,58 +111,66 @@ class Jobs(Protocol[T_co]):
 class Prefetcher(Generic[T]):
     """Runs jobs ahead on the pool, and returns their results in order.
 
-    Room is granted in job order, and the oldest job needs none, so it always advances. If it is
-    `inline`, it runs each job when that is needed, on the consumer's thread.
+    Room is granted in job order, and the oldest job needs none, so it always advances.
+
+    Attributes:
+        is_inline: It runs each job when that is needed, on the planner's thread.
     """
 
-    def __init__(self, run: Run, jobs: Jobs[T], inline: bool = False) -> None:
-        self._pool, self._inline = run.pool, inline
+    def __init__(
+        self, run: Run, jobs: Jobs[T], inline: bool = False, is_root: bool = False
+    ) -> None:
+        self._pool, self._is_root = run.pool, is_root
+        self.is_inline = inline
         # The jobs' owner holds the prefetcher. A cycle would delay freeing its memory.
         self._jobs: Jobs[T] = weakref.proxy(jobs)
-        self._keys = zip(itertools.repeat(next(run.generations)), itertools.count())
         self._sampler = Sampler(run.totals)
         self._held_bytes = 0
-        self._submitted: collections.deque[tuple[int, int]] = collections.deque()
+        self._submitted: collections.deque[Job[T]] = collections.deque()
+        self._interrupted: Callable[[], T] | None = None  # an inline job that Ctrl-C ended
+        self._pool.prefetchers += 1
 
     def next(self) -> T | None:
+        if not self._submitted and (self.is_inline or self._pool.is_inline or self._interrupted):
+            job = self._interrupted = self._interrupted or self._jobs.next_job()
+            result, self._interrupted = job and self._sampler.job(job)(), None
+            return result
         if not self._submitted and not self._submit(self._jobs.expected_bytes()):
             return None
-        result: T = self._pool.collect(self._submitted[0])
+        result = self._pool.collect(self._submitted[0])
         self._submitted.popleft()
         return result
 
     def look_ahead(self, most: int = sys.maxsize) -> None:
         """Submits up to `most` further jobs, as far as there is room."""
-        for _ in range(0 if self._inline else most):
+        for _ in range(0 if self.is_inline else most):
             nbytes = self._jobs.expected_bytes()
-            if not self._pool.has_room(nbytes, not self._submitted) or not self._submit(nbytes):
+            has_room = self._pool.has_room(nbytes, len(self._submitted), self._is_root)
+            if not (has_room and self._submit(nbytes)):
                 return
 
-    def use_threads(self) -> None:
-        """Stops running jobs inline."""
-        self._inline = False
-
     def use_idle_threads(self) -> None:
-        """Submits a job for each idle thread, however many results other prefetchers hold."""
-        while not self._inline and len(self._submitted) < self._pool.size:
-            nbytes = self._jobs.expected_bytes()
-            if not self._pool.has_idle_thread(nbytes) or not self._submit(nbytes):
+        """If `next` would wait, submits a job for each idle thread, whatever others hold."""
+        while not self.is_inline and len(self._submitted) < self._pool.size:
+            nbytes, is_ready = (
+                self._jobs.expected_bytes(),
+                self._submitted and self._submitted[0].is_done(),
+            )
+            if is_ready or not (self._pool.has_idle_thread(nbytes) and self._submit(nbytes)):
                 return
 
     def hold(self, nbytes: int) -> None:
         """Counts the collected result that is in use, in place of the last, towards the budget."""
-        self._pool.held_bytes += nbytes - self._held_bytes
+        self._pool.hold(nbytes - self._held_bytes)
         self._held_bytes = nbytes
 
     def close(self) -> None:
         self.hold(0)
+        self._pool.prefetchers -= 1
         while self._submitted:
             self._pool.forget(self._submitted.popleft())
 
     def _submit(self, nbytes: int) -> bool:
-        job = self._jobs.next_job()
-        if job is not None:
-            key = next(self._keys)
-            self._pool.submit(key, self._sampler.job(job), nbytes, self._inline)
-            self._submitted.append(key)
+        if (job := self._jobs.next_job()) is not None:
+            self._submitted.append(self._pool.submit(self._sampler.job(job), nbytes))
         return job is not None

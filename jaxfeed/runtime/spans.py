@@ -1,12 +1,13 @@
 """Records a span for each stage that a job calls. Nothing is recorded unless a `Meter` runs."""
 
+import contextlib
 import ctypes
 import dataclasses
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from jaxfeed.rows import columns
@@ -64,9 +65,15 @@ class Meter:
 
 
 class _ThreadState(threading.local):
-    """The meter of the job that this thread is running, if it is metered."""
+    """What one thread is measuring.
+
+    Attributes:
+        meter: That of the job that it is running, if that is metered.
+        elsewhere: The seconds for which worker processes have been active on its behalf.
+    """
 
     meter: Meter | None = None
+    elsewhere = 0.0
 
 
 _thread = _ThreadState()
@@ -119,8 +126,23 @@ def is_metered() -> bool:
     return _thread.meter is not None
 
 
+@contextlib.contextmanager
+def excluded() -> Iterator[None]:
+    """Leaves a wait for other threads, which time their own work, out of the running stage."""
+    began = time.perf_counter()
+    yield
+    if (meter := _thread.meter) and meter.open:
+        meter.open[-1].seconds -= time.perf_counter() - began
+
+
+def active_seconds() -> float:
+    """Returns the total time for which this thread has run, or waited for a core."""
+    return time.thread_time() + queued_seconds() + _thread.elsewhere
+
+
 def absorb(other: Meter) -> None:
     """Adds a worker process's measurements to the meter of the thread that waited for it."""
+    _thread.elsewhere += other.process_active
     if meter := _thread.meter:
         meter.spans += other.spans
         meter.process_busy += other.process_busy

@@ -77,6 +77,7 @@ class Totals:
         active: The part of `busy` in which their threads were active.
         by_concurrency: Those times, split by the number of jobs that were running at once.
         timeline: If it is a list, every job is metered and its spans are appended.
+        waited_for_shards: The seconds for which the planner waited for rows of shards.
         threads: How many threads or processes the executor uses now.
     """
 
@@ -88,6 +89,7 @@ class Totals:
         self.by_concurrency: dict[int, JobTimes] = {}
         self.timeline: list[Span] | None = None
         self.threads = 0
+        self.waited_for_shards = 0.0
 
     def stages(self) -> dict[str, StageTotal]:
         """Returns a copy of each stage's sums, sources first."""

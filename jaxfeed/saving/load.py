@@ -20,8 +20,9 @@ from jaxfeed.rows import ragged
 from jaxfeed.rows.columns import Column, LazyRagged
 from jaxfeed.rows.indices import locate
 from jaxfeed.rows.spec import Array, Field, Schema, Spec, loosened
+from jaxfeed.runtime.jobs import thread_map
 from jaxfeed.saving import cache, save_format
-from jaxfeed.storage import parallel, stores
+from jaxfeed.storage import stores
 from jaxfeed.storage.folders import Folder
 from jaxfeed.storage.pages import CheckedPages, Paged
 from jaxfeed.storage.records import Fetched
@@ -64,7 +65,7 @@ def by_task(folder: Folder, sizes: Mapping[str, int], plan: Any) -> list[list[An
     def of_task(task: int) -> list[Any]:
         return finished_shards(folder, sizes, task, plan["identity"])
 
-    return parallel.thread_map(of_task, range(plan["tasks"]), stores.CONNECTIONS)
+    return thread_map(of_task, range(plan["tasks"]), stores.CONNECTIONS)
 
 
 def _all_shards(folder: Folder, sizes: Mapping[str, int], plan: Any) -> list[Any]:

@@ -37,10 +37,11 @@ from jaxfeed.rows.spec import dtype_name
 from jaxfeed.runtime import cores, lifetime
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.executors import Executor, Threads
+from jaxfeed.runtime.jobs import thread_map
 from jaxfeed.runtime.run import Run
 from jaxfeed.saving import cache, identity, save_format
 from jaxfeed.saving.load import Saved, by_task, finished_shards, is_done, read_plan
-from jaxfeed.storage import parallel, stores
+from jaxfeed.storage import stores
 from jaxfeed.storage.folders import Folder
 from jaxfeed.storage.progress import progress
 
@@ -74,7 +75,7 @@ def save(plan: Node, folder: Folder, executor: Executor, part: Any, overwrite: b
         done = finished_shards(folder, sizes, number, described["identity"])
         return task_of(number)._replace(done=done if is_done(done) or not plan.is_live else ())
 
-    own = parallel.thread_map(with_progress, range(index, count, parts), stores.CONNECTIONS)
+    own = thread_map(with_progress, range(index, count, parts), stores.CONNECTIONS)
     if left := [task for task in own if not is_done(task.done)]:
         stale = tuple(f".{save_format.stem(task.number, len(task.done))}." for task in left)
         folder.delete([name for name in sizes if name.startswith(stale)])  # a killed run's
@@ -181,10 +182,8 @@ def _compute(plan: Node, tasks: list[_Task], folder: Folder, key: str, executor:
 
     try:
         with progress("save", len(tasks), "task") as advance:
-            for task in tasks:
-                run.pool.submit(task.number, functools.partial(job, task), 0, inline=False)
-            for task in tasks:
-                run.pool.collect(task.number)
+            for each in [run.pool.submit(functools.partial(job, task), 0) for task in tasks]:
+                run.pool.collect(each)
                 advance(1)
     finally:
         run.close(lifetime.deadline())

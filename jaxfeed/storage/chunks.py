@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
 from jaxfeed.runtime.context import Context
-from jaxfeed.storage import parallel
+from jaxfeed.runtime.jobs import thread_map
 
 K = TypeVar("K", bound=Hashable)
 
@@ -68,7 +68,7 @@ class ChunkCache:
                 missing.append(key)
         for start in range(0, len(missing), threads):
             keys = missing[start : start + threads]
-            for key, chunk in zip(keys, parallel.thread_map(try_get, keys, threads), strict=True):
+            for key, chunk in zip(keys, thread_map(try_get, keys, threads), strict=True):
                 if chunk is None:
                     busy.append(key)
                 else:

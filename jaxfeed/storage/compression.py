@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from jaxfeed.errors import DataError
 from jaxfeed.storage import limits
 from jaxfeed.storage.files import File
-from jaxfeed.storage.index import Advance
+from jaxfeed.storage.progress import Advance
 
 if sys.version_info >= (3, 14):
     from compression import zstd as zstd

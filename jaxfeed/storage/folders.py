@@ -6,7 +6,8 @@ import pathlib
 from collections.abc import Sequence
 from typing import Any
 
-from jaxfeed.storage import parallel, stores, writing
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import stores, writing
 from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import Path, StorageOptions
 from jaxfeed.storage.stores import Store
@@ -70,7 +71,7 @@ class Folder:
                 else:
                     self._request("deletion", "rm_file", name)
 
-        parallel.thread_map(delete_one, names, stores.CONNECTIONS)
+        thread_map(delete_one, names, stores.CONNECTIONS)
 
     def _request(self, what: str, method: str, name: str, *arguments: Any, **options: Any) -> Any:
         assert self._store is not None

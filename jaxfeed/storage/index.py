@@ -25,7 +25,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
 from jaxfeed import watchdog
-from jaxfeed.storage import disk_budget, parallel, writing
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import disk_budget, writing
 from jaxfeed.storage.files import File
 from jaxfeed.storage.progress import Advance as Advance
 from jaxfeed.storage.progress import progress
@@ -98,9 +99,7 @@ def entries(jobs: Sequence[Job], what: str) -> list[Entry]:
         with progress(what, sum(job.size for job in missing)) as advance:
             threads = min(max(os.cpu_count() or 1, 4), _MAX_THREADS)
             # Skip at first what another process is building, so that hosts divide the work.
-            first = parallel.thread_map(
-                lambda job: _build(job, advance, wait=False), missing, threads
-            )
+            first = thread_map(lambda job: _build(job, advance, wait=False), missing, threads)
             pairs = zip(missing, first, strict=True)
             built = iter([entry or _build(job, advance, wait=True) for job, entry in pairs])
         opened = [entry or next(built) for entry in opened]

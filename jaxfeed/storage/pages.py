@@ -11,7 +11,8 @@ from jaxfeed.rows import ragged
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
-from jaxfeed.storage import parallel, records, stores
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import records, stores
 from jaxfeed.storage.files import File
 from jaxfeed.storage.mapping import MappedFiles
 from jaxfeed.storage.records import Fetched
@@ -107,8 +108,6 @@ class CheckedPages:
             self._compare(key[0], np.arange(len(found)) + (key[1] >> PAGE_BITS), found)
             return np.frombuffer(data, np.uint8), len(data)
 
-        held = self._kept.get(
-            wanted, lambda k: parallel.thread_map(download, k, stores.CONNECTIONS)
-        )
+        held = self._kept.get(wanted, lambda k: thread_map(download, k, stores.CONNECTIONS))
         bases = np.array([a.ctypes.data - key[1] for a, key in zip(held, wanted, strict=True)])
         return Fetched((bases[range_of] + starts)[:, None], sizes[:, None], held)

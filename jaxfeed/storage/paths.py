@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from jaxfeed.errors import DataError, MissingFileError
-from jaxfeed.storage import names, parallel, stores, urls
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import names, stores, urls
 from jaxfeed.storage.files import File
 from jaxfeed.storage.stores import Store
 
@@ -77,14 +78,14 @@ class Finder:
         jobs = [(name, len(each) > 1) for each in choices for name in each]
         listed = self._listed_together([name for name, _ in jobs])
         others = [job for job in jobs if job[0] not in listed]
-        expanded = iter(parallel.thread_map(lambda job: self._expand_choice(*job), others, threads))
+        expanded = iter(thread_map(lambda job: self._expand_choice(*job), others, threads))
         found = ([listed[name]] if name in listed else next(expanded) for name, _ in jobs)
         files = []
         for each in choices:
             matched = list(itertools.chain(*itertools.islice(found, len(each))))
             files += matched or self._expand(each[0])  # which says that it matches nothing
         small = [file for file in files if file.size in _POINTER_SIZES and not self.is_streaming]
-        parallel.thread_map(functools.partial(refuse_pointer, self.reader), small, threads)
+        thread_map(functools.partial(refuse_pointer, self.reader), small, threads)
         return files
 
     def _listed_together(self, named: list[str]) -> dict[str, File]:
@@ -245,7 +246,7 @@ class Finder:
             }
         unsized = [n for n, info in listed.items() if info["type"] == "file" and not info["size"]]
         if is_http:  # a page of links gives no sizes
-            infos = parallel.thread_map(store.info, unsized, stores.CONNECTIONS)
+            infos = thread_map(store.info, unsized, stores.CONNECTIONS)
             listed |= dict(zip(unsized, infos, strict=True))
         is_folder = {name: info["type"] == "directory" for name, info in listed.items()}
         files = self._matched(

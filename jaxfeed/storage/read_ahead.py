@@ -11,12 +11,11 @@ import dataclasses
 import functools
 import io
 import weakref
-from collections.abc import Callable
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.jobs import Job, in_background
 from jaxfeed.storage.files import File, RangeReader
-from jaxfeed.storage.parallel import Task
 from jaxfeed.storage.stores import Store
 
 _LOCAL_RANGE = 1 << 18
@@ -48,11 +47,26 @@ def _open_files(context: Context) -> weakref.WeakSet[_Ranges]:
     return context.resource(_Ranges, weakref.WeakSet, lasting=True)
 
 
-class _Range(NamedTuple):
+@dataclasses.dataclass
+class _Range:
+    """Some bytes of a file, once `job` has fetched them."""
+
     start: int
     stop: int
-    data: Callable[[], bytes]
-    cancel: Callable[[], None]
+    job: Job[bytes]
+    outcome: bytes | Exception | None = None
+
+    def data(self, context: Context) -> bytes:
+        """Returns the bytes, or raises the job's error, however often it is called."""
+        if self.outcome is None:
+            self.job.run()  # or every background thread might wait for a job that has none
+            try:
+                self.outcome = self.job.result(context)
+            except Exception as error:
+                self.outcome = error
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        return self.outcome
 
 
 class _Ranges:
@@ -68,12 +82,14 @@ class _Ranges:
         stop, ranges, pieces = min(stop, self._file.size), self._ranges, list[bytes]()
         while start < stop:
             while ranges and not ranges[0].start <= start < ranges[0].stop:
-                ranges.popleft().cancel()
+                ranges.popleft().job.cancel()
             if not ranges:
                 self._began_at = start if not pieces and start != self._end else self._began_at
                 self._request(start, _SMALLEST_RANGE)
             self._look_ahead(start)
-            pieces.append(ranges[0].data()[start - ranges[0].start : stop - ranges[0].start])
+            pieces.append(
+                ranges[0].data(self._context)[start - ranges[0].start : stop - ranges[0].start]
+            )
             start += len(pieces[-1])
         return b"".join(pieces)
 
@@ -90,25 +106,8 @@ class _Ranges:
         file = self._file
         self._end = stop = min(start + (size if file.store else _LOCAL_RANGE), file.size)
         fetch = functools.partial(file.read_checked, start, stop, self._context)
-        task = Task(fetch, self._context, is_early=bool(self._ranges))
-        self._ranges.append(_Range(start, stop, _once(task), task.cancel))
-
-
-def _once(task: Task[bytes]) -> Callable[[], bytes]:
-    """Returns a function that gives the task's result, or its error, however often it is called."""
-    outcome: list[bytes | Exception] = []
-
-    def data() -> bytes:
-        if not outcome:
-            try:
-                outcome.append(task.result())
-            except Exception as error:
-                outcome.append(error)
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]
-
-    return data
+        job = in_background(fetch, self._context, is_early=bool(self._ranges))
+        self._ranges.append(_Range(start, stop, job))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

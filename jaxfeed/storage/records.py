@@ -16,7 +16,8 @@ from jaxfeed.rows.indices import distinct, groups, locate
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
-from jaxfeed.storage import mapping, parallel, stores
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import mapping, stores
 from jaxfeed.storage.chunks import Chunk, ChunkCache
 from jaxfeed.storage.files import File
 from jaxfeed.storage.mapping import MappedFiles
@@ -186,7 +187,7 @@ class Records:
             job[0].check_once(request.context)
             return keep(job[1], job[0].read(job[1], job[2]))
 
-        fetched = iter(parallel.thread_map(read, reads, stores.CONNECTIONS))
+        fetched = iter(thread_map(read, reads, stores.CONNECTIONS))
         for _, where, ranges, range_of in plans:
             own = np.array([next(fetched) for _ in ranges] or [0])
             bases[where] = own[range_of].reshape(len(where), -1)

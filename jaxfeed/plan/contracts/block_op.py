@@ -15,7 +15,7 @@ from jaxfeed.rows.spec import Array, Schema, Shape
 T = TypeVar("T")
 ItemShapes: TypeAlias = tuple[Shape | None, ...]  # the shape of each field of one item
 # Given a window's rows so far and each field's total length, returns how many more rows it needs.
-WindowRule: TypeAlias = Callable[[int, Array], int]
+WindowRule: TypeAlias = Callable[[int, list[int]], int]
 
 
 class Input(Protocol):
@@ -82,7 +82,7 @@ class Block(Protocol):
         """Returns each row's shape, by field. Fields that are not in `fields` may be `None`."""
 
     def noise(self, seed: int) -> Array:
-        """Returns a random uint64 for each row. They differ by window and by epoch."""
+        """Returns `[window, row] -> ` a random uint64. Those of a window are all distinct."""
 
     def count(self, name: str, rows: Array) -> None:
         """Adds these rows to the counter `name` in `stats()`."""
@@ -131,12 +131,14 @@ class BlockOp(Operation):
     Attributes:
         is_row_wise: The output for a window's first rows is the start of the whole window's
             output. The rows before a bad one can then be delivered.
+        merges_windows: `apply` can take several full windows at once. One that is row-wise can.
         copies_input: All values are copied into the output, so the input may be a view of a source.
     """
 
     input: Input
 
     is_row_wise: ClassVar[bool] = False
+    merges_windows: ClassVar[bool] = False
     copies_input: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:

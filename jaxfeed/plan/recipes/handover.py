@@ -12,6 +12,7 @@ from jaxfeed.plan.node import Node
 from jaxfeed.plan.recipes import carrying, settings, taken
 from jaxfeed.plan.recipes.outline import Dropped, Outline, with_settings
 from jaxfeed.plan.recipes.places import Place, at_row
+from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams.block_node import BlockNode
 from jaxfeed.plan.streams.cursor import (
     Cursor,
@@ -31,6 +32,7 @@ from jaxfeed.plan.streams.windows import (
     open_cursor,
     parse_position,
 )
+from jaxfeed.rows.columns import Column
 
 
 class Recipes:
@@ -140,10 +142,11 @@ class _Handover(Cursor):
         if isinstance(items, Table):
             return items
         context = self._replay.run.context
-        here = Deferred.of(
-            lambda request: items.read(request.replace(context=context)), len(items), items
-        )
-        return dataclasses.replace(here, places=items.places)
+
+        def read(request: Request) -> list[Column]:
+            return items.read(request.replace(context=context))
+
+        return Deferred.of(read, len(items), items, places=items.places)
 
     def _pass_on_counts(self) -> None:
         """Of a window's counts, only those of rows that the new length does not hold are new."""

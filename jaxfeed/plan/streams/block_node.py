@@ -69,6 +69,7 @@ class BlockNode(OperationNode, WindowNode):
             rows_wanted=op.window_rule(),
             ends_chain=op.ends_chain(),
             is_row_wise=op.is_row_wise,
+            merges_windows=op.is_row_wise or op.merges_windows,
             borrows=op.copies_input,
             needs_whole_windows=makes_batches,
             batch_axes=self.parent.batch_axes + makes_batches,
@@ -207,7 +208,7 @@ class _Block:
 
     def __init__(self, node: BlockNode, request: Request, window: Window) -> None:
         self._node, self._request, self._window = node, request, window
-        self.is_cut_short, self.number = window.is_cut_short, window.number
+        self.is_cut_short, self.number = window.is_cut_short, window.numbers[0]
         self.count, self.check_open = request.count, request.context.check_open
 
     def __len__(self) -> int:
@@ -234,8 +235,8 @@ class _Block:
         return measuring.shapes(builder, self._node.rows, self._request, fields)
 
     def noise(self, seed: int) -> Array:
-        key = randomness.key(self._node.name, seed)
-        window = self._window
-        for number in (window.order_epoch, window.number):
-            key = randomness.fold(key, np.array([number]))
-        return randomness.fold(key, self._window.all_rows)
+        window, key = self._window, randomness.key(self._node.name, seed)
+        keys = randomness.fold(
+            randomness.fold(key, np.array(window.epochs[:1])), np.array(window.numbers)
+        )
+        return randomness.fold(keys[:, None], np.arange(len(self) // len(keys)))

@@ -1,17 +1,19 @@
-"""Computes one window through a run of fused stages."""
+"""Computes one window, or several, through a run of fused stages."""
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxfeed.algorithms import randomness
 from jaxfeed.errors import WorkerError
+from jaxfeed.lazy import lazy
+from jaxfeed.plan import routing
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.plan.streams import tables
@@ -19,7 +21,6 @@ from jaxfeed.plan.streams.cursor import Traversal
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
-from jaxfeed.runtime.context import Context
 
 if TYPE_CHECKING:
     from jaxfeed.plan.streams.window_node import WindowNode
@@ -30,50 +31,67 @@ class Window:
     """A window's rows, as they reach one stage.
 
     Attributes:
+        base: The chain's input.
+        positions: Where each row of the chain's input lies in `base`.
         identities: An id for each row, unique in the epoch, which seeds random functions. It does
             not depend on the window size.
         origins: For each row, the row of the chain's input that it came from.
-        describe: Names a row of the chain's input.
+        numbers: The window's number. A stage that `merges_windows` may get several at once.
+        epochs: Those that seed shuffles and random functions. See `Request`.
         is_cut_short: An error follows these rows, so they are not the stream's last.
-        defers: The stage may leave its output unread.
-        may_end_unread: This stage may leave its output unread, though its input has been read.
         is_sample: It is computed only to infer a spec.
-        all_rows: The indices of all the rows: 0, 1, 2, ...
+        defers: The stage may leave its output unread.
+        may_end_unread: It may do so if that saves much memory.
     """
 
     items: Items
+    base: Node
+    positions: Array
     identities: Array
     origins: Array
-    describe: Callable[[int], str]
-    number: int = 0
-    order_epoch: int = 0
-    random_epoch: int = 0
+    numbers: Sequence[int] = (0,)
+    epochs: tuple[int, int] = (0, 0)
     is_cut_short: bool = False
-    defers: bool = False
     is_sample: bool = False
+    defers: bool = False
     may_end_unread: bool = False
 
-    def __post_init__(self) -> None:
-        self.all_rows = np.arange(len(self.origins))
+    @classmethod
+    def of(cls, base: Node, items: Items, start: int = 0) -> Window:
+        """Returns some items of `base`, from its item `start` on, as a window."""
+        rows = np.arange(len(items))
+        return cls(items, base, rows + start, rows + start, rows)
+
+    @lazy
+    def all_rows(self) -> Array:
+        """The indices of all the rows: 0, 1, 2, ..."""
+        return np.arange(len(self.origins))
 
     @property
     def columns(self) -> list[Column]:
         """The rows' values, for a stage that `needs_values` or does not defer."""
         return tables.values(self.items)
 
-    def request(self, context: Context, **options: Any) -> Request:
+    def request(self, context: Any, **options: Any) -> Request:
         """Returns the request for all the rows. A row's step is its origin."""
-        order = np.full_like(self.origins, self.order_epoch)
-        random = np.full_like(self.origins, self.random_epoch)
+        order, random = (np.full(len(self.origins), epoch) for epoch in self.epochs)
         request = Request(self.all_rows, context, order, random, self.origins, Report())
         return request.replace(window=self, **options)
 
-    def narrowed(self, rows: Array, items: Table) -> Window:
-        """Returns the window of some of these rows, whose values are `items`."""
+    def with_rows(self, rows: Array | slice, items: Items) -> Window:
+        """Returns the window of some of these rows, which are `items`."""
         identities, origins = self.identities[rows], self.origins[rows]
-        return dataclasses.replace(
-            self, items=items, identities=identities, origins=origins, defers=False
-        )
+        return dataclasses.replace(self, items=items, identities=identities, origins=origins)
+
+    def describe(self, row: int, context: Any) -> str:
+        """Names the source row behind one of the rows, as far as that is known."""
+        base, index = self.base, int(self.positions[self.origins[row]])
+        places = self.items.cut(row, row + 1).places if len(self.items) else None
+        if places is not None and (named := base.describe_place(*places[0].tolist())):
+            return named if not base.batch_axes else f"the batch that starts with {named}"
+        if base.random_access:
+            return base.origin(self.request(context).select(slice(1), index=np.array([index])))
+        return f"{'batch' if base.batch_axes else 'row'} {index} of {base.name}"
 
 
 class Output(NamedTuple):
@@ -92,11 +110,28 @@ class Output(NamedTuple):
         return [row if self.sources is None else int(self.sources[row])]
 
 
-class Computed(NamedTuple):
-    """A window's output, up to its first error."""
+class Span(NamedTuple):
+    """The input of one job: a window, or several that are full.
 
-    table: Items
-    counts: collections.Counter[str]
+    Attributes:
+        number: That of the first window.
+        rows: The windows' positions in the chain's `base`.
+        size: The rows in each.
+        items: Those rows, or `None` if `base` has random access.
+    """
+
+    number: int
+    rows: range
+    size: int
+    items: Items | None = None
+
+
+class Computed(NamedTuple):
+    """A span's output up to its first error, which came from its first `good` rows."""
+
+    window: Window | None
+    report: Report
+    good: int
     error: Exception | None = None
 
 
@@ -116,169 +151,191 @@ class Chain:
     def is_one_to_one(self) -> bool:
         return all(stage.one_to_one for stage in self.stages)
 
-    def compute(
-        self,
-        traversal: Traversal,
-        number: int,
-        rows: range,
-        table: Items | None,
-        error: Exception | None,
-    ) -> Computed:
-        """Returns the output of window `number`.
+    @lazy
+    def merges_windows(self) -> bool:
+        """Whether several full windows can be computed as one."""
+        stages = self.stages
+        are_even = all(stage.is_row_wise for stage in stages) or len(stages) == 1
+        return are_even and all(stage.merges_windows for stage in stages)
 
-        If a row fails and every stage is row-wise, this returns the output of the rows before it,
-        with the error. It bisects to find that row if the error does not name one.
+    @lazy
+    def needs_values(self) -> bool:
+        return any(stage.needs_values for stage in self.stages)
 
-        Args:
-            rows: The window's positions in `base`.
-            table: Those rows, or `None` if `base` has random access and they are yet to be read.
-            error: What `base` raised after them.
+    @lazy
+    def eager_stages(self) -> int:
+        """How many stages are computed at once even if rows are deferred, to learn their order."""
+        ends = (n + each.calls_function for n, each in enumerate(self.stages) if each.needs_values)
+        return max(ends, default=0)
+
+    def compute(self, traversal: Traversal, span: Span, error: Exception | None) -> Computed:
+        """Returns the output of a span. `error` is what `base` raised after its rows.
+
+        If a row fails, this returns the output of the windows before it, with the error; and if
+        every stage is row-wise, that of the rows before it too. It bisects to find that row if the
+        error does not name one.
         """
         # Part of a window must not be handed out if reading it again would give other rows.
-        row_wise = self.base.is_live or all(stage.is_row_wise for stage in self.stages)
-        best = Computed(Table([]), collections.Counter())
-        good, bad = 0, len(rows) + 1  # the first `good` rows compute, and the first `bad` do not
-        count = len(rows) if error is None or row_wise else 0
-        while good < count:
-            report = Report()
+        is_row_wise = self.base.is_live or all(stage.is_row_wise for stage in self.stages)
+        step = 1 if is_row_wise else span.size
+        best = Computed(None, Report(), 0)
+        count = len(span.rows) if error is None or is_row_wise else 0
+        bad = count + 1  # the first `best.good` rows compute, and the first `bad` do not
+        while best.good < count:
+            report, part = Report(), span._replace(rows=span.rows[:count])
             try:
-                output = self.dispatch(
-                    traversal, number, rows[:count], table, report, error is not None
-                )
-                best = Computed(output.items, report.total())
-                good = count
-                count = (good + bad) // 2
+                best = Computed(self.run(traversal, part, report, error is not None), report, count)
+                count = (count + bad) // 2 // step * step
             except WorkerError as raised:
-                return Computed(Table([]), collections.Counter(), raised)
+                return Computed(None, Report(), 0, raised)
             except Exception as raised:
                 traversal.run.context.check_open()
                 error, failed = raised, report.failed_step
-                if not row_wise:
-                    break
                 bad = count if failed is None else failed + 1
-                count = (good + bad) // 2 if failed is None else failed
+                count = ((best.good + bad) // 2 if failed is None else failed) // step * step
         return best._replace(error=error)
 
-    def dispatch(
-        self,
-        traversal: Traversal,
-        number: int,
-        rows: range,
-        table: Items | None,
-        report: Report,
-        is_cut_short: bool,
-    ) -> Output:
-        """Calls `run`: in a worker process, if there are any and the whole window is worth it."""
+    def run(self, traversal: Traversal, span: Span, report: Report, is_cut_short: bool) -> Window:
+        """Runs every stage on a span, or raises. This decides which are computed now."""
+        run, stages, defers = traversal.run, self.stages, traversal.defers
+        window = self._window(traversal, span, is_cut_short)
+        allocate = run.context.scratch if defers and not run.is_parallel else run.destination.empty
+        request = window.request(run.context, index=window.positions, report=report)
+        source = request = request.replace(allocate=allocate, window=None)
+        outputs: list[Output] | None = [] if traversal.trace else None
+        now = self.eager_stages if defers else len(stages)
+        if not defers or self.needs_values:
+            window.may_end_unread = traversal.takes_references and not run.is_parallel
+            window = self._compute_now(stages[:now], window, request, outputs)
+        elif span.items is None:
+            window.items = Deferred.rows_of(self.base, request)
+        request = request.replace(allocate=run.context.scratch)
+        for are_maps, group in itertools.groupby(stages[now:], lambda each: each.calls_function):
+            maps, before = tuple(group), dataclasses.replace(window, defers=True)
+            window = self._apply(maps, before, request, outputs)
+            if are_maps and run.is_parallel and len(window.origins):
+                read = functools.partial(self._read_in_process, maps, before, window.items)
+                window.items = Deferred.of(
+                    read, len(before.items), before.items, places=window.items.places
+                )
+        if traversal.trace:
+            window.items = traversal.trace(self.base, source, span.items, outputs, window.items)
+        return window
+
+    def _window(self, traversal: Traversal, span: Span, is_cut_short: bool) -> Window:
+        count, lane = len(span.rows), traversal.lane
+        origins = np.arange(count)
+        identities = positions = origins + span.rows.start
+        numbers = list(range(span.number, span.number - count // -span.size))
+        if lane is not None:  # each lane has rows and random draws of its own
+            numbers = list(map(lane.distinct, numbers))
+            if self.base.random_access:
+                identities = positions = lane.rows(positions, traversal.random_epoch)
+            else:
+                identities = lane.distinct(positions)
+        items = Table([]) if span.items is None else span.items.cut(0, count)
+        settings = (traversal.order_epoch, traversal.random_epoch), is_cut_short, traversal.sampling
+        return Window(items, self.base, positions, identities, origins, numbers, *settings)
+
+    def _compute_now(
+        self, stages: Sequence[WindowNode], window: Window, request: Request, outputs: Any
+    ) -> Window:
+        """Idle threads share the reading, and the stages that treat each row on its own."""
+        alone = list(itertools.takewhile(lambda s: s.is_row_wise and s.calls_function, stages))
+        has_work = alone or self.base.random_access or isinstance(window.items, Deferred)
+        if outputs is not None or self.base.is_live or not has_work:
+            return self._dispatch(stages, window, request, outputs)
+
+        def compute(rows: slice, part: Request) -> Window:
+            if len(part) == len(request):
+                return self._dispatch(stages, window, part, None)
+            items = window.items.cut(rows.start, rows.stop) if len(window.items) else Table([])
+            return self._dispatch(alone, window.with_rows(rows, items), part, None)
+
+        output, kind = routing.SharedOutput(request), alone[-1] if alone else self.base
+        if len(parts := routing.in_slices(kind, request, compute, output)) == 1:
+            return parts[0]
+        held = [part.items for part in parts if len(part.origins)]
+        window = dataclasses.replace(
+            window,
+            items=Table(output.joined(list(map(tables.values, held))), tables.joined_places(held)),
+            identities=np.concatenate([part.identities for part in parts]),
+            origins=np.concatenate([part.origins for part in parts]),
+        )
+        rest = stages[len(alone) :]
+        return self._dispatch(rest, window, request, None) if rest and held else window
+
+    def _dispatch(
+        self, stages: Sequence[WindowNode], window: Window, request: Request, outputs: Any
+    ) -> Window:
+        """Reads a window's rows and applies some stages: in a worker process, if that is worth it.
+
+        The last stage that copies rows allocates as `request` says. Earlier ones use scratch.
+        """
+        is_last_copy = all(stage.is_cheap for stage in stages)
+        for_input = request if is_last_copy else request.as_input()
+        window = dataclasses.replace(window, items=window.items.table(for_input))
+        is_unread = not len(window.items)
+        if not (is_unread or any(stage.calls_function for stage in stages)) or self.base.may_block:
+            return self._apply(stages, window, request, outputs)
 
         def what() -> str:
-            places = None if table is None else table.places
-            first = describe_row(
-                self.base, self._base_request(traversal, rows, Report()), places, 0
-            )
-            return f"window {number}, which starts with {first}"
+            first = window.describe(0, request.context)
+            return f"window {window.numbers[0]}, which starts with {first}"
 
-        if isinstance(table, Deferred) and not traversal.defers:
-            table = self._read(traversal, table.cut(0, len(rows)), report)
-        arguments = traversal, number, rows, table, report, is_cut_short
-        has_work = self.base.random_access or any(s.calls_function for s in self.stages)
-        if has_work and not (traversal.defers or self.base.may_block):
-            return traversal.run.context.call(what, self.run, *arguments)
-        return self.run(*arguments)
+        borrows = not is_last_copy and stages[0].borrows
+        unread = for_input.replace(borrows=borrows) if is_unread else None
+        return request.context.call(what, self._apply, stages, window, request, outputs, unread)
 
-    def _read(self, traversal: Traversal, references: Deferred, report: Report) -> Table:
-        run, is_final = traversal.run, all(stage.is_cheap for stage in self.stages)
-        allocate = run.destination.empty if is_final else run.context.scratch
-        return references.table(run.context, allocate, report)
-
-    def _base_request(self, traversal: Traversal, rows: range, report: Report) -> Request:
-        """Returns the request for a window's rows. A row's step is its place in the window."""
-        places = np.arange(len(rows))
-        order = np.full(len(rows), traversal.order_epoch)
-        random = np.full(len(rows), traversal.random_epoch)
-        index, lane = places + rows.start, traversal.lane
-        if lane is not None and self.base.random_access:
-            index = lane.rows(index, traversal.random_epoch)
-        return Request(index, traversal.run.context, order, random, places, report)
-
-    def run(
+    def _apply(
         self,
-        traversal: Traversal,
-        number: int,
-        rows: range,
-        table: Items | None,
-        report: Report,
-        is_cut_short: bool,
-    ) -> Output:
-        """Runs every stage on a window, or raises. The output's `sources` are rows of `base`."""
-        context, destination = traversal.run.context, traversal.run.destination.empty
-        # The last stage that copies rows writes to the destination. Earlier ones use scratch.
-        writer = max((n for n, stage in enumerate(self.stages) if not stage.is_cheap), default=-1)
-        base_request = self._base_request(traversal, rows, report)
-        identities, origins = base_request.index, base_request.step
-        if (lane := traversal.lane) is not None:  # each lane has random draws of its own
-            number = lane.distinct(number)
-            identities = identities if self.base.random_access else lane.distinct(identities)
-        epochs, defers = (traversal.order_epoch, traversal.random_epoch), traversal.defers
-        items: Items
-        if table is not None:
-            items = table.cut(0, len(rows))
-        elif defers:
-            items = Deferred.rows_of(self.base, base_request)
-        else:
-            allocate = destination if writer < 0 else context.scratch
-            borrows = writer >= 0 and self.stages[0].borrows
-            items = Table(self.base.read(base_request.replace(allocate=allocate, borrows=borrows)))
-        describe = functools.partial(
-            describe_row, self.base, base_request, in_shards := items.places
-        )
-        outputs: list[Output] = []
-        for place, stage in enumerate(self.stages):
-            if len(origins) == 0:
-                items = Table([])
-                break
-            window = Window(
-                items,
-                identities,
-                origins,
-                describe,
-                number,
-                *epochs,
-                is_cut_short,
-                defers,
-                traversal.sampling,
-            )
-            window.may_end_unread = traversal.takes_references and stage is self.stages[-1]
-            allocate = destination if place >= writer and not defers else context.scratch
-            request = window.request(context, report=report, allocate=allocate)
-            if isinstance(items, Deferred) and stage.needs_values:
-                window.items = Table(items.read(request.as_input()))
-            if defers and stage.calls_function and stage.needs_values:
-                what = functools.partial(describe, int(origins[0]))
-                output = context.call(what, stage.run, request, window)
-            else:
-                output = stage.run(request, window)
-            items, sources, new_identities = output[:3]
-            if traversal.trace:
+        stages: Sequence[WindowNode],
+        window: Window,
+        request: Request,
+        outputs: list[Output] | None,
+        unread: Request | None = None,
+    ) -> Window:
+        if unread is not None:
+            window.items = Table(self.base.read(unread))
+        context, may_end_unread = request.context, window.may_end_unread
+        writer = max((n for n, stage in enumerate(stages) if not stage.is_cheap), default=-1)
+        for place, stage in enumerate(stages):
+            if len(window.origins) == 0:
+                return dataclasses.replace(window, items=Table([]))
+            window.may_end_unread = may_end_unread and stage is self.stages[-1]
+            allocate = request.allocate if place >= writer else context.scratch
+            asked = window.request(context, report=request.report, allocate=allocate)
+            output = stage.run(asked, window)
+            if outputs is not None:
                 outputs.append(output)
-            if new_identities is not None:
-                identities, origins = new_identities, origins[sources]
-            elif sources is not None:
-                identities, origins = identities[sources], origins[sources]
-                if output.splits_rows:  # rows with one source differ by their order among them
-                    turn = np.arange(len(sources)) - np.searchsorted(sources, sources)
-                    identities = randomness.fold(identities.view(np.uint64), turn).view(np.int64)
-        if traversal.trace:
-            items = traversal.trace(self.base, base_request, table, outputs, items)
-        if in_shards is not None:
-            items = dataclasses.replace(items, places=in_shards[origins])
-        return Output(items, origins, identities)
+            window = _after(window, output)
+        return window
+
+    def _read_in_process(
+        self, maps: Sequence[WindowNode], window: Window, mapped: Items, request: Request
+    ) -> list[Column]:
+        """Reads the input of some deferred rows here, and has one process call all the maps."""
+        if request.lengths or request.context.call_in_process is None:
+            return mapped.read(request)
+        rows = window.items.picked(request.index, request.context.scratch)
+        own = window.with_rows(request.index, rows.table(request.as_input().replace(window=None)))
+        own.positions, own.origins = own.positions[own.origins], own.all_rows
+        own.defers, asked = False, request.replace(report=Report(), window=None)
+        try:
+            return request.answer(self._dispatch(maps, own, asked, None).columns)
+        finally:
+            request.report.absorb(asked.report, request.step)
 
 
-def describe_row(base: Node, rows: Request, places: Array | None, row: int) -> str:
-    """Names the source row behind one of the requested items of `base`, as far as that is known."""
-    if places is not None and (named := base.describe_place(*places[row].tolist())):
-        return named if not base.batch_axes else f"the batch that starts with {named}"
-    request = rows.select(np.array([row]))
-    if base.random_access:
-        return base.origin(request)
-    return f"{'batch' if base.batch_axes else 'row'} {request.index[0]} of {base.name}"
+def _after(window: Window, output: Output) -> Window:
+    """Returns the rows that a stage has made of `window`, as the next stage gets them."""
+    items, sources, identities = output[:3]
+    after = window.with_rows(slice(None) if sources is None else sources, items)
+    if identities is not None:
+        after.identities = identities
+    elif sources is not None and output.splits_rows:  # those rows differ by their order
+        turn = np.arange(len(sources)) - np.searchsorted(sources, sources)
+        after.identities = randomness.fold(after.identities.view(np.uint64), turn).view(np.int64)
+    if not tables.has_places(items) and (places := window.items.places) is not None:
+        tables.set_places(items, places if sources is None else places.take(sources, 0))
+    return after

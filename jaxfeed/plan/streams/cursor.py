@@ -137,6 +137,14 @@ class Cursor:
         """Returns the next items. `count` is at least 1, and at most what `ready` just returned."""
         raise NotImplementedError
 
+    def trail(self) -> Callable[[int], Position] | None:
+        """Returns a function from a number of the ready items to the position after them.
+
+        With it, a caller can take many windows' rows at once. The function holds no rows. All
+        counts for `stats()` go with the first ready item. `None` means that the cursor cannot tell.
+        """
+        return None
+
     def laps(self) -> int:
         """Counts an endless stream's full passes over its sources, to catch a stuck filter."""
         return 0

@@ -71,6 +71,11 @@ class SequenceCursor(Cursor):
             self._part = self._open_part(self._number, None) if self._number < self._count else None
         return 0
 
+    def trail(self) -> Callable[[int], Position] | None:
+        assert self._part is not None
+        number, taken, within = self._number, self._taken, self._part.trail()
+        return within and (lambda count: SequencePosition(number, within(count), taken))
+
     def take(self, count: int) -> Items:
         assert self._part is not None
         table = self._part.take(count)
@@ -97,12 +102,12 @@ def ready_in_turn(turns: Array, parts: Sequence[Cursor | None]) -> int:
     """Returns how many rows are at hand, if each comes from the part that `turns` names."""
     count = len(turns)
     for number, places in groups(turns):
-        if places[0] < count and (ready := _ready_early(parts[number], len(places))) < len(places):
+        if places[0] < count and (ready := ready_early(parts[number], len(places))) < len(places):
             count = min(count, int(places[ready]))
     return count
 
 
-def _ready_early(cursor: Cursor | None, wanted: int) -> int:
+def ready_early(cursor: Cursor | None, wanted: int) -> int:
     """Asks a part whose turn has not come. If it fails, it will fail again when it is due."""
     try:
         return 0 if cursor is None else cursor.ready(wanted)
@@ -185,14 +190,19 @@ class InterleaveCursor(Cursor):
                 return 0
             self._turn, self._drawn = (self._turn + 1) % len(self._slots), 0
 
+    def _cycle(self) -> list[int]:
+        """Returns the slots that are in use or will be, from the one whose turn it is."""
+        count, waiting = len(self._slots), self._opened < self._count
+        cycle = ((self._turn + step) % count for step in range(count))
+        return [number for number in cycle if waiting or self._slots[number]]
+
     def _plan(self, wanted: int) -> int:
         """Finds the slot of each coming row, up to the first turn that would open or end a part."""
-        block, count = self._block_length, len(self._slots)
-        waiting = self._opened < self._count
-        cycle = [(self._turn + step) % count for step in range(count)]
-        cycle = [number for number in cycle if waiting or self._slots[number]]
-        draws = np.arange(self._drawn, self._drawn + min(wanted, TURNS_AT_ONCE))
-        self._turns = np.array(cycle)[draws // block % len(cycle)]
+        cycle, draws = (
+            self._cycle(),
+            np.arange(self._drawn, self._drawn + min(wanted, TURNS_AT_ONCE)),
+        )
+        self._turns = np.array(cycle)[draws // self._block_length % len(cycle)]
         return ready_in_turn(self._turns, self._cursors())
 
     def _cursors(self) -> list[Cursor | None]:

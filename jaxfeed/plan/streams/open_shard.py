@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,18 +15,18 @@ from jaxfeed.errors import ClosedError
 from jaxfeed.plan.streams.cursor import Cursor, Traversal
 from jaxfeed.plan.streams.shared_scans import SharedScans
 from jaxfeed.plan.streams.tables import Table
-from jaxfeed.rows import columns
-from jaxfeed.rows.columns import Column
+from jaxfeed.runtime import spans
 from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.jobs import Job, in_background
 from jaxfeed.runtime.totals import Sampler
 from jaxfeed.storage import read_ahead
-from jaxfeed.storage.parallel import Task
 from jaxfeed.storage.results import ResultCache
 
 if TYPE_CHECKING:
     from jaxfeed.plan.streams.shard_node import ShardNode
 
 _ROWS_AT_ONCE = 4096
+_READER_BYTES = 1 << 20  # about what the buffers of a reader and its decompressor hold
 _SHARED_BYTES = 1 << 26  # of the blocks that are kept for the other lanes that share a shard
 
 
@@ -86,11 +87,12 @@ def _next_pieces(pieces: Iterator[_Piece], most_bytes: int) -> list[_Piece | Non
         if piece is None:
             break
         nbytes, rows = nbytes + piece.table.nbytes(), rows + len(piece.table)
+    spans.note(rows=rows, nbytes=nbytes)
     return found
 
 
 class OpenShard(Cursor):
-    """Hands out one run of pieces while the next is read.
+    """Hands out one run of pieces while the next is read, if the memory budget has room for that.
 
     Args:
         read: Calls a function with its arguments, and meters the call.
@@ -105,20 +107,21 @@ class OpenShard(Cursor):
         position: ShardPosition | None,
         read: Callable[..., Any],
     ) -> None:
-        self._tally, self._context, self.position = traversal.tally, traversal.run.context, position
+        self._tally, self._run, self.position = traversal.tally, traversal.run, position
         start = position or ShardPosition(None, 0, 0)
-        pieces = _pieces(node, shard, share, start, self._context)
-        self._read = functools.partial(read, pieces)
-        self._is_sampling = traversal.sampling
-        self._is_early = node.reads_ahead(traversal)
-        self._task: Task[list[_Piece | None]] | None = self._start()
+        self._read = functools.partial(read, _pieces(node, shard, share, start, self._run.context))
+        self._is_sampling, self._is_early = traversal.sampling, node.reads_ahead(traversal)
         self._waiting: collections.deque[_Piece | None] = collections.deque()
         self._piece: _Piece | None = _Piece(Table([]), start, {}, None)
-        self._offset, self._counts = start.offset, collections.Counter[str]()
+        self._offset, self.counts = start.offset, collections.Counter[str]()
+        self._held_bytes = 0
+        self._job: Job[list[_Piece | None]] | None = self._start(is_early=True)
 
-    def _start(self) -> Task[list[_Piece | None]]:
-        size = 0 if self._is_sampling else read_ahead.bytes_at_once(self._context, self)
-        return Task(functools.partial(self._read, size), self._context, self._is_early)
+    def _start(self, is_early: bool) -> Job[list[_Piece | None]]:
+        context = self._run.context
+        size = 0 if self._is_sampling else read_ahead.bytes_at_once(context, self)
+        self._is_started = is_early and self._is_early
+        return in_background(functools.partial(self._read, size), context, self._is_started)
 
     def ready(self, wanted: int) -> int:
         while self._piece is not None and self._offset >= len(self._piece.table):
@@ -129,42 +132,58 @@ class OpenShard(Cursor):
             self._offset -= len(self._piece.table)
             self._piece = self._waiting.popleft()
             if self._piece and not self._offset:  # or the run that saved the position counted it
-                self._counts.update(self._piece.counts)
-        if self._piece is None:
-            self._pass_on_counts()
-            return 0
-        return len(self._piece.table) - self._offset
+                self.counts += self._piece.counts
+        return 0 if self._piece is None else len(self._piece.table) - self._offset
 
     def _collect(self) -> None:
-        task, self._task = self._task, None
-        if task is None:  # a generator that has raised would seem to have ended
+        job, self._job, pool = self._job, None, self._run.pool
+        if job is None:  # a generator that has raised would seem to have ended
             raise ClosedError("Reading the shard was interrupted.")
-        self._waiting += task.result(may_run_here=False)
-        if self._waiting[-1] is not None:
-            self._task = self._start()
+        began = time.perf_counter()
+        if not self._is_early:
+            job.run()
+        elif not self._is_started and self._run.context.in_background:
+            self._run.context.in_background(job)
+        self._waiting += job.result(self._run.context)
+        self._run.totals.waited_for_shards += time.perf_counter() - began
+        nbytes = sum(piece.table.nbytes() for piece in self._waiting if piece)
+        if has_more := self._waiting[-1] is not None:
+            self._job = self._start(is_early=pool.spare_bytes() + self._held_bytes > 2 * nbytes)
+        self._hold(nbytes + has_more * (nbytes * self._is_started + _READER_BYTES))
 
-    def take(self, count: int) -> Table:
+    def _hold(self, nbytes: int) -> None:
+        self._run.pool.hold(nbytes - self._held_bytes)
+        self._held_bytes = nbytes
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether rows are ready now."""
+        return self._piece is not None and self._offset < len(self._piece.table)
+
+    def place(self) -> tuple[Table, ShardPosition]:
+        """Returns the table that holds the ready rows, and the position before them."""
         assert self._piece is not None
+        return self._piece.table, self._piece.start._replace(offset=self._offset)
+
+    def advance(self, count: int) -> None:
+        """Moves past some of the ready rows, which the caller has taken from `place`."""
         self._offset += count
-        self.position = self._piece.start._replace(offset=self._offset)
+        self.position = self.place()[1]
         self._pass_on_counts()
-        return self._piece.table.cut(self._offset - count, self._offset)
 
     def _pass_on_counts(self) -> None:
-        if self._counts:
-            self._tally.counts += self._counts
-            self._counts.clear()
+        if self.counts:
+            self._tally.counts += self.counts
+            self.counts.clear()
 
     def close(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
+        if self._piece is None:  # they follow the last row
+            self._pass_on_counts()
+        if self._job is not None:
+            self._job.cancel()
+        self._hold(0)
 
 
 def metered_reading(node: ShardNode, traversal: Traversal) -> Callable[..., Any]:
     """Returns the `read` argument for the shards of one pass."""
-
-    def made(pieces: list[_Piece | None]) -> list[Column]:
-        tables = [piece.table.columns for piece in pieces if piece and len(piece.table)]
-        return [columns.concatenate(column) for column in zip(*tables, strict=True)]
-
-    return Sampler(traversal.run.totals).stage(node.label, _next_pieces, made)
+    return Sampler(traversal.run.totals).stage(node.label, _next_pieces)

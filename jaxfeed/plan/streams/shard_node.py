@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,13 +16,15 @@ from jaxfeed.lazy import lazy
 from jaxfeed.plan.adapters import OperationNode
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.contracts.shard_source import ShardSource
+from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams.cursor import Cursor, StreamNode, Traversal
-from jaxfeed.plan.streams.in_turn import InterleaveCursor, InterleavePosition
+from jaxfeed.plan.streams.in_turn import InterleaveCursor, InterleavePosition, ready_early
 from jaxfeed.plan.streams.open_shard import OpenShard, ShardPosition, metered_reading
-from jaxfeed.plan.streams.tables import Items
+from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.rows.spec import Schema
 from jaxfeed.storage import read_ahead
 
+_MOST_ROWS = 1 << 16  # in one take
 _OPEN_SHARDS = 8  # that a shuffle draws on by default, over all lanes. It decides the order.
 _MOST_AHEAD, _BYTES_PER_SHARD = 16, 1 << 23  # shards that are opened before they are due
 
@@ -126,15 +130,68 @@ class _Opener:
 class _ShardsCursor(InterleaveCursor):
     """The open shards give a row each in turn, and one that ends gives its place to the next."""
 
+    _slots: list[Any]
+
     def __init__(self, opener: _Opener, traversal: Traversal, position: Any) -> None:
         self._opener, self._node = opener, opener.node
         super().__init__(opener.count, opener.open, (opener.at_once, 1), traversal, position)
         if position is None and traversal.lane is not None:  # so that lanes start side by side
             opener.open_ahead(0, opener.at_once)
 
+    def _plan(self, wanted: int) -> int:
+        """Stops at the first turn that would open or end a shard, or that brings counts."""
+        cycle = self._cycle()
+        ready = _MOST_ROWS
+        for place, slot in enumerate(map(self._slots.__getitem__, cycle)):
+            if place < min(wanted, ready):
+                rows = ready_early(slot and slot[1], 1)
+                ready = min(
+                    ready, place + len(cycle) * (0 if place and rows and slot[1].counts else rows)
+                )
+            else:
+                return min(ready, place)
+        return ready
+
+    def _shards(self, count: int) -> list[tuple[int, Table, ShardPosition]]:
+        """Returns the slots that give the next rows, in turn, each with its table and position."""
+        cycle = itertools.takewhile(
+            lambda n: self._slots[n] and self._slots[n][1].has_rows, self._cycle()[:count]
+        )
+        shards: list[Any] = [(number, *self._slots[number][1].place()) for number in cycle]
+        return shards
+
+    def trail(self) -> Callable[[int], InterleavePosition]:
+        starts = [(number, start) for number, _, start in self._shards(len(self._slots))]
+        opened, before = (
+            self._opened,
+            [slot and (slot[0], slot[1].position) for slot in self._slots],
+        )
+
+        def position(count: int) -> InterleavePosition:
+            slots = list(before)
+            for place, (number, start) in enumerate(starts[:count]):
+                offset = start.offset + len(range(place, count, len(starts)))
+                slots[number] = slots[number][0], start._replace(offset=offset)
+            turn = (starts[(count - 1) % len(starts)][0] + 1) % len(slots)
+            return InterleavePosition(opened, turn, 0, slots)
+
+        return position
+
     def take(self, count: int) -> Items:
-        table, trace = super().take(count), self._traversal.trace
-        return trace(self._node, None, table, [], table) if trace else table
+        traversal, self.position = self._traversal, self.trail()(count)
+        shards, self._turn = self._shards(count), self.position.turn
+        for place, (number, _, _) in enumerate(shards):
+            self._slots[number][1].advance(len(range(place, count, len(shards))))
+        rounds = np.arange(-(count // -len(shards)))
+        index = np.empty((len(rounds), len(shards)), np.int64)
+        which = np.empty_like(index)
+        for place, (_, _, start) in enumerate(shards):
+            which[:, place], index[:, place] = place, rounds + start.offset
+        held = [table for _, table, _ in shards]
+        items: Items = Deferred(held, which.ravel()[:count], index.ravel()[:count])
+        if not (traversal.defers or traversal.takes_references):
+            items = items.table(Request.of(np.arange(count), traversal.run.context))
+        return traversal.trace(self._node, None, items, [], items) if traversal.trace else items
 
     def close(self) -> None:
         super().close()

@@ -1,6 +1,10 @@
 """Consecutive items of a stream: as columns, or as references that are read when they are needed.
 
-References let every host plan all of a window, and then read only the rows that it keeps.
+References let the planner reorder rows without copying them, and let every host plan all of a
+window and then read only the rows that it keeps.
+
+Items that come from shards have *places*, so that errors can name the file. A place is a
+`ShardNode.key`, a shard and a row of it; or -1 three times.
 """
 
 from __future__ import annotations
@@ -11,27 +15,23 @@ from typing import TypeAlias
 
 import numpy as np
 
+from jaxfeed.lazy import lazy
 from jaxfeed.plan import routing
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Report, Request
+from jaxfeed.plan.request import Request
 from jaxfeed.plan.routing import Read
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.dense import DenseColumns
 from jaxfeed.rows.indices import groups
 from jaxfeed.rows.spec import Array
-from jaxfeed.runtime.context import Context
 
-_BYTES_PER_REFERENCE = 64  # an estimate of what one deferred item costs, for the memory budget
+_BYTES_PER_REFERENCE = 32  # an estimate of what one deferred item costs, for the memory budget
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass
 class Table:
-    """Items that have been read, as a column for each field.
-
-    Attributes:
-        places: If the items come from shards, where each began, so that errors can name the file.
-            It has a row for each: a `ShardNode.key`, a shard and a row of it; or -1 three times.
-    """
+    """Items that have been read, as a column for each field."""
 
     columns: list[Column]
     places: Array | None = None
@@ -40,43 +40,58 @@ class Table:
         return len(self.columns[0]) if self.columns else 0
 
     def cut(self, start: int, stop: int) -> Table:
+        if stop - start == len(self):
+            return self
         parts = [columns.cut(column, start, stop) for column in self.columns]
         return Table(parts, None if self.places is None else self.places[start:stop])
 
     def picked(self, rows: Array, allocate: Allocate) -> Table:
         parts = [columns.take(column, rows, allocate) for column in self.columns]
-        return Table(parts, None if self.places is None else self.places[rows])
+        return Table(parts, None if self.places is None else self.places.take(rows, 0))
 
     def read(self, request: Request) -> list[Column]:
         return [request.take_from(self.columns[n]) for n in request.wanted(len(self.columns))]
 
+    def table(self, request: Request) -> Table:
+        return self
+
     def nbytes(self) -> int:
-        return columns.nbytes(self.columns)
+        return int(self.row_bytes * len(self))
+
+    @lazy
+    def row_bytes(self) -> float:
+        return columns.nbytes(self.columns) / max(len(self), 1)
+
+    @lazy
+    def dense(self) -> DenseColumns:
+        return DenseColumns(self.columns)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Table, (self.columns, self.places)  # addresses mean nothing in another process
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Recipe:
-    """A function that reads some items when they are needed."""
+@dataclasses.dataclass(slots=True)
+class _Unread:
+    """A function that reads some items when they are needed, and the memory that it keeps."""
 
     read: Read
-    inputs: Sequence[Items]  # what `read` keeps alive
-
-    def nbytes(self) -> int:
-        return sum(table.nbytes() for table in self.inputs)
+    row_bytes: float
+    places: Array | None = None
 
 
 @dataclasses.dataclass(slots=True)
 class Deferred:
     """Items that have not been read. Item `i` is item `index[i]` of `sources[which[i]]`."""
 
-    sources: Sequence[Table | _Recipe]
+    sources: Sequence[Table | _Unread]
     which: Array
     index: Array
-    places: Array | None = None  # as in `Table`
 
     @classmethod
-    def of(cls, read: Read, count: int, *inputs: Items) -> Deferred:
-        return cls([_Recipe(read, inputs)], np.zeros(count, np.int64), np.arange(count))
+    def of(cls, read: Read, count: int, *inputs: Items, places: Array | None = None) -> Deferred:
+        """`inputs` are what `read` keeps alive."""
+        row_bytes = sum(each.nbytes() for each in inputs) / max(count, 1)
+        return cls([_Unread(read, row_bytes, places)], np.zeros(count, np.int64), np.arange(count))
 
     @classmethod
     def rows_of(cls, node: Node, rows: Request) -> Deferred:
@@ -91,6 +106,16 @@ class Deferred:
     def __len__(self) -> int:
         return len(self.index)
 
+    @property
+    def places(self) -> Array | None:
+        if not has_places(self) or not len(self):
+            return None
+        places = np.full((len(self), 3), -1)
+        for number, rows in groups(self.which):
+            if (known := self.sources[number].places) is not None:
+                places[rows] = known.take(self.index[rows], 0)
+        return places
+
     def cut(self, start: int, stop: int) -> Deferred:
         part = self.picked(slice(start, stop), np.empty)
         if len(self.sources) > len(part):  # so that later work does not grow with the others
@@ -99,24 +124,32 @@ class Deferred:
         return part
 
     def picked(self, rows: Array | slice, allocate: Allocate) -> Deferred:
-        places = None if self.places is None else self.places[rows]
-        return Deferred(self.sources, self.which[rows], self.index[rows], places)
+        return Deferred(self.sources, self.which[rows], self.index[rows])
 
     def read(self, request: Request) -> list[Column]:
-        index = self.index[request.index]
+        which, index = self.which.take(request.index), self.index.take(request.index)
+        held = [source for source in self.sources if isinstance(source, Table)]
+        if len(held) == len(self.sources) and request.columns is None and not request.lengths:
+            parts = [table.dense for table in held]
+            if found := DenseColumns.gather(parts, which, index, request.allocate):
+                return found
         routes = [
             (self.sources[number].read, request.select(rows, index=index[rows]), rows)
-            for number, rows in groups(self.which[request.index])
+            for number, rows in groups(which)
         ]
         return routing.read_rows(routes, request)
 
-    def table(self, context: Context, allocate: Allocate, report: Report) -> Table:
-        """Reads all the items. An item's step is its place here."""
-        request = Request.of(np.arange(len(self)), context, allocate=allocate)
-        return Table(self.read(request.replace(report=report)), self.places)
+    def table(self, request: Request) -> Table:
+        """Reads all the items. `request` has a row for each, which gives its step."""
+        if len(self.sources) == 1 and isinstance(held := self.sources[0], Table):
+            start, stop = self.index.item(0), self.index.item(0) + len(self)
+            if np.array_equal(self.index, np.arange(start, stop)):
+                return held.cut(start, stop)
+        return Table(self.read(request.replace(index=np.arange(len(self)))), self.places)
 
     def nbytes(self) -> int:
-        return len(self) * _BYTES_PER_REFERENCE + sum(source.nbytes() for source in self.sources)
+        row_bytes = sum(source.row_bytes for source in self.sources) / max(len(self.sources), 1)
+        return int(len(self) * (_BYTES_PER_REFERENCE + row_bytes))
 
 
 Items: TypeAlias = Table | Deferred
@@ -128,46 +161,63 @@ def values(items: Items) -> list[Column]:
     return items.columns
 
 
+def has_places(items: Items) -> bool:
+    sources = [items] if isinstance(items, Table) else items.sources
+    return any(source.places is not None for source in sources)
+
+
+def set_places(made: Items, places: Array | None) -> None:
+    """Gives places to the items that a stage has just made, as a `Table` or by `Deferred.of`."""
+    (made if isinstance(made, Table) else made.sources[0]).places = places
+
+
 def _all_read(parts: Sequence[Items]) -> bool:
     return all(isinstance(part, Table) for part in parts)
 
 
-def _places(parts: Sequence[Items]) -> Array | None:
-    if all(part.places is None for part in parts):
+def joined_places(parts: Sequence[Items]) -> Array | None:
+    places = [part.places for part in parts]
+    if all(each is None for each in places):
         return None
-    return np.concatenate(
-        [np.full((len(p), 3), -1) if p.places is None else p.places for p in parts]
-    )
+    pairs = zip(parts, places, strict=True)
+    return np.concatenate([np.full((len(p), 3), -1) if at is None else at for p, at in pairs])
 
 
 def joined(parts: Sequence[Items], allocate: Allocate) -> Items:
     """Returns the items of all parts, in order."""
+    if len(parts) == 1:
+        return parts[0]
     if _all_read(parts):
         by_field = zip(*map(values, parts), strict=True)
-        return Table([columns.concatenate(column, allocate) for column in by_field], _places(parts))
-    sources: dict[int, tuple[int, Table | _Recipe]] = {}
+        return Table([columns.concatenate(c, allocate) for c in by_field], joined_places(parts))
+    return references(parts)
+
+
+def references(parts: Sequence[Items]) -> Deferred:
+    """Returns the items of all parts, in order, without copying any."""
+    sources: dict[int, tuple[int, Table | _Unread]] = {}
     which, index = [], []
     for part in parts:
         if isinstance(part, Table):
             part = Deferred([part], np.zeros(len(part), np.int64), np.arange(len(part)))
         numbers = [sources.setdefault(id(s), (len(sources), s))[0] for s in part.sources]
-        which.append(np.array(numbers)[part.which])
+        which.append(np.array(numbers).take(part.which))
         index.append(part.index)
     distinct = [source for _, source in sources.values()]
-    return Deferred(distinct, np.concatenate(which), np.concatenate(index), _places(parts))
+    return Deferred(distinct, np.concatenate(which), np.concatenate(index))
 
 
 def scattered(parts: Sequence[Items], places: Sequence[Array], allocate: Allocate) -> Items:
     """Merges the parts, so that the items of `parts[n]` land at the indices `places[n]`."""
     if len(parts) == 1:
         return parts[0]
-    if _all_read(parts):
-        by_field = zip(*map(values, parts), strict=True)
-        merged = Table([columns.scatter(column, places, allocate) for column in by_field])
-        if (in_shards := _places(parts)) is not None:
-            merged.places = in_shards[np.argsort(np.concatenate(places))]
-        return merged
-    return joined(parts, allocate).picked(np.argsort(np.concatenate(places)), allocate)
+    order = np.empty(sum(map(len, parts)), np.int64)
+    order[np.concatenate(places)] = np.arange(len(order))
+    if not _all_read(parts):
+        return references(parts).picked(order, allocate)
+    by_field, in_shards = zip(*map(values, parts), strict=True), joined_places(parts)
+    merged = [columns.scatter(column, places, allocate) for column in by_field]
+    return Table(merged, None if in_shards is None else in_shards.take(order, 0))
 
 
 def zipped(parts: Sequence[Items], owners: Callable[[], Sequence[tuple[int, int]]]) -> Items:
@@ -175,6 +225,8 @@ def zipped(parts: Sequence[Items], owners: Callable[[], Sequence[tuple[int, int]
     if _all_read(parts):
         return Table([column for part in parts for column in values(part)], parts[0].places)
     reads = [part.read for part in parts]
-    return Deferred.of(
-        lambda asked: routing.read_fields(owners(), reads, asked), len(parts[0]), *parts
-    )
+
+    def read(request: Request) -> list[Column]:
+        return routing.read_fields(owners(), reads, request)
+
+    return Deferred.of(read, len(parts[0]), *parts, places=parts[0].places)

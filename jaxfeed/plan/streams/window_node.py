@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -14,7 +13,7 @@ from jaxfeed.plan.contracts.block_op import ItemShapes
 from jaxfeed.plan.node import Node, Unary
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.chain import Chain, Output, Window, describe_row
+from jaxfeed.plan.streams.chain import Chain, Output, Window
 from jaxfeed.plan.streams.cursor import Cursor, Position, StreamNode, Tally, Traversal
 from jaxfeed.plan.streams.tables import Items, Table
 from jaxfeed.plan.streams.windows import (
@@ -48,6 +47,7 @@ class WindowNode(StreamNode):
         needs_values: Its input must be read first, even in a traversal that defers reading.
         needs_whole_windows: Every window but the last must bring exactly `window_size` rows.
         is_row_wise: The output for a window's first rows is the start of the window's output.
+        merges_windows: It can take several full windows at once.
         is_cheap: It only makes views, so it is not worth a thread.
         calls_function: It runs a user's code.
         borrows: It copies its input at once, so that input may point into a source.
@@ -57,7 +57,7 @@ class WindowNode(StreamNode):
 
     window_size = cast("int | None", None)
     rows_wanted = cast(Any, None)
-    ends_chain = False
+    ends_chain = merges_windows = False
     one_to_one = needs_whole_windows = is_row_wise = is_cheap = calls_function = borrows = False
     needs_values = pickles_when_live = True
     window_schedule = cast(Any, None)
@@ -143,6 +143,13 @@ class WindowRows(Node):
             return request.answer(window.columns)
         return window.items.read(request)
 
+    def compute(self, request: Request) -> list[Column]:
+        return self.read(request)  # unread rows are sent to a worker process by their own stage
+
+    @lazy
+    def runs_users_code(self) -> bool:
+        return self.source.runs_users_code
+
     @lazy
     def length(self) -> Any:
         return self.source.length
@@ -176,7 +183,7 @@ class WindowRows(Node):
 
     def origin(self, request: Request) -> str:
         window: Window = request.window
-        return window.describe(int(window.origins[request.index[0]]))
+        return window.describe(int(request.index[0]), request.context)
 
     def first_items(self, context: Context, most: int, count: int) -> Iterator[Request]:
         run = Run(Threads(0), self.source)
@@ -187,12 +194,7 @@ class WindowRows(Node):
                 taken: list[Items] = []
                 if not gather(cursor, count, taken):
                     return
-                items = tables.joined(taken, np.empty)
-                rows = np.arange(start, start + len(items))
-                describe = functools.partial(
-                    describe_row, self.source, Request.of(rows), items.places
-                )
-                yield Window(items, rows, rows - start, describe).request(context)
+                yield Window.of(self.source, tables.joined(taken, np.empty), start).request(context)
         finally:
             run.close(lifetime.deadline())
 

@@ -6,21 +6,23 @@ offset into its output and the input's position before it, and resuming computes
 
 from __future__ import annotations
 
+import bisect
 import functools
+import itertools
 import json
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.errors import ClosedError, DataError
+from jaxfeed.errors import DataError
 from jaxfeed.plan import measuring
 from jaxfeed.plan.contracts.block_op import WindowRule
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.chain import Chain, Computed, Window, describe_row
+from jaxfeed.plan.streams.chain import Chain, Span, Window
 from jaxfeed.plan.streams.cursor import (
     Cursor,
     EarlierPosition,
@@ -29,9 +31,12 @@ from jaxfeed.plan.streams.cursor import (
     Tally,
     Traversal,
 )
-from jaxfeed.plan.streams.tables import Deferred, Items
+from jaxfeed.plan.streams.intake import Cut, Intake
+from jaxfeed.plan.streams.tables import Items, Table
 from jaxfeed.rows.indices import ENDLESS
+from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.pace import Pace
 from jaxfeed.runtime.run import Prefetcher
 
 if TYPE_CHECKING:
@@ -41,6 +46,7 @@ if TYPE_CHECKING:
 FALLBACK_WINDOW = 256
 _LANE_WINDOW = 64  # the same, in a lane, of which one host may hold many
 _SAMPLED_ROWS = 16
+_MOST_SPAN_ROWS, _MOST_SPAN_BYTES = 1 << 15, 1 << 22
 _MOST_ROWS_WITHOUT_OUTPUT = 1 << 16
 
 
@@ -106,29 +112,91 @@ def usual_size(chain: Chain, lane: Lane | None) -> int:
     return chain.size or (1 if chain.base.batch_axes else _LANE_WINDOW if lane else FALLBACK_WINDOW)
 
 
-class _ComputedWindow(NamedTuple):
-    """A window that has been computed, with the input's position before and after it."""
+class _Marks(NamedTuple):
+    """Tells the position after any item of a computed span. It holds none of the rows.
 
-    number: int
-    rows: range
+    Attributes:
+        edges: How many items lie before each window, and then how many there are.
+        trail: Gives the input's position after so many of the span's rows.
+        is_even: All windows so far had one size.
+        has_error: The last window ends in an error, so the position never passes it.
+    """
+
+    span: Span
+    edges: list[int]
+    trail: Callable[[int], Position]
+    is_even: bool
+    has_error: bool
+    taken: dict[str, int] | None
+
+    def position(self, before: int, count: int) -> WindowPosition:
+        """Returns the position after `before + count` items."""
+        (first, rows, size, _), edges = self.span, self.edges
+        window = bisect.bisect_left(edges, offset := before + count) - 1
+        if offset == edges[window + 1] and not (self.has_error and window == len(edges) - 2):
+            return self.after(window)
+        own = rows[window * size : (window + 1) * size]
+        start, held = (None, None) if self.is_even else (own.start, len(own))
+        within = offset - edges[window]
+        return WindowPosition(
+            first + window, within, self.trail(window * size), start, held, self.taken
+        )
+
+    def after(self, window: int) -> WindowPosition:
+        first, rows, size, _ = self.span
+        used = min((window + 1) * size, len(rows))
+        first_row = None if self.is_even else rows.start + used
+        return WindowPosition(first + window + 1, 0, self.trail(used), first_row)
+
+
+class _Done(NamedTuple):
+    """What one job has made. `tallies` has the counts of each window that has any."""
+
+    span: Span
+    trail: Callable[[int], Position]
     laps: int
-    before: Position
-    after: Position
-    tally: Tally
-    computed: Computed
+    items: Items
+    edges: list[int]
+    tallies: dict[int, Tally]
+    error: Exception | None
+    seconds: float
+
+
+def _compute(
+    chain: Chain, traversal: Traversal, span: Span, cut: Cut, laps: int, error: Exception | None
+) -> _Done:
+    began = time.perf_counter()
+    if span.items is not None and cut.parts:
+        span = span._replace(items=tables.joined(cut.parts, traversal.run.destination.empty))
+    window, report, good, error = chain.compute(traversal, span, error)
+    count = -(len(span.rows) // -span.size) or 1
+    if error is not None:
+        count = min(good // span.size + 1, count)
+    items = Table([]) if window is None or not len(window.origins) else window.items
+    edges = [0, len(items)]
+    if count > 1:  # a shuffle leaves origins unsorted, but only within each window
+        origins = window.origins if window else np.empty(0, np.int64)
+        edges[1:1] = origins.searchsorted(np.arange(1, count) * span.size).tolist()
+    tallies = {number: tally for number, tally in cut.tallies.items() if number < count}
+    for name, steps, amount in report.counted:
+        for number, times in enumerate(np.bincount(steps // span.size).tolist()):
+            if times:
+                tallies.setdefault(number, Tally()).counts[name] += times * amount
+    seconds = time.perf_counter() - began
+    return _Done(span._replace(items=None), cut.trail, laps, items, edges, tallies, error, seconds)
 
 
 class WindowCursor(Cursor):
-    """Submits each window as a job, and hands out the items of the oldest one."""
+    """Submits windows as jobs, each with as many as suit it, and hands out the oldest's items."""
 
     def __init__(self, chain: Chain, traversal: Traversal, position: Any) -> None:
-        if traversal.run.is_parallel or chain.base.is_live:  # references cannot cross processes
+        base, lane, run = chain.base, traversal.lane, traversal.run
+        if base.is_live:
             traversal = traversal.replace(takes_references=False)
         self._chain, self._traversal, self.position = chain, traversal, position
         start: WindowPosition = position or WindowPosition(0, 0, None)
         self._next_number, self._resume_offset, inner = start[:3]
-        self._resume_size, base, lane = start.size, chain.base, traversal.lane
-        self._size = usual_size(chain, lane)
+        self._resume_size, self._size = start.size, usual_size(chain, lane)
         self._schedule = next(filter(None, (each.window_schedule for each in chain.stages)), None)
         self._rule = chain.stages[0].rows_wanted if chain.stages else None
         if traversal.sampling and base.has_shards and not _needs_whole_windows(chain):
@@ -141,111 +209,117 @@ class WindowCursor(Cursor):
         self._wanted = self._size
         self._next_row = start.window * self._size if start.first_row is None else start.first_row
         self._is_even = start.first_row is None and not (self._rule or self._schedule)
-        # A change of recipe needs the true size of a short last window.
-        self._notes_short_window = lane is not None or base.has_named_mix
-
-        self._input: Cursor | None = None
-        self._input_tally = Tally()
+        # Each window of a mix has a tally of its own, so nothing is gained by merging them.
+        is_plain = not (base.has_mix or base.is_live or traversal.sampling or traversal.is_exact)
+        self._merges = is_plain and chain.merges_windows and not (self._rule or self._schedule)
+        self._pace = run.context.resource((Pace, base, chain.stages), Pace)
+        self._intake: Intake | None = None
         if not base.random_access:
             # A rule needs the rows' lengths, so rows that hide theirs are computed first.
             defers = traversal.defers and not (self._rule and chain.stages[0].needs_values)
             for_input = traversal.replace(
-                tally=self._input_tally, defers=defers, takes_references=self._rule is None
+                tally=Tally(), defers=defers, takes_references=self._rule is None
             )
-            self._input = open_cursor(base, for_input, inner)
-        self._before = inner
-        self._gathered: list[Items] = []
-        self._input_ended = False
-
-        cheap = self._input is not None and all(stage.is_cheap for stage in chain.stages)
+            self._intake = Intake(open_cursor(base, for_input, inner), for_input.tally, inner)
+        self._has_begun = self._input_ended = self._look_ahead_pending = False
+        only_plans = traversal.defers and not (
+            chain.eager_stages or (chain.needs_values and not self._rule)
+        )
+        is_cheap = only_plans or all(stage.is_cheap for stage in chain.stages)
         # A generator is read ahead only for worker processes, to keep more than one of them busy.
-        waits = base.may_block or (base.is_live and not traversal.run.is_parallel)
-        self._prefetcher = Prefetcher[_ComputedWindow](traversal.run, self, inline=cheap or waits)
-        self._window: _ComputedWindow | None = None
-        self._offset = self._length = self._nbytes = self._rows_without_output = self._laps = 0
+        waits = base.may_block or (base.is_live and not run.is_parallel)
+        self._prefetcher = Prefetcher[_Done](run, self, (is_cheap and bool(self._intake)) or waits)
+        self._done: _Done | None = None
+        self._marks: _Marks | None = None
+        self._window = self._offset = self._stop = self._rows_without_output = self._laps = 0
         self._last_lap_with_output: int | None = None
         self._error: Exception | None = None
-        self._look_ahead_pending = False
-        self._taken: dict[str, int] = {}
+        self._taken: dict[str, int] | None = None
 
     def expect(self, wanted: int) -> None:
-        if (
-            self._input is not None
-            and self._chain.base.runs_users_code
-            and self._chain.base.parents
-        ):
-            self._input.expect(wanted)  # waiting for that input here would hold up the other lanes
+        base = self._chain.base
+        if self._intake and (self._prefetcher.is_inline or (base.runs_users_code and base.parents)):
+            self._intake.source.expect(wanted)  # waiting for it here would hold up the other lanes
         elif not self._traversal.sampling:
             self._prefetcher.look_ahead(1)
 
     def ready(self, wanted: int) -> int:
         if self._look_ahead_pending:
             self._look_ahead()
-        while self._offset >= self._length:
+        while self._offset >= self._stop:
+            if self._done is not None and self._window < len(self._done.edges) - 1:
+                self._enter_windows(self._done)
+                continue
             if self._error is not None:
                 raise self._error
             # While sampling, windows grow for as long as a filter lets nothing through.
             fruitless = self._rows_without_output if self._traversal.sampling else 0
             self._wanted = min(max(wanted, fruitless), self._size)
-            if self._traversal.lane is not None and not self._traversal.sampling:
+            if not (self._traversal.sampling or self._chain.base.is_live):
                 self._prefetcher.use_idle_threads()
-            window = self._prefetcher.next()
-            if window is None:
-                self._traversal.tally.add(self._input_tally.drain())
+            if (done := self._prefetcher.next()) is None:
+                if self._intake is not None:
+                    self._traversal.tally.add(self._intake.tally.drain())
                 return 0
-            self._enter(window)
-        return self._length - self._offset
+            self._enter(done)
+        return self._stop - self._offset
+
+    def trail(self) -> Callable[[int], Position]:
+        assert self._marks is not None
+        return functools.partial(self._marks.position, self._offset)
 
     def take(self, count: int) -> Items:
-        window, start = self._window, self._offset
-        assert window is not None
+        assert self._done is not None and self._marks is not None
+        self.position = self._marks.position(self._offset, count)
         self._offset += count
-        if self._offset < self._length or window.computed.error is not None:
-            self.position = WindowPosition(window.number, self._offset, window.before)
-            if not self._is_even:
-                self.position = self.position._replace(
-                    first_row=window.rows.start, size=len(window.rows)
-                )
-            if self._taken:
-                self.position = self.position._replace(taken=self._taken)
-        else:
-            self.position = self._after(window)
-        return window.computed.table.cut(start, self._offset)
-
-    def _after(self, window: _ComputedWindow) -> WindowPosition:
-        first_row = None if self._is_even else window.rows.stop
-        return WindowPosition(window.number + 1, 0, window.after, first_row)
+        return self._done.items.cut(self._offset - count, self._offset)
 
     def laps(self) -> int:
         return self._laps
 
     def close(self) -> None:
         self._prefetcher.close()
-        if self._input is not None:
-            self._input.close()
+        if self._intake is not None:
+            self._intake.source.close()
 
-    def _enter(self, window: _ComputedWindow) -> None:
-        """Makes `window` the one that `take` draws from, and passes on its counts."""
-        table, counts, self._error = window.computed
-        is_first = self._window is None
-        self._window, self._length = window, len(table)
+    def _enter(self, done: _Done) -> None:
+        """Makes `done` the span that `take` draws from."""
+        base, rows, count = self._chain.base, len(done.span.rows), len(done.items)
+        is_first, self._done, self._error = self._done is None, done, done.error
         self._offset, self._resume_offset = self._resume_offset, 0
-        if self._notes_short_window and len(window.rows) < self._size and self._error is None:
+        self._window = self._stop = 0
+        if self._offset and (tally := done.tallies.get(0)):  # the saving run counted this window
+            tally.counts.clear()
+        # A change of recipe needs the true size of a short last window.
+        if (self._traversal.lane or base.has_named_mix) and rows < self._size and not done.error:
             self._is_even = False
-        if self._length > 1 and (base := self._chain.base).has_named_stream_that_ends:
-            self._taken = self._traversal.rows_taken(base, window.after)
-        window.tally.counts.update(counts)
-        if self._offset:  # the run that saved the position has counted this window
-            window.tally.counts.clear()
-        self._traversal.tally.add(window.tally)
+        if count > 1 and base.has_named_stream_that_ends:
+            self._taken = self._traversal.rows_taken(base, done.trail(rows)) or None
+        facts = self._is_even, done.error is not None, self._taken
+        self._marks = _Marks(done.span, done.edges, done.trail, *facts)
+        self._check_progress(done)
+        if self._error is None:
+            self._note_cost(done)
+            # Looking ahead waits for the input, which must not delay the very first item.
+            self._look_ahead_pending = is_first and self._intake is not None
+            if not self._look_ahead_pending:
+                self._look_ahead()
 
-        self._laps = window.laps
-        if self._length or self._last_lap_with_output is None:
-            self._rows_without_output, self._last_lap_with_output = 0, window.laps
-        self._rows_without_output += 0 if self._length else len(window.rows)
+    def _enter_windows(self, done: _Done) -> None:
+        """Passes on the next window's counts. Those after it that have none are ready with it."""
+        if tally := done.tallies.pop(self._window, None):
+            self._traversal.tally.add(tally)
+        self._window = min(done.tallies, default=len(done.edges) - 1)
+        self._stop = done.edges[self._window]
+
+    def _check_progress(self, done: _Done) -> None:
+        self._laps = done.laps
+        if len(done.items) or self._last_lap_with_output is None:
+            self._rows_without_output, self._last_lap_with_output = 0, done.laps
+        self._rows_without_output += 0 if len(done.items) else len(done.span.rows)
         is_stuck = (
             self._rows_without_output > _MOST_ROWS_WITHOUT_OUTPUT
-            and window.laps > self._last_lap_with_output + 1 + self._traversal.most_empty_passes
+            and done.laps > self._last_lap_with_output + 1 + self._traversal.most_empty_passes
         )
         if is_stuck and self._error is None:
             self._error = DataError(
@@ -253,14 +327,17 @@ class WindowCursor(Cursor):
                 "repeat(), were filtered out or dropped, so no row would ever come. Check the "
                 "filter."
             )
-        if self._error is None:
-            self._nbytes = max(nbytes := table.nbytes(), self._nbytes // 2)
-            if self._traversal.lane is not None:  # the open windows of many lanes add up
-                self._prefetcher.hold(nbytes)
-            # Looking ahead waits for the input, which must not delay the very first item.
-            self._look_ahead_pending = is_first and self._input is not None
-            if not self._look_ahead_pending:
-                self._look_ahead()
+
+    def _note_cost(self, done: _Done) -> None:
+        pace, pool, count = self._pace, self._traversal.run.pool, len(done.edges) - 1
+        self._prefetcher.hold(nbytes := done.items.nbytes())
+        pace.item_bytes = max(nbytes // count, pace.item_bytes // 2)
+        if self._merges:
+            pool.periods.items += (count - 1) * (not self._prefetcher.is_inline)
+            # Each cursor holds about two spans, and all together get half of the budget.
+            room = min(pool.memory // 4 // max(pool.prefetchers, 1), _MOST_SPAN_BYTES)
+            most = min(room / max(pace.item_bytes, 1), _MOST_SPAN_ROWS / self._size)
+            pace.note(count, done.seconds, pool.job_seconds, most)
 
     def _look_ahead(self) -> None:
         """Submits only two jobs at a time, because submitting one means waiting for its input."""
@@ -268,85 +345,78 @@ class WindowCursor(Cursor):
         self._prefetcher.look_ahead(2)
 
     def expected_bytes(self) -> int:
-        return self._nbytes
+        return self._pace.item_bytes * self._pace.size
 
-    def next_job(self) -> Callable[[], _ComputedWindow] | None:
-        """For the prefetcher: takes the next window's input, and returns the job to compute it."""
+    def next_job(self) -> Callable[[], _Done] | None:
+        """For the prefetcher: takes the next span's input, and returns the job to compute it."""
         if self._input_ended:
             return None
-        base, size = self._chain.base, self._wanted if self._on_demand else self._size
-        table, error, after = None, None, None
+        size = self._wanted if self._on_demand else self._size
         size = self._schedule(self._next_number) if self._schedule else size
         rule, size = (None, self._resume_size) if self._resume_size else (self._rule, size)
-        if self._input is None:
-            size = min(size, self._base_rows - self._next_row)
-            reach = (self._next_row + size) * (lane.lanes if (lane := self._traversal.lane) else 1)
-            tally = Tally(mix_rows=reach if base.has_mix else 0)
-            laps = (reach - size) // max(base.cycle, 1) if base.length == ENDLESS else 0
+        wanted = size * (self._pace.size if self._merges and self._has_begun else 1)
+        if (intake := self._intake) is None:
+            count = _whole_windows(min(wanted, self._base_rows - self._next_row), size)
+            cut, laps, error = *self._positions(count), None
         else:
-            if isinstance(self._before, EarlierPosition):  # or each change would add a layer
-                self._before = self._input.start()
-            table, error = self._gather(self._input, size, rule)
-            size, after, tally = len(table), self._input.position, self._input_tally
-            laps = self._input.laps()
-            if isinstance(table, Deferred) and not (self._traversal.defers or base.is_live):
-                self._prefetcher.use_threads()  # reading the rows is work, even for cheap stages
-        if size <= 0 and error is None:
+            if isinstance(intake.position, EarlierPosition) and not intake.count:
+                intake.position = intake.source.start()  # or each change would add a layer
+            if rule is not None:
+                wanted = size = self._size_by_rule(intake, size, rule)
+            intake.fill(wanted, size)
+            cut = intake.cut(count := _whole_windows(min(wanted, intake.count), size), size)
+            laps, error = intake.source.laps(), intake.error if count < size else None
+            if count < size and (count or error):
+                cut.tallies.setdefault(0, Tally()).add(intake.tally.drain())
+        if count <= 0 and error is None:
             self._input_ended = True
             return None
-        number, rows = self._next_number, range(self._next_row, self._next_row + size)
-        self._resume_size = None
-        head = (number, rows, laps, self._before, after, tally.drain())
-        self._next_number, self._next_row, self._before = number + 1, rows.stop, after
-        self._input_ended = error is not None
-        chain, traversal = self._chain, self._traversal
-        return lambda: _ComputedWindow(*head, chain.compute(traversal, number, rows, table, error))
+        rows = range(self._next_row, self._next_row + count)
+        span = Span(self._next_number, rows, size, None if intake is None else Table([]))
+        self._next_number, self._next_row = self._next_number + max(count // size, 1), rows.stop
+        self._resume_size, self._has_begun, self._input_ended = None, True, error is not None
+        if not (self._traversal.defers or self._chain.base.is_live):  # reading rows is work
+            self._prefetcher.is_inline &= all(isinstance(part, Table) for part in cut.parts)
+        return functools.partial(_compute, self._chain, self._traversal, span, cut, laps, error)
 
-    def _gather(
-        self, source: Cursor, size: int, rule: WindowRule | None
-    ) -> tuple[Items, Exception | None]:
-        """Returns the next `size` rows of the input, or those before its end or its error.
+    def _positions(self, count: int) -> tuple[Cut, int]:
+        """Returns the next rows of a Dataset, which are only numbers, and its laps before them."""
+        base, lane = self._chain.base, self._traversal.lane
+        reach = (self._next_row + count) * (lane.lanes if lane else 1)
+        laps = (reach - count) // max(base.cycle, 1) if base.length == ENDLESS else 0
+        return Cut([], lambda rows: None, {0: Tally(mix_rows=reach)} if base.has_mix else {}), laps
 
-        With a `rule`, it stops as soon as that asks for no more rows.
-        """
-        error = None
-        try:
-            if rule is None:
-                gather(source, size, self._gathered)
-            else:
-                self._gather_by_rule(source, size, rule)
-        except ClosedError:
-            raise
-        except Exception as raised:
-            error = raised
-        table = tables.joined(self._gathered, self._traversal.run.destination.empty)
-        self._gathered = []
-        return table, error
-
-    def _gather_by_rule(self, source: Cursor, most: int, rule: WindowRule) -> None:
+    def _size_by_rule(self, intake: Intake, most: int, rule: WindowRule) -> int:
+        """Returns the rows of the next window: `most`, or as few as make `rule` ask for no more."""
         stage, context = self._chain.stages[0], self._traversal.run.context
-        count, totals = 0, np.zeros(len(stage.parent.schema.fields), np.int64)
-        while more := min(rule(count, totals), most - count):
-            measured = len(self._gathered)
-            has_ended = gather(source, count + more, self._gathered) < count + more
-            for items in self._gathered[measured:]:
-                totals += _total_lengths(stage, items, context)
-            if has_ended:
-                return
-            count += more
+        count, totals = 0, np.zeros((1, len(stage.parent.schema.fields)), np.int64)
+        measured = 0  # of the intake's runs
+        while more := min(rule(count, totals[count].tolist()), most - count):
+            if (count := count + more) >= len(totals):
+                intake.fill(count, most, is_greedy=True)
+                for run in itertools.islice(intake.runs, measured, None):
+                    try:
+                        lengths = _lengths(stage, run.items.cut(run.start, len(run.items)), context)
+                    except Exception as error:
+                        intake.has_ended, intake.error = True, error
+                        return intake.count + 1
+                    totals = np.concatenate([totals, totals[-1] + lengths.cumsum(axis=0)])
+                if (measured := len(intake.runs)) == 0 or intake.count < count:
+                    break
+        return count
 
 
 class OneWindow(WindowCursor):
     """Ends with the window that its position lies in."""
 
-    def next_job(self) -> Callable[[], _ComputedWindow] | None:
+    def next_job(self) -> Callable[[], _Done] | None:
         job = super().next_job()
         self._input_ended = True
         return job
 
     def end(self) -> Position:
         """Returns the position after the window, once `ready` has been called."""
-        return self.position if self._window is None else self._after(self._window)
+        return self.position if self._marks is None else self._marks.after(0)
 
 
 def gather(source: Cursor, size: int, gathered: list[Items]) -> int:
@@ -358,12 +428,14 @@ def gather(source: Cursor, size: int, gathered: list[Items]) -> int:
     return count
 
 
-def _total_lengths(stage: WindowNode, items: Items, context: Context) -> list[int]:
-    rows, base = np.arange(len(items)), stage.parent
-    describe = functools.partial(describe_row, base, Request.of(rows), items.places)
-    request = Window(items, rows, rows, describe).request(context)
-    lengths = measuring.lengths(stage.rows, request, range(len(base.schema.fields)))
-    return [int(each.sum()) for each in lengths]
+def _lengths(stage: WindowNode, items: Items, context: Context) -> Array:
+    request, fields = Window.of(stage.parent, items).request(context), stage.parent.schema.fields
+    return np.stack(measuring.lengths(stage.rows, request, range(len(fields))), axis=1)
+
+
+def _whole_windows(rows: int, size: int) -> int:
+    """Returns the rows of as many full windows as there are, or else those of the short one."""
+    return rows - rows % size if rows > size else rows
 
 
 def _needs_whole_windows(chain: Chain) -> bool:

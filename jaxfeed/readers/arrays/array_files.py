@@ -19,8 +19,9 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema, Spec, loosened
 from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.jobs import thread_map
 from jaxfeed.sources import sample
-from jaxfeed.storage import compression, files, mapping, parallel, records, stores
+from jaxfeed.storage import compression, files, mapping, records, stores
 from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import Finder, Paths
 
@@ -228,7 +229,7 @@ def _each(describe: Callable[[File], Shard], found: list[File], reader: str) -> 
     for file in found:
         if file.size == 0:
             raise DataError(f"{reader}: {file.path!r} is empty. Write it again, or leave it out.")
-    shards = parallel.thread_map(describe, found, stores.CONNECTIONS if found[0].store else 1)
+    shards = thread_map(describe, found, stores.CONNECTIONS if found[0].store else 1)
     if any(file.store for file in found) and (odd := [s for s in shards if s.order == "F"]):
         raise DataError(
             f"{reader}: {odd[0].data.path!r} is in Fortran order, so its rows cannot be fetched by "

@@ -19,7 +19,8 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import first, groups, locate
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.runtime.context import Context
-from jaxfeed.storage import mapping, parallel, paths, records, stores, urls
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import mapping, paths, records, stores, urls
 from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import Finder, Paths
 
@@ -106,7 +107,7 @@ class Megatron(FileSource):
             else:
                 found = finder.files([f"{prefix}.idx"]) + finder.files([f"{prefix}.bin"])
             pairs += _paired(found, entry)
-        opened = parallel.thread_map(lambda pair: _Pair.of(*pair), pairs, stores.CONNECTIONS)
+        opened = thread_map(lambda pair: _Pair.of(*pair), pairs, stores.CONNECTIONS)
         dtype = np.result_type(*(pair.dtype for pair in opened))
         if astype is not None and not np.can_cast(dtype, astype):
             raise SpecError(f"read_megatron: astype={astype!r} cannot hold every {dtype}.")

@@ -10,7 +10,8 @@ import urllib.parse
 from typing import Any
 
 from jaxfeed.errors import DataError, MissingFileError
-from jaxfeed.storage import parallel, paths, stores, urls
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import paths, stores, urls
 from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import Finder, Paths
 
@@ -31,7 +32,7 @@ def live_files(finder: Finder, given: Paths) -> list[File]:
         logs = [f"{folder}/_delta_log" for folder in itertools.islice(folders, _MOST_FOLDERS)]
     else:  # the files' own URLs have lost the password
         logs = [f"{_PARTITIONS.sub('', origin)}/_delta_log" for origin in origins]
-    are_logs = parallel.thread_map(finder.is_folder, logs, stores.CONNECTIONS)
+    are_logs = thread_map(finder.is_folder, logs, stores.CONNECTIONS)
     tables = listed_whole | {os.path.dirname(log) for log in itertools.compress(logs, are_logs)}
     for table in sorted(tables):
         root, live = _replay(finder, f"{table}/_delta_log")

@@ -29,7 +29,8 @@ from jaxfeed.readers.indexed import Part, Scan
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import locate
 from jaxfeed.runtime.context import Context
-from jaxfeed.storage import compression, mapping, parallel, stores
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import compression, mapping, stores
 from jaxfeed.storage.files import File
 
 
@@ -157,7 +158,7 @@ class Arrow(RowGroups):
         on_stores = [file for file in files if file.store]
         remote = iter(indexed.parts(on_stores, cls.name, "arrow by range", _scan_remote))
         parts = tuple(next(remote if file.store else local) for file in files)
-        schemas = parallel.thread_map(_schema, parts, stores.CONNECTIONS if on_stores else 1)
+        schemas = thread_map(_schema, parts, stores.CONNECTIONS if on_stores else 1)
         groups = (
             Group(file, number, rows)
             for file, part in enumerate(parts)

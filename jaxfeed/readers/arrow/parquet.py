@@ -19,7 +19,8 @@ from jaxfeed.readers.nested import NestedColumn
 from jaxfeed.rows import columns
 from jaxfeed.rows.indices import locate
 from jaxfeed.runtime.context import Context
-from jaxfeed.storage import limits, parallel, records, stores
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import limits, records, stores
 from jaxfeed.storage.files import File, RangeReader
 
 _FOOTER_BYTES = 1 << 16
@@ -64,9 +65,7 @@ class Parquet(RowGroups):
 
     @classmethod
     def of(cls, files: list[File], columns: Any, nulls: Any) -> Parquet:
-        footers, schemas = zip(
-            *parallel.thread_map(read_footer, files, stores.CONNECTIONS), strict=True
-        )
+        footers, schemas = zip(*thread_map(read_footer, files, stores.CONNECTIONS), strict=True)
         groups = (
             Group(file, number, footer.row_group(number).num_rows)
             for file, footer in enumerate(footers)
@@ -108,9 +107,7 @@ class Parquet(RowGroups):
             file.check_once(context)
             spans = np.array([(_start(c), _start(c) + c.total_compressed_size) for c in chunks])
             ranges, _ = records.coalesce(spans)
-            held = parallel.thread_map(
-                lambda span: (span[0], file.read(*span)), ranges, stores.CONNECTIONS
-            )
+            held = thread_map(lambda span: (span[0], file.read(*span)), ranges, stores.CONNECTIONS)
             source = RangeReader(file, held)
         options = {"metadata": self.footers[group.file], "page_checksum_verification": True}
         options["read_dictionary"] = [c.path_in_schema for c in chunks if _may_balloon(c)] or None

@@ -33,7 +33,8 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime.context import Context
-from jaxfeed.storage import parallel, records, stores
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import records, stores
 from jaxfeed.storage.chunks import Chunk, ChunkCache
 from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import refuse_pointer
@@ -80,7 +81,7 @@ def _opened(file: File, rows: Array, context: Context) -> Iterator[Any]:
     directory, checked = _directory(file, context), CheckedFile.of(file, context)
     chunks = np.unique(locate(directory.first_rows, rows)[0])
     ranges, _ = records.coalesce(directory.offsets[chunks[:, None] + [0, 1]])
-    fetched = parallel.thread_map(lambda r: (r[0], checked.read(*r)), ranges, stores.CONNECTIONS)
+    fetched = thread_map(lambda r: (r[0], checked.read(*r)), ranges, stores.CONNECTIONS)
     with anonymous_file() as sparse:
         sparse.truncate(file.size)
         for start, data in (*fetched, *directory.tail):
@@ -155,9 +156,7 @@ class ArrayRecords(FileSource):
 
     @classmethod
     def of(cls, files: list[File], parser: Parser | None) -> ArrayRecords:
-        counts = parallel.thread_map(
-            lambda f: count_records(f, Context()), files, stores.CONNECTIONS
-        )
+        counts = thread_map(lambda f: count_records(f, Context()), files, stores.CONNECTIONS)
         counted = tuple(zip(files, counts, strict=True))
         if parser is not None:
             chosen = framing.sampled([pair for pair in counted if pair[1]])
@@ -187,7 +186,7 @@ class ArrayRecords(FileSource):
             found[where] = nested.objects(values, len(where))
 
         threads = stores.CONNECTIONS if self.files[file_of[0]].store else 1
-        parallel.thread_map(read, list(groups(file_of)), threads)
+        thread_map(read, list(groups(file_of)), threads)
         return _parsed(self.parser, found, request)
 
 

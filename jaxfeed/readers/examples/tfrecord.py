@@ -15,7 +15,7 @@ from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.storage import compression, limits
 from jaxfeed.storage.files import File
-from jaxfeed.storage.index import Advance
+from jaxfeed.storage.progress import Advance
 from jaxfeed.storage.records import Fetched
 
 HEADER_BYTES, _FOOTER_BYTES = 12, 4

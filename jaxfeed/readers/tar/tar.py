@@ -11,7 +11,7 @@ from jaxfeed.errors import DataError
 from jaxfeed.readers import framing
 from jaxfeed.storage import limits, names
 from jaxfeed.storage.files import File
-from jaxfeed.storage.index import Advance
+from jaxfeed.storage.progress import Advance
 
 
 class Archive(Protocol):

@@ -10,7 +10,7 @@ from jaxfeed.readers.text.lines import Lines
 from jaxfeed.runtime.context import Context
 from jaxfeed.storage import compression, limits
 from jaxfeed.storage.files import File
-from jaxfeed.storage.index import Advance
+from jaxfeed.storage.progress import Advance
 from jaxfeed.storage.read_ahead import StreamedFile
 
 _OPENING = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*(\{|\]\s*$)")

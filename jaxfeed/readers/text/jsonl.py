@@ -28,7 +28,8 @@ from jaxfeed.readers.text.lines import Lines
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema, Spec
-from jaxfeed.storage import limits, parallel
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import limits
 from jaxfeed.storage.files import File
 from jaxfeed.storage.records import Fetched
 
@@ -226,7 +227,7 @@ def jsonl_format(
     encoding = lines.checked_encoding(encoding)
     likely = [file for file in files if file.store is None and file.path.endswith(".json")]
     is_array, sampled = JsonArray(encoding, False).is_array, framing.sampled(files)
-    has_arrays = any(parallel.thread_map(is_array, sampled + likely, len(sampled)))
+    has_arrays = any(thread_map(is_array, sampled + likely, len(sampled)))
     return RecordFormat(
         "read_jsonl", (JsonArray if has_arrays else Lines)(encoding, False), decoder
     )

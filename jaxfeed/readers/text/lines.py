@@ -21,7 +21,7 @@ from jaxfeed.rows.indices import first
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.storage import compression, limits
 from jaxfeed.storage.files import File
-from jaxfeed.storage.index import Advance
+from jaxfeed.storage.progress import Advance
 from jaxfeed.storage.records import Fetched
 
 _PIECE = 1 << 19

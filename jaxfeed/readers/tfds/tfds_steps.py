@@ -35,7 +35,8 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Spec
 from jaxfeed.runtime.context import Context
-from jaxfeed.storage import index, parallel, records, stores
+from jaxfeed.runtime.jobs import thread_map
+from jaxfeed.storage import index, records, stores
 from jaxfeed.storage.files import File
 from jaxfeed.storage.mapping import MappedFiles
 from jaxfeed.storage.read_ahead import CheckedFile
@@ -326,7 +327,7 @@ class IndexedSteps(StepReader):
             self._require(len(data := job[0].read(*job[1:])) == job[2] - job[1])
             return np.frombuffer(data, np.uint8)
 
-        held = parallel.thread_map(download, jobs, stores.CONNECTIONS)
+        held = thread_map(download, jobs, stores.CONNECTIONS)
         bases = np.array([data.ctypes.data - job[1] for data, job in zip(held, jobs, strict=True)])
         return Fetched(bases[job_of] + starts, sizes, list(held))
 
