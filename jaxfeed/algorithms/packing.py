@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,9 +59,10 @@ class Layout:
     sizes: Array
 
     @functools.cached_property
-    def _by_row(self) -> Ragged:
+    def by_row(self) -> Ragged:
+        """The pieces of each row, in the order of their places in it."""
         counts = np.bincount(self.pieces.row, minlength=self.rows)
-        order = np.argsort(self.pieces.row, kind="stable")
+        order = np.lexsort((self.pieces.segment, self.pieces.row))
         return ragged.unchecked(order, ragged.offsets_of(counts))
 
     @property
@@ -71,12 +72,12 @@ class Layout:
         return examples
 
     def examples_of(self, row: int) -> Array:
-        examples: Array = self.pieces.example[self._by_row[row]]
+        examples: Array = self.pieces.example[self.by_row[row]]
         return examples
 
     def of_rows(self, rows: Array) -> tuple[Layout, Array, Array]:
         """Returns the layout of some rows, the examples in them, and each example's first row."""
-        chosen = columns.take(self._by_row, rows)
+        chosen = columns.take(self.by_row, rows)
         assert isinstance(chosen, Ragged)
         pieces = Pieces(*(part[chosen.values] for part in self.pieces))
         needed, first, example = np.unique(pieces.example, return_index=True, return_inverse=True)
@@ -137,13 +138,6 @@ class Packer:
         specs = [field.spec for field in self.schema.fields]
         return sum(s.storage.itemsize * math.prod(n or 1 for n in s.shape or ()) for s in specs)
 
-    def is_own_and_sound(self, example_columns: Sequence[Column]) -> bool:
-        """Whether the examples have been copied from their source, and `write` cannot fail."""
-        return all(
-            type(column) is Ragged and column.values.shape[1:] == tuple(trailing)
-            for column, trailing in zip(example_columns, self._trailing, strict=True)
-        )
-
     def _capacity(self, field: Field, length: Any) -> int:
         name = f"row{field.path}"
         if length is None:
@@ -203,11 +197,14 @@ class Packer:
         left_out = {name: example[rows] for name, rows in left_out.items()}
         return Layout(new, layout.rows, earlier.sizes), left_out
 
-    def write(
-        self, example_columns: Sequence[Column], layout: Layout, allocate: Allocate
-    ) -> list[Column]:
-        """Returns the packed columns, or raises `RowError` for an example of the wrong shape."""
-        by_tag: dict[Any, Column] = {}
+    def writer(
+        self, example_columns: Sequence[Column], layout: Layout
+    ) -> Callable[[Array, Allocate], list[Column]]:
+        """Returns a function that gives the columns of some of the packed rows, by their numbers.
+
+        Raises `RowError` for an example of the wrong shape.
+        """
+        writers = []
         for number, column in enumerate(example_columns):
             examples, planned = self._as_ragged(number, column), layout.sizes[:, number]
             for row in np.flatnonzero(examples.lengths != planned)[:1].tolist():
@@ -216,8 +213,13 @@ class Packer:
                     f"{planned[row]} a moment ago. Leave the data unchanged while it is read."
                 )
                 raise RowError(row, DataError(message))  # the copy does not check bounds
-            by_tag |= self._write_field(number, examples, layout.pieces, layout.rows, allocate)
-        return [by_tag[field.tag] for field in self.schema.fields]
+            writers.append(self._field_writer(number, examples, layout))
+
+        def write(rows: Array, allocate: Allocate) -> list[Column]:
+            by_tag = {tag: made for each in writers for tag, made in each(rows, allocate).items()}
+            return [by_tag[field.tag] for field in self.schema.fields]
+
+        return write
 
     def _as_ragged(self, number: int, column: Column) -> Ragged:
         field = self._fields[number]
@@ -314,32 +316,38 @@ class Packer:
             *table[:3], *(np.repeat(run[:, None], sizes.shape[1], 1) for run in table[3:])
         )
 
-    def _write_field(
-        self, number: int, column: Ragged, pieces: Pieces, rows: int, allocate: Allocate
-    ) -> dict[Any, Column]:
+    def _field_writer(
+        self, number: int, column: Ragged, layout: Layout
+    ) -> Callable[[Array, Allocate], dict[Any, Array]]:
         from jaxfeed.rows import kernels
 
-        source, starts = columns.runs(column)
-        length, rest = self.capacity[number], source.shape[1:]
-        values = allocate((rows * length, *rest), source.dtype)
-        places = pieces.row * length + pieces.offset[:, number]
-        sizes = pieces.size[:, number].copy()
-        starts = starts[pieces.example] + pieces.skipped[:, number]
-        columns.copy_runs(source, starts, values, places, sizes)
+        (source, starts), length, by_row = (
+            columns.runs(column),
+            self.capacity[number],
+            layout.by_row,
+        )
+        example, _, segment, skipped, _, size = layout.pieces
+        pieces = np.column_stack([starts[example] + skipped[:, number], size[:, number], segment])
+        pieces, edges = pieces.take(by_row.values, 0), by_row.offsets
+        fill, strings = np.full((1, *source.shape[1:]), self._fills[number], source.dtype), None
+        if source.dtype.hasobject:  # their numbers are packed in their place
+            strings, source, fill = (
+                np.concatenate([source, fill]),
+                np.arange(len(source)),
+                np.array([-1]),
+            )
+        source, fill = np.ascontiguousarray(source), fill.reshape(-1).view(np.uint8)
 
-        used = np.bincount(pieces.row, sizes, rows).astype(np.int64)
-        gaps = ragged.offsets_of(length - used)
-        spans.note(slots=rows * length, real_slots=rows * length - int(gaps[-1]))
-        padding = np.repeat(np.arange(rows) * length + used - gaps[:-1], length - used)
-        padding += np.arange(gaps[-1])
-        values[padding] = self._fills[number]
-        if number not in self._numbered:
-            return {(number, ""): values.reshape(rows, length, *rest)}
-        segments, positions = (allocate((rows * length,), _INT32) for _ in range(2))
-        kernels.number_runs(places, sizes, pieces.segment, segments, positions)
-        segments[padding], positions[padding] = 0, 0
-        return {
-            (number, ""): values.reshape(rows, length, *rest),
-            (number, "_segment_ids"): segments.reshape(rows, length),
-            (number, "_positions"): positions.reshape(rows, length),
-        }
+        def write(rows: Array, allocate: Allocate) -> dict[Any, Array]:
+            values = allocate((len(rows), length, *source.shape[1:]), source.dtype)
+            out = values.reshape(len(rows), values[:1].size).view(np.uint8)
+            real = kernels.pack_rows(rows, edges, pieces, source.ctypes.data, fill, out)
+            spans.note(slots=len(rows) * length, real_slots=real)
+            made = {(number, ""): values if strings is None else strings[values]}
+            if number in self._numbered:
+                segments, positions = (allocate((len(rows), length), _INT32) for _ in range(2))
+                kernels.number_rows(rows, edges, pieces, segments, positions)
+                made |= {(number, "_segment_ids"): segments, (number, "_positions"): positions}
+            return made
+
+        return write

@@ -18,7 +18,8 @@ from jaxfeed.plan.node import Node
 from jaxfeed.plan.streams.shard_node import ShardNode
 from jaxfeed.readers import nested
 from jaxfeed.readers.arrow.row_groups import RowGroups
-from jaxfeed.readers.arrow.streamed_groups import StreamedArrow, StreamedParquet
+from jaxfeed.readers.arrow.scanning import GroupScanner
+from jaxfeed.readers.streamed import StreamedFiles
 from jaxfeed.readers.text.jsonl import JsonDecoder
 from jaxfeed.rows import tree
 from jaxfeed.sources.hugging_face import HuggingFace
@@ -56,7 +57,9 @@ def _reader(source: Any, names: tuple[str, ...]) -> Any:
     if isinstance(source, HuggingFaceShards):
         call = functools.partial(_rows_without_nulls, source.function.call, names)
         return dataclasses.replace(source, function=dataclasses.replace(source.function, call=call))
-    if isinstance(source, StreamedParquet | StreamedArrow):
+    if isinstance(source, StreamedFiles) and (scanner := _reader(source.scanner, names)):
+        return dataclasses.replace(source, scanner=scanner)
+    if isinstance(source, GroupScanner):
         return dataclasses.replace(source, as_written=names)
     return None
 

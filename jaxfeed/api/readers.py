@@ -13,7 +13,7 @@ They share these arguments:
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, cast, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import numpy.typing as npt
 
@@ -28,21 +28,61 @@ from jaxfeed.readers import image_folders
 from jaxfeed.readers.arrays import array_files
 from jaxfeed.readers.arrays.megatron import Megatron
 from jaxfeed.readers.arrow import delta, ipc, parquet
-from jaxfeed.readers.arrow.streamed_groups import StreamedArrow, StreamedParquet
-from jaxfeed.readers.examples import array_record
+from jaxfeed.readers.arrow.scanning import ArrowScanner, ParquetScanner
+from jaxfeed.readers.examples.array_record import ArrayRecords, ArrayRecordScanner
 from jaxfeed.readers.examples.examples import Parser
 from jaxfeed.readers.examples.tfrecord import tfrecord_format
 from jaxfeed.readers.files import FileSource, bad_rows
+from jaxfeed.readers.framing import RecordFormat
 from jaxfeed.readers.indexed import IndexedRecords
-from jaxfeed.readers.scanned import ScannedRecords
-from jaxfeed.readers.streamed import StreamedFiles
+from jaxfeed.readers.scanned import RecordScanner
+from jaxfeed.readers.streamed import Scanner, StreamedFiles
 from jaxfeed.readers.tar import webdataset
-from jaxfeed.readers.tar.streamed_tars import StreamedTars
+from jaxfeed.readers.tar.scanning import TarScanner
 from jaxfeed.readers.text import csv_rows, jsonl, lines
 from jaxfeed.readers.text.csv_layout import Layout
 from jaxfeed.readers.tfds import split_files
+from jaxfeed.storage.files import File
 from jaxfeed.storage.names import COMPRESSED_SUFFIXES
 from jaxfeed.storage.paths import Finder, Paths, StorageOptions
+
+
+class _FileOptions(TypedDict, total=False):
+    """This and its subclasses spare each reader's overloads a copy of its keywords."""
+
+    on_error: OnBadRecord
+    storage_options: StorageOptions
+
+
+class ColumnOptions(_FileOptions, total=False):
+    """The keywords of a reader whose rows have named columns."""
+
+    nulls: Nulls
+
+
+class _TextOptions(_FileOptions, total=False):
+    skip_blank: bool
+    encoding: str
+
+
+class _JsonOptions(ColumnOptions, total=False):
+    types: Types
+    encoding: str
+
+
+class _CsvOptions(_JsonOptions, total=False):
+    delimiter: str | None
+    decimal: Literal[".", ","] | None
+    header: bool | None
+    names: Names
+    skip_lines: int
+    quoted: bool
+
+
+class _ExampleOptions(_FileOptions, total=False):
+    sequences: Features
+    defaults: Mapping[str, Any] | None
+    split: str | None
 
 
 def read_tokens(
@@ -99,23 +139,11 @@ def read_npy(paths: Paths, *, storage_options: StorageOptions = None) -> Dataset
 
 @overload
 def read_text(
-    paths: Paths,
-    *,
-    skip_blank: bool = False,
-    encoding: str = "utf-8",
-    on_error: OnBadRecord = "raise",
-    stream: Literal[False] = False,
-    storage_options: StorageOptions = None,
+    paths: Paths, *, stream: Literal[False] = False, **options: Unpack[_TextOptions]
 ) -> Dataset: ...
 @overload
 def read_text(
-    paths: Paths,
-    *,
-    skip_blank: bool = False,
-    encoding: str = "utf-8",
-    on_error: OnBadRecord = "raise",
-    stream: Literal[True],
-    storage_options: StorageOptions = None,
+    paths: Paths, *, stream: Literal[True], **options: Unpack[_TextOptions]
 ) -> Stream: ...
 def read_text(
     paths: Paths,
@@ -133,8 +161,8 @@ def read_text(
         encoding: The text encoding. A byte-order mark overrides it.
     """
     finder = Finder("read_text", storage_options, _with_compression(".txt"), stream)
-    finish, files = _finisher(on_error, finder), finder.files(paths)
-    return finish(_records(stream).of(files, lines.text_format(encoding, skip_blank)))
+    skips, files = arguments.skips_errors(on_error), finder.files(paths)
+    return _read_records(files, lines.text_format(encoding, skip_blank), finder, skips)
 
 
 @overload
@@ -142,24 +170,12 @@ def read_jsonl(
     paths: Paths,
     columns: Names = None,
     *,
-    types: Types = None,
-    nulls: Nulls = "error",
-    encoding: str = "utf-8",
-    on_error: OnBadRecord = "raise",
     stream: Literal[False] = False,
-    storage_options: StorageOptions = None,
+    **options: Unpack[_JsonOptions],
 ) -> Dataset: ...
 @overload
 def read_jsonl(
-    paths: Paths,
-    columns: Names = None,
-    *,
-    types: Types = None,
-    nulls: Nulls = "error",
-    encoding: str = "utf-8",
-    on_error: OnBadRecord = "raise",
-    stream: Literal[True],
-    storage_options: StorageOptions = None,
+    paths: Paths, columns: Names = None, *, stream: Literal[True], **options: Unpack[_JsonOptions]
 ) -> Stream: ...
 def read_jsonl(
     paths: Paths,
@@ -179,9 +195,9 @@ def read_jsonl(
         encoding: The text encoding. A byte-order mark overrides it.
     """
     finder = Finder("read_jsonl", storage_options, _with_compression(".jsonl", ".ndjson"), stream)
-    finish, files = _finisher(on_error, finder), finder.files(paths)
+    skips, files = arguments.skips_errors(on_error), finder.files(paths)
     form = jsonl.jsonl_format(files, encoding, _listed(columns), types, nulls)
-    return finish(_records(stream).of(files, form))
+    return _read_records(files, form, finder, skips)
 
 
 @overload
@@ -189,36 +205,12 @@ def read_csv(
     paths: Paths,
     columns: Names = None,
     *,
-    types: Types = None,
-    nulls: Nulls = "error",
-    delimiter: str | None = None,
-    decimal: Literal[".", ","] | None = None,
-    header: bool | None = None,
-    names: Names = None,
-    skip_lines: int = 0,
-    quoted: bool = True,
-    encoding: str = "utf-8",
-    on_error: OnBadRecord = "raise",
     stream: Literal[False] = False,
-    storage_options: StorageOptions = None,
+    **options: Unpack[_CsvOptions],
 ) -> Dataset: ...
 @overload
 def read_csv(
-    paths: Paths,
-    columns: Names = None,
-    *,
-    types: Types = None,
-    nulls: Nulls = "error",
-    delimiter: str | None = None,
-    decimal: Literal[".", ","] | None = None,
-    header: bool | None = None,
-    names: Names = None,
-    skip_lines: int = 0,
-    quoted: bool = True,
-    encoding: str = "utf-8",
-    on_error: OnBadRecord = "raise",
-    stream: Literal[True],
-    storage_options: StorageOptions = None,
+    paths: Paths, columns: Names = None, *, stream: Literal[True], **options: Unpack[_CsvOptions]
 ) -> Stream: ...
 def read_csv(
     paths: Paths,
@@ -265,9 +257,9 @@ def read_csv(
         lines.checked_encoding(encoding), delimiter, header, given, skip_lines, bool(quoted)
     )
     finder = Finder("read_csv", storage_options, _with_compression(".csv", ".tsv"), stream)
-    finish, files = _finisher(on_error, finder), finder.files(paths)
+    skips, files = arguments.skips_errors(on_error), finder.files(paths)
     form = csv_rows.csv_format(layout, decimal, _listed(columns), types, nulls)
-    return finish(_records(stream).of(files, form))
+    return _read_records(files, form, finder, skips)
 
 
 @overload
@@ -275,20 +267,12 @@ def read_parquet(
     paths: Paths,
     columns: Names = None,
     *,
-    nulls: Nulls = "error",
-    on_error: OnBadRecord = "raise",
     stream: Literal[False] = False,
-    storage_options: StorageOptions = None,
+    **options: Unpack[ColumnOptions],
 ) -> Dataset: ...
 @overload
 def read_parquet(
-    paths: Paths,
-    columns: Names = None,
-    *,
-    nulls: Nulls = "error",
-    on_error: OnBadRecord = "raise",
-    stream: Literal[True],
-    storage_options: StorageOptions = None,
+    paths: Paths, columns: Names = None, *, stream: Literal[True], **options: Unpack[ColumnOptions]
 ) -> Stream: ...
 def read_parquet(
     paths: Paths,
@@ -301,9 +285,9 @@ def read_parquet(
 ) -> Dataset | Stream:
     """Returns a dict for each row. Shuffle large data with `block=` the rows in a row group."""
     finder = Finder("read_parquet", storage_options, (".parquet", ".parq", ".pq"), stream)
-    finish, files = _finisher(on_error, finder), delta.live_files(finder, paths)
-    return finish(
-        (StreamedParquet if stream else parquet.Parquet).of(files, _listed(columns), nulls)
+    skips, files = arguments.skips_errors(on_error), delta.live_files(finder, paths)
+    return _read(
+        parquet.Parquet.of, ParquetScanner.of, files, (_listed(columns), nulls), finder, skips
     )
 
 
@@ -312,20 +296,12 @@ def read_arrow(
     paths: Paths,
     columns: Names = None,
     *,
-    nulls: Nulls = "error",
-    on_error: OnBadRecord = "raise",
     stream: Literal[False] = False,
-    storage_options: StorageOptions = None,
+    **options: Unpack[ColumnOptions],
 ) -> Dataset: ...
 @overload
 def read_arrow(
-    paths: Paths,
-    columns: Names = None,
-    *,
-    nulls: Nulls = "error",
-    on_error: OnBadRecord = "raise",
-    stream: Literal[True],
-    storage_options: StorageOptions = None,
+    paths: Paths, columns: Names = None, *, stream: Literal[True], **options: Unpack[ColumnOptions]
 ) -> Stream: ...
 def read_arrow(
     paths: Paths,
@@ -340,8 +316,8 @@ def read_arrow(
     finder = Finder(
         "read_arrow", storage_options, _with_compression(".arrow", ".arrows", ".feather"), stream
     )
-    finish, files = _finisher(on_error, finder), finder.files(paths)
-    return finish((StreamedArrow if stream else ipc.Arrow).of(files, _listed(columns), nulls))
+    skips, files = arguments.skips_errors(on_error), finder.files(paths)
+    return _read(ipc.Arrow.of, ArrowScanner.of, files, (_listed(columns), nulls), finder, skips)
 
 
 @overload
@@ -349,24 +325,16 @@ def read_tfrecord(
     paths: Paths,
     features: Features = None,
     *,
-    sequences: Features = None,
-    defaults: Mapping[str, Any] | None = None,
-    split: str | None = None,
-    on_error: OnBadRecord = "raise",
     stream: Literal[False] = False,
-    storage_options: StorageOptions = None,
+    **options: Unpack[_ExampleOptions],
 ) -> Dataset: ...
 @overload
 def read_tfrecord(
     paths: Paths,
     features: Features = None,
     *,
-    sequences: Features = None,
-    defaults: Mapping[str, Any] | None = None,
-    split: str | None = None,
-    on_error: OnBadRecord = "raise",
     stream: Literal[True],
-    storage_options: StorageOptions = None,
+    **options: Unpack[_ExampleOptions],
 ) -> Stream: ...
 def read_tfrecord(
     paths: Paths,
@@ -393,9 +361,9 @@ def read_tfrecord(
         _with_compression(".tfrecord", ".tfrecords", ".tfrec"),
         stream,
     )
-    finish, parser = _finisher(on_error, finder), _parser(features, sequences, defaults)
-    return finish(
-        _records(stream).of(split_files.files(finder, paths, split), tfrecord_format(parser))
+    skips, parser = arguments.skips_errors(on_error), _parser(features, sequences, defaults)
+    return _read_records(
+        split_files.files(finder, paths, split), tfrecord_format(parser), finder, skips
     )
 
 
@@ -404,24 +372,16 @@ def read_array_record(
     paths: Paths,
     features: Features = None,
     *,
-    sequences: Features = None,
-    defaults: Mapping[str, Any] | None = None,
-    split: str | None = None,
-    on_error: OnBadRecord = "raise",
     stream: Literal[False] = False,
-    storage_options: StorageOptions = None,
+    **options: Unpack[_ExampleOptions],
 ) -> Dataset: ...
 @overload
 def read_array_record(
     paths: Paths,
     features: Features = None,
     *,
-    sequences: Features = None,
-    defaults: Mapping[str, Any] | None = None,
-    split: str | None = None,
-    on_error: OnBadRecord = "raise",
     stream: Literal[True],
-    storage_options: StorageOptions = None,
+    **options: Unpack[_ExampleOptions],
 ) -> Stream: ...
 def read_array_record(
     paths: Paths,
@@ -436,9 +396,9 @@ def read_array_record(
 ) -> Dataset | Stream:
     """Returns the records of ArrayRecord files. The options are those of `read_tfrecord`."""
     finder = Finder("read_array_record", storage_options, (".array_record", ".arrayrecord"), stream)
-    finish, parser = _finisher(on_error, finder), _parser(features, sequences, defaults)
-    kind = array_record.StreamedArrayRecords if stream else array_record.ArrayRecords
-    return finish(kind.of(split_files.files(finder, paths, split), parser))
+    skips, parser = arguments.skips_errors(on_error), _parser(features, sequences, defaults)
+    files = split_files.files(finder, paths, split)
+    return _read(ArrayRecords.of, ArrayRecordScanner.of, files, (parser,), finder, skips)
 
 
 @overload
@@ -446,20 +406,12 @@ def read_webdataset(
     paths: Paths,
     columns: Names = None,
     *,
-    nulls: Nulls = "error",
-    on_error: OnBadRecord = "raise",
     stream: Literal[False] = False,
-    storage_options: StorageOptions = None,
+    **options: Unpack[ColumnOptions],
 ) -> Dataset: ...
 @overload
 def read_webdataset(
-    paths: Paths,
-    columns: Names = None,
-    *,
-    nulls: Nulls = "error",
-    on_error: OnBadRecord = "raise",
-    stream: Literal[True],
-    storage_options: StorageOptions = None,
+    paths: Paths, columns: Names = None, *, stream: Literal[True], **options: Unpack[ColumnOptions]
 ) -> Stream: ...
 def read_webdataset(
     paths: Paths,
@@ -472,9 +424,9 @@ def read_webdataset(
 ) -> Dataset | Stream:
     """Returns a dict for each sample: `__key__`, and each member's `bytes` by its extension."""
     finder = Finder("read_webdataset", storage_options, _with_compression(".tar", ".tgz"), stream)
-    finish, files = _finisher(on_error, finder), finder.files(paths)
-    return finish(
-        (StreamedTars if stream else webdataset.WebDataset).of(files, _listed(columns), nulls)
+    skips, files = arguments.skips_errors(on_error), finder.files(paths)
+    return _read(
+        webdataset.WebDataset.of, TarScanner.of, files, (_listed(columns), nulls), finder, skips
     )
 
 
@@ -494,9 +446,9 @@ def read_images(
         classes: The folders' names, in the order of their labels. By default they are sorted.
     """
     finder = Finder("read_images", storage_options, image_folders.SUFFIXES)
-    finish = _finisher(on_error, finder)
+    skips = arguments.skips_errors(on_error)
     source = image_folders.ImageFolders.of(finder, paths, _listed(classes), _listed(columns))
-    return cast(Dataset, finish(source))
+    return _dataset(source, finder, skips)
 
 
 def _listed(names: Names) -> tuple[str, ...] | None:
@@ -514,20 +466,33 @@ def _parser(features: Features, sequences: Features, defaults: Any) -> Parser | 
     return None if is_raw else Parser(features, sequences, defaults)
 
 
-def _records(stream: bool) -> type[ScannedRecords | IndexedRecords]:
-    return ScannedRecords if stream else IndexedRecords
+def _read_records(
+    files: list[File], form: RecordFormat, finder: Finder, skips: bool
+) -> Dataset | Stream:
+    return _read(IndexedRecords.of, RecordScanner.of, files, (form,), finder, skips)
 
 
-def _finisher(on_error: Any, finder: Finder) -> Callable[[Any], Dataset | Stream]:
-    """Checks `on_error` before any file is read, and returns the function that applies it."""
-    skips = arguments.skips_errors(on_error)
+def _read(
+    indexed: Callable[..., FileSource],
+    scanner: Callable[..., Scanner],
+    files: list[File],
+    options: tuple[Any, ...],
+    finder: Finder,
+    skips: bool,
+) -> Dataset | Stream:
+    """Reads files in one of the two ways that each format has. Both take the same `options`."""
+    if not finder.is_streaming:
+        return _dataset(indexed(files, *options), finder, skips)
+    source = StreamedFiles(finder.reader, files, scanner(files, *options), skips=skips)
+    return Stream(
+        ShardNode(op=dataclasses.replace(source, skipped_files=finder.mention_passed_over()))
+    )
 
-    def finish(source: FileSource | StreamedFiles) -> Dataset | Stream:
-        source = dataclasses.replace(source, skipped_files=finder.mention_passed_over())
-        if isinstance(source, StreamedFiles):
-            return Stream(ShardNode(op=dataclasses.replace(source, skips=skips)))
-        if skips and len(bad := bad_rows(source)):
-            return Dataset(IndexMapNode.of(SourceNode(source), SkipBadRecords, bad))
-        return Dataset(SourceNode(source))
 
-    return finish
+def _dataset(source: FileSource, finder: Finder, skips: bool) -> Dataset:
+    node = SourceNode(
+        source := dataclasses.replace(source, skipped_files=finder.mention_passed_over())
+    )
+    if skips and len(bad := bad_rows(source)):
+        return Dataset(IndexMapNode.of(node, SkipBadRecords, bad))
+    return Dataset(node)

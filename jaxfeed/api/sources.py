@@ -18,7 +18,6 @@ from jaxfeed.sources.generated import GeneratedShards
 from jaxfeed.sources.hugging_face_stream import HuggingFaceShards, is_iterable_dataset
 from jaxfeed.sources.indexable import Indexable
 from jaxfeed.sources.lazy_arrays import LazyArrays
-from jaxfeed.sources.table import Table
 from jaxfeed.storage.folders import Folder
 from jaxfeed.storage.paths import Path, StorageOptions
 
@@ -50,6 +49,8 @@ def from_table(table: Any, columns: Names = None, *, nulls: Nulls = "error") -> 
     Types and nulls follow the rules of `read_arrow`. In pandas, NaN is a null, and an index that
     has a name is a column. Numbers are not always copied, so leave the table unchanged.
     """
+    from jaxfeed.sources.table import Table
+
     return Dataset(SourceNode(Table.of(table, columns, nulls)))
 
 

@@ -1,12 +1,14 @@
 """`read_tfds`."""
 
+import dataclasses
 from collections.abc import Iterable
-from typing import Literal, overload
+from typing import Literal, Unpack, overload
 
 import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
+from jaxfeed.api.readers import ColumnOptions
 from jaxfeed.api.types import Names, Nulls, OnBadRecord
 from jaxfeed.ops import split as splitting
 from jaxfeed.ops.skip_bad_records import SkipBadRecords
@@ -15,10 +17,10 @@ from jaxfeed.plan.node import Node
 from jaxfeed.plan.streams.shard_node import ShardNode
 from jaxfeed.readers.files import bad_rows
 from jaxfeed.readers.tfds import tfds_features
+from jaxfeed.readers.tfds.scanning import StreamedTfds
 from jaxfeed.readers.tfds.tfds_examples import TfdsParser
 from jaxfeed.readers.tfds.tfds_folders import Prepared, Shard
 from jaxfeed.readers.tfds.tfds_rows import TfdsRows
-from jaxfeed.readers.tfds.tfds_streamed import StreamedTfds
 from jaxfeed.storage.paths import Finder, Path, StorageOptions
 
 
@@ -28,10 +30,8 @@ def read_tfds(
     split: str = "train",
     columns: Names = None,
     *,
-    nulls: Nulls = "error",
-    on_error: OnBadRecord = "raise",
     stream: Literal[False] = False,
-    storage_options: StorageOptions = None,
+    **options: Unpack[ColumnOptions],
 ) -> Dataset: ...
 @overload
 def read_tfds(
@@ -39,10 +39,8 @@ def read_tfds(
     split: str = "train",
     columns: Names = None,
     *,
-    nulls: Nulls = "error",
-    on_error: OnBadRecord = "raise",
     stream: Literal[True],
-    storage_options: StorageOptions = None,
+    **options: Unpack[ColumnOptions],
 ) -> Stream: ...
 def read_tfds(
     path: Path,
@@ -80,8 +78,8 @@ def read_tfds(
     parser = TfdsParser(tfds_features.with_fills(features, nulls))
     form, shards = prepared.shards(split)
     if stream:
-        files = [shard.file for shard in shards]
-        return Stream(ShardNode(op=StreamedTfds(files, form, shards, parser, skips=skips)))
+        source = dataclasses.replace(StreamedTfds.of(form, shards, parser), skips=skips)
+        return Stream(ShardNode(op=source))
     return Dataset(_indexed(form, shards, parser, skips))
 
 

@@ -224,7 +224,7 @@ def _decode_deep_colour(data: bytes, channels: int) -> Array:
 
 
 def _decode_jpeg(
-    data: bytes, height: int, width: int, shrink: int, fast: bool
+    data: bytes | memoryview, height: int, width: int, shrink: int, fast: bool
 ) -> tuple[Array, str | None]:
     """Returns the pixels as far as they were decoded, and libjpeg's first warning, if any."""
     out = np.empty((-(-height // shrink), -(-width // shrink), 3), np.uint8)
@@ -238,7 +238,7 @@ def _decode_jpeg(
     return out, None if decoded.shape == out.shape else "it was scaled otherwise"
 
 
-def _with_height(data: bytes, height: int) -> bytes | None:
+def _with_height(data: bytes, height: int) -> memoryview | None:
     """Lowers the height in a JPEG's header, so that decoding stops at that row.
 
     Returns `None` unless the JPEG is sequential.
@@ -246,9 +246,9 @@ def _with_height(data: bytes, height: int) -> bytes | None:
     offset = 2
     while offset + 9 < len(data) and data[offset] == 0xFF and data[offset + 1] != _START_OF_SCAN:
         if data[offset + 1] in _SEQUENTIAL_FRAMES:
-            return b"".join(
-                [data[: offset + 5], height.to_bytes(2), memoryview(data)[offset + 7 :]]
-            )
+            changed = np.frombuffer(data, np.uint8).copy().data  # NumPy copies without the GIL
+            changed[offset + 5 : offset + 7] = height.to_bytes(2)
+            return changed
         offset += 2 + int.from_bytes(data[offset + 2 : offset + 4])
     return None
 

@@ -146,11 +146,11 @@ class UnitReader:
         return self._pace.item_bytes * self._pace.size
 
     def next_job(self) -> Callable[[], _UnitResult] | None:
-        work = self._next_unit(self._pace.size)
-        return work and functools.partial(self._timed, work)
+        began, work = time.perf_counter(), self._next_unit(self._pace.size)
+        return work and functools.partial(self._timed, work, time.perf_counter() - began)
 
-    def _timed(self, work: WorkUnit) -> _UnitResult:
-        began = time.perf_counter()
+    def _timed(self, work: WorkUnit, planning: float) -> _UnitResult:
+        began = time.perf_counter() - planning
         unit = self._compute(work, work.items.start, work.items.stop)
         unit.seconds = time.perf_counter() - began
         if unit.error is None and isinstance(work.end, Exception):

@@ -10,7 +10,6 @@ from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.repeat import Repeat
 from jaxfeed.plan.contracts.block_op import Block, BlockOp, Keep
-from jaxfeed.plan.contracts.column_source import Locality
 from jaxfeed.plan.contracts.index_map import IndexMap
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.node import Node
@@ -18,6 +17,7 @@ from jaxfeed.plan.streams.shard_node import ShardNode
 from jaxfeed.plan.streams.window_node import WindowNode
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT, groups
 from jaxfeed.rows.spec import Array
+from jaxfeed.storage.records import Locality
 
 BLOCKS_PER_WINDOW = 32
 # Rows that all share one key are permuted far faster. Runs this long get a call of their own.

@@ -5,11 +5,11 @@ import dataclasses
 import numpy as np
 
 from jaxfeed.lazy import lazy
-from jaxfeed.plan.contracts.column_source import Locality
 from jaxfeed.plan.contracts.index_map import IndexMap
 from jaxfeed.rows import ragged
 from jaxfeed.rows.indices import locate
 from jaxfeed.rows.spec import Array
+from jaxfeed.storage.records import Locality
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

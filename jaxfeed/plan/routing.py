@@ -9,13 +9,15 @@ import numpy as np
 
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
-from jaxfeed.rows import columns
+from jaxfeed.rows import columns, streaming
 from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.dense import DenseColumns
+from jaxfeed.rows.indices import up_to
 from jaxfeed.rows.spec import Array
 
 Read: TypeAlias = Callable[[Request], list[Column]]
 T = TypeVar("T")
-_MOST_RUNS = 256
+_MOST_RUNS, _LARGE_BYTES = 256, 1 << 16
 
 
 def read_rows(
@@ -37,6 +39,14 @@ def read_rows(
         )
     scratch = request.context.scratch
     answers = [read(part.replace(allocate=scratch)) for read, part, _ in routes]
+    if streaming.has_kernels() and columns.nbytes(answers[0]) >= _LARGE_BYTES:
+        which, rows = np.empty((2, len(request)), np.int64)
+        for number, where in enumerate(places):
+            which[where], rows[where] = number, up_to(len(where))
+        if found := DenseColumns.gather(
+            list(map(DenseColumns, answers)), which, rows, request.allocate
+        ):
+            return found
     return [columns.scatter(c, places, request.allocate) for c in zip(*answers, strict=True)]
 
 

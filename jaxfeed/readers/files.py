@@ -1,10 +1,11 @@
 """What all sources of files share: naming and finding bad records, and identifying the files."""
 
+import contextlib
 import dataclasses
 import logging
 import pathlib
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from jaxfeed.errors import DataError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.readers.framing import BadRecordError
+from jaxfeed.readers.framing import BadRecordError, sound_and_lost
 from jaxfeed.rows import ragged
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import locate
@@ -22,7 +23,8 @@ from jaxfeed.runtime.context import Context
 from jaxfeed.storage import index
 from jaxfeed.storage.files import File, identity, sample
 
-_SCAN_BYTES, _SCAN_ROWS, _SCAN_ROOM = 1 << 24, 1 << 14, 1 << 28
+T = TypeVar("T")
+_SCAN_BYTES, _SCAN_ROWS, _SCAN_ROOM = 1 << 22, 1 << 14, 1 << 28
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,13 +74,12 @@ class FileSource(ColumnSource):
         try:
             return self.parse(request)
         except BadRecordError as bad:
-            message = (
-                f'{self.complaint(request, bad)} To leave bad records out, pass on_error="skip".'
-            )
+            complaint = self.complaint(request.index[bad.row], bad)
+            message = f'{complaint} To leave bad records out, pass on_error="skip".'
             raise RowError(bad.row, DataError(message)) from None
 
-    def complaint(self, request: ReadRequest, bad: BadRecordError) -> str:
-        return f"{self.name}: {self.describe(request.index[bad.row])}: {bad.why}."
+    def complaint(self, row: int, bad: BadRecordError) -> str:
+        return f"{self.name}: {self.describe(row)}: {bad.why}."
 
     def describe(self, row: int) -> str:
         (file,), (number,) = locate(self.starts, np.array([row]))
@@ -108,36 +109,32 @@ class FileSource(ColumnSource):
             rows = range(*self.starts[number : number + 2].tolist())
             yield rows.start, index.Job.of(file, ["bad", self.how()], self.scan(rows, file.size))
 
+    def checked_runs(
+        self, rows: range, size: int, read: Callable[[ReadRequest], T], advance: index.Advance
+    ) -> Iterator[tuple[range, T | BadRecordError]]:
+        """Yields `sound_and_lost` for all of `rows`, which take `size` bytes, a few at a time."""
+        step = min(max(_SCAN_BYTES * len(rows) // max(size, 1), 1), _SCAN_ROWS)
+        with contextlib.closing(Context(cache_bytes=lambda: _SCAN_ROOM)) as context:
+
+            def read_run(run: range) -> T:
+                return read(ReadRequest(np.arange(run.start, run.stop), context))
+
+            for at in range(0, len(rows), step):
+                for run, found in sound_and_lost(rows[at : at + step], read_run):
+                    yield run, found
+                    advance(size * len(run) // len(rows))
+
     def scan(self, rows: range, size: int) -> index.Build:
         """Returns a function that finds the bad ones among `rows`, which take `size` bytes."""
 
         def build(folder: pathlib.Path, advance: index.Advance) -> dict[str, Any]:
-            bad: list[range] = []
-            complaints: dict[int, str] = {}
-            step = min(max(_SCAN_BYTES * len(rows) // max(size, 1), 1), _SCAN_ROWS)
-            context = Context(cache_bytes=lambda: _SCAN_ROOM)
-            waiting = [rows[at : at + step] for at in reversed(range(0, len(rows), step))]
-            while waiting:
-                if not (part := waiting.pop()):
-                    continue
-                request = ReadRequest(np.arange(part.start, part.stop), context)
-                try:
-                    self.verify(request)
-                    lost = part
-                except BadRecordError as error:
-                    lost = error.lost or range(part[error.row], part[error.row] + 1)
-                    lost = range(max(lost.start, part.start), min(lost.stop, part.stop))
-                    bad.append(lost)
-                    if not complaints or lost.start < min(complaints):
-                        complaints = {lost.start: self.complaint(request, error)}
-                    # Halving keeps the work near linear, however many rows are bad.
-                    middle = (lost.stop + part.stop) // 2
-                    waiting += [range(middle, part.stop), range(lost.stop, middle)]
-                    waiting.append(range(part.start, lost.start))
-                advance(size * len(lost) // len(rows))
-            found = np.concatenate([np.arange(r.start, r.stop) for r in [range(0), *bad]])
-            (folder / "rows").write_bytes((np.sort(found) - rows.start).astype("<i8").tobytes())
-            return {"first": next(iter(complaints.values()), None)}
+            complaint = None
+            with (folder / "rows").open("wb") as bad:
+                for run, found in self.checked_runs(rows, size, self.verify, advance):
+                    if isinstance(found, BadRecordError):
+                        bad.write((np.array(run, "<i8") - rows.start).tobytes())
+                        complaint = complaint or self.complaint(run.start, found)
+            return {"first": complaint}
 
         return build
 

@@ -17,7 +17,7 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.storage.files import File
 from jaxfeed.storage.progress import Advance
-from jaxfeed.storage.records import Fetched
+from jaxfeed.storage.ranges import Fetched
 
 T = TypeVar("T")
 
@@ -41,6 +41,28 @@ class BadRecordError(Exception):
         self.row, self.why, self.lost = int(row), why, lost
 
 
+def sound_and_lost(
+    rows: range, read: Callable[[range], T]
+) -> Iterator[tuple[range, T | BadRecordError]]:
+    """Yields runs of `rows` in order, each with what `read` gave for it or with why it is bad."""
+    waiting: list[tuple[range, BadRecordError | None]] = [(rows, None)]
+    while waiting:
+        part, error = waiting.pop()
+        if error is not None:
+            yield part, error
+        elif part:
+            try:
+                found = read(part)
+            except BadRecordError as bad:
+                lost = bad.lost or range(part[bad.row], part[bad.row] + 1)
+                lost = range(max(lost.start, part.start), min(lost.stop, part.stop))
+                middle = (lost.stop + part.stop) // 2  # halving keeps the work near linear
+                waiting += [(range(middle, part.stop), None), (range(lost.stop, middle), None)]
+                waiting += [(lost, bad.with_traceback(None)), (range(part.start, lost.start), None)]
+            else:
+                yield part, found
+
+
 class PlainBytes(Protocol):
     """A file's bytes, decompressed and, if they are text, in UTF-8. They are read front to back.
 
@@ -53,6 +75,9 @@ class PlainBytes(Protocol):
 
     def read(self, start: int, stop: int) -> bytes:
         """Returns a range of the bytes, which is shorter only at the end."""
+
+    def view(self, start: int, stop: int) -> Array:
+        """Returns the same range as an array, which need not be a copy."""
 
 
 class Frames(NamedTuple):

@@ -18,7 +18,6 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from jaxfeed.errors import DataError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import framing
@@ -33,11 +32,12 @@ from jaxfeed.readers.framing import (
 )
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import first, groups, locate
-from jaxfeed.rows.spec import Array
+from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime.context import Context
 from jaxfeed.storage import compression, index, mapping
 from jaxfeed.storage.files import File
-from jaxfeed.storage.records import Fetched, Records
+from jaxfeed.storage.ranges import Fetched
+from jaxfeed.storage.records import Records
 
 _COUNTERS = ("empty_rows", "skipped_files")  # the notes that count towards `stats()`
 
@@ -64,6 +64,9 @@ class Scan:
         chunk = self.data.read(start, stop)
         self.advance(len(chunk) if self.data is self.file else 0)
         return chunk
+
+    def view(self, start: int, stop: int) -> Array:
+        return np.frombuffer(self.read(start, stop), np.uint8)
 
     def add(self, rows: Any) -> None:
         table = np.asarray(rows, "<i8").reshape(-1, self.notes["width"])
@@ -156,7 +159,7 @@ class IndexedSource(FileSource):
 
     @lazy
     def records(self) -> Records:
-        return Records(self.parts, tables=self._tables)
+        return Records(self.parts, tables=[part.entry.files["table"] for part in self.parts])
 
     @lazy
     def _damage(self) -> dict[int, str]:
@@ -173,32 +176,7 @@ class IndexedSource(FileSource):
     def fetch(self, request: ReadRequest) -> Fetched:
         if self._damage and (row := first(np.isin(request.index, self._damaged))) is not None:
             raise BadRecordError(row, self._damage[int(request.index[row])])
-        return self.records.fetch(request)
-
-    def frames(self, part_of: Array, rows: Array, context: Context) -> Array:
-        """Returns the first byte, and the byte after the last, of some rows of some parts."""
-        tables = context.resource((self, "tables"), lambda: mapping.MappedFiles(self._tables))
-        offsets = (rows * self._row_bytes[part_of])[:, None]
-        places, owners = tables.find(part_of, offsets, offsets + 16, context)
-        copied = Fetched(places, np.full_like(places, 16), owners).joined(np.empty)
-        frames = copied.values.view("<i8").reshape(-1, 2)
-        wrong = (frames[:, 0] < 0) | (frames[:, 1] > self._data_bytes[part_of])
-        if (row := first(wrong)) is not None:
-            path = self.parts[part_of[row]].data.path
-            raise DataError(f"The index of {path!r} is damaged. Delete jaxfeed's cache folder.")
-        return frames
-
-    @lazy
-    def _tables(self) -> list[File]:
-        return [part.entry.files["table"] for part in self.parts]
-
-    @lazy
-    def _row_bytes(self) -> Array:
-        return np.array([8 * part.entry.notes["width"] for part in self.parts])
-
-    @lazy
-    def _data_bytes(self) -> Array:
-        return np.array([part.data.size for part in self.parts])
+        return self.records.fetch(request.index, request.context, request.locality)
 
     def position(self, file: int, row: int) -> str:
         part = self.parts[file]
@@ -219,8 +197,13 @@ class IndexedRecords(IndexedSource):
         samples = map(_sample, framing.sampled([part for part in found if part.count]))
         return cls(found, form.name, form.decoder(samples, {p.file.path: p.header for p in found}))
 
-    def __post_init__(self) -> None:
-        vars(self).update(name=self.reader, schema=self.decoder.schema)
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.reader
+
+    @lazy
+    def schema(self) -> Schema:
+        return self.decoder.schema
 
     def options(self) -> Any:
         return self.decoder.options()
@@ -259,6 +242,6 @@ def _sample(part: Part) -> Sample:
         with contextlib.closing(Context()) as context:
             ends = part.table(context)[:most_rows, 1]
             rows = np.arange(max(int(ends.searchsorted(most_bytes)), 1))
-            return Records([part]).fetch(ReadRequest(rows, context)).strings()
+            return Records([part]).fetch(rows, context).strings()
 
     return Sample(part.file.path, part.header, first_records, part.entry.notes["damage"])

@@ -11,18 +11,16 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.plan.contracts.column_source import ReadRequest
-from jaxfeed.plan.contracts.shard_source import ShardBlock
 from jaxfeed.readers import framing, streamed
 from jaxfeed.readers.framing import Decoder, Frames, Framing, Header, RecordFormat, Sample
-from jaxfeed.readers.streamed import AT_END, StreamedFiles
+from jaxfeed.readers.streamed import AT_END, Run
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Array
+from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime.context import Context
-from jaxfeed.storage import paths
 from jaxfeed.storage.files import File
 from jaxfeed.storage.plain_bytes import PlainBuffer
-from jaxfeed.storage.read_ahead import StreamedFile
-from jaxfeed.storage.records import Fetched
+from jaxfeed.storage.ranges import Fetched
+from jaxfeed.storage.read_ahead import ScannedFile
 
 
 def _frames(
@@ -40,13 +38,13 @@ def _frames(
 
 def _records(data: PlainBuffer, table: Array) -> Fetched:
     start = int(table[0, 0])
-    held = np.frombuffer(data.read(start, int(table[-1, 1])), np.uint8)
-    return Fetched(table[:, :1] + (held.ctypes.data - start), np.diff(table[:, :2]), [held])
+    held = data.view(start, int(table[-1, 1]))
+    return Fetched(table[:, :1] + (held.ctypes.data - start), table[:, 1:2] - table[:, :1], [held])
 
 
 def _sample(framing: Framing, file: File) -> Sample:
     damage: dict[str, str] = {}
-    file = StreamedFile.of(file, Context())
+    file = ScannedFile.of(file, Context())
 
     @functools.cache
     def first_records(most_rows: int, most_bytes: int) -> list[bytes]:
@@ -67,7 +65,7 @@ def _sample(framing: Framing, file: File) -> Sample:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ScannedRecords(StreamedFiles):
+class RecordScanner:
     """Decodes each run of records as soon as it is framed. A scan resumes where framing does."""
 
     reader: str
@@ -75,37 +73,32 @@ class ScannedRecords(StreamedFiles):
     decoder: Decoder
 
     @classmethod
-    def of(cls, files: Sequence[File], form: RecordFormat) -> ScannedRecords:
+    def of(cls, files: Sequence[File], form: RecordFormat) -> RecordScanner:
         look = functools.partial(_sample, form.framing)
         samples = streamed.sample_files(form.name, files, look, lambda each: any(each.read(1, 1)))
         decoder = form.decoder(samples, {sample.path: sample.header for sample in samples})
-        return cls(files, form.name, form.framing, decoder)
+        return cls(form.name, form.framing, decoder)
 
-    def __post_init__(self) -> None:
-        vars(self).update(name=self.reader, schema=self.decoder.schema)
+    @property
+    def schema(self) -> Schema:
+        return self.decoder.schema
 
     def options(self) -> Any:
         return self.decoder.options()
 
-    def scan(self, shard: int, start: Any, context: Context) -> Iterator[ShardBlock]:
-        if start == AT_END:
-            return
-        file = StreamedFile.of(self.files[shard], context)
-        paths.refuse_pointer(self.name, file)
+    def runs(self, file: File, start: Any, context: Context) -> Iterator[Run]:
         last = start
-        for data, header, frames in _frames(file, self.framing, start):
+        for data, header, frames in _frames(ScannedFile.of(file, context), self.framing, start):
             if frames.warning and context.is_first_time((self, "warning")):
-                logging.getLogger("jaxfeed").warning("%s: %s", self.name, frames.warning)
+                logging.getLogger("jaxfeed").warning("%s: %s", self.reader, frames.warning)
             if len(frames.table) or frames.empty_rows:
                 # Damage at the end of a file frames no bytes, so its place is not a new one.
-                is_stuck = frames.damage and frames.resume_at == last
-                last = AT_END if is_stuck else frames.resume_at
-                block = self._decoded(data, header, frames, context, last)
-                yield block._replace(counts={**block.counts, "empty_rows": frames.empty_rows})
+                last = AT_END if frames.damage and frames.resume_at == last else frames.resume_at
+                yield self._run(data, header, frames, last)._replace(
+                    counts={"empty_rows": frames.empty_rows}
+                )
 
-    def _decoded(
-        self, data: PlainBuffer, header: Header, frames: Frames, context: Context, resume_at: Any
-    ) -> ShardBlock:
+    def _run(self, data: PlainBuffer, header: Header, frames: Frames, resume_at: Any) -> Run:
         def where(row: int) -> str:
             place = framing.where_is(frames.table[row].tolist(), data.is_converted)
             return f"the record at {place} of {data.path!r}"
@@ -115,5 +108,5 @@ class ScannedRecords(StreamedFiles):
             return self.decoder.decode(records, [(header, np.arange(len(request)))], request)
 
         if frames.damage:
-            return self.damaged(where(0), frames.damage, context, resume_at)
-        return self.block(decode, range(len(frames.table)), where, context, resume_at)
+            return Run.damaged(where, frames.damage, resume_at)
+        return Run(range(len(frames.table)), decode, where, resume_at)

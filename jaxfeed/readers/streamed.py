@@ -1,23 +1,25 @@
-"""What the readers share under `stream=True`: each file is a shard, opened only when it is due."""
+"""The one source behind `stream=True`: each file is a shard, which its format's `Scanner` reads."""
 
 import collections
 import dataclasses
+import functools
 import logging
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from jaxfeed.errors import DataError
+from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.plan.contracts.operation import UNKNOWN, Fingerprint
 from jaxfeed.plan.contracts.shard_source import ShardBlock, ShardSource
 from jaxfeed.readers import framing
-from jaxfeed.readers.framing import BadRecordError
+from jaxfeed.readers.framing import BadRecordError, sound_and_lost
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Array
+from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.jobs import thread_map
 from jaxfeed.storage import files as storage_files
@@ -66,24 +68,75 @@ class _CountingRequest(ReadRequest):
         self.counts[name] += len(rows)
 
 
+class Run(NamedTuple):
+    """Consecutive records of a file. They can be decoded until the next run is asked for.
+
+    Attributes:
+        rows: The numbers by which `decode` and `where` know them.
+        decode: Returns the columns of some of them, or raises `BadRecordError`.
+        where: Names one of them, and its file.
+        resume_at: Where the scan goes on after them, as JSON. Saved state holds it.
+        counts: What to add to the counters in `stats()`.
+    """
+
+    rows: range
+    decode: Decode
+    where: Callable[[int], str]
+    resume_at: Any
+    counts: Mapping[str, int] = {}
+
+    @classmethod
+    def damaged(
+        cls, where: Callable[[int], str], why: str, resume_at: Any, rows: range = range(1)
+    ) -> "Run":
+        """Returns a stretch of a file that cannot be read. Its `rows` count as bad records."""
+
+        def refuse(request: ReadRequest) -> list[Column]:
+            raise BadRecordError(0, why, rows)
+
+        return cls(rows, refuse, where, resume_at)
+
+
+class Scanner(Protocol):
+    """Reads the files of one format from front to back."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    def options(self) -> Any:
+        """Returns, as a JSON value, whatever besides the files and the spec decides the values."""
+
+    def runs(self, file: File, start: Any, context: Context) -> Iterator[Run]:
+        """Yields a file's records from `start`: a run's `resume_at`, or `None` for the front."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class StreamedFiles(ShardSource):
-    """Gives the rows that the reader's Dataset has, in their order. `name` is that of the reader.
+    """Gives the rows that the reader's Dataset has, in their order.
 
     Attributes:
         skips: Bad records are left out and counted, and do not end the stream.
     """
 
+    reader: str
     files: Sequence[File]
+    scanner: Scanner
     skips: bool = dataclasses.field(default=False, kw_only=True)
     skipped_files: int = dataclasses.field(default=0, kw_only=True)
 
-    def options(self) -> Any:
-        """Returns, as a JSON value, whatever besides the files and the spec decides the values."""
-        raise NotImplementedError
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.reader
+
+    @lazy
+    def schema(self) -> Schema:
+        return self.scanner.schema
 
     def shard_count(self) -> int:
         return len(self.files)
+
+    def is_local(self, shard: int) -> bool:
+        return self.files[shard].store is None
 
     def describe(self, shard: int, row: int) -> str:
         return f"{'sound ' * self.skips}record {row} of {self.files[shard].path!r}"
@@ -108,56 +161,48 @@ class StreamedFiles(ShardSource):
             return UNKNOWN
 
     def portable_key(self) -> Any:
-        return [repr(self.schema.spec_tree()), self.options()]
+        return [repr(self.schema.spec_tree()), self.scanner.options()]
 
     def cache_key(self) -> Any:
         return [self.portable_key(), [file.stamp for file in self.files]]
 
-    def block(
-        self, decode: Decode, rows: range, where: Callable[[int], str], context: Context, at: Any
-    ) -> ShardBlock:
-        """Decodes some records: all the sound ones if it `skips`, or else those before a bad one.
+    def runs(self, shard: int, start: Any, context: Context) -> Iterator[Run]:
+        return self.scanner.runs(self.files[shard], start, context)
 
-        Args:
-            where: Names one of `rows`, and its file.
-            at: Where the scan resumes after them.
-        """
-        parts, counts, error = [], collections.Counter[str](), None
-        waiting = [rows]
-        while waiting:
-            if not (part := waiting.pop()):
-                continue
-            index, counted = np.arange(part.start, part.stop), collections.Counter[str]()
-            try:
-                parts.append(decode(_CountingRequest(index, context, counted)))
-                counts += counted
-            except BadRecordError as bad:
-                lost = bad.lost or range(part[bad.row], part[bad.row] + 1)
-                lost = range(max(lost.start, part.start), min(lost.stop, part.stop))
-                complaint = f"{self.name}: {where(lost.start)}: {bad.why}."
-                if self.skips:
-                    counts["bad_records"] += len(lost)
-                    self._mention_skipping(complaint, context)
-                    middle = (lost.stop + part.stop) // 2  # halving keeps the work near linear
-                    waiting += [range(middle, part.stop), range(lost.stop, middle)]
-                else:
-                    error = DataError(
-                        f'{complaint} To leave bad records out, pass on_error="skip".'
-                    )
-                waiting.append(range(part.start, lost.start))
-        joined = [columns.concatenate(column) for column in zip(*parts, strict=True)]
-        return ShardBlock(joined, at, counts, error)
-
-    def damaged(self, where: str, why: str, context: Context, at: Any) -> ShardBlock:
-        """Returns the block for a stretch of a file that is no record. It counts as a bad one."""
-
-        def refuse(request: ReadRequest) -> list[Column]:
-            raise BadRecordError(0, why)
-
-        return self.block(refuse, range(1), lambda row: where, context, at)
-
-    def _mention_skipping(self, complaint: str, context: Context) -> None:
-        if context.is_first_time(self):
-            logging.getLogger("jaxfeed").warning(
-                "Leaving out a bad record, and counting any others in stats(). %s", complaint
+    def scan(self, shard: int, start: Any, context: Context) -> Iterator[ShardBlock]:
+        if start != AT_END:
+            paths.refuse_pointer(self.name, self.files[shard])
+            yield from map(
+                functools.partial(self._block, context), self.runs(shard, start, context)
             )
+
+    def _block(self, context: Context, run: Run) -> ShardBlock:
+        """Decodes a run: all the sound records if it `skips`, or else those before a bad one."""
+
+        def decode(rows: range) -> tuple[list[Column], collections.Counter[str]]:
+            request = _CountingRequest(
+                np.arange(rows.start, rows.stop), context, collections.Counter()
+            )
+            return run.decode(request), request.counts
+
+        parts, counts, error = [], collections.Counter(run.counts), None
+        for rows, found in sound_and_lost(run.rows, decode):
+            if not isinstance(found, BadRecordError):
+                parts.append(found[0])
+                counts += found[1]
+                continue
+            complaint = f"{self.name}: {run.where(rows.start)}: {found.why}."
+            if not self.skips:
+                error = DataError(f'{complaint} To leave bad records out, pass on_error="skip".')
+                break
+            counts["bad_records"] += len(rows)
+            if context.is_first_time(self):
+                logging.getLogger("jaxfeed").warning(
+                    "Leaving out a bad record, and counting any others in stats(). %s", complaint
+                )
+        joined = (
+            parts[0]
+            if len(parts) == 1
+            else list(map(columns.concatenate, zip(*parts, strict=True)))
+        )
+        return ShardBlock(joined, run.resume_at, counts, error)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.rows import streaming
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array
 
@@ -40,7 +41,8 @@ class DenseColumns:
     ) -> list[Column] | None:
         """Returns row `rows[i]` of `parts[which[i]]` for each `i`, or `None` if it cannot."""
         forms = parts[0].forms
-        if len(rows) * len(forms) < _FEWEST_ENTRIES or any(p.forms != forms for p in parts):
+        is_worth_it = len(rows) * len(forms) >= _FEWEST_ENTRIES or streaming.has_kernels()
+        if not (forms and is_worth_it) or any(part.forms != forms for part in parts):
             return None
         from jaxfeed.rows import kernels
 

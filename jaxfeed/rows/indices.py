@@ -1,6 +1,7 @@
 """Limits on row indices, and helpers for arrays of them."""
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,21 @@ from jaxfeed.rows.spec import Array
 
 ENDLESS: Any = math.inf  # the length of a sequence that never ends
 INDEX_LIMIT = 2**63  # row numbers are int64
+
+_FIRST_NUMBERS = np.arange(1 << 16)
+
+
+def up_to(count: int) -> Array:
+    """Returns 0, 1, ..., `count - 1`, which must not be written to.
+
+    It is usually a view. NumPy gives up the GIL to fill an array, and must then win it back.
+    """
+    return _FIRST_NUMBERS[:count] if count <= len(_FIRST_NUMBERS) else np.arange(count)
+
+
+def all_of(value: int, count: int) -> Array:
+    """Returns `value`, `count` times over. Like `up_to`, it fills no array."""
+    return np.ndarray((count,), np.int64, value.to_bytes(8, sys.byteorder), 0, (0,))
 
 
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:

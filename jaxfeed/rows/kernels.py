@@ -158,15 +158,44 @@ def stream_rows(
 
 
 @compiled
-def number_runs(places: Array, sizes: Array, ids: Array, segments: Array, positions: Array) -> None:
-    """Writes each run's id into `segments`, and 0, 1, 2, ... into `positions`."""
-    for run in range(len(sizes)):
-        segment = segments[places[run] : places[run] + sizes[run]]
-        position = positions[places[run] : places[run] + sizes[run]]
-        number = ids[run]
-        for offset in range(len(segment)):
-            segment[offset] = number
-            position[offset] = offset
+def pack_rows(
+    rows: Array, edges: Array, pieces: Array, source: int, fill: Array, out: Array
+) -> int:
+    """Writes the bytes of some packed rows of one field, and returns how many entries are real.
+
+    Args:
+        edges: Where each row's pieces begin in `pieces`.
+        pieces: For each, its start among the entries at `source`, its size, and its segment id.
+        fill: The bytes of one entry, with which to fill up a row.
+    """
+    width, real = len(fill), 0
+    for number, row in enumerate(rows):
+        target = np.int64(out.ctypes.data) + number * out.shape[1]
+        end = target + out.shape[1]
+        for start, size, _ in pieces[edges[row] : edges[row + 1]]:
+            intrinsics.memcpy(target, source + start * width, size * width)
+            target, real = target + size * width, real + size
+        if fill.any():
+            for place in range(target, end, width):
+                intrinsics.memcpy(place, np.int64(fill.ctypes.data), width)
+        else:
+            intrinsics.zero(target, end - target)
+    return real
+
+
+@compiled
+def number_rows(
+    rows: Array, edges: Array, pieces: Array, segments: Array, positions: Array
+) -> None:
+    """Writes the segment ids and the positions of the rows that `pack_rows` writes."""
+    for number, row in enumerate(rows):
+        used = 0
+        for _, size, segment_id in pieces[edges[row] : edges[row + 1]]:
+            segment, position = segments[number, used:], positions[number, used:]
+            for offset in range(size):
+                segment[offset], position[offset] = segment_id, offset
+            used += size
+        segments[number, used:], positions[number, used:] = 0, 0
 
 
 @compiled

@@ -22,6 +22,11 @@ class _RecentCopies:
     began, nbytes = 0.0, 0
 
 
+def has_kernels() -> bool:
+    """Whether Numba has been loaded, so that a compiled copy costs nothing to start."""
+    return hasattr(sys.modules.get("jaxfeed.rows.kernels"), "best_fit")
+
+
 def suits(source: Array, out: Array) -> bool:
     """Returns whether to use `gather` for this copy, and counts it towards loading Numba."""
     widens = source.dtype == np.uint16 and out.dtype in (np.int32, np.uint32)
@@ -33,7 +38,7 @@ def suits(source: Array, out: Array) -> bool:
         or source.shape[1:] != out.shape[1:]
     ):
         return False
-    if "jaxfeed.rows.kernels" in sys.modules:
+    if has_kernels():
         return True
     if (now := time.perf_counter()) > _RecentCopies.began + 0.5:
         _RecentCopies.began, _RecentCopies.nbytes = now, 0

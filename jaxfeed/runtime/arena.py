@@ -40,11 +40,15 @@ class Arena:
     Allocation never waits, so it cannot deadlock. The arena stays small because the work in flight
     is bounded.
 
+    Args:
+        smallest: Arrays of fewer bytes come from malloc.
+
     Attributes:
         create: If set, the function that allocates new blocks, in memory shared with workers.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, smallest: int = SMALLEST_BLOCK) -> None:
+        self._smallest = smallest
         self._lock = threading.Lock()
         self._leases: dict[int, tuple[weakref.ref[Array], Block]] = {}
         # A lease can die on any thread at any moment. Its callback is this deque's `append`, which
@@ -57,7 +61,7 @@ class Arena:
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
-        if nbytes < SMALLEST_BLOCK or dtype.hasobject or self._closed:
+        if nbytes < self._smallest or dtype.hasobject or self._closed:
             return np.empty(shape, dtype)
         step = 1 << (nbytes.bit_length() - 3)  # four sizes per doubling, so that blocks get reused
         size = -(-nbytes // step) * step

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from jaxfeed.runtime import cores, spans
 from jaxfeed.runtime.context import Context
@@ -44,10 +44,10 @@ class Pool:
         self, threads: int | None, memory: int, totals: Totals, context: Context, may_inline: bool
     ) -> None:
         self._tuner, self._is_tuned = Tuner(threads, cores.usable), threads is None
-        self._workers = Workers("worker", max(self.size, 1))
-        self.periods = Periods(self._tuner, totals, self._workers.resize)
+        self.workers = Workers("worker", max(self.size, 1))
+        self.periods = Periods(self._tuner, totals, self.workers.resize)
         self.memory, self._totals, self._context = memory, totals, context
-        self._may_inline, self._helpers = may_inline, Sampler(totals)
+        self._may_inline, self.helpers = may_inline, Sampler(totals)
         self._remote_calls: dict[Hashable, int] = {}
         self._reserved: dict[Job[Any], int] = {}
         self._unstarted: list[Job[Any]] = []
@@ -75,7 +75,7 @@ class Pool:
             self._remote_calls[source] = count
             calls = min(sum(list(self._remote_calls.values())), _MAX_REMOTE_CALLS)
             self._tuner.fix(max(self.size, calls))
-            self._workers.resize(max(self.size, 1))
+            self.workers.resize(max(self.size, 1))
 
     # The budget.
 
@@ -113,7 +113,7 @@ class Pool:
 
     def has_idle_thread(self, nbytes: int) -> bool:
         """Returns whether a job would start at once, and its result would fit the budget."""
-        return self._workers.unfinished < self.size and nbytes <= self.spare_bytes()
+        return self.workers.unfinished < self.size and nbytes <= self.spare_bytes()
 
     # Jobs.
 
@@ -159,7 +159,7 @@ class Pool:
 
     def _start_jobs(self) -> None:
         while self._unstarted:
-            self._workers.start(self._unstarted.pop(0))
+            self.workers.start(self._unstarted.pop(0))
 
     def spread(
         self, kind: Hashable, count: int, work: Callable[[slice], T], may_be_slow: bool
@@ -173,56 +173,75 @@ class Pool:
         Returns:
             The results before the first slice that failed, and that slice's error.
         """
-        new_pace = functools.partial(Pace, 1 if may_be_slow else 1 << 62, math.inf)
-        pace = self._context.resource((Pool.spread, kind), new_pace)
-        outcomes: dict[int, tuple[Any, BaseException | None]] = {}
-        lock, start, helpers = threading.Lock(), 0, list[Job[None]]()
-
-        def compute_slices(may_hire: bool) -> None:
-            nonlocal start
-            while start < count and (may_hire or not self._workers.waiting):
-                is_alone = bool(self._workers.waiting) or self.size < 2
-                with lock:
-                    size = pace.size * (_BUSY_SLICES if is_alone else 1)
-                    rows = slice(start, start := min(start + size, count))
-                if rows.start == count:
-                    return
-                if may_hire and start < count:
-                    helpers[:] = (helper for helper in helpers if not helper.is_done())
-                    for _ in range(min(self.size - 1, -((start - count) // size)) - len(helpers)):
-                        helpers.append(Job(self._helpers.job(lambda: compute_slices(False))))
-                        self._workers.start(helpers[-1], is_spare=True)
-                try:
-                    outcomes[rows.start] = self._timed(work, rows, pace, count), None
-                except BaseException as error:
-                    with lock:
-                        outcomes[rows.start], start = (None, error), count
-
-        if self.size < 2 and not (self._is_tuned and may_be_slow):
-            pace = Pace(count)
-        compute_slices(True)
-        with spans.excluded():
-            for helper in [helper for helper in helpers if not helper.cancel()]:
-                helper.wait(self._context)
-        ordered = [outcomes.pop(first) for first in sorted(outcomes)]
-        sound = list(itertools.takewhile(lambda outcome: outcome[1] is None, ordered))
-        return [result for result, _ in sound], next(filter(None, (e for _, e in ordered)), None)
-
-    def _timed(self, work: Callable[[slice], T], rows: slice, pace: Pace, count: int) -> T:
-        size, is_part = rows.stop - rows.start, rows.stop - rows.start < count
-        began, active = time.perf_counter(), spans.active_seconds() if is_part else 0
-        result = work(rows)
-        pace.note(size, seconds := time.perf_counter() - began, _SLICE_JOBS * self.job_seconds)
-        self.periods.computed(size, seconds * is_part, is_part and spans.active_seconds() - active)
-        return result
+        pace = Pace(count)
+        if self.size > 1 or (self._is_tuned and may_be_slow):
+            new_pace = functools.partial(Pace, 1 if may_be_slow else 1 << 62, math.inf)
+            pace = self._context.resource((Pool.spread, kind), new_pace)
+        return _Slices(self, pace, count, work).results(self._context)
 
     def stop(self) -> None:
         """Tells the threads to end."""
-        self._workers.stop()
+        self.workers.stop()
         self._unstarted = []  # breaks a cycle: the jobs' owners refer to this pool
         for job in list(self._reserved):
             job.cancel()
 
     def join(self, until: float) -> None:
-        self._workers.join(until)
+        self.workers.join(until)
         self._reserved.clear()
+
+
+class _Slices(Generic[T]):
+    """One call of `Pool.spread`. Each thread claims a slice whenever it has finished one."""
+
+    def __init__(self, pool: Pool, pace: Pace, count: int, work: Callable[[slice], T]) -> None:
+        self._pool, self._pace, self._count, self._work = pool, pace, count, work
+        self._lock, self._start = threading.Lock(), 0
+        self._outcomes: dict[int, tuple[Any, BaseException | None]] = {}
+
+    def results(self, context: Context) -> tuple[list[T], BaseException | None]:
+        pool, helpers = self._pool, list[Job[None]]()
+        while rows := self._claim():
+            helpers = [helper for helper in helpers if not helper.is_done()]
+            left = -((self._start - self._count) // self._pace.size)
+            for _ in range(min(pool.size - 1, left) - len(helpers)):
+                helpers.append(Job(pool.helpers.job(self._help)))
+                pool.workers.start(helpers[-1], is_spare=True)
+            self._compute(rows)
+        with spans.excluded():
+            for helper in [helper for helper in helpers if not helper.cancel()]:
+                helper.wait(context)
+        ordered = [self._outcomes.pop(start) for start in sorted(self._outcomes)]
+        sound = list(itertools.takewhile(lambda outcome: outcome[1] is None, ordered))
+        return [result for result, _ in sound], ordered[len(sound)][1] if ordered[
+            len(sound) :
+        ] else None
+
+    def _help(self) -> None:
+        while not self._pool.workers.waiting and (rows := self._claim()):
+            self._compute(rows)
+
+    def _claim(self) -> range:
+        is_alone = self._pool.workers.waiting or self._pool.size < 2
+        with self._lock:
+            stop = min(
+                self._start + self._pace.size * (_BUSY_SLICES if is_alone else 1), self._count
+            )
+            rows, self._start = range(self._start, stop), stop
+        return rows
+
+    def _compute(self, rows: range) -> None:
+        pool, is_part = self._pool, len(rows) < self._count
+        began, active = time.perf_counter(), is_part and spans.active_seconds()
+        try:
+            self._outcomes[rows.start] = self._work(slice(rows.start, rows.stop)), None
+        except BaseException as error:
+            with self._lock:
+                self._outcomes[rows.start], self._start = (None, error), self._count
+            return
+        self._pace.note(
+            len(rows), seconds := time.perf_counter() - began, _SLICE_JOBS * pool.job_seconds
+        )
+        pool.periods.computed(
+            len(rows), seconds * is_part, is_part and spans.active_seconds() - active
+        )

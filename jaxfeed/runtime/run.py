@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-_READERS = 32  # threads that download and unpack shards ahead; they mostly wait, and are not tuned
+# Threads that work ahead of the planner, and are not tuned. Each keeps memory of its own in malloc.
+_FEWEST_READERS, _DOWNLOADS = 3, 32
 
 
 class Run:
@@ -33,6 +34,8 @@ class Run:
         destination: The memory that finished items are written to.
         is_parallel: Functions run in worker processes.
         threads: The number of threads, if the user has chosen it.
+        readers: The threads that unpack and parse local shards.
+        downloads: The threads that wait for a store, a remote worker or a user's shard.
         planner: The thread that reads the plan in order, unless the consumer's own does that.
     """
 
@@ -45,7 +48,7 @@ class Run:
         has_planner: bool = False,
     ) -> None:
         warm_malloc()
-        self._scratch = Arena()
+        self._scratch = Arena(smallest=1 << 20)
         self.is_parallel = isinstance(executor, Processes)
         self.destination = destination or (Arena() if self.is_parallel else self._scratch)
         self._owns_destination = destination is None
@@ -57,8 +60,9 @@ class Run:
         self.pool = Pool(count, executor.memory, self.totals, self.context, may_inline)
         self.context.cache_bytes, self.context.spread = self.pool.spare_bytes, self.pool.spread
         self.context.allow_calls = self.pool.allow_calls
-        self._background = Workers("reader", _READERS)
-        self.context.in_background = self._background.start
+        self.readers = Workers("reader", max(cores.usable(), _FEWEST_READERS))
+        self.downloads = Workers("download", max(cores.usable(), _DOWNLOADS))
+        self.context.in_background = self.downloads.start
         self.threads = executor.n if isinstance(executor, Threads) else None
         self._processes: ProcessPool | None = None
         if self.is_parallel and count:
@@ -77,7 +81,7 @@ class Run:
     def stop(self) -> None:
         self.context.close()
         self.pool.stop()
-        for workers in filter(None, (self.planner, self._background)):
+        for workers in filter(None, (self.planner, self.readers, self.downloads)):
             workers.stop()
         if self._processes is not None:
             self._processes.stop()
@@ -85,7 +89,7 @@ class Run:
     def close(self, until: float) -> None:
         self.stop()
         self.pool.join(until)
-        for workers in filter(None, (self.planner, self._background)):
+        for workers in filter(None, (self.planner, self.readers, self.downloads)):
             workers.join(until)
         self.context.spread, self.context.cache_bytes = None, int  # breaks a cycle with the pool
         self.context.allow_calls = lambda source, count: None

@@ -14,7 +14,7 @@ from jaxfeed.runtime.spans import Figures, Meter, Span
 
 T = TypeVar("T")
 
-_WORK_PER_SPAN = 1.5e-3  # seconds of work for each span recorded: about 200 times its cost
+_WORK_PER_SPAN = 5e-3  # seconds of work for each span recorded: about 200 times its cost
 _ALWAYS_METERED = 32  # the first calls are all metered, so that a short run's figures are exact
 _MAX_TIMELINE_SPANS = 500_000
 _SHORT_JOB_SECONDS = 1e-3  # a shorter job reads its CPU time only when it is metered

@@ -25,7 +25,7 @@ from jaxfeed.saving import cache, save_format
 from jaxfeed.storage import stores
 from jaxfeed.storage.folders import Folder
 from jaxfeed.storage.pages import CheckedPages, Paged
-from jaxfeed.storage.records import Fetched
+from jaxfeed.storage.ranges import Fetched
 
 _MOST_NAMED = 5
 

@@ -12,8 +12,7 @@ from jaxfeed.errors import DataError
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import nested
 from jaxfeed.readers.framing import BadRecordError
-from jaxfeed.readers.nested import Leaf, NestedColumn
-from jaxfeed.rows import columns
+from jaxfeed.readers.nested import Leaf
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
 from jaxfeed.sources.indexable import UserSource
@@ -68,15 +67,11 @@ class HuggingFace(UserSource):
         if request.python_rows:
             return [nested.objects(table.to_pylist(), len(request))]
         wanted = [self.leaves[number] for number in request.wanted(len(self.leaves))]
-        arrays = {name: arrow_values.whole(table[name]) for name in {f.keys[0] for f in wanted}}
+        asked = request.replace(index=np.arange(len(request)), columns=None, borrows=False)
         try:
-            found = [
-                arrow_values.column(arrays[leaf.keys[0]], NestedColumn(leaf)) for leaf in wanted
-            ]
+            return arrow_values.read(arrow_values.held(table, wanted), wanted, asked)
         except BadRecordError as bad:
             error = DataError(
                 f"{bad.why.partition('. ')[0]}. Mend or remove that column in the dataset."
             )
             raise self.failed(request, bad.row, error) from None
-        every_row = np.arange(len(request))
-        return [columns.take(column, every_row, request.allocate) for column in found]  # writable

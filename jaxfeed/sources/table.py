@@ -1,4 +1,7 @@
-"""`from_table`: an Arrow table or a DataFrame in memory, by the rules of `read_arrow`."""
+"""`from_table`: an Arrow table or a DataFrame in memory, by the rules of `read_arrow`.
+
+Importing pyarrow is slow, so import this at first use.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +12,18 @@ import sys
 import types
 from typing import Any
 
-import numpy as np
+import pyarrow as pa
 
 from jaxfeed.algorithms.batching import RowError
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.readers import nested
+from jaxfeed.readers.arrow import arrow_values
 from jaxfeed.readers.framing import BadRecordError
-from jaxfeed.readers.nested import Leaf, NestedColumn
-from jaxfeed.rows import columns
+from jaxfeed.readers.nested import Leaf
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.ragged import Ragged
-from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.rows.spec import Schema
 from jaxfeed.sources import sample
 
 
@@ -37,55 +39,33 @@ class Table(ColumnSource):
 
     @classmethod
     def of(cls, given: Any, names: Any, nulls: Any) -> Table:
-        from jaxfeed.readers.arrow import arrow_values
-
         arrays = {name: arrow_values.whole(a) for name, a in _arrays(given, names).items()}
         found = (f for name, a in arrays.items() for f in arrow_values.leaves(a.type, (name,)))
         schema, leaves = nested.arranged(nested.with_fills(found, nulls))
-        stored = []
-        for leaf in leaves:
-            plain = arrow_values.plain(array := arrays[leaf.keys[0]], leaf)
-            stored.append(array if plain is None else plain)
+        stored = arrow_values.held(arrays, leaves)
         return cls(tuple(stored), schema, leaves, len(stored[0]))
 
     def read(self, request: ReadRequest) -> list[Column]:
-        from jaxfeed.readers.arrow import arrow_values
-
-        found: list[Column] = []
-        filled: list[Array] = []
-        for number in request.wanted(len(self.leaves)):
-            if _is_column(stored := self.stored[number]):
-                found.append(request.take_from(stored))
-                continue
-            lists = NestedColumn(self.leaves[number], filled=filled)
-            try:
-                column = arrow_values.column(arrow_values.take(stored, request.index), lists)
-            except BadRecordError as bad:
-                message = f"{self.name}: row {request.index[bad.row]}: {bad.why}."
-                raise RowError(bad.row, DataError(message)) from None
-            every_row = np.arange(len(request))
-            found.append(columns.take(column, every_row, request.allocate))  # writable
-        nested.count_filled(request, filled)
-        return found
+        try:
+            return arrow_values.read(self.stored, self.leaves, request)
+        except BadRecordError as bad:
+            message = f"{self.name}: row {request.index[bad.row]}: {bad.why}."
+            raise RowError(bad.row, DataError(message)) from None
 
     def knows_lengths(self, column: int) -> bool:
-        return _is_column(self.stored[column])
+        return arrow_values.is_column(self.stored[column])
 
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(lengths=self.length, data=sample.fingerprint(self, rows=16))
 
     def cache_key(self) -> Any:
-        sums = [sample.checksum(s) if _is_column(s) else _digest(s) for s in self.stored]
+        sums = [
+            sample.checksum(s) if arrow_values.is_column(s) else _digest(s) for s in self.stored
+        ]
         return [repr(self.schema.spec_tree()), [repr(leaf.fill) for leaf in self.leaves], sums]
 
 
-def _is_column(stored: Any) -> bool:
-    return isinstance(stored, np.ndarray | Ragged | list)
-
-
 def _digest(array: Any) -> str:
-    import pyarrow as pa
-
     digest, batch = hashlib.blake2b(digest_size=16), pa.record_batch({"values": array})
     sink = pa.PythonFile(types.SimpleNamespace(write=digest.update, closed=False), "w")
     with pa.ipc.new_stream(sink, batch.schema) as writer:
@@ -95,8 +75,6 @@ def _digest(array: Any) -> str:
 
 def _arrays(given: Any, names: Any) -> dict[str, Any]:
     """Returns the chosen columns as Arrow arrays. The others are not converted."""
-    import pyarrow as pa
-
     is_pandas = isinstance(given, getattr(sys.modules.get("pandas"), "DataFrame", ()))
     if is_pandas:
         levels = [name for name in given.index.names if name is not None]

@@ -21,7 +21,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd as zstd
 
-CHUNK, _READ_BYTES = 1 << 20, 1 << 16
+CHUNK, _READ_BYTES = 1 << 18, 1 << 16  # hundreds of shards may be open
 _FIRST_READ_BYTES, _ZSTD_READ_BYTES = 1 << 13, 1 << 17  # reads grow, so that a peek is cheap
 _XZ = b"\xfd7zXZ\0"
 _BZIP2 = tuple(
@@ -33,6 +33,9 @@ _LONG_WINDOWS: Any = {zstd.DecompressionParameter.window_log_max: 31}  # as zstd
 _SUSPECT_BYTES = 1 << 25  # beyond the allowed ratio; the rest is then measured before it is stored
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError, zstd.ZstdError, UnicodeError)
 _AFTER_THE_END = ("Not a gzipped file", "more bytes follow")
+
+
+codecs.register_error("jaxfeed", lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
 def is_compressed(head: bytes) -> bool:
@@ -139,7 +142,6 @@ def _inflated(raw: BinaryIO) -> Iterator[bytes]:
 
 def as_utf8(data: Iterable[bytes], encoding: str) -> Iterator[bytes]:
     """What cannot be decoded becomes bytes that are not UTF-8, so that only its line is bad."""
-    codecs.register_error("jaxfeed", lambda error: ("\udcff", getattr(error, "end", 0)))
     decoder = codecs.getincrementaldecoder(encoding)("jaxfeed")
     for chunk in data:
         yield decoder.decode(chunk).encode(errors="surrogateescape")

@@ -12,10 +12,10 @@ from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.jobs import thread_map
-from jaxfeed.storage import records, stores
+from jaxfeed.storage import stores
 from jaxfeed.storage.files import File
 from jaxfeed.storage.mapping import MappedFiles
-from jaxfeed.storage.records import Fetched
+from jaxfeed.storage.ranges import Fetched, coalesced
 from jaxfeed.storage.results import ResultCache
 
 PAGE_BITS = 15
@@ -92,22 +92,17 @@ class CheckedPages:
             )
 
     def _download(self, file_of: Array, starts: Array, sizes: Array, context: Context) -> Fetched:
-        ends = np.minimum(-(-(starts + sizes) // PAGE_BYTES) * PAGE_BYTES, self._covered[file_of])
-        spans = np.column_stack([starts >> PAGE_BITS << PAGE_BITS, ends])
-        wanted: list[tuple[int, int, int]] = []
-        range_of = np.empty_like(starts)
-        for file, rows in groups(file_of):
-            ranges, numbers = records.coalesce(spans[rows])
-            range_of[rows] = numbers + len(wanted)
-            wanted += [(file, start, stop) for start, stop in ranges]
-
-        def download(key: tuple[int, int, int]) -> tuple[Array, int]:
+        def download(key: tuple[int, int, int]) -> tuple[bytes, int]:
             context.check_open()
-            data = self._files[key[0]].file.read(*key[1:])
-            found = checksums(memoryview(data))
+            found = checksums(memoryview(data := self._files[key[0]].file.read(*key[1:])))
             self._compare(key[0], np.arange(len(found)) + (key[1] >> PAGE_BITS), found)
-            return np.frombuffer(data, np.uint8), len(data)
+            return data, len(data)
 
-        held = self._kept.get(wanted, lambda k: thread_map(download, k, stores.CONNECTIONS))
-        bases = np.array([a.ctypes.data - key[1] for a, key in zip(held, wanted, strict=True)])
-        return Fetched((bases[range_of] + starts)[:, None], sizes[:, None], held)
+        def read_all(wanted: list[Any]) -> list[Any]:
+            return self._kept.get(
+                wanted, lambda keys: thread_map(download, keys, stores.CONNECTIONS)
+            )
+
+        ends = np.minimum(-(-(starts + sizes) // PAGE_BYTES) * PAGE_BYTES, self._covered[file_of])
+        bases, held = coalesced(file_of, starts >> PAGE_BITS << PAGE_BITS, ends, read_all)
+        return Fetched((bases + starts)[:, None], sizes[:, None], held)

@@ -3,50 +3,76 @@
 import io
 from collections.abc import Iterable
 
+import numpy as np
+
+from jaxfeed.rows.spec import Array
 from jaxfeed.storage import compression
 from jaxfeed.storage.files import File
 
 
 class PlainBuffer:
-    """Holds the bytes from the last `release` up to the furthest `read`.
+    """Holds the chunks from the last `release` up to the furthest `read`.
 
     Args:
         chunks: The plain bytes in pieces, or `None` if the file holds them as they are.
+        least_read: How many bytes of such a file to read at a time.
 
     Attributes:
         cut: Why the bytes end before they should. It is known once a read has reached the end.
     """
 
-    def __init__(self, file: File, chunks: Iterable[bytes] | None) -> None:
+    def __init__(
+        self, file: File, chunks: Iterable[bytes] | None, least_read: int = compression.CHUNK
+    ) -> None:
+        self._least_read = least_read
         self._file, self._chunks = file, None if chunks is None else iter(chunks)
         self.path, self.is_converted = file.path, chunks is not None
         self.cut: str | None = None
-        self._held, self._start = bytearray(), 0
+        self._held: list[tuple[int, bytes | memoryview]] = []  # each chunk with its offset
+        self._end = self._released = 0
 
     def read(self, start: int, stop: int) -> bytes:
-        while (end := self._start + len(self._held)) < stop and self._extend(end, stop):
+        while self._end < stop and self._extend(stop):
             pass
-        return bytes(memoryview(self._held)[start - self._start : stop - self._start])
+        if self._held and start >= (last := self._held[-1])[0]:
+            return bytes(last[1][start - last[0] : stop - last[0]])
+        held = (pair for pair in self._held if start - len(pair[1]) < pair[0] < stop)
+        return b"".join([memoryview(data)[max(start - at, 0) : stop - at] for at, data in held])
+
+    def view(self, start: int, stop: int) -> Array:
+        """Like `read`, but joins the chunks once, without the GIL, and hands out views of that."""
+        self.read(stop - 1, stop)
+        if not (held := [pair for pair in self._held if pair[0] < stop]):
+            return np.empty(0, np.uint8)
+        first = max(min(start, self._released), held[0][0])
+        parts = [np.frombuffer(data, np.uint8)[max(first - at, 0) :] for at, data in held]
+        if len(parts) > 1:
+            self._held[: len(held)] = [(first, np.concatenate(parts).data.toreadonly())]
+        at, data = self._held[0]
+        return np.frombuffer(data, np.uint8)[start - at : stop - at]
 
     def release(self, offset: int) -> None:
         """Lets go of the bytes before `offset`. A converted file is unpacked up to there."""
-        while self._chunks and (end := self._start + len(self._held)) < offset:
-            self._held, self._start = bytearray(), end
-            if not self._extend(end, offset):
+        while self._chunks and self._end < offset:
+            self._held.clear()
+            if not self._extend(offset):
                 break
-        del self._held[: offset - self._start]
-        self._start = offset
+        while self._held and self._held[0][0] + len(self._held[0][1]) <= offset:
+            del self._held[0]
+        self._end, self._released = max(self._end, offset), offset
 
-    def _extend(self, end: int, stop: int) -> bool:
+    def _extend(self, stop: int) -> bool:
         chunk: bytes | None = None
         if self._chunks is None:
-            chunk = self._file.read(end, stop) or None
+            chunk = self._file.read(self._end, max(stop, self._end + self._least_read)) or None
         else:
             try:
                 chunk = next(self._chunks, None)
             except Exception as error:
                 self.cut, _ = compression.describe_damage(error)
-        self._held += chunk or b""
+        if chunk:
+            self._held.append((self._end, chunk))
+            self._end += len(chunk)
         return chunk is not None
 
 

@@ -11,18 +11,18 @@ import dataclasses
 import functools
 import io
 import weakref
+from collections.abc import Callable
 from typing import BinaryIO
 
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.jobs import Job, in_background
 from jaxfeed.storage.files import File, RangeReader
-from jaxfeed.storage.stores import Store
 
-_LOCAL_RANGE = 1 << 18
+_LOCAL_RANGE = 1 << 17
 _SMALLEST_RANGE, _LARGEST_RANGE = 1 << 20, 1 << 22
 _MOST_AHEAD = 4 * _LARGEST_RANGE
-_BUFFER = 1 << 16
-_FEWEST_AT_ONCE, _MOST_AT_ONCE = 1 << 19, 1 << 21
+_BUFFER = 1 << 13
+_FEWEST_AT_ONCE, _MOST_AT_ONCE = 1 << 18, 3 << 18
 
 
 def share_of_budget(context: Context) -> int:
@@ -85,7 +85,9 @@ class _Ranges:
                 ranges.popleft().job.cancel()
             if not ranges:
                 self._began_at = start if not pieces and start != self._end else self._began_at
-                self._request(start, _SMALLEST_RANGE)
+                self._request(
+                    start, _SMALLEST_RANGE if self._file.store else max(stop - start, _LOCAL_RANGE)
+                )
             self._look_ahead(start)
             pieces.append(
                 ranges[0].data(self._context)[start - ranges[0].start : stop - ranges[0].start]
@@ -104,49 +106,30 @@ class _Ranges:
 
     def _request(self, start: int, size: int) -> None:
         file = self._file
-        self._end = stop = min(start + (size if file.store else _LOCAL_RANGE), file.size)
+        self._end = stop = min(start + size, file.size)
         fetch = functools.partial(file.read_checked, start, stop, self._context)
         job = in_background(fetch, self._context, is_early=bool(self._ranges))
         self._ranges.append(_Range(start, stop, job))
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class StreamedFile(File):
-    """A file as one thread reads it in order. No bytes come from a file that has changed."""
+class ScannedFile(File):
+    """A file as a scan reads it. No bytes come from one that has changed."""
 
-    ranges: _Ranges = dataclasses.field(kw_only=True)
+    fetch: Callable[[int, int], bytes] = dataclasses.field(kw_only=True)
 
     @classmethod
-    def of(cls, file: File, context: Context) -> StreamedFile:
-        if isinstance(file, StreamedFile):
-            return file
-        return cls(*_fields(file), ranges=_Ranges(file, context))
+    def of(cls, file: File, context: Context, in_order: bool = True) -> ScannedFile:
+        """If it is read `in_order`, one thread must do that, and ranges are fetched ahead."""
+        anywhere = functools.partial(file.read_checked, context=context)
+        fetch = _Ranges(file, context).read if in_order else anywhere
+        return cls(file.path, file.size, file.stamp, file.store, file.name, fetch=fetch)
 
     def read(self, start: int, stop: int) -> bytes:
-        return self.ranges.read(start, stop)
+        return self.fetch(start, stop) if (stop := min(stop, self.size)) > start else b""
 
     def open(self, buffer: int = _BUFFER) -> BinaryIO:
         return io.BufferedReader(RangeReader(self), buffer)
 
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class CheckedFile(File):
-    """A file that is read at any place, by any thread. No bytes come from one that has changed."""
-
-    original: File = dataclasses.field(kw_only=True)
-    context: Context = dataclasses.field(kw_only=True)
-
-    @classmethod
-    def of(cls, file: File, context: Context) -> CheckedFile:
-        return cls(*_fields(file), original=file, context=context)
-
-    def read(self, start: int, stop: int) -> bytes:
-        stop = min(stop, self.size)
-        return self.original.read_checked(start, stop, self.context) if stop > start else b""
-
     def check_once(self, context: Context) -> None:
         """Every read is checked already."""
-
-
-def _fields(file: File) -> tuple[str, int, str, Store | None, str]:
-    return file.path, file.size, file.stamp, file.store, file.name

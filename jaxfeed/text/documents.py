@@ -86,7 +86,10 @@ class _Tokenize(RowsFunction):
         return read, fields.replaced(schema, [self._field], added, "tokenize")
 
     def compute(self, schema: Schema, read: Sequence[Column]) -> list[Column]:
-        texts, parts = columns.leaves(read[0]), []
+        texts, parts = (
+            read[0].tolist() if isinstance(read[0], np.ndarray) else columns.leaves(read[0]),
+            [],
+        )
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             try:
                 parts.append(self._tokens(texts[start : start + _TEXTS_AT_ONCE]))
@@ -105,8 +108,9 @@ class _Tokenize(RowsFunction):
         # np.concatenate would hand the GIL to another thread once for each document.
         dtype = found[0].dtype
         ends = [part if part is None else np.array(part, dtype).tobytes() for part in ends]
-        joined = b"".join([ids if part is None else part for ids in found for part in ends])
-        return ragged.unchecked(np.frombuffer(joined, dtype).astype(np.int32), offsets)
+        joined = bytearray().join([ids if part is None else part for ids in found for part in ends])
+        values = np.frombuffer(joined, np.int32 if dtype == np.uint32 else dtype)  # ids are small
+        return ragged.unchecked(values.astype(np.int32, copy=False), offsets)
 
     def __call__(self, row: Any) -> dict[str, Any]:
         kept = dict(row) if isinstance(row, Mapping) else {self._field: row}

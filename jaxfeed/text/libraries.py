@@ -6,6 +6,7 @@ import abc
 import copy
 import hashlib
 import json
+import operator
 import os
 import pathlib
 import reprlib
@@ -81,7 +82,7 @@ class _Tokenizers(Library):
         encodings = self._tokenizer.encode_batch(
             texts, add_special_tokens=False, padding=None, truncation=None
         )
-        return [np.from_dlpack(each.ids_dlpack) for each in encodings]
+        return list(map(np.from_dlpack, map(operator.attrgetter("ids_dlpack"), encodings)))
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))

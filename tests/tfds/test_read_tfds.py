@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxfeed as jf
-from jaxfeed.readers.tfds import tfds_streamed
+from jaxfeed.readers.examples import array_record
 from tests.formats import writing
 from tests.support import counts, listed, resumed, run_python, until_error
 from tests.tfds.preparing import (
@@ -250,7 +250,7 @@ def test_state_is_refused_by_another_split_of_the_same_size(twenty, stream):
 
 
 def test_a_stream_resumes_at_every_row(twenty, monkeypatch):
-    monkeypatch.setattr(tfds_streamed, "_BLOCK_BYTES", 1)
+    monkeypatch.setattr(array_record, "_STREAMED_BYTES", 1)
     monkeypatch.setattr("jaxfeed.readers.framing.SCAN_BYTES", 80)
     rows = jf.read_tfds(twenty, "train[3:17]+test", stream=True).shuffle(0, window=4).repeat(2)
     expected, iterator = ids(rows), iter(rows)
@@ -348,7 +348,7 @@ def test_a_shard_that_was_cut_short_loses_no_row_in_silence(cut, stream, tmp_pat
 @both_ways
 @every_format
 def test_a_shard_with_too_many_records_is_refused(form, stream, tmp_path, monkeypatch):
-    monkeypatch.setattr(tfds_streamed, "_BLOCK_BYTES", 1)
+    monkeypatch.setattr(array_record, "_STREAMED_BYTES", 1)
     info = numbered(tmp_path, 6, form, 1) / "dataset_info.json"
     info.write_text(info.read_text().replace('"6"', '"3"'))
     with pytest.raises(jf.DataError, match="more than the 3 records"):

@@ -6,7 +6,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -16,11 +16,8 @@ from jaxfeed.rows.columns import Allocate, Column, LazyRagged
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime.context import Context
+from jaxfeed.storage.records import Locality
 
-# The access pattern, which tells a source how much to fetch and keep around each row. `None` is in
-# order. `(block, window)` is that of a block shuffle: the rows of an aligned run of `block` rows
-# are all wanted within one stretch of `window` reads.
-Locality: TypeAlias = tuple[int, int] | None
 SCATTERED = (1, 1)  # the rows beside those requested will not be wanted soon
 
 

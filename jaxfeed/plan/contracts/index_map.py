@@ -4,9 +4,10 @@ import abc
 import dataclasses
 from typing import ClassVar
 
-from jaxfeed.plan.contracts.column_source import SCATTERED, Locality
+from jaxfeed.plan.contracts.column_source import SCATTERED
 from jaxfeed.plan.contracts.operation import Operation, check_members
 from jaxfeed.rows.spec import Array
+from jaxfeed.storage.records import Locality
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

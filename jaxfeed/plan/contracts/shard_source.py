@@ -43,6 +43,10 @@ class ShardSource(Operation):
         blocks as one that does not.
         """
 
+    def is_local(self, shard: int) -> bool:
+        """Whether reading a shard only computes, and does not wait for a store."""
+        return False
+
     def describe(self, shard: int, row: int) -> str:
         """Names a row, for messages."""
         return f"row {row} of shard {shard} of {self.name}"

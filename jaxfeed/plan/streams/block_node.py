@@ -27,15 +27,14 @@ from jaxfeed.plan.node import Node, blaming, each_row
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.routing import Read
 from jaxfeed.plan.streams.chain import Output, Window
-from jaxfeed.plan.streams.tables import Deferred, Table
+from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
 from jaxfeed.rows import columns, user_columns
-from jaxfeed.rows.columns import Column
+from jaxfeed.rows.columns import Column, LazyRagged
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime import spans
 
 _MOST_BYTES_PACKED_AT_ONCE = 8 << 20
-_FEWEST_SHORT_ROWS, _MOST_BYTES_OF_SHORT_ROWS = 32, 3 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -132,39 +131,30 @@ class BlockNode(OperationNode, WindowNode):
         return Output(window.items.picked(rows, request.allocate), rows)
 
     def _pack(self, examples: Request, window: Window, packer: Packer, layout: Layout) -> Output:
+        """If it may, it writes each row only when that is read. Packed rows are much larger."""
+        held = window.items.columns if isinstance(window.items, Table) else []
+        write = packer.writer(held, layout) if held else None
+
         def read(request: Request) -> list[Column]:
-            """Reads just the examples that lie in the requested rows, and packs them."""
             if request.lengths:
                 wanted = request.wanted(len(self.schema.fields))
                 return [np.full(len(request), measuring.declared_length(self, n)) for n in wanted]
-            part, needed, first_rows = layout.of_rows(request.index)
-            needed_request = request.select(first_rows).with_rows_of(examples, needed).as_input()
-            with blaming(self.rows, needed_request, self.name):
-                return request.answer(
-                    packer.write(
-                        self.rows.read(needed_request.replace(borrows=True)), part, request.allocate
-                    )
-                )
+            if write is not None:
+                return request.answer(write(request.index, request.allocate))
+            part, needed, first_rows = layout.of_rows(request.index)  # just these examples are read
+            asked = request.select(first_rows).with_rows_of(examples, needed).as_input()
+            with blaming(self.rows, asked, self.name):
+                own = packer.writer(self.rows.read(asked.replace(borrows=True)), part)
+            return request.answer(own(np.arange(part.rows), request.allocate))
 
-        packed = (
-            self._deferred(read, layout.rows, window)
-            if self._packs_late(window, packer, layout)
-            else Table(packer.write(window.columns, layout, examples.allocate))
-        )
+        is_large = layout.rows * packer.row_bytes > _MOST_BYTES_PACKED_AT_ONCE
+        is_own = not any(isinstance(column, LazyRagged) for column in held)
+        packed: Items = self._deferred(read, layout.rows, window)
+        if write is not None and not (
+            window.defers or (window.may_end_unread and is_large and is_own)
+        ):
+            packed = Table(write(np.arange(layout.rows), examples.allocate))
         return Output(packed, layout.first_examples, None, layout.examples_of, splits_rows=True)
-
-    def _packs_late(self, window: Window, packer: Packer, layout: Layout) -> bool:
-        """Whether a window's rows are written a batch at a time, instead of all at once.
-
-        That saves memory, since packed rows are three times the size of their examples. But a lane
-        gives each batch only a few rows, and if those are short the calls cost more than the work.
-        """
-        if not isinstance(window.items, Table) or not packer.is_own_and_sound(window.columns):
-            return window.defers
-        nbytes, is_in_lane = layout.rows * packer.row_bytes, self.rows_wanted is not None
-        if is_in_lane and layout.rows >= _FEWEST_SHORT_ROWS and nbytes <= _MOST_BYTES_OF_SHORT_ROWS:
-            return False
-        return window.defers or (window.may_end_unread and nbytes > _MOST_BYTES_PACKED_AT_ONCE)
 
     def _batch(
         self, rows: Request, window: Window, builder: BatchBuilder, layout: BatchLayout, shapes: Any

@@ -20,6 +20,7 @@ from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Traversal
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import all_of, up_to
 from jaxfeed.rows.spec import Array
 
 if TYPE_CHECKING:
@@ -59,13 +60,13 @@ class Window:
     @classmethod
     def of(cls, base: Node, items: Items, start: int = 0) -> Window:
         """Returns some items of `base`, from its item `start` on, as a window."""
-        rows = np.arange(len(items))
+        rows = up_to(len(items))
         return cls(items, base, rows + start, rows + start, rows)
 
     @lazy
     def all_rows(self) -> Array:
         """The indices of all the rows: 0, 1, 2, ..."""
-        return np.arange(len(self.origins))
+        return up_to(len(self.origins))
 
     @property
     def columns(self) -> list[Column]:
@@ -74,7 +75,7 @@ class Window:
 
     def request(self, context: Any, **options: Any) -> Request:
         """Returns the request for all the rows. A row's step is its origin."""
-        order, random = (np.full(len(self.origins), epoch) for epoch in self.epochs)
+        order, random = (all_of(epoch, len(self.origins)) for epoch in self.epochs)
         request = Request(self.all_rows, context, order, random, self.origins, Report())
         return request.replace(window=self, **options)
 
@@ -201,6 +202,8 @@ class Chain:
         window = self._window(traversal, span, is_cut_short)
         allocate = run.context.scratch if defers and not run.is_parallel else run.destination.empty
         request = window.request(run.context, index=window.positions, report=report)
+        if span.items is None:  # a source's kernels take only plain arrays
+            request = request.select(window.all_rows)
         source = request = request.replace(allocate=allocate, window=None)
         outputs: list[Output] | None = [] if traversal.trace else None
         now = self.eager_stages if defers else len(stages)
@@ -224,7 +227,7 @@ class Chain:
 
     def _window(self, traversal: Traversal, span: Span, is_cut_short: bool) -> Window:
         count, lane = len(span.rows), traversal.lane
-        origins = np.arange(count)
+        origins = up_to(count)
         identities = positions = origins + span.rows.start
         numbers = list(range(span.number, span.number - count // -span.size))
         if lane is not None:  # each lane has rows and random draws of its own

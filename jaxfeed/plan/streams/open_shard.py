@@ -17,7 +17,7 @@ from jaxfeed.plan.streams.shared_scans import SharedScans
 from jaxfeed.plan.streams.tables import Table
 from jaxfeed.runtime import spans
 from jaxfeed.runtime.context import Context
-from jaxfeed.runtime.jobs import Job, in_background
+from jaxfeed.runtime.jobs import Job
 from jaxfeed.runtime.totals import Sampler
 from jaxfeed.storage import read_ahead
 from jaxfeed.storage.results import ResultCache
@@ -114,14 +114,20 @@ class OpenShard(Cursor):
         self._waiting: collections.deque[_Piece | None] = collections.deque()
         self._piece: _Piece | None = _Piece(Table([]), start, {}, None)
         self._offset, self.counts = start.offset, collections.Counter[str]()
+        self._threads = self._run.readers if node.op.is_local(shard) else self._run.downloads
         self._held_bytes = 0
         self._job: Job[list[_Piece | None]] | None = self._start(is_early=True)
 
     def _start(self, is_early: bool) -> Job[list[_Piece | None]]:
         context = self._run.context
         size = 0 if self._is_sampling else read_ahead.bytes_at_once(context, self)
-        self._is_started = is_early and self._is_early
-        return in_background(functools.partial(self._read, size), context, self._is_started)
+        job, self._is_started = (
+            Job(functools.partial(self._read, size)),
+            is_early and self._is_early,
+        )
+        if self._is_started:
+            self._threads.start(job)
+        return job
 
     def ready(self, wanted: int) -> int:
         while self._piece is not None and self._offset >= len(self._piece.table):
@@ -142,8 +148,8 @@ class OpenShard(Cursor):
         began = time.perf_counter()
         if not self._is_early:
             job.run()
-        elif not self._is_started and self._run.context.in_background:
-            self._run.context.in_background(job)
+        elif not self._is_started:
+            self._threads.start(job)
         self._waiting += job.result(self._run.context)
         self._run.totals.waited_for_shards += time.perf_counter() - began
         nbytes = sum(piece.table.nbytes() for piece in self._waiting if piece)
@@ -159,6 +165,10 @@ class OpenShard(Cursor):
     def has_rows(self) -> bool:
         """Whether rows are ready now."""
         return self._piece is not None and self._offset < len(self._piece.table)
+
+    @property
+    def is_read_to_end(self) -> bool:
+        return self._job is None
 
     def place(self) -> tuple[Table, ShardPosition]:
         """Returns the table that holds the ready rows, and the position before them."""

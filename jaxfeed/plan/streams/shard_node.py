@@ -21,6 +21,7 @@ from jaxfeed.plan.streams.cursor import Cursor, StreamNode, Traversal
 from jaxfeed.plan.streams.in_turn import InterleaveCursor, InterleavePosition, ready_early
 from jaxfeed.plan.streams.open_shard import OpenShard, ShardPosition, metered_reading
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
+from jaxfeed.rows.indices import up_to
 from jaxfeed.rows.spec import Schema
 from jaxfeed.storage import read_ahead
 
@@ -104,8 +105,8 @@ class _Opener:
             # Only once shards have been seen to end is it worth fetching far ahead.
             room = read_ahead.share_of_budget(self._traversal.run.context) // _BYTES_PER_SHARD
             ended = self._opened - self.at_once
-            unopened = self.at_once - self._opened
-            self.open_ahead(number + 1, max(min(2 * ended + 1, room, _MOST_AHEAD), unopened))
+            ahead = 0 if self.node.op.is_local(0) else min(2 * ended + 1, room, _MOST_AHEAD)
+            self.open_ahead(number + 1, max(ahead, self.at_once - self._opened))
         return cursor
 
     def open_ahead(self, first: int, count: int) -> None:
@@ -182,7 +183,9 @@ class _ShardsCursor(InterleaveCursor):
         shards, self._turn = self._shards(count), self.position.turn
         for place, (number, _, _) in enumerate(shards):
             self._slots[number][1].advance(len(range(place, count, len(shards))))
-        rounds = np.arange(-(count // -len(shards)))
+        ending = sum(slot[1].is_read_to_end for slot in self._slots if slot)
+        self._opener.open_ahead(self._opened, ending)
+        rounds = up_to(-(count // -len(shards)))
         index = np.empty((len(rounds), len(shards)), np.int64)
         which = np.empty_like(index)
         for place, (_, _, start) in enumerate(shards):

@@ -10,8 +10,9 @@ Items that come from shards have *places*, so that errors can name the file. A p
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from jaxfeed.plan.routing import Read
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.dense import DenseColumns
-from jaxfeed.rows.indices import groups
+from jaxfeed.rows.indices import all_of, groups, up_to
 from jaxfeed.rows.spec import Array
 
 _BYTES_PER_REFERENCE = 32  # an estimate of what one deferred item costs, for the memory budget
@@ -91,7 +92,7 @@ class Deferred:
     def of(cls, read: Read, count: int, *inputs: Items, places: Array | None = None) -> Deferred:
         """`inputs` are what `read` keeps alive."""
         row_bytes = sum(each.nbytes() for each in inputs) / max(count, 1)
-        return cls([_Unread(read, row_bytes, places)], np.zeros(count, np.int64), np.arange(count))
+        return cls([_Unread(read, row_bytes, places)], all_of(0, count), up_to(count))
 
     @classmethod
     def rows_of(cls, node: Node, rows: Request) -> Deferred:
@@ -110,11 +111,16 @@ class Deferred:
     def places(self) -> Array | None:
         if not has_places(self) or not len(self):
             return None
-        places = np.full((len(self), 3), -1)
-        for number, rows in groups(self.which):
-            if (known := self.sources[number].places) is not None:
-                places[rows] = known.take(self.index[rows], 0)
-        return places
+        nowhere = (
+            np.broadcast_to(-1, (self.index.max() + 1, 3))
+            if any(s.places is None for s in self.sources)
+            else None
+        )
+        held: list[Any] = [nowhere if each.places is None else each.places for each in self.sources]
+        starts = np.array([0, *itertools.accumulate(map(len, held))])
+        return (np.concatenate(held) if held[1:] else held[0]).take(
+            starts.take(self.which) + self.index, 0
+        )
 
     def cut(self, start: int, stop: int) -> Deferred:
         part = self.picked(slice(start, stop), np.empty)
@@ -127,7 +133,7 @@ class Deferred:
         return Deferred(self.sources, self.which[rows], self.index[rows])
 
     def read(self, request: Request) -> list[Column]:
-        which, index = self.which.take(request.index), self.index.take(request.index)
+        which, index = self.which[request.index], self.index[request.index]
         held = [source for source in self.sources if isinstance(source, Table)]
         if len(held) == len(self.sources) and request.columns is None and not request.lengths:
             parts = [table.dense for table in held]
@@ -143,9 +149,10 @@ class Deferred:
         """Reads all the items. `request` has a row for each, which gives its step."""
         if len(self.sources) == 1 and isinstance(held := self.sources[0], Table):
             start, stop = self.index.item(0), self.index.item(0) + len(self)
-            if np.array_equal(self.index, np.arange(start, stop)):
+            is_writable = all(array.flags.writeable for array in columns.buffers(held.columns))
+            if is_writable and np.array_equal(self.index, np.arange(start, stop)):
                 return held.cut(start, stop)
-        return Table(self.read(request.replace(index=np.arange(len(self)))), self.places)
+        return Table(self.read(request.replace(index=up_to(len(self)))), self.places)
 
     def nbytes(self) -> int:
         row_bytes = sum(source.row_bytes for source in self.sources) / max(len(self.sources), 1)
@@ -199,9 +206,10 @@ def references(parts: Sequence[Items]) -> Deferred:
     which, index = [], []
     for part in parts:
         if isinstance(part, Table):
-            part = Deferred([part], np.zeros(len(part), np.int64), np.arange(len(part)))
+            part = Deferred([part], all_of(0, len(part)), up_to(len(part)))
         numbers = [sources.setdefault(id(s), (len(sources), s))[0] for s in part.sources]
-        which.append(np.array(numbers).take(part.which))
+        is_kept = numbers == list(range(len(numbers)))
+        which.append(part.which if is_kept else np.array(numbers).take(part.which))
         index.append(part.index)
     distinct = [source for _, source in sources.values()]
     return Deferred(distinct, np.concatenate(which), np.concatenate(index))

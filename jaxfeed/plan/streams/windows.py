@@ -34,6 +34,7 @@ from jaxfeed.plan.streams.cursor import (
 from jaxfeed.plan.streams.intake import Cut, Intake
 from jaxfeed.plan.streams.tables import Items, Table
 from jaxfeed.rows.indices import ENDLESS
+from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.pace import Pace
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
 FALLBACK_WINDOW = 256
 _LANE_WINDOW = 64  # the same, in a lane, of which one host may hold many
 _SAMPLED_ROWS = 16
-_MOST_SPAN_ROWS, _MOST_SPAN_BYTES = 1 << 15, 1 << 22
+_MOST_SPAN_ROWS, _MOST_SPAN_BYTES = 1 << 15, 1 << 21
 _MOST_ROWS_WITHOUT_OUTPUT = 1 << 16
 
 
@@ -336,6 +337,7 @@ class WindowCursor(Cursor):
             pool.periods.items += (count - 1) * (not self._prefetcher.is_inline)
             # Each cursor holds about two spans, and all together get half of the budget.
             room = min(pool.memory // 4 // max(pool.prefetchers, 1), _MOST_SPAN_BYTES)
+            room *= 1 + self._prefetcher.is_inline  # it has no span ahead
             most = min(room / max(pace.item_bytes, 1), _MOST_SPAN_ROWS / self._size)
             pace.note(count, done.seconds, pool.job_seconds, most)
 
@@ -429,6 +431,8 @@ def gather(source: Cursor, size: int, gathered: list[Items]) -> int:
 
 
 def _lengths(stage: WindowNode, items: Items, context: Context) -> Array:
+    if isinstance(items, Table) and all(isinstance(column, Ragged) for column in items.columns):
+        return np.array([cast(Ragged, column).lengths for column in items.columns]).T
     request, fields = Window.of(stage.parent, items).request(context), stage.parent.schema.fields
     return np.stack(measuring.lengths(stage.rows, request, range(len(fields))), axis=1)
 

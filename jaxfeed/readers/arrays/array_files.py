@@ -126,7 +126,9 @@ class ArrayFiles(ColumnSource):
         return [self.shards[0].rows] if len(self.shards) == 1 and not self._is_remote else None
 
     def _download(self, request: ReadRequest) -> Column:
-        found = self._records.fetch(request).joined(request.context.scratch)
+        found = self._records.fetch(request.index, request.context, request.locality).joined(
+            request.context.scratch
+        )
         shard_of, _ = self._locate(request.index)
         parts, places = [], []
         for number, where in groups(shard_of):

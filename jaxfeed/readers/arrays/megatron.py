@@ -139,7 +139,8 @@ class Megatron(FileSource):
         if len(kinds := {self.pairs[number].dtype for number, _ in by_pair}) == 1:
             by_pair = [(by_pair[0][0], np.arange(len(rows)))]
         for number, places in by_pair:
-            stored = self._records.fetch(request.select(places)).joined(request.allocate).values
+            fetched = self._records.fetch(request.index[places], request.context, request.locality)
+            stored = fetched.joined(request.allocate).values
             tokens = stored.view(self.pairs[number].dtype).astype(dtype, copy=False)
             parts.append(ragged.unchecked(tokens, ragged.offsets_of(lengths[places])))
         if len(kinds) == 1:

@@ -1,8 +1,9 @@
 """Turns Arrow arrays into columns. Importing pyarrow is slow, so import this at first use."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxfeed.errors import SpecError
+from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import nested
 from jaxfeed.readers.framing import BadRecordError
 from jaxfeed.readers.nested import Leaf, NestedColumn
+from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Spec
 from jaxfeed.storage import limits
 
+_PLAIN_SPECS = {pa.from_numpy_dtype(np.dtype(code)).id: Spec((), code) for code in "bhilBHILefd"}
 _LISTS = (
     pa.ListType,
     pa.LargeListType,
@@ -115,14 +120,38 @@ def take(array: Any, rows: Array) -> Any:
         return pa.concat_arrays([array[row : row + 1] for row in rows.tolist()])
 
 
-def plain(array: Any, leaf: Leaf) -> Array | Column | None:
-    """Returns a leaf of numbers as views of a whole array, unless some row needs more care."""
-    if leaf.spec.is_text or None in (leaf.spec.shape or ())[1:]:
-        return None
-    try:
-        return column(array, NestedColumn(dataclasses.replace(leaf, fill=None)))
-    except BadRecordError:
-        return None
+def held(table: Any, leaves: Sequence[Leaf]) -> list[Any]:
+    """Returns each leaf as a column of views if it can, and otherwise as its Arrow column."""
+    arrays = {name: whole(table[name]) for name in {leaf.keys[0] for leaf in leaves}}
+    found = []
+    for leaf in leaves:
+        found.append(array := arrays[leaf.keys[0]])
+        if not (leaf.spec.is_text or None in (leaf.spec.shape or ())[1:]):
+            with contextlib.suppress(BadRecordError):  # some row needs more care
+                found[-1] = column(
+                    array,
+                    NestedColumn(
+                        leaf if leaf.fill is None else dataclasses.replace(leaf, fill=None)
+                    ),
+                )
+    return found
+
+
+def is_column(stored: Any) -> bool:
+    return isinstance(stored, np.ndarray | Ragged | list)
+
+
+def read(stored: Sequence[Any], leaves: Sequence[Leaf], request: ReadRequest) -> list[Column]:
+    """Returns a copy of the requested rows of what `held` gave, or raises `BadRecordError`."""
+    found, filled = list[Column](), list[Array]()
+    for number in request.wanted(len(leaves)):
+        if is_column(own := stored[number]):
+            found.append(request.take_from(own))
+        else:
+            rows = column(take(own, request.index), NestedColumn(leaves[number], [], filled))
+            found.append(columns.take(rows, np.arange(len(request)), request.allocate))
+    nested.count_filled(request, filled)
+    return found
 
 
 def column(array: Any, lists: NestedColumn) -> Column:
@@ -130,6 +159,18 @@ def column(array: Any, lists: NestedColumn) -> Column:
     if lists.leaf.spec.dtype is object:
         return nested.objects(map(nested.without_nulls, array.to_pylist()), len(array))
     keys = list(lists.leaf.keys[1:])
+    if (
+        len(array)
+        and not (keys or array.null_count)
+        and _PLAIN_SPECS.get(array.type.id) == lists.leaf.spec
+    ):
+        dtype = lists.leaf.spec.storage  # `to_numpy` would give up the GIL several times
+        return np.frombuffer(
+            memoryview(array.buffers()[1]).toreadonly(),
+            dtype,
+            len(array),
+            array.offset * dtype.itemsize,
+        )
     while True:
         kind = array.type
         if isinstance(kind, pa.FixedShapeTensorType):

@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,27 +33,52 @@ from jaxfeed.runtime.jobs import thread_map
 from jaxfeed.storage import compression, mapping, stores
 from jaxfeed.storage.files import File
 
+MAGIC = b"ARROW1"
+
+
+def open_batches(
+    source: Any, is_file: bool, goes_on: Callable[[], Any], first: int = 0
+) -> tuple[Any, Iterator[Any]]:
+    """Returns the schema and the record batches of an Arrow stream, or of a file from `first` on.
+
+    Args:
+        goes_on: At the end of a stream, tells whether another follows, as when `cat` joins files.
+    """
+    import pyarrow as pa
+
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    if is_file:
+        reader = pa.ipc.open_file(source, options=options)
+        return reader.schema, map(reader.get_batch, range(first, reader.num_record_batches))
+    stream = pa.ipc.open_stream(source, options=options)
+
+    def batches() -> Iterator[Any]:
+        yield from stream
+        while goes_on():
+            if not (later := pa.ipc.open_stream(source, options=options)).schema.equals(
+                stream.schema
+            ):
+                raise pa.ArrowInvalid("a stream with other columns follows")
+            yield from later
+
+    return stream.schema, batches()
+
+
+def not_arrow(file: File, error: Exception) -> DataError:
+    return DataError(
+        f"read_arrow: {file.path!r} is cut short or is not an Arrow file ({error}). Write or copy "
+        "it again."
+    )
+
 
 def _open(data: Any) -> tuple[Any, Iterator[Any]]:
     """Returns the schema and the record batches in an array of bytes."""
     import pyarrow as pa
 
-    buffer, options = pa.py_buffer(data), pa.ipc.IpcReadOptions(use_threads=False)
-    if bytes(data[:6]) == b"ARROW1":
-        reader = pa.ipc.open_file(buffer, options=options)
-        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
-    first = pa.ipc.open_stream(source := pa.BufferReader(buffer), options=options)
-
-    def batches() -> Iterator[Any]:
-        """Goes on into the streams that follow, as when files are joined by `cat`."""
-        yield from first
-        while re.compile(b"[^\0]").search(data.data, source.tell()):
-            stream = pa.ipc.open_stream(source, options=options)
-            if not stream.schema.equals(first.schema):
-                raise pa.ArrowInvalid("a stream with other columns follows")
-            yield from stream
-
-    return first.schema, batches()
+    source, content = pa.BufferReader(pa.py_buffer(data)), re.compile(b"[^\0]")
+    return open_batches(
+        source, bytes(data[:6]) == MAGIC, lambda: content.search(data.data, source.tell())
+    )
 
 
 def _scan(scan: Scan) -> None:
@@ -65,10 +90,7 @@ def _scan(scan: Scan) -> None:
     try:
         schema, batches = _open(mapped.bytes)
     except (pa.ArrowException, OSError) as error:
-        raise DataError(
-            f"read_arrow: {scan.file.path!r} is cut short or is not an Arrow file ({error}). Write "
-            "or copy it again."
-        ) from None
+        raise not_arrow(scan.file, error) from None
     within, is_compressed = range(mapped.address, mapped.address + scan.data.size + 1), False
     unpacked, end = 0, mapped.address
     while True:
@@ -88,7 +110,7 @@ def _scan(scan: Scan) -> None:
         if unpacked + size > compression.most_bytes(scan.file):
             raise compression.too_large(scan.file)
         unpacked += size * is_compressed
-    is_file = bytes(mapped.bytes[:6]) == b"ARROW1"
+    is_file = bytes(mapped.bytes[:6]) == MAGIC
     if is_file and re.compile(b"ARROW1ARROW1").search(mapped.bytes.data, end - mapped.address):
         raise DataError(
             f"read_arrow: {scan.file.path!r} is several Arrow files end to end, of which only one "

@@ -20,8 +20,9 @@ from jaxfeed.rows import columns
 from jaxfeed.rows.indices import locate
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.jobs import thread_map
-from jaxfeed.storage import limits, records, stores
+from jaxfeed.storage import limits, stores
 from jaxfeed.storage.files import File, RangeReader
+from jaxfeed.storage.ranges import download
 
 _FOOTER_BYTES = 1 << 16
 _SIGNATURE_BYTES = 28  # they follow the footer of a file that has encrypted columns
@@ -104,11 +105,8 @@ class Parquet(RowGroups):
             file.check_unchanged()
             source = OSFile(os.fsencode(file.path))  # any name
         else:
-            file.check_once(context)
             spans = np.array([(_start(c), _start(c) + c.total_compressed_size) for c in chunks])
-            ranges, _ = records.coalesce(spans)
-            held = thread_map(lambda span: (span[0], file.read(*span)), ranges, stores.CONNECTIONS)
-            source = RangeReader(file, held)
+            source = RangeReader(file, download(file, spans, context))
         options = {"metadata": self.footers[group.file], "page_checksum_verification": True}
         options["read_dictionary"] = [c.path_in_schema for c in chunks if _may_balloon(c)] or None
         try:

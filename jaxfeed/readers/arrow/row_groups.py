@@ -163,14 +163,8 @@ class RowGroups(FileSource):
             table, nbytes = self.load(group, context)
         except UnreadableError as error:
             return Chunk(_Kept([], 0, str(error)), 1024, group.rows)
-        arrays = {
-            name: arrow_values.whole(table[name]) for name in {f.keys[0] for f in self.leaves}
-        }
-        found = []
-        for leaf in self.leaves:
-            plain = arrow_values.plain(arrays[leaf.keys[0]], leaf)
-            found.append(arrays[leaf.keys[0]] if plain is None else plain)
-            nbytes += 1024 + getattr(getattr(plain, "offsets", None), "nbytes", 0)
+        found = arrow_values.held(table, self.leaves)
+        nbytes += sum(1024 + 8 * len(each) * isinstance(each, ragged.Ragged) for each in found)
         return Chunk(_Kept(found, nbytes), nbytes, group.rows)
 
     def parse(self, request: ReadRequest) -> list[Column]:
@@ -218,7 +212,7 @@ class RowGroups(FileSource):
         found, filled = [], []
         for number in request.wanted(len(self.leaves)):
             parts, own = [group.leaves[number] for group in kept], rows.copy()
-            plain = [isinstance(part, np.ndarray | ragged.Ragged | list) for part in parts]
+            plain = list(map(arrow_values.is_column, parts))
             for part, where in () if all(plain) and not request.lengths else groups(which):
                 if not plain[part]:
                     lists = NestedColumn(self.leaves[number])

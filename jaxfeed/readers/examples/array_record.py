@@ -20,25 +20,24 @@ import numpy as np
 from jaxfeed import extras
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ReadRequest
-from jaxfeed.plan.contracts.shard_source import ShardBlock
 from jaxfeed.readers import framing, nested
 from jaxfeed.readers.examples import examples, riegeli
-from jaxfeed.readers.examples.examples import Parser
+from jaxfeed.readers.examples.examples import Parser, Parses
 from jaxfeed.readers.examples.riegeli import Directory
 from jaxfeed.readers.examples.tfrecord import TFRecordDecoder
 from jaxfeed.readers.files import FileSource
 from jaxfeed.readers.framing import BadRecordError
-from jaxfeed.readers.streamed import StreamedFiles, sample_files
+from jaxfeed.readers.streamed import Run, sample_files
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.jobs import thread_map
-from jaxfeed.storage import records, stores
+from jaxfeed.storage import stores
 from jaxfeed.storage.chunks import Chunk, ChunkCache
 from jaxfeed.storage.files import File
-from jaxfeed.storage.paths import refuse_pointer
-from jaxfeed.storage.read_ahead import CheckedFile
+from jaxfeed.storage.ranges import download
+from jaxfeed.storage.read_ahead import ScannedFile
 from jaxfeed.storage.writing import anonymous_file
 
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
@@ -64,7 +63,7 @@ def _open(path: str, file: File) -> Any:
 
 def _directory(file: File, context: Context) -> Directory:
     def load(key: Any) -> Chunk:
-        found = riegeli.read_directory(CheckedFile.of(file, context))
+        found = riegeli.read_directory(ScannedFile.of(file, context, in_order=False))
         return Chunk(found, 2 * found.offsets.nbytes + sum(len(d) for _, d in found.tail), 1)
 
     ((_, directory),) = ChunkCache.of(context).each({(Directory, file.path, file.stamp): 0}, load)
@@ -78,10 +77,9 @@ def _opened(file: File, rows: Array, context: Context) -> Iterator[Any]:
         with context.resource(_Readers, _Readers).lent(file) as reader:
             yield reader
         return
-    directory, checked = _directory(file, context), CheckedFile.of(file, context)
+    directory, checked = _directory(file, context), ScannedFile.of(file, context, in_order=False)
     chunks = np.unique(locate(directory.first_rows, rows)[0])
-    ranges, _ = records.coalesce(directory.offsets[chunks[:, None] + [0, 1]])
-    fetched = thread_map(lambda r: (r[0], checked.read(*r)), ranges, stores.CONNECTIONS)
+    fetched = download(checked, directory.offsets[chunks[:, None] + [0, 1]], context)
     with anonymous_file() as sparse:
         sparse.truncate(file.size)
         for start, data in (*fetched, *directory.tail):
@@ -112,7 +110,7 @@ def read_records(file: File, rows: Array, context: Context) -> list[bytes]:
         raise BadRecordError(middle + bad.row, bad.why) from None
 
 
-def _parsed(parser: Parser | None, found: Array, request: ReadRequest) -> list[Column]:
+def _parsed(parser: Parses | None, found: Array, request: ReadRequest) -> list[Column]:
     return [found] if parser is None else parser.parse(*examples.joined(found), request)
 
 
@@ -191,32 +189,20 @@ class ArrayRecords(FileSource):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class StreamedArrayRecords(StreamedFiles):
+class ArrayRecordScanner(TFRecordDecoder):
     """A scan resumes by seeking to a record's number."""
 
-    name = "read_array_record"
-
-    parser: Parser | None
-
     @classmethod
-    def of(cls, files: list[File], parser: Parser | None) -> StreamedArrayRecords:
+    def of(cls, files: list[File], parser: Parser | None) -> ArrayRecordScanner:
         def look(file: File) -> tuple[File, int]:
             return file, count_records(file, Context())
 
-        counted = sample_files(cls.name, files, look, lambda pair: pair[1])
+        counted = sample_files(ArrayRecords.name, files, look, lambda pair: pair[1])
         if parser is not None:
             parser.warn_of_absent(itertools.starmap(_first_records, counted))
-        return cls(files, parser)
+        return cls(parser)
 
-    def __post_init__(self) -> None:
-        vars(self).update(schema=TFRecordDecoder(self.parser).schema)
-
-    def options(self) -> Any:
-        return self.parser and self.parser.options()
-
-    def scan(self, shard: int, start: int | None, context: Context) -> Iterator[ShardBlock]:
-        file = self.files[shard]
-        refuse_pointer(self.name, file)
+    def runs(self, file: File, start: int | None, context: Context) -> Iterator[Run]:
         # The directory and the reader are let go with the scan, since no file is read twice.
         own = Context(cache_bytes=context.cache_bytes)
         count = count_records(file, own)
@@ -229,4 +215,4 @@ class StreamedArrayRecords(StreamedFiles):
         where = functools.partial("record {1} of {0!r}".format, file.path)
         for first_row in range(start or 0, count, step):
             rows = range(first_row, min(first_row + step, count))
-            yield self.block(decode, rows, where, context, rows.stop)
+            yield Run(rows, decode, where, rows.stop)

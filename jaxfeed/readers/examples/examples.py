@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from jaxfeed.readers.nested import Leaf, NestedColumn
 from jaxfeed.rows import leaves, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.indices import first
-from jaxfeed.rows.spec import Array, Spec, dtype_name
+from jaxfeed.rows.spec import Array, Schema, Spec, dtype_name
 
 _LISTS = ("nothing", "bytes", "floats", "integers")  # by their field's number in a Feature
 _MALFORMED = "is not a well-formed tf.train.Example"
@@ -29,6 +29,16 @@ class Cures(NamedTuple):
     malformed: str
     wrong_kind: str
     not_text: str
+
+
+class Parses(Protocol):
+    """Turns Examples into columns: `Parser` by a user's specs, and `TfdsParser` by TFDS's."""
+
+    schema: Schema
+
+    def options(self) -> Any: ...
+
+    def parse(self, data: Array, spans: Array, request: ReadRequest) -> list[Column]: ...
 
 
 _OWN_SPECS = Cures(
@@ -102,28 +112,15 @@ class Parser:
     def _feature(
         self, data: Array, spans: Array, leaf: Leaf, allocate: Allocate, filled: list[Array]
     ) -> Column:
-        shape: Any = leaf.spec.shape
         lists = NestedColumn(leaf)
         values, counts, missing = values_at(data, spans, lists, allocate)
         default = self._defaults.get(leaf.keys[0])
         if default is not None and missing.any():
             filled.append(np.flatnonzero(missing))
-            places = np.repeat(ragged.offsets_of(counts)[:-1][missing], default.size)
-            values = np.insert(values, places, np.tile(default.ravel(), missing.sum()))
-            counts[missing] = default.size
+            values, counts = with_fill(values, counts, missing, default.ravel())
         elif leaf.spec.is_fixed and (row := first(missing)) is not None:
             raise lists.refuse(row, "is missing. Check the name, or give it a value in defaults=")
-        step = math.prod(size for size in shape if size is not None)
-        if (row := first(counts != step if leaf.spec.is_fixed else counts % step)) is not None:
-            raise lists.refuse(row, _misfit(counts[row], shape))
-        if leaf.spec.is_fixed:
-            return values.reshape(len(spans), *shape)
-        if shape[0] is None:
-            return ragged.unchecked(
-                values.reshape(-1, *shape[1:]), ragged.offsets_of(counts // step)
-            )
-        rows = zip(np.split(values, np.cumsum(counts)[:-1]), (counts // step).tolist(), strict=True)
-        return [row.reshape([free if n is None else n for n in shape]) for row, free in rows]
+        return reshaped(values, counts, leaf.spec.shape, lists, _OWN_SPECS.wrong_kind)
 
     def _sequence(
         self, data: Array, spans: Array, leaf: Leaf, allocate: Allocate, filled: list[Array]
@@ -173,6 +170,34 @@ def _specs(option: str, given: Any) -> dict[str, Spec]:
 
 def _misfit(count: int, shape: Any) -> str:
     return f"holds {count} value(s), which do not make the shape {shape}. Mend its Spec"
+
+
+def with_fill(values: Array, counts: Array, missing: Array, fill: Array) -> tuple[Array, Array]:
+    """Gives the values `fill` to each record that is `missing`. Returns the values and counts."""
+    places = np.repeat(ragged.offsets_of(counts)[:-1][missing], len(fill))
+    values = np.insert(values, places, np.tile(fill, int(missing.sum())))
+    return values, np.where(missing, len(fill), counts)
+
+
+def free_sizes(counts: Array, shape: Any, lists: NestedColumn, cure: str) -> Array:
+    """Returns the size of the free axis that each record's count of values makes in `shape`."""
+    step = math.prod(size for size in shape if size is not None)
+    if (row := first(counts % step if None in shape and step else counts != step)) is not None:
+        why = f"holds {counts[row]} value(s), which do not make the shape {shape}"
+        raise lists.refuse(row, f"{why}. {cure}")
+    return counts // max(step, 1)
+
+
+def reshaped(values: Array, counts: Array, shape: Any, lists: NestedColumn, cure: str) -> Column:
+    """Cuts flat values into rows of a shape that has at most one free axis."""
+    free = free_sizes(counts, shape, lists, cure)
+    if None not in shape:
+        return values.reshape(len(counts), *shape)
+    if shape[0] is None:
+        offsets = ragged.offsets_of(free)
+        return ragged.unchecked(values.reshape(offsets[-1], *shape[1:]), offsets)
+    rows = zip(np.split(values, np.cumsum(counts)[:-1]), free.tolist(), strict=True)
+    return [row.reshape([size if n is None else n for n in shape]) for row, size in rows]
 
 
 def joined(records: Array) -> tuple[Array, Array]:

@@ -9,14 +9,14 @@ import numpy as np
 from jaxfeed.errors import DataError
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import framing, nested
-from jaxfeed.readers.examples.examples import Parser
+from jaxfeed.readers.examples.examples import Parser, Parses
 from jaxfeed.readers.framing import BadRecordError, Frames, Header, PlainBytes, RecordFormat, Sample
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.storage import compression, limits
 from jaxfeed.storage.files import File
 from jaxfeed.storage.progress import Advance
-from jaxfeed.storage.records import Fetched
+from jaxfeed.storage.ranges import Fetched
 
 HEADER_BYTES, _FOOTER_BYTES = 12, 4
 
@@ -46,8 +46,7 @@ class TFRecordFraming:
             start,
             np.empty((framing.SCAN_BYTES // (HEADER_BYTES + _FOOTER_BYTES), 2), np.int64),
         )
-        while chunk := data.read(at, at + framing.SCAN_BYTES):
-            array = np.frombuffer(chunk, np.uint8)
+        while len(array := data.view(at, at + framing.SCAN_BYTES)):
             count, stop = kernels.find_records(array, limits.RECORD_BYTES, spans)
             if (
                 frames := Frames(spans[:count] + at, [at + stop]) if count else _one(data, at)
@@ -99,7 +98,7 @@ def _one(data: PlainBytes, at: int) -> Frames | None:
 class TFRecordDecoder:
     """Checks each record's CRCs, and gives it as `bytes` or as `parser` parses it."""
 
-    parser: Parser | None
+    parser: Parses | None
 
     @property
     def schema(self) -> Schema:

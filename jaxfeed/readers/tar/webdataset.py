@@ -7,6 +7,7 @@ file, and then the span of each of the fields that the entry's notes list, or -1
 from __future__ import annotations
 
 import dataclasses
+import posixpath
 from typing import Any
 
 import numpy as np
@@ -17,29 +18,62 @@ from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import indexed, nested
 from jaxfeed.readers.indexed import IndexedSource, Part, Scan
 from jaxfeed.readers.nested import Leaf, NestedColumn
-from jaxfeed.readers.tar import tar
+from jaxfeed.readers.tar.members import TarSample, Walk
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.runtime.context import Context
 from jaxfeed.storage import compression, mapping, records
 from jaxfeed.storage.files import File
+from jaxfeed.storage.plain_bytes import PlainBuffer
+from jaxfeed.storage.read_ahead import ScannedFile
 
 KEY = "__key__"
 _MOST_FIELDS = 256
 
 
+def _samples(scan: Scan) -> tuple[list[TarSample], list[str]]:
+    """Groups members by their keys, wherever they lie. Also returns those that are passed over."""
+    source = scan.data if scan.data.store is None else ScannedFile.of(scan.data, Context())
+    walk, found = Walk(data := PlainBuffer(source, None, least_read=1 << 13)), list[TarSample]()
+    data.path, data.cut, latest, contents = (
+        scan.path,
+        scan.cut,
+        dict[str, TarSample](),
+        dict[Any, Any](),
+    )
+    done = 0
+    for name, key, field, offset, span, link, fault in walk.members():
+        scan.advance((offset - done) * (scan.data is scan.file))
+        # tar stores identical files once, and links the others to the first.
+        done, span = offset, contents.get(link) if link else span
+        contents[posixpath.normpath(name)] = span
+        if not key:
+            continue
+        if (sample := latest.get(key)) is None or field in sample.members:
+            found.append(sample := TarSample(key, offset))
+            latest[key] = sample
+        sample.members[field] = span or (0, 0)
+        if span is None:
+            fault = f"{name!r} links to no earlier member. Make the tar with -h"
+        sample.damage = fault or sample.damage
+    if not walk.end and scan.cut:
+        raise DataError(f"read_webdataset: {scan.path!r}: {scan.cut}.")
+    scan.cut = walk.damage
+    return found, walk.passed_over
+
+
 def _scan(scan: Scan) -> None:
     if compression.is_compressed(scan.file.read(0, 16)):
         scan.unpack(compression.chunks(scan.file, scan.advance))
-    samples, passed_over = tar.samples(scan)
+    samples, passed_over = _samples(scan)
     if passed_over:
         scan.notes["skipped_files"] = len(passed_over)
         scan.notes["warning"] = (
             f"{scan.path!r} has {len(passed_over)} member(s) that are hidden or have no extension, "
             f"such as {passed_over[0]!r}. They are passed over. To read them, rename them."
         )
-    fields = sorted({field for sample in samples for field in sample.spans})
+    fields = sorted({field for sample in samples for field in sample.members})
     if len(fields) > _MOST_FIELDS:
         raise DataError(
             f"read_webdataset: {scan.file.path!r} has {len(fields)} extensions, such as "
@@ -47,19 +81,24 @@ def _scan(scan: Scan) -> None:
         )
     if scan.cut and samples:
         last = samples[-1]
-        if len(last.spans) < len(fields) or max(s[1] for s in last.spans.values()) > scan.data.size:
+        if (
+            len(last.members) < len(fields)
+            or max(s[1] for s in last.members.values()) > scan.data.size
+        ):
             last.damage, scan.cut = scan.cut, None
     scan.notes |= {"width": 4 + 2 * len(fields), "fields": fields}
     rows = []
     with (scan.folder / "keys").open("wb") as keys:
         for number, sample in enumerate(samples):
-            if any(stop > scan.data.size for _, stop in sample.spans.values()):
+            if any(stop > scan.data.size for _, stop in sample.members.values()):
                 sample.damage = sample.damage or "the file ends within it, so it was cut short"
             if sample.damage:
-                scan.notes["damage"][str(number)], sample.spans = sample.damage, {}
+                scan.notes["damage"][str(number)], sample.members = sample.damage, {}
             row = [sample.offset, sample.offset, keys.tell()]
             row.append(row[-1] + keys.write(sample.key.encode(errors="surrogateescape")))
-            rows.append(row + [at for field in fields for at in sample.spans.get(field, (-1, -1))])
+            rows.append(
+                row + [at for field in fields for at in sample.members.get(field, (-1, -1))]
+            )
     scan.add(rows)
     if scan.cut:
         scan.add_damage(scan.data.size, scan.cut)

@@ -22,7 +22,7 @@ from jaxfeed.readers.text.csv_layout import Layout
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array, Schema, Spec
-from jaxfeed.storage.records import Fetched
+from jaxfeed.storage.ranges import Fetched
 
 _FEWEST_FOR_ARROW = 32  # records; with fewer, the calls cost more than they save
 

@@ -16,7 +16,7 @@ from jaxfeed.readers.text import text_kernels as kernels
 from jaxfeed.rows import ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array
-from jaxfeed.storage.records import Fetched
+from jaxfeed.storage.ranges import Fetched
 
 
 class FlatParser:

@@ -11,7 +11,7 @@ from jaxfeed.runtime.context import Context
 from jaxfeed.storage import compression, limits
 from jaxfeed.storage.files import File
 from jaxfeed.storage.progress import Advance
-from jaxfeed.storage.read_ahead import StreamedFile
+from jaxfeed.storage.read_ahead import ScannedFile
 
 _OPENING = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*(\{|\]\s*$)")
 _BETWEEN = re.compile(r"\s*([,\]]?)\s*")
@@ -29,7 +29,7 @@ class JsonArray(Lines):
 
     def is_array(self, file: File) -> bool:
         """Whether the file starts with an array that is more than one bad line among others."""
-        head = (file := StreamedFile.of(file, Context())).read(0, 4096)
+        head = (file := ScannedFile.of(file, Context())).read(0, 4096)
         if head.lstrip().startswith(b"[") and ".json." not in file.path + ".":
             head = file.read(0, 1 << 20)  # far enough to see the end of a first line
         if compression.is_compressed(head):

@@ -31,7 +31,7 @@ from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.runtime.jobs import thread_map
 from jaxfeed.storage import limits
 from jaxfeed.storage.files import File
-from jaxfeed.storage.records import Fetched
+from jaxfeed.storage.ranges import Fetched
 
 _FEWEST_FOR_ARROW = 32  # lines; with fewer, the calls cost more than they save
 _decode = json.JSONDecoder().decode

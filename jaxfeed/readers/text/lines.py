@@ -22,7 +22,7 @@ from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.storage import compression, limits
 from jaxfeed.storage.files import File
 from jaxfeed.storage.progress import Advance
-from jaxfeed.storage.records import Fetched
+from jaxfeed.storage.ranges import Fetched
 
 _PIECE = 1 << 19
 
@@ -97,10 +97,10 @@ def find(
     state = np.zeros(kernels.STATE_SIZE, np.int64)
     state[[kernels.START, kernels.LINE, kernels.FIRST_LINE]] = end, line, line
     state[kernels.AFTER_CR], begun, step = after_cr, end, min(_PIECE, framing.SCAN_BYTES)
-    while piece := data.read(end, end - end % step + step):
+    while len(piece := data.view(end, end - end % step + step)):
         state[kernels.EMPTY_ROWS] = 0
         out = np.empty((len(piece), 3), np.int64)
-        count = kernels.find_lines(np.frombuffer(piece, np.uint8), end, state, rules, out)
+        count = kernels.find_lines(piece, end, state, rules, out)
         end, out = end + len(piece), out[:count].copy()  # hundreds of shards may be open
         begun, line = int(state[kernels.START]), int(state[kernels.FIRST_LINE])
         _check_lengths(data, np.append(out, [[begun, end, line]], axis=0))

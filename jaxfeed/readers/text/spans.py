@@ -9,7 +9,7 @@ from jaxfeed.rows.spec import Array
 
 def strings(text: Array, offsets: Array) -> Array:
     """Decodes UTF-8 strings that lie end to end. Raises `ArrowException` if one is not that."""
-    return np.asarray(_as_arrow(text, offsets).to_numpy(zero_copy_only=False, writable=True))
+    return np.fromiter(_as_arrow(text, offsets).to_pylist(), object, len(offsets) - 1)
 
 
 def cells(data: Array, spans: Array) -> Array:

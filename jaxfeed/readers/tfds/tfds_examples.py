@@ -91,7 +91,7 @@ class _FeatureReader:
         if feature.encoding == "none" and feature.sequences < 2:
             if feature.spec.is_fixed and missing.any():  # any other is empty, as in TFDS
                 fill = self._fill(missing, filled).ravel()
-                values, counts = _inserted(values, counts, missing, fill)
+                values, counts = examples.with_fill(values, counts, missing, fill)
             return self._reshaped(values, counts, feature.shape)
 
         shapes = others.pop(0)[:2] if feature.stores_shapes else None
@@ -128,28 +128,16 @@ class _FeatureReader:
     ) -> tuple[Array, Array, Any]:
         fill = self._fill(missing, filled)
         raw = zlib.compress(fill.tobytes()) if self._feature.encoding == "zlib" else fill.tobytes()
-        shapes = shapes and _inserted(shapes[0], shapes[1], missing, np.array(fill.shape))
-        return *_inserted(strings, counts, missing, nested.objects([raw], 1)), shapes
+        shapes = shapes and examples.with_fill(shapes[0], shapes[1], missing, np.array(fill.shape))
+        return *examples.with_fill(strings, counts, missing, nested.objects([raw], 1)), shapes
 
     def _divided(self, counts: Array, shape: Shape) -> Array:
-        """Returns the size of the free axis that each count of values makes in `shape`."""
-        step = math.prod(size for size in shape if size is not None)
-        is_free = None in shape and step > 0
-        if (row := first(counts % step if is_free else counts != step)) is not None:
-            why = f"holds {counts[row]} value(s), which do not make the shape {shape}"
-            raise self._refuse(row, f"{why}. {CURES.wrong_kind}")
-        return counts // max(step, 1)
+        return examples.free_sizes(counts, shape, NestedColumn(self._feature), CURES.wrong_kind)
 
     def _reshaped(self, values: Array, counts: Array, shape: Any) -> Column:
-        """Cuts flat values into rows of a shape that has at most one free axis."""
-        free = self._divided(counts, shape)
-        if None not in shape:
-            return values.reshape(len(counts), *shape)
-        if shape[0] is None:
-            offsets = ragged.offsets_of(free)
-            return ragged.unchecked(values.reshape(offsets[-1], *shape[1:]), offsets)
-        rows = zip(np.split(values, np.cumsum(counts)[:-1]), free.tolist(), strict=True)
-        return [row.reshape([size if n is None else n for n in shape]) for row, size in rows]
+        return examples.reshaped(
+            values, counts, shape, NestedColumn(self._feature), CURES.wrong_kind
+        )
 
     def _levels(self, entries: Array, lengths: list[tuple[Array, Array]]) -> list[Array]:
         """Returns the length of each sequence, level by level, once they are seen to add up."""
@@ -228,10 +216,3 @@ class _FeatureReader:
         for axis in range(sizes.shape[1]):
             levels.append(np.repeat(sizes[:, axis], sizes[:, :axis].prod(axis=1)))
         return entries.column(values)
-
-
-def _inserted(values: Array, counts: Array, missing: Array, fill: Array) -> tuple[Array, Array]:
-    """Gives the values `fill` to each record that is `missing`."""
-    places = np.repeat(ragged.offsets_of(counts)[:-1][missing], len(fill))
-    values = np.insert(values, places, np.tile(fill, int(missing.sum())))
-    return values, np.where(missing, len(fill), counts)

@@ -11,7 +11,6 @@ A record's own CRC covers all of it, so the checksums stand in for that when onl
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import pathlib
@@ -34,18 +33,14 @@ from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Spec
-from jaxfeed.runtime.context import Context
-from jaxfeed.runtime.jobs import thread_map
-from jaxfeed.storage import index, records, stores
+from jaxfeed.storage import index
 from jaxfeed.storage.files import File
-from jaxfeed.storage.mapping import MappedFiles
-from jaxfeed.storage.read_ahead import CheckedFile
-from jaxfeed.storage.records import Fetched
+from jaxfeed.storage.ranges import Fetched, Ranges
+from jaxfeed.storage.records import Records
 
 if TYPE_CHECKING:
     from jaxfeed.readers.tfds.tfds_rows import TfdsRows
 
-_SCAN_BYTES, _SCAN_ROOM = 1 << 22, 1 << 27
 _WHOLE_BYTES = 1 << 24  # of the records that are unpacked at a time, if parts cannot be fetched
 _VERSION = 2  # of the entries
 _WORD = np.dtype("<u4")
@@ -142,24 +137,17 @@ def _table(data: Array, cuts: Array, steps: Array, origins: Array) -> Array:
 def _scan(
     source: TfdsRows, layout: _Layout, file: int, folder: pathlib.Path, advance: index.Advance
 ) -> dict[str, Any]:
-    rows, size = range(*source.starts[file : file + 2].tolist()), source.files[file].size
-    counts, step = np.full(len(rows), -1, "<i8"), max(_SCAN_BYTES * len(rows) // max(size, 1), 1)
-    waiting = [rows[at : at + step] for at in reversed(range(0, len(rows), step))]
-    context = Context(cache_bytes=lambda: _SCAN_ROOM)
-    with (folder / "cuts").open("wb") as cuts, contextlib.closing(context):
-        while waiting:
-            part = waiting.pop()
-            try:
-                found = source.records(ReadRequest(np.arange(part.start, part.stop), context))
-                for row, (count, table) in zip(part, list(layout.tables(*found)), strict=True):
-                    counts[row - rows.start] = count
-                    cuts.write(table)
-            except BadRecordError:  # it is raised again if that row is read
-                if len(part) > 1:
-                    waiting += [part[len(part) // 2 :], part[: len(part) // 2]]
-                    continue
-            advance(size * len(part) // len(rows))
-    (folder / "counts").write_bytes(counts.tobytes())
+    def tables(request: ReadRequest) -> list[tuple[int, bytes]]:
+        return list(layout.tables(*source.records(request)))
+
+    rows, counts = range(*source.starts[file : file + 2].tolist()), list[int]()
+    with (folder / "cuts").open("wb") as cuts:
+        for run, found in source.checked_runs(rows, source.files[file].size, tables, advance):
+            if isinstance(found, BadRecordError):  # it is raised again if those rows are read
+                found = [(-1, b"")] * len(run)
+            counts += [count for count, _ in found]
+            cuts.writelines(table for _, table in found)
+    (folder / "counts").write_bytes(np.array(counts, "<i8").tobytes())
     return {}
 
 
@@ -203,7 +191,9 @@ class IndexedSteps(StepReader):
         try:
             return self._parse(request, starts, stops - starts)
         except BadRecordError as bad:
-            raise RowError(bad.row, DataError(self.source.complaint(request, bad))) from None
+            raise RowError(
+                bad.row, DataError(self.source.complaint(request.index[bad.row], bad))
+            ) from None
 
     def _parse(self, request: ReadRequest, starts: Array, steps: Array) -> list[Column]:
         from jaxfeed.readers.tfds import step_kernels
@@ -265,12 +255,11 @@ class IndexedSteps(StepReader):
         begins = np.column_stack([origins, origins + 2 * carried + starts * stepped]) * 4
         sizes = np.column_stack([np.full_like(steps, 2 * carried), (steps + 1) * stepped]) * 4
         self._require((begins[:, 1] + sizes[:, 1] <= self._entry_bytes[file_of]).all())
-        mapped = request.context.resource((self, "cuts"), lambda: MappedFiles(self._cuts))
-        addresses, owners = mapped.find(file_of, begins, begins + sizes, request.context)
+        cuts = Ranges.of(self._cuts, request.context)
 
         def table(number: int, width: int) -> Array:
-            copied = Fetched(addresses[:, number:], sizes[:, number:], owners).joined(np.empty)
-            return copied.values.view(_WORD).reshape(-1, width).astype(np.int64)
+            copied = cuts.copy(file_of, begins[:, number], sizes[:, number], request.context)
+            return copied.view(_WORD).reshape(-1, width).astype(np.int64)
 
         return table(0, carried), table(1, stepped)
 
@@ -287,7 +276,7 @@ class IndexedSteps(StepReader):
     ) -> Iterator[tuple[Array, Fetched]]:
         """Yields some of the requested rows at a time, with these pieces of their records."""
         if isinstance(stored := self.source.stored, IndexedSource):
-            yield np.arange(len(request)), self._from_files(stored, request, begins, sizes)
+            yield np.arange(len(request)), self._from_files(stored.records, request, begins, sizes)
             return
         rows, which = np.unique(request.index, return_inverse=True)
         step = max(_WHOLE_BYTES // max(int((begins + sizes).max()), 1), 1)
@@ -303,34 +292,10 @@ class IndexedSteps(StepReader):
             yield where, Fetched(places + data.ctypes.data, sizes[where], [data])
 
     def _from_files(
-        self, stored: IndexedSource, request: ReadRequest, begins: Array, sizes: Array
+        self, stored: Records, request: ReadRequest, begins: Array, sizes: Array
     ) -> Fetched:
         context, (file_of, rows) = request.context, locate(self.source.starts, request.index)
-        frames = stored.frames(file_of, rows, context)
+        frames = stored.spans(file_of, rows, context)[:, 0]
         starts = begins + frames[:, :1] + tfrecord.HEADER_BYTES
-        stops = starts + sizes
-        self._require((stops <= frames[:, 1:]).all())
-        if not self._has_remote:
-            mapped = context.resource(self, lambda: MappedFiles([p.data for p in stored.parts]))
-            addresses, owners = mapped.find(file_of, starts, stops, context)
-            return Fetched(addresses, sizes, owners)
-        jobs, job_of = list[Any](), np.empty_like(starts)
-        for number, where in groups(file_of):
-            ranges, range_of = records.coalesce(
-                np.stack([starts[where], stops[where]], -1).reshape(-1, 2)
-            )
-            job_of[where] = len(jobs) + range_of.reshape(len(where), -1)
-            jobs += [(CheckedFile.of(stored.parts[number].data, context), *r) for r in ranges]
-
-        def download(job: tuple[CheckedFile, int, int]) -> Array:
-            context.check_open()
-            self._require(len(data := job[0].read(*job[1:])) == job[2] - job[1])
-            return np.frombuffer(data, np.uint8)
-
-        held = thread_map(download, jobs, stores.CONNECTIONS)
-        bases = np.array([data.ctypes.data - job[1] for data, job in zip(held, jobs, strict=True)])
-        return Fetched(bases[job_of] + starts, sizes, list(held))
-
-    @lazy
-    def _has_remote(self) -> bool:
-        return any(file.store for file in self.source.files)
+        self._require((starts + sizes <= frames[:, 1:]).all())
+        return Ranges.of(stored.files, context).fetch(file_of, starts, starts + sizes, context)
