@@ -29,10 +29,6 @@ _FEWEST_SPLIT_ROWS, _FEWEST_WHOLE_ROWS, _WASTE_RATIO, _STEP = 16, 128, 400, 8
 _FEWEST_SLOTS, _USUAL_SLOTS = 1 << 12, 1 << 17
 
 
-def _rows_filled(total_and_length: tuple[int, int]) -> float:
-    return total_and_length[0] / total_and_length[1]
-
-
 class Pieces(NamedTuple):
     """Where each piece goes. A piece is a whole example, or the part of one that fits a row."""
 
@@ -41,7 +37,6 @@ class Pieces(NamedTuple):
     segment: Array  # the piece's segment id in its row, from 1
     # The rest have shape (pieces, fields).
     skipped: Array  # where the piece starts in its example
-    offset: Array  # where it starts in its row
     size: Array
 
 
@@ -133,7 +128,7 @@ class Packer:
         self._numbered = set(added)
         self.schema = schema.with_shapes(shapes).with_siblings(added, "pack")
 
-    @property
+    @functools.cached_property
     def row_bytes(self) -> int:
         specs = [field.spec for field in self.schema.fields]
         return sum(s.storage.itemsize * math.prod(n or 1 for n in s.shape or ()) for s in specs)
@@ -149,25 +144,34 @@ class Packer:
             )
         return arguments.integer("pack's length", length, 1)
 
-    def examples_wanted(self, count: int, totals: list[int]) -> int:
-        """Returns how many more examples a window needs, so that its last row wastes little.
+    def examples_wanted(self, totals: Array) -> int:
+        """Returns how many examples a window needs, so that its last row wastes little.
 
-        Windows are kept small, since a host may hold one for each of many lanes. This decides the
-        order of users' data: never change it.
+        `totals[n]` has each field's length in the first `n` examples. An answer past those is
+        only how many must be seen next. Windows are kept small, since a host may hold one for each
+        of many lanes. This decides the order of users' data: never change it.
         """
-        total, length = max(zip(totals, self.capacity, strict=True), key=_rows_filled)
-        rows = _FEWEST_SPLIT_ROWS if self._split else _FEWEST_WHOLE_ROWS
-        least = max(length * rows, min(length * _FEWEST_WHOLE_ROWS, _USUAL_SLOTS), _FEWEST_SLOTS)
-        if total < least:  # go half of the way, as the mean length so far suggests
-            return max(min(count * (least - total) // (2 * total + 1), 4 * count), _STEP)
-        return _STEP if self._split and -total % length * _WASTE_RATIO > total else 0
+        rows, count = _FEWEST_SPLIT_ROWS if self._split else _FEWEST_WHOLE_ROWS, 0
+        while count < len(totals):
+            field = int((totals[count] / self.capacity).argmax()) if totals.shape[1] > 1 else 0
+            total, length = totals.item(count, field), self.capacity[field]
+            least = max(
+                length * rows, min(length * _FEWEST_WHOLE_ROWS, _USUAL_SLOTS), _FEWEST_SLOTS
+            )
+            if total < least:  # go half of the way, as the mean length so far suggests
+                count += max(min(count * (least - total) // (2 * total + 1), 4 * count), _STEP)
+            elif self._split and -total % length * _WASTE_RATIO > total:
+                count += _STEP
+            else:
+                break
+        return count
 
     def plan(self, sizes: Array) -> tuple[Layout, dict[str, Array]]:
         """Returns the layout, and the empty, dropped or truncated examples by counter name.
 
         Raises `RowError` for the first example that cannot be packed.
         """
-        left_out = {"empty_rows": np.flatnonzero(~sizes.any(axis=1))}
+        left_out = {"empty_rows": (~sizes.any(axis=1)).nonzero()[0]}
         pieces = self._plan_split(sizes) if self._split else self._plan_whole(sizes, left_out)
         return Layout(pieces, int(pieces.row.max(initial=-1)) + 1, sizes), left_out
 
@@ -207,7 +211,7 @@ class Packer:
         writers = []
         for number, column in enumerate(example_columns):
             examples, planned = self._as_ragged(number, column), layout.sizes[:, number]
-            for row in np.flatnonzero(examples.lengths != planned)[:1].tolist():
+            for row in (examples.lengths != planned).nonzero()[0][:1].tolist():
                 message = (
                     f"row{self._fields[number].path} has length {examples.lengths[row]}, but had "
                     f"{planned[row]} a moment ago. Leave the data unchanged while it is read."
@@ -225,6 +229,10 @@ class Packer:
         field = self._fields[number]
         if field.spec.shape == ():
             column = columns.as_dense(column, ())[:, None]
+        if isinstance(column, Ragged) and columns.runs(column)[0].shape[1:] == tuple(
+            self._trailing[number]
+        ):
+            return column
         wanted = Spec((None, *self._trailing[number]), bool)
         if (row := columns.first_misfit(column, wanted)) is not None:
             message = (
@@ -254,16 +262,15 @@ class Packer:
             left_out["dropped_rows" if dropping else "truncated_rows"] = np.flatnonzero(over)
         sizes, most = np.minimum(sizes[example] - skipped, capacity), self._max_segments
         if self._fit == "first":
-            row, segment, offset = kernels.first_fit(sizes, capacity, most or len(sizes) + 1)
-            return Pieces(example, row, segment, skipped, offset, sizes)
+            row, segment = kernels.first_fit(sizes, capacity, most or len(sizes) + 1)
+            return Pieces(example, row, segment, skipped, sizes)
         order = np.argsort(-(sizes / capacity).max(axis=1), kind="stable")
-        placed = kernels.best_fit(sizes[order], capacity, most or len(sizes) + 1)
-        row, segment, offset = placed
+        row, segment = kernels.best_fit(sizes[order], capacity, most or len(sizes) + 1)
         # Rows come in the order of their first examples, so a batch is not all long or all short.
         firsts = np.sort(order[segment == 1])
         row = firsts.searchsorted(order[segment == 1])[row]
         back = np.argsort(order)
-        return Pieces(example, row[back], segment[back], skipped, offset[back], sizes)
+        return Pieces(example, row[back], segment[back], skipped, sizes)
 
     def _cut(self, sizes: Array, over: Array, example: Array) -> tuple[Array, Array]:
         """Returns each piece's example and its start in it, with overlong examples cut up."""
@@ -287,34 +294,12 @@ class Packer:
             raise RowError(row, SpecError(message))
 
     def _plan_split(self, sizes: Array) -> Pieces:
-        self._check_even(sizes)
-        length, starts = self.capacity[0], ragged.offsets_of(sizes[:, 0])
-        if self._max_segments:
-            return self._plan_split_with_limit(sizes, self._max_segments)
-        edges = np.union1d(starts, np.arange(0, starts[-1], length))
-        example = np.searchsorted(starts, edges[:-1], side="right") - 1
-        row, offset = np.divmod(edges[:-1], length)
-        segment = np.arange(len(row)) - np.searchsorted(row, row) + 1
-        widen = functools.partial(np.broadcast_to, shape=(sizes.shape[1], len(row)))
-        runs = (widen(run).T for run in (edges[:-1] - starts[example], offset, np.diff(edges)))
-        return Pieces(example, row, segment, *runs)
+        from jaxfeed.rows import kernels
 
-    def _plan_split_with_limit(self, sizes: Array, most: int) -> Pieces:
-        """A row that has its `most` segments ends early."""
-        length, pieces = self.capacity[0], []
-        row = used = segments = 0
-        for example, size in enumerate(sizes[:, 0].tolist()):
-            done = 0
-            while done < size:
-                part, segments = min(size - done, length - used), segments + 1
-                pieces.append((example, row, segments, done, used, part))
-                done, used = done + part, used + part
-                if used == length or segments == most:
-                    row, used, segments = row + 1, 0, 0
-        table = np.array(pieces, np.int64).reshape(-1, 6).T.copy()
-        return Pieces(
-            *table[:3], *(np.repeat(run[:, None], sizes.shape[1], 1) for run in table[3:])
-        )
+        if sizes.shape[1] > 1:
+            self._check_even(sizes)
+        found = kernels.split_fit(sizes[:, 0].copy(), self.capacity[0], self._max_segments or 0)
+        return Pieces(*found[:3], *found[3:, :, None].repeat(sizes.shape[1], 2))
 
     def _field_writer(
         self, number: int, column: Ragged, layout: Layout
@@ -326,7 +311,7 @@ class Packer:
             self.capacity[number],
             layout.by_row,
         )
-        example, _, segment, skipped, _, size = layout.pieces
+        example, _, segment, skipped, size = layout.pieces
         pieces = np.column_stack([starts[example] + skipped[:, number], size[:, number], segment])
         pieces, edges = pieces.take(by_row.values, 0), by_row.offsets
         fill, strings = np.full((1, *source.shape[1:]), self._fills[number], source.dtype), None

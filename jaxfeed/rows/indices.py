@@ -12,7 +12,7 @@ from jaxfeed.rows.spec import Array
 ENDLESS: Any = math.inf  # the length of a sequence that never ends
 INDEX_LIMIT = 2**63  # row numbers are int64
 
-_FIRST_NUMBERS = np.arange(1 << 16)
+_FIRST_NUMBERS, _FEW_LABELS = np.arange(1 << 16), 64
 
 
 def up_to(count: int) -> Array:
@@ -30,6 +30,12 @@ def all_of(value: int, count: int) -> Array:
 
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:
     """Yields each distinct label, in increasing order, with the positions where it occurs."""
+    if len(labels) <= _FEW_LABELS:  # a few calls of NumPy would cost more than this loop
+        places: dict[int, list[int]] = {}
+        for place, label in enumerate(labels.tolist()):
+            places.setdefault(label, []).append(place)
+        yield from ((label, np.array(places[label])) for label in sorted(places))
+        return
     fits_16_bits = (
         len(labels) > 512 and labels.dtype == np.int64 and labels.view("u8").max() < 2**16
     )

@@ -199,7 +199,26 @@ def number_rows(
 
 
 @compiled
-def first_fit(sizes: Array, capacity: Array, most_segments: int) -> tuple[Array, Array, Array]:
+def split_fit(sizes: Array, length: int, most_segments: int) -> Array:
+    """Lays examples end to end, and cuts them wherever a row is full or has its most segments.
+
+    Returns a column for each piece: its example, row, segment id, start in the example, and size.
+    """
+    pieces = np.empty((5, len(sizes) + sizes.sum() // length + 1), np.int64)
+    count = row = used = segments = 0
+    for example, size in enumerate(sizes):
+        done = 0
+        while done < size:
+            part, segments = min(size - done, length - used), segments + 1
+            pieces[:, count] = example, row, segments, done, part
+            count, done, used = count + 1, done + part, used + part
+            if used == length or segments == most_segments:
+                row, used, segments = row + 1, 0, 0
+    return pieces[:, :count]
+
+
+@compiled
+def first_fit(sizes: Array, capacity: Array, most_segments: int) -> tuple[Array, Array]:
     """Puts each example in the first open row that has room for all its fields.
 
     Args:
@@ -207,13 +226,12 @@ def first_fit(sizes: Array, capacity: Array, most_segments: int) -> tuple[Array,
         most_segments: The most examples in a row.
 
     Returns:
-        Each example's row, its segment id within the row (from 1), and its offset in each field.
+        Each example's row, and its segment id within the row (from 1).
     """
     examples, fields = sizes.shape
     used = np.zeros((examples + _GROUP_ROWS, fields), np.int64)
     members = np.zeros(examples, np.int64)
     rows, numbers = np.empty(examples, np.int64), np.empty(examples, np.int64)
-    offsets = np.empty((examples, fields), np.int64)
     opened = 0
     # For each group of rows, the least that any of them has used of field 0.
     least_used = np.zeros(examples // _GROUP_ROWS + 1, np.int64)
@@ -235,17 +253,16 @@ def first_fit(sizes: Array, capacity: Array, most_segments: int) -> tuple[Array,
         members[row] += 1
         rows[example], numbers[example] = row, members[row]
         for field in range(fields):
-            offsets[example, field] = used[row, field]
             used[row, field] += sizes[example, field]
         first, least = row - row % _GROUP_ROWS, used[row, 0]
         for other in range(first, first + _GROUP_ROWS):
             least = min(least, used[other, 0])
         least_used[row // _GROUP_ROWS] = least
-    return rows, numbers, offsets
+    return rows, numbers
 
 
 @compiled
-def best_fit(sizes: Array, capacity: Array, most_segments: int) -> tuple[Array, Array, Array]:
+def best_fit(sizes: Array, capacity: Array, most_segments: int) -> tuple[Array, Array]:
     """Puts each example in the row that it leaves the least room in, by field 0.
 
     The arguments and results are those of `first_fit`. Rows are kept in a list for each amount of
@@ -254,7 +271,6 @@ def best_fit(sizes: Array, capacity: Array, most_segments: int) -> tuple[Array, 
     examples, fields = sizes.shape
     used, members = np.zeros((examples, fields), np.int64), np.zeros(examples, np.int64)
     rows, numbers = np.empty(examples, np.int64), np.empty(examples, np.int64)
-    offsets = np.empty((examples, fields), np.int64)
     heads, following = np.full(capacity[0] + 1, -1, np.int32), np.empty(examples, np.int32)
     has_rows, opened = np.zeros(capacity[0] // 64 + 1, np.uint64), 0
     one = np.uint64(1)
@@ -287,10 +303,9 @@ def best_fit(sizes: Array, capacity: Array, most_segments: int) -> tuple[Array, 
         members[row] += 1
         rows[example], numbers[example] = row, members[row]
         for field in range(fields):
-            offsets[example, field] = used[row, field]
             used[row, field] += sizes[example, field]
         if members[row] < most_segments:
             room = capacity[0] - used[row, 0]
             following[row], heads[room] = heads[room], row
             has_rows[room >> 6] |= one << np.uint64(room & 63)
-    return rows, numbers, offsets
+    return rows, numbers

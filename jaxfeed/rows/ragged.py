@@ -87,5 +87,5 @@ def unchecked(values: Array, offsets: Array) -> Ragged:
 def offsets_of(lengths: Any) -> Array:
     """Returns 0 followed by the cumulative sums of `lengths`."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, out=offsets[1:], dtype=np.int64)
     return offsets

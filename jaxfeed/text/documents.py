@@ -18,7 +18,7 @@ from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.text import fields, libraries
 
-_TEXTS_AT_ONCE = 256  # a library's own results are several times larger than int32 tokens
+_TEXTS_AT_ONCE = 512  # a library's own results are several times larger than int32 tokens
 
 
 def tokenize(
@@ -100,17 +100,17 @@ class _Tokenize(RowsFunction):
     def _tokens(self, texts: list[Any]) -> Ragged:
         found = encoded(self._library, texts)
         ends: list[Any] = [part for part in (self._bos, None, self._eos) if part != []]
-        offsets = ragged.offsets_of([len(ids) + len(ends) - 1 for ids in found])
+        offsets = ragged.offsets_of(np.fromiter(map(len, found), np.int64) + (len(ends) - 1))
         if isinstance(found[0], list):
             parts = (ids if part is None else part for ids in found for part in ends)
             values = np.fromiter(itertools.chain.from_iterable(parts), np.int32, offsets[-1])
             return ragged.unchecked(values, offsets)
         # np.concatenate would hand the GIL to another thread once for each document.
         dtype = found[0].dtype
-        ends = [part if part is None else np.array(part, dtype).tobytes() for part in ends]
-        joined = bytearray().join([ids if part is None else part for ids in found for part in ends])
-        values = np.frombuffer(joined, np.int32 if dtype == np.uint32 else dtype)  # ids are small
-        return ragged.unchecked(values.astype(np.int32, copy=False), offsets)
+        bos, eos = (np.array(part, dtype).tobytes() for part in (self._bos, self._eos))
+        joined = (eos + bos).join([b"", *found, b""])
+        values = np.frombuffer(joined, dtype, offsets[-1], len(eos))
+        return ragged.unchecked(values.astype(np.int32), offsets)
 
     def __call__(self, row: Any) -> dict[str, Any]:
         kept = dict(row) if isinstance(row, Mapping) else {self._field: row}

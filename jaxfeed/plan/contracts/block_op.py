@@ -14,8 +14,9 @@ from jaxfeed.rows.spec import Array, Schema, Shape
 
 T = TypeVar("T")
 ItemShapes: TypeAlias = tuple[Shape | None, ...]  # the shape of each field of one item
-# Given a window's rows so far and each field's total length, returns how many more rows it needs.
-WindowRule: TypeAlias = Callable[[int, list[int]], int]
+# Given each field's total length in the first 0, 1, 2, ... rows, returns a window's rows.
+# If that is more than it was shown, it is asked again once there are as many.
+WindowRule: TypeAlias = Callable[[Array], int]
 
 
 class Input(Protocol):

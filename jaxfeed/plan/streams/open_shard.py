@@ -60,8 +60,8 @@ def _pieces(
             count = len(table := Table(block.columns))
             rows = np.arange((share.turn - before) % share.sharers, count, share.sharers)
             table = table.picked(rows, np.empty) if share.sharers > 1 else table
-            table.places = np.empty((len(rows), 3), np.int64)
-            table.places[:, :2], table.places[:, 2] = (node.key, shard), rows + before
+            table.places = places = np.empty((len(rows), 3), np.int64)
+            places[:, 0], places[:, 1], places[:, 2] = node.key, shard, rows + before
             counts = {} if share.turn else block.counts
             yield _Piece(table, ShardPosition(resume_at, before, 0), counts, block.error)
             if block.error is not None:

@@ -109,7 +109,7 @@ class Deferred:
 
     @property
     def places(self) -> Array | None:
-        if not has_places(self) or not len(self):
+        if not len(self) or not has_places(self):
             return None
         nowhere = (
             np.broadcast_to(-1, (self.index.max() + 1, 3))

@@ -389,23 +389,21 @@ class WindowCursor(Cursor):
         return Cut([], lambda rows: None, {0: Tally(mix_rows=reach)} if base.has_mix else {}), laps
 
     def _size_by_rule(self, intake: Intake, most: int, rule: WindowRule) -> int:
-        """Returns the rows of the next window: `most`, or as few as make `rule` ask for no more."""
+        """Returns the rows of the next window: `most`, or as few as `rule` asks for."""
         stage, context = self._chain.stages[0], self._traversal.run.context
-        count, totals = 0, np.zeros((1, len(stage.parent.schema.fields)), np.int64)
-        measured = 0  # of the intake's runs
-        while more := min(rule(count, totals[count].tolist()), most - count):
-            if (count := count + more) >= len(totals):
-                intake.fill(count, most, is_greedy=True)
-                for run in itertools.islice(intake.runs, measured, None):
-                    try:
-                        lengths = _lengths(stage, run.items.cut(run.start, len(run.items)), context)
-                    except Exception as error:
-                        intake.has_ended, intake.error = True, error
-                        return intake.count + 1
-                    totals = np.concatenate([totals, totals[-1] + lengths.cumsum(axis=0)])
-                if (measured := len(intake.runs)) == 0 or intake.count < count:
-                    break
-        return count
+        lengths, count = [np.zeros((1, len(stage.parent.schema.fields)), np.int64)], 1
+        while True:
+            intake.fill(count, most, is_greedy=True)
+            try:
+                for run in itertools.islice(intake.runs, len(lengths) - 1, None):
+                    lengths.append(
+                        _lengths(stage, run.items.cut(run.start, len(run.items)), context)
+                    )
+            except Exception as error:
+                intake.has_ended, intake.error = True, error
+            count = min(rule(np.concatenate(lengths).cumsum(axis=0)), most)
+            if count <= intake.count or intake.has_ended:
+                return count if len(lengths) > len(intake.runs) else intake.count + 1
 
 
 class OneWindow(WindowCursor):
