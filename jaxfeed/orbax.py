@@ -10,7 +10,7 @@ from typing import Any
 from jaxfeed import extras
 from jaxfeed.iteration import checkpoints
 from jaxfeed.iteration.iterator import Iterator
-from jaxfeed.plan.recipes.settings import Change
+from jaxfeed.plan.contracts.operation import Change
 
 ocp = extras.load("orbax.checkpoint", "orbax", "jaxfeed.orbax")
 

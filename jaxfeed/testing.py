@@ -62,7 +62,7 @@ def check_plan(
             raise TypeError(f"check_plan takes a plan, not {reprlib.repr(built)}.")
         return node_of(built)
 
-    if (first := build()).is_live:
+    if (first := build()).traits.is_live:
         raise AssertionError("A live input can be read only once. cache(path) it, and check that.")
     expected, states = _run(first, Threads(0), steps)
     if not expected:
@@ -177,7 +177,7 @@ def _as_array(leaf: Any) -> Array:
 def _joined(build: Callable[[], Node], hosts: int, steps: int) -> list[_Item]:
     shares = (Share.of(hosts, [host]) for host in range(hosts))
     parts = [_run(build(), Threads(0), steps, share=share)[0] for share in shares]
-    axis = build().batch_axes - 1
+    axis = build().traits.batch_axes - 1
     return [
         [np.concatenate(leaves, axis) for leaves in zip(*items, strict=True)]
         for items in zip(*parts, strict=False)
@@ -188,7 +188,7 @@ class _Comparison:
     """Compares the items of another run with the `expected` ones."""
 
     def __init__(self, plan: Node, expected: list[_Item]) -> None:
-        noun = "batch" if plan.batch_axes else "row"
+        noun = "batch" if plan.traits.batch_axes else "row"
         self._names = [noun + field.path for field in plan.schema.fields]
         self._expected = expected
 

@@ -18,7 +18,7 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # What a thread is waiting for, by the module of jaxfeed that it is in.
 _WAITS = {
-    "runtime/process_pool": "a worker process",
+    "plan/processes/": "a worker process",
     "remote/": "remote workers",
     "sources/queue": "rows to be put into the PaddingQueue",
     "infeed/hosts/": "the other hosts",

@@ -121,7 +121,7 @@ def _place(iterator: Any) -> Any:
 def _kill_a_worker_process(rng: random.Random) -> bool:
     for child in rng.sample(children := psutil.Process().children(), len(children)):
         with contextlib.suppress(psutil.Error):
-            if "jaxfeed.runtime.child" in child.cmdline():
+            if "jaxfeed.plan.processes.child" in child.cmdline():
                 child.send_signal(signal.SIGKILL)
                 return True
     return False

@@ -171,7 +171,7 @@ class Packer:
 
         Raises `RowError` for the first example that cannot be packed.
         """
-        left_out = {"empty_rows": (~sizes.any(axis=1)).nonzero()[0]}
+        left_out = {"empty_rows": np.flatnonzero(~sizes.any(axis=1))}
         pieces = self._plan_split(sizes) if self._split else self._plan_whole(sizes, left_out)
         return Layout(pieces, int(pieces.row.max(initial=-1)) + 1, sizes), left_out
 

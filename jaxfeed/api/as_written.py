@@ -7,15 +7,11 @@ behind the function is replaced by one that gives those fields as Python lists a
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from jaxfeed.ops.join import RowJoin
-from jaxfeed.ops.repeat import Repeat
 from jaxfeed.ops.shuffle import WindowShuffle
-from jaxfeed.ops.slice import Slice
-from jaxfeed.plan.adapters import IndexMapNode, SourceNode
-from jaxfeed.plan.node import Node
-from jaxfeed.plan.streams.shard_node import ShardNode
+from jaxfeed.plan.node import Node, only_chooses
 from jaxfeed.readers import nested
 from jaxfeed.readers.arrow.row_groups import RowGroups
 from jaxfeed.readers.arrow.scanning import GroupScanner
@@ -32,17 +28,16 @@ def with_fields_as_written(node: Node, names: tuple[str, ...]) -> Node:
 
 
 def _rebuilt(node: Node, names: tuple[str, ...]) -> Node | None:
-    if isinstance(node, SourceNode | ShardNode):
+    if node.op and not node.parents:
         if node.schema.structure.kind is dict and not set(names) <= set(node.schema.structure.keys):
             return None  # the function will say which field is missing
         paths = tuple(map(tree.subscript, names))
         named = [field for field in node.schema.fields if field.path.startswith(paths)]
         is_done = all(field.spec.dtype is object for field in named)
         if (source := _reader(node.op, names)) is not None:
-            return dataclasses.replace(node, op=source)
+            return cast(Node, dataclasses.replace(cast(Any, node), op=source))
         return node if is_done else None
-    only_chooses = isinstance(node, IndexMapNode | Repeat | Slice | RowJoin)
-    if only_chooses or isinstance(getattr(node, "op", None), WindowShuffle):
+    if only_chooses(node) or isinstance(node.op or node, RowJoin | WindowShuffle):
         parents = [each for parent in node.parents if (each := _rebuilt(parent, names))]
         return node.with_parents(parents) if len(parents) == len(node.parents) else None
     return None

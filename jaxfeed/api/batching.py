@@ -8,11 +8,11 @@ from jaxfeed import arguments
 from jaxfeed.algorithms import options
 from jaxfeed.algorithms.options import Padding
 from jaxfeed.errors import NoRowsError, SpecError
-from jaxfeed.ops.batch import Batch, Grouping, IndexedBatches
+from jaxfeed.ops.batch import Batch, Grouping
 from jaxfeed.ops.drop_overlong import DropOverlong
 from jaxfeed.ops.lanes import LaneBatches
 from jaxfeed.plan.functions import static_shapes
-from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.plan.node import Node, checked, stages_of
 from jaxfeed.plan.streams.block_node import BlockNode
 from jaxfeed.rows.indices import ENDLESS
 
@@ -43,9 +43,9 @@ def fitting(rows: Node, padding: Padding | None) -> Node:
 def check_one_width(batches: Node) -> None:
     """Refuses to stack batches that differ by more than a short last one."""
     for stage in stages_of(batches):
-        if getattr(getattr(getattr(stage, "op", stage), "grouping", None), "later", ()):
+        if getattr(getattr(stage.op or stage, "grouping", None), "later", ()):
             raise SpecError("stack needs batches of one shape, not a schedule of sizes. Give one.")
-    if not batches.schema_must_wait:
+    if not batches.traits.schema_must_wait:
         with contextlib.suppress(NoRowsError):
             fixed = static_shapes(batches.item_shapes(0, ENDLESS))
             if len({tuple(shape and shape[1:] for shape in form) for form in fixed}) > 1:
@@ -61,11 +61,5 @@ def grouped(
     groups, rows = grouping(size, remainder, padding), fitting(rows, padding)
     if lanes is not None:
         return LaneBatches.of(rows, groups, arguments.integer("lanes", lanes, 1))
-    node = (
-        IndexedBatches(rows, op=Batch(rows, groups))
-        if rows.random_access
-        else BlockNode.of(rows, Batch, groups)
-    )
-    if padding is not None or remainder == "pad":
-        node.check()
-    return node
+    node = Batch.of(rows, groups)
+    return checked(node) if padding is not None or remainder == "pad" else node

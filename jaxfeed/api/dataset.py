@@ -32,7 +32,7 @@ from jaxfeed.ops import shuffle
 from jaxfeed.ops.bucket import Bucket
 from jaxfeed.ops.filter import Filter
 from jaxfeed.ops.flat_map import FlatMap
-from jaxfeed.ops.map import Map, SkippingMap
+from jaxfeed.ops.map import Map
 from jaxfeed.ops.map_columns import MapColumns
 from jaxfeed.ops.map_rows import MapRows
 from jaxfeed.ops.pack import Pack
@@ -43,6 +43,8 @@ from jaxfeed.ops.with_index import WithIndex
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
 from jaxfeed.plan.contracts.rows_function import RowsFunction
 from jaxfeed.plan.functions import Function
+from jaxfeed.plan.node import checked
+from jaxfeed.plan.row_node import row_node
 from jaxfeed.plan.streams.block_node import BlockNode
 from jaxfeed.plan.streams.window_node import DEFAULT_WINDOW
 from jaxfeed.rows import columns, user_columns
@@ -102,8 +104,6 @@ class Rows(Plan):
             return rows._applied(
                 MapRows, Function.of("map", fn, spec, version, lengths_from), on_error
             )
-        if batched and _skipped(on_error):
-            raise SpecError('on_error="skip" needs a function of one row. Omit batched=True.')
         kind = MapColumns if batched else Map
         return self._applied(kind, Function.of("map", fn, spec, version, lengths_from), on_error)
 
@@ -126,7 +126,7 @@ class Rows(Plan):
 
     def _applied(self, kind: type[Map], function: Function, on_error: OnError) -> Self:
         if errors := _skipped(on_error):
-            return cast(Self, Stream(SkippingMap(self._node, function, kind, errors)))
+            return cast(Self, Stream(row_node(self._node, kind, function, skips=errors)))
         return self._mapped(kind, function)
 
     def filter(
@@ -198,8 +198,7 @@ class Rows(Plan):
             max_segments = arguments.integer("max_segments", max_segments, 1)
         later = {"fit": fit, "max_segments": max_segments, "segments": segments}
         node = BlockNode.of(self._node, Pack, length, bool(split), fill, overlong, window, **later)
-        node.check()
-        return Stream(node)
+        return Stream(checked(node))
 
     def cache(self, path: Path) -> Dataset:
         """Computes the rows now, stores them under the folder `path`, and returns them mapped.
@@ -321,8 +320,7 @@ class Rows(Plan):
             arguments.integer("seed", seed),
             buckets.window(window),
         )
-        node.check()
-        return Batches(node)
+        return Batches(checked(node))
 
 
 class Dataset(Rows):
@@ -412,8 +410,7 @@ class Dataset(Rows):
     def with_index(self) -> Dataset:
         """Adds `index`, each row's position here, and `epoch`, the pass of any later `repeat`."""
         node = WithIndex(self._indexed())
-        node.check()
-        return Dataset(node)
+        return Dataset(checked(node))
 
 
 class Stream(Rows):

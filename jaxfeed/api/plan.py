@@ -9,12 +9,13 @@ from jaxfeed import arguments
 from jaxfeed.errors import NoRowsError
 from jaxfeed.iteration import lineage
 from jaxfeed.iteration.iterator import Iterator
-from jaxfeed.ops.map import Map, PerWindow
+from jaxfeed.ops.map import Map
 from jaxfeed.ops.repeat import Repeat
 from jaxfeed.ops.slice import Slice
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.row_node import row_node
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
@@ -88,9 +89,8 @@ class Plan:
         return [row for _, row in lineage.source_rows(self._node, step, state)]
 
     def _mapped(self, kind: type[Map], function: Function) -> Self:
-        parent = self._node
-        node = kind(parent, function) if parent.random_access else PerWindow(parent, function, kind)
-        if function.lengths_from is not None and not node.schema_must_wait:
+        node = row_node(self._node, kind, function)
+        if function.lengths_from is not None and not node.traits.schema_must_wait:
             with contextlib.suppress(NoRowsError):
                 node.knows_lengths(0)  # refuses now a name that is no field's
         return type(self)(node)

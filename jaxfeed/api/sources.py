@@ -49,9 +49,9 @@ def from_table(table: Any, columns: Names = None, *, nulls: Nulls = "error") -> 
     Types and nulls follow the rules of `read_arrow`. In pandas, NaN is a null, and an index that
     has a name is a column. Numbers are not always copied, so leave the table unchanged.
     """
-    from jaxfeed.sources.table import Table
+    from jaxfeed.sources.table import ArrowTable
 
-    return Dataset(SourceNode(Table.of(table, columns, nulls)))
+    return Dataset(SourceNode(ArrowTable.of(table, columns, nulls)))
 
 
 def arange(n: int) -> Dataset:

@@ -42,7 +42,7 @@ def _inspect() -> None:
             if state is not None:
                 iterator.set_state(state)
             step = iterator.step if _STEP.value is None else _STEP.value
-            if root.has_named_mix:
+            if root.traits.has_named_mix:
                 iterator.skip(max(step - iterator.step, 0))
                 _show_sources(iterator.step, iterator.stats()["sources"])
         print(f"\nStep {step} is made of {len(source_rows):,} source row(s):")
@@ -61,9 +61,11 @@ def _write_images(plan: Plan, state: Any, path: str) -> None:
         if (item := next(iterator, None)) is None:
             raise SpecError(f"The plan ends before step {step}. Give a lower --step.")
     root = node_of(plan)
-    names = [("batch" if root.batch_axes else "row") + field.path for field in root.schema.fields]
+    names = [
+        ("batch" if root.traits.batch_axes else "row") + field.path for field in root.schema.fields
+    ]
     leaves = dict(zip(names, root.schema.structure.flatten(item), strict=True))
-    shown = contact_sheet.write(path, leaves, root.batch_axes)
+    shown = contact_sheet.write(path, leaves, root.traits.batch_axes)
     print(f"\nWrote the images of step {step} to {path}:", *shown, sep="\n  ")
 
 
@@ -100,7 +102,7 @@ def _show_shapes(root: Node) -> None:
             spec = Spec(shape, field.spec.dtype)
             has_fixed_size = spec.is_fixed and not spec.is_text
             sizes.append(math.prod(shape or ()) * spec.storage.itemsize if has_fixed_size else None)  # type: ignore[arg-type]
-            name = ("batch" if root.batch_axes else "row") + field.path
+            name = ("batch" if root.traits.batch_axes else "row") + field.path
             rows.append([name, repr(spec), tables.size(sizes[-1])])
         total = None if None in sizes else sum(filter(None, sizes))
         print()

@@ -32,7 +32,7 @@ def _profile() -> None:
         plan = stack.enter_context(configs.plan())
         items = stack.enter_context(_ProfiledIterator(node_of(plan), _EXECUTOR(), bool(file)))
         seconds, count = items.measure(_SECONDS.value)
-        noun = "batches" if node_of(plan).batch_axes else "rows"
+        noun = "batches" if node_of(plan).traits.batch_axes else "rows"
         print(
             f"{count / seconds:,.1f} {noun} a second; the first took {items.first_seconds:.2f} s. "
             f"{items.totals.threads} worker(s) were in use.\n"
@@ -41,8 +41,8 @@ def _profile() -> None:
         if bottleneck := items.advise():
             print(f"\nBottleneck: {bottleneck}")
         if (
-            node_of(plan).batch_axes
-            and not node_of(plan).is_live
+            node_of(plan).traits.batch_axes
+            and not node_of(plan).traits.is_live
             and (repeated := advice_on_repeated_work(node_of(plan)))
         ):
             print(f"On several hosts: {repeated}")

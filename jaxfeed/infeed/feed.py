@@ -34,9 +34,8 @@ from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.iteration.reader import Finish, Reader
 from jaxfeed.iteration.repeated_work import advice_on_repeated_work
 from jaxfeed.lazy import lazy
-from jaxfeed.plan.contracts.operation import DIGESTS
-from jaxfeed.plan.node import Node
-from jaxfeed.plan.recipes.settings import Change
+from jaxfeed.plan.contracts.operation import DIGESTS, Change
+from jaxfeed.plan.node import Node, varies
 from jaxfeed.plan.streams.windows import position_text
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import SpecTree
@@ -118,7 +117,7 @@ class Infeed(Iterator):
                 self._iterable = IterableReader(
                     batches, spec, self._shardings, self._place, self._iterable_ring, self._totals
                 )
-            elif plan.length != 0 and not plan.schema_must_wait:
+            elif plan.length != 0 and not plan.traits.schema_must_wait:
                 with contextlib.suppress(NoRowsError):
                     _ = self._placement  # refuses now the shapes that cannot be sharded
 
@@ -169,7 +168,7 @@ class Infeed(Iterator):
             return self._iterable.placement()
         plan = self._plan
         assert plan is not None
-        shapes, row_axis = plan.item_shapes(0, ENDLESS), plan.batch_axes - 1
+        shapes, row_axis = plan.item_shapes(0, ENDLESS), plan.traits.batch_axes - 1
         return self._place(plan.schema.spec_tree(), shapes, row_axis)
 
     @contextlib.contextmanager
@@ -194,7 +193,9 @@ class Infeed(Iterator):
         with contextlib.suppress(NoRowsError):
             shapes = plan.item_shapes(0, ENDLESS)
             if shapes != self._stateful().item_shapes(0, ENDLESS):
-                self._placement = self._place(plan.schema.spec_tree(), shapes, plan.batch_axes - 1)
+                self._placement = self._place(
+                    plan.schema.spec_tree(), shapes, plan.traits.batch_axes - 1
+                )
                 vars(self).pop("specs", None)
         super()._use_plan(plan)
 
@@ -203,13 +204,15 @@ class Infeed(Iterator):
         self._checked = False
 
     def _divides_lanes(self) -> bool:
-        return self._host_rows is HostRows.SHARE and bool(self._plan and self._plan.lanes)
+        return self._host_rows is HostRows.SHARE and bool(self._plan and self._plan.traits.lanes)
 
     def _lacks_lanes(self) -> bool:
         return self._divides_lanes() and self._step != self._whole_step
 
     def _skip_planned(self, stream: Node, count: int) -> None:
-        if self._divides_lanes() and stream.ends_by_lane:  # the hosts must find the end together
+        if (
+            self._divides_lanes() and stream.traits.ends_by_lane
+        ):  # the hosts must find the end together
             return self._skip_by_reading(count)
         if self._divides_lanes():
             self._choose_shares()
@@ -241,7 +244,7 @@ class Infeed(Iterator):
                 facts |= self._placement.describe() | (self._placement.first_checksums or {})
         plan = self._plan
         self._hosts.agree(
-            facts, lambda name: name == names["data"] and plan is not None and plan.varies()
+            facts, lambda name: name == names["data"] and plan is not None and varies(plan)
         )
 
     def _open(self) -> Reader:
@@ -256,7 +259,11 @@ class Infeed(Iterator):
             bundler = Bundler(staged, ring)
             return Unbundler(Transfers(bundler, *moving), bundler, self._shardings)
         transfers = Transfers(staged, *moving)
-        if self._hosts is not None and self._divides_lanes() and self._stateful().ends_by_lane:
+        if (
+            self._hosts is not None
+            and self._divides_lanes()
+            and self._stateful().traits.ends_by_lane
+        ):
             return LaneEnds(transfers, self._hosts)
         if self._hosts is None or not self._is_live:
             return transfers

@@ -24,7 +24,7 @@ class HostRows(enum.Enum):
         """`plan` is `None` for another library's loader, and `processes` hold the devices."""
         if processes <= {jax.process_index()}:
             return cls.WHOLE
-        if plan is None or plan.is_live:
+        if plan is None or plan.traits.is_live:
             if local is None:
                 raise SpecError(
                     f"A live input cannot be split among {len(processes)} hosts. Pass local=True "

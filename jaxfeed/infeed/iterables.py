@@ -13,7 +13,7 @@ from jaxfeed.infeed import HOST
 from jaxfeed.infeed.placement import Placement
 from jaxfeed.infeed.shardings import KeyPath, Shardings, path_text
 from jaxfeed.iteration.reader import END, Delivery
-from jaxfeed.plan.contracts.block_op import ItemShapes
+from jaxfeed.plan.node import ItemShapes
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.runtime import advice

@@ -16,7 +16,7 @@ from jaxfeed.errors import SpecError
 from jaxfeed.infeed import HOST, shares
 from jaxfeed.infeed.host_rows import HostRows
 from jaxfeed.infeed.shardings import KeyPath, Shardings, check_fits, describe_sharding, path_text
-from jaxfeed.plan.contracts.block_op import ItemShapes
+from jaxfeed.plan.node import ItemShapes
 from jaxfeed.rows import leaves
 from jaxfeed.rows.spec import Array, Shape, Spec, dtype_name
 from jaxfeed.runtime.arena import Arena

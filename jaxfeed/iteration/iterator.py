@@ -12,19 +12,17 @@ from jaxfeed import arguments, watchdog
 from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import ClosedError, NoRowsError, StateError, WorkerError
 from jaxfeed.iteration import checkpoints, states, stream_reader
+from jaxfeed.iteration.compile import compile_plan
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
-from jaxfeed.iteration.stream_reader import DeferredUnits, StreamReader
-from jaxfeed.iteration.units import IndexedUnits, UnitReader
 from jaxfeed.ops.lanes import CUT_SHORT, HELD_LANES_ENDED, held_lanes
+from jaxfeed.plan.contracts.operation import Change
 from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.recipes import taken
 from jaxfeed.plan.recipes.places import at_row
-from jaxfeed.plan.recipes.settings import Change
-from jaxfeed.plan.streams.shard_node import ShardNode
+from jaxfeed.plan.run import Run
 from jaxfeed.runtime import advice, cores, lifetime
 from jaxfeed.runtime.arena import Arena
 from jaxfeed.runtime.executors import Executor, Processes
-from jaxfeed.runtime.run import Run
 from jaxfeed.runtime.totals import Totals
 
 _COUNTERS = (
@@ -63,7 +61,7 @@ class Iterator:
         self._plan, self._executor = plan, executor
         self._given_plan = plan  # after a change of recipe, `_plan` is another form of it
         self._shares = shares  # the rows wanted of each field, if the plan `can_share`
-        self._is_live = plan is None or plan.is_live
+        self._is_live = plan is None or plan.traits.is_live
         self._is_indexed = plan is not None and plan.random_access
         self._step = 0
         self._position: Any = None
@@ -165,9 +163,13 @@ class Iterator:
             "delivered": self._delivered,
             "wait_seconds": self._waited,
             **dict.fromkeys(_COUNTERS, 0),
-            **({CUT_SHORT: 0} if self._plan and self._plan.ends_by_lane else {}),
+            **({CUT_SHORT: 0} if self._plan and self._plan.traits.ends_by_lane else {}),
             **{name: count for name, count in left_out.items() if name != HELD_LANES_ENDED},
-            **({"sources": self._sources()} if self._plan and self._plan.has_named_mix else {}),
+            **(
+                {"sources": self._sources()}
+                if self._plan and self._plan.traits.has_named_mix
+                else {}
+            ),
             "threads": self._totals.threads,
             "stages": {label: total.public() for label, total in self._totals.stages().items()},
         }
@@ -189,13 +191,15 @@ class Iterator:
         assert plan is not None
         root = at_row(self._step) if plan.random_access else self._position and self._position.root
         return taken.sources(
-            plan, root, held_lanes(shares, plan.lanes) if shares and plan.lanes else None
+            plan,
+            root,
+            held_lanes(shares, plan.traits.lanes) if shares and plan.traits.lanes else None,
         )
 
     def _advise(self) -> advice.Advice | None:
         in_processes = isinstance(self._executor, Processes)
         stages = stages_of(self._plan) if self._plan else []
-        streamed = {stage.label for stage in stages if isinstance(stage, ShardNode)}
+        streamed = {stage.label for stage in stages if stage.own_traits.has_shards}
         return advice.advise(self._totals, in_processes, self._executor.n, cores.usable(), streamed)
 
     def _restore(self, directory: Any, allow: Iterable[Change] = ()) -> None:
@@ -238,25 +242,9 @@ class Iterator:
         if not self._is_live:
             with contextlib.suppress(NoRowsError):
                 plan.digests(0)  # samples the sources now, while no worker is reading them
-        is_planned = not plan.random_access and (
-            self._shares is not None
-            or bool(plan.lanes)
-            or (not self._is_live and _buckets_by_declared_lengths(plan))
-        )
-        run = Run(
-            self._executor, plan, destination, self._totals, is_planned and self._executor.n != 0
-        )
-        if plan.random_access:
-            return UnitReader(IndexedUnits(plan, self._step), run, finish, self._shares, plan)
-        position, shares = self._position, self._shares
-
-        def planned() -> Reader:
-            return UnitReader(DeferredUnits(plan, position, run, shares), run, finish, shares, plan)
-
-        if is_planned:
-            return planned()
-        return StreamReader(
-            plan, position, run, finish, None if self._is_live or position is None else planned
+        start = self._step, self._position
+        return compile_plan(
+            plan, start, self._shares, self._executor, finish, destination, self._totals
         )
 
     def _hand_over(self, item: Any) -> Any:
@@ -353,15 +341,6 @@ class Iterator:
             guard, self._guard, self._reader, self._pending = self._guard, None, None, None
         if guard is not None:
             guard.close()
-
-
-def _buckets_by_declared_lengths(node: Node, is_bucketed: bool = False) -> bool:
-    """Whether a `bucket` can sort its window by `lengths_from=`, and compute a batch at a time."""
-    function = getattr(node, "function", None)
-    if is_bucketed and function is not None and function.lengths_from is not None:
-        return True
-    is_bucketed |= node.name == "bucket" and node.can_share
-    return any(_buckets_by_declared_lengths(parent, is_bucketed) for parent in node.parents)
 
 
 def _raising(error: Exception) -> Finish:

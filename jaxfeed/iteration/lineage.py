@@ -12,7 +12,8 @@ from jaxfeed.iteration import states, stream_reader
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.recipes.handover import Recipes
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.streams.chain import Output
+from jaxfeed.plan.run import Run
+from jaxfeed.plan.streams.chain import Output, describe_place
 from jaxfeed.plan.streams.cursor import Tally, Traversal
 from jaxfeed.plan.streams.tables import Deferred, Items
 from jaxfeed.plan.streams.windows import open_cursor
@@ -20,12 +21,11 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime import lifetime
 from jaxfeed.runtime.executors import Threads
-from jaxfeed.runtime.run import Run
 
 
 def source_rows(plan: Node, step: int | None, state: Any = None) -> list[tuple[Node, str]]:
     """Returns `(source, row name)` for each row. A Stream is skipped to the step from `state`."""
-    if plan.is_live:
+    if plan.traits.is_live:
         raise SpecError("A live input's rows have no place to name. cache(path) it first.")
     try:
         plan, start, position = (plan, 0, None) if state is None else states.load(plan, state)
@@ -86,7 +86,7 @@ class _Tracer:
                     rows = list(dict.fromkeys(itertools.chain(*map(output.inputs_of, rows))))
                 if source is None:  # the rows come straight from shards
                     places = cast(Array, made.places)[rows].tolist()
-                    self.source_rows += [(base, str(base.describe_place(*at))) for at in places]
+                    self.source_rows += [(base, str(describe_place(base, *at))) for at in places]
                 elif table is not None:
                     table.read(Request.of(rows, request.context, window=self))
                 else:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxfeed.errors import StateError
 from jaxfeed.iteration.stream_reader import StreamPosition
 from jaxfeed.plan.contracts.operation import DIGESTS
-from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.plan.node import Node, stages_of, varies
 from jaxfeed.plan.recipes import changes, forms
 from jaxfeed.plan.recipes.outline import (
     ON_WORKERS,
@@ -53,7 +53,7 @@ def save(plan: Node, step: int, position: Any, is_changed: bool = False) -> dict
         # As text, it survives stores that turn lists into dicts or integers into arrays.
         text = position_text(position or (None, 0))
         state |= {"position": text, "check": _check(step, text)}
-    state |= {"lanes": plan.lanes} if plan.lanes else {}
+    state |= {"lanes": plan.traits.lanes} if plan.traits.lanes else {}
     state |= {"as_stream": 1} if is_changed else {}
     return state | {"recipe": _outline_text(plan)}
 
@@ -107,9 +107,9 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
                 "The state's step or position has been altered. Use another checkpoint."
             )
         position = json.loads(state["position"])
-    if (lanes := state.get("lanes")) != plan.lanes:
+    if (lanes := state.get("lanes")) != (own := plan.traits.lanes or None):
         raise StateError(
-            f"The state was saved with lanes={lanes}, but this plan has lanes={plan.lanes}. Keep "
+            f"The state was saved with lanes={lanes}, but this plan has lanes={own}. Keep "
             "the number of lanes for the whole run: the number of hosts may change without it."
         )
     rows_read = position[1] if position else step
@@ -146,7 +146,7 @@ def _changed(
     compares_data = state["digests"]["data"] is not None
     saved = changes.Saved(outline, step, position is not None, root, compares_data)
     found = None
-    if plan.has_named_mix:
+    if plan.traits.has_named_mix:
         unnamed, named = changes.before_names(plan, saved)
         if state.get("as_stream"):
             unnamed, named = changes.before_names(forms.as_stream(plan), saved)
@@ -216,7 +216,7 @@ def _mismatch(plan: Node, saved: Any, rows_read: int) -> list[str]:
     ours = plan.digests(rows_read)
     pairs = {name: (_entry(saved, name), ours[name]) for name in DIGESTS}
     differing = [name for name, (a, b) in pairs.items() if a != b and None not in (a, b)]
-    return [] if differing == ["data"] and plan.varies() else differing
+    return [] if differing == ["data"] and varies(plan) else differing
 
 
 def _is_integer(value: Any) -> bool:

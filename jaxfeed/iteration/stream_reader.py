@@ -14,12 +14,12 @@ from jaxfeed.iteration.units import WorkUnit
 from jaxfeed.ops.lanes import held_lanes
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.recipes.handover import Recipes
+from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Cursor, Position, Tally, Traversal
 from jaxfeed.plan.streams.intake import Intake
 from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows import columns
-from jaxfeed.runtime.run import Run
 
 Shares: TypeAlias = tuple[Share, ...] | None  # the rows wanted of each field, if not all
 
@@ -39,7 +39,7 @@ class _ItemCursor:
     ) -> None:
         inner, mix_rows = position or (None, 0)
         self.tally = Tally(mix_rows=mix_rows)
-        held = held_lanes(shares, node.lanes) if shares and node.lanes else None
+        held = held_lanes(shares, node.traits.lanes) if shares and node.traits.lanes else None
         traversal = Traversal(run, self.tally, defers=defers, held_lanes=held, history=Recipes())
         self.cursor: Cursor = open_cursor(node, traversal, inner)
 
@@ -90,7 +90,7 @@ class StreamReader:
         open_deferred: Callable[[], Reader] | None,
     ) -> None:
         self._run, self._finish, self._open_deferred = run, finish, open_deferred
-        self._is_live = node.is_live
+        self._is_live = node.traits.is_live
         self._items = _ItemCursor(node, position, run, defers=False)
         self._successor: Reader | None = None
 

@@ -14,12 +14,12 @@ from jaxfeed.errors import WorkerError
 from jaxfeed.iteration.reader import END, Delivery, Finish
 from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.run import Prefetcher, Run
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.jobs import Job
 from jaxfeed.runtime.pace import Pace
-from jaxfeed.runtime.run import Prefetcher, Run
 
 # Each stage costs about 30 µs in every unit, so a plan with very many stages needs longer units.
 _TARGET_SECONDS_PER_STAGE, _LONGEST_TARGET_SECONDS = 0.0002, 0.5

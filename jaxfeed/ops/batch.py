@@ -3,6 +3,7 @@
 import bisect
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,15 +12,16 @@ import numpy as np
 from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
 from jaxfeed.algorithms.options import Padding
 from jaxfeed.lazy import lazy
-from jaxfeed.plan import forming, measuring
+from jaxfeed.ops.gathering import Gatherer, stored_arrays
+from jaxfeed.plan import forming, measuring, sampling
 from jaxfeed.plan.adapters import OperationNode
-from jaxfeed.plan.contracts.block_op import BatchOp, BatchRows, Block, Input, ItemShapes
-from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.gathering import Gatherer
-from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.contracts.block_op import BatchOp, BatchRows, Block, Windowing
+from jaxfeed.plan.contracts.operation import Fingerprint, Setting
+from jaxfeed.plan.node import ItemShapes, Node, Unary
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams.block_node import BlockNode
 from jaxfeed.plan.streams.windows import FALLBACK_WINDOW
+from jaxfeed.plan.traits import Traits
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array, Schema
@@ -64,6 +66,11 @@ class Grouping:
 
     def size_at(self, step: int) -> int:
         return self._phase(step, 0)[1]
+
+    def with_sizes(self, sizes: Any) -> "Grouping":
+        """Returns the grouping that has other `sizes`."""
+        (_, size), *later = sizes if isinstance(sizes, list) else [(0, sizes)]
+        return dataclasses.replace(self, size=size, later=tuple((step, n) for step, n in later))
 
     def rows_before(self, step: int) -> int:
         first_step, size, rows = self._phase(step, 0)
@@ -121,13 +128,14 @@ class Batch(BatchOp):
 
     Attributes:
         is_shifted: The recipe has changed, so the input's length does not tell where batches end.
+        earlier_window: In a plan that is rebuilt from saved state, the rows that its windows had.
     """
 
     name = "batch"
-    is_row_wise = True
 
     grouping: Grouping
     is_shifted: bool = dataclasses.field(default=False, kw_only=True)
+    earlier_window: int | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def _rows(self) -> Any:
@@ -136,21 +144,48 @@ class Batch(BatchOp):
     @lazy
     def builder(self) -> BatchBuilder:
         rows, valid = self.input, self.grouping.remainder == "pad"
-        if not rows.batch_axes:
-            return BatchBuilder(rows.schema, self.grouping.padding, rows.first_shapes, valid)
+        if not rows.traits.batch_axes:
+            return BatchBuilder(
+                rows.schema,
+                self.grouping.padding,
+                functools.partial(sampling.first_shapes, rows),
+                valid,
+            )
         # If the batches have a `valid` already, the zeros of a filler batch make it false.
         valid = valid and "valid" not in rows.schema.structure.keys
-        return BatchBuilder(rows.schema, None, rows.first_shapes, valid, _STACK_ADVICE)
+        return BatchBuilder(
+            rows.schema, None, functools.partial(sampling.first_shapes, rows), valid, _STACK_ADVICE
+        )
 
-    def window_size(self) -> int:
+    def windowing(self) -> Windowing:
         # A window of one batch is never left open, so it holds no rows of a part that is dropped.
-        rows, size = self.input, self.grouping.size
-        if rows.is_live or rows.batch_axes or rows.has_named_mix or self.grouping.later:
-            return size
-        return size * max(FALLBACK_WINDOW // size, 1)
+        rows, size, size_at = self.input.traits, self.grouping.size, self.grouping.size_at
+        if not (rows.is_live or rows.batch_axes or rows.has_named_mix or self.grouping.later):
+            size *= max(FALLBACK_WINDOW // size, 1)
+        return Windowing(
+            self.earlier_window or size,
+            size_at if self.grouping.later else None,
+            rows_per_item=size_at,
+            is_row_wise=True,
+            merges=True,
+            makes_views=self.grouping.padding is None,
+        )
 
-    def window_schedule(self) -> Callable[[int], int] | None:
-        return self.grouping.size_at if self.grouping.later else None
+    def setting(self) -> Setting:
+        def options(stored: Any) -> dict[str, Any]:
+            return {"grouping": self.grouping.with_sizes(stored[0]), "earlier_window": stored[1]}
+
+        fixed = self.fingerprint()._replace(lengths=None)
+        return Setting("batch_size", "the batch size", self.grouping.sizes, fixed, options)
+
+    def once_changed(self) -> dict[str, Any]:
+        return {} if self.input.length in (None, ENDLESS) else {"is_shifted": True}
+
+    @classmethod
+    def of(cls, rows: Node, grouping: Grouping) -> Node:
+        if rows.random_access:
+            return IndexedBatches(rows, op=cls(rows, grouping))
+        return BlockNode.of(rows, cls, grouping)
 
     def length(self) -> Any:
         return self.grouping.count(self._rows)
@@ -161,9 +196,6 @@ class Batch(BatchOp):
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
         return self.builder.item_shapes(self.grouping.batch_sizes(self._rows, start, stop))
-
-    def makes_views(self) -> bool:
-        return self.grouping.padding is None
 
     def needs_values(self) -> bool:
         return not measuring.can_share(self.builder, self.input)
@@ -177,7 +209,9 @@ class Batch(BatchOp):
 
     def _remainder(self, block: Block) -> str:
         """Returns what to do with the rows past the last full batch, counting any that are lost."""
-        are_lost = self.input.is_live if block.is_cut_short else self.grouping.remainder == "drop"
+        are_lost = (
+            self.input.traits.is_live if block.is_cut_short else self.grouping.remainder == "drop"
+        )
         if are_lost and (tail := len(block) % self.grouping.size_at(block.number)):
             block.count(_dropped(self.input), np.arange(len(block) - tail, len(block)))
         return "drop" if block.is_cut_short else self.grouping.remainder
@@ -186,9 +220,9 @@ class Batch(BatchOp):
         return Fingerprint(structure=self.grouping.remainder, lengths=self.grouping.sizes)
 
 
-def _dropped(items: Input) -> str:
+def _dropped(items: Node) -> str:
     """Returns the name in `stats()` of a dropped remainder of these items."""
-    return "dropped_batches" if items.batch_axes else "dropped_rows"
+    return "dropped_batches" if items.traits.batch_axes else "dropped_rows"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -212,29 +246,24 @@ class IndexedBatches(OperationNode, Unary):
     def can_share(self) -> bool:
         return not self.op.needs_values()
 
+    own_traits = Traits(batch_axes=1)
+
     @lazy
-    def batch_axes(self) -> int:
-        return self.parent.batch_axes + 1
+    def _has_arrays(self) -> bool:
+        plain = self.op.grouping.padding is None and self.op.grouping.remainder != "pad"
+        return plain and not self.op.grouping.later and stored_arrays(self.parent) is not None
+
+    def in_order(self, change: Callable[[Node], Node]) -> Node:
+        rows = change(self.parent)
+        is_shifted = rows.random_access or rows.length not in (None, ENDLESS)
+        return BlockNode.of(rows, Batch, self.op.grouping, is_shifted=is_shifted)
 
     def with_parents(self, parents: Sequence[Node]) -> Node:
-        if parents[0].random_access:
-            return IndexedBatches(parents[0], op=Batch(parents[0], self.op.grouping))
-        return BlockNode.of(parents[0], Batch, self.op.grouping)
+        return Batch.of(parents[0], self.op.grouping)
 
     @lazy
     def _tail(self) -> int:
         return int(self.op.grouping.tail(self.parent.length))
-
-    @lazy
-    def _can_gather(self) -> bool:
-        plain = self.op.grouping.padding is None and self.op.grouping.remainder != "pad"
-        return plain and not self.op.grouping.later and self.parent.has_lookups
-
-    def _gatherer(self) -> Gatherer:
-        size = self.op.grouping.size
-        # The last batch is left to the usual path if there is a remainder to keep or to count.
-        count = min(self.length - (self._tail > 0), INDEX_LIMIT // size)
-        return Gatherer(size, int(count), lambda asked: self.parent.lookups(self.upstream(asked)))
 
     def _rows(self, request: Request, index: Array, spread: Callable[[Array], Array]) -> Request:
         """Requests the rows at `index`. `spread` repeats a value of each batch for its rows."""
@@ -280,8 +309,12 @@ class IndexedBatches(OperationNode, Unary):
         return rows
 
     def produce(self, request: Request) -> list[Column]:
-        if self._can_gather and not request.shares:
-            gatherer = request.context.resource((Gatherer, self), self._gatherer)
+        if self._has_arrays and not request.shares:
+            # The last batch is left to the usual path if there is a remainder to keep or to count.
+            size, count = self.op.grouping.size, self.length - (self._tail > 0)
+            gatherer = request.context.resource(
+                (Gatherer, self), lambda: Gatherer(self, size, count)
+            )
             if copied := gatherer.batches(request):
                 return request.answer(copied)
         starts, full_sizes = self._starts_and_sizes(request.index)
@@ -309,7 +342,7 @@ class IndexedBatches(OperationNode, Unary):
 
     def compute(self, request: Request) -> list[Column]:
         """A batch that is a whole job stays here, so that several processes can share its rows."""
-        is_shared = len(request) == 1 and self.parent.runs_users_code
+        is_shared = len(request) == 1 and self.parent.traits.runs_users_code
         return self.read(request) if is_shared else super().compute(request)
 
     def origin(self, request: Request) -> str:

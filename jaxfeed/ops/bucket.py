@@ -6,9 +6,16 @@ from typing import Any
 from jaxfeed.algorithms import options
 from jaxfeed.algorithms.buckets import Buckets
 from jaxfeed.ops.batch import Batch
-from jaxfeed.plan.contracts.block_op import BatchRows, Block, BlockOp, ItemShapes
-from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan.contracts.block_op import BatchRows, Block, BlockOp, Windowing
+from jaxfeed.plan.contracts.operation import Fingerprint, Setting
+from jaxfeed.plan.node import ItemShapes
 from jaxfeed.rows.spec import Schema
+
+_WINDOW_IS_OPEN = (
+    "bucket's batch sizes cannot change while one of its windows is open, since the rest of that "
+    "window would not fill the new batches. Change them at a step where a window ends, or use "
+    "padded_batch with widths=."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -16,14 +23,30 @@ class Bucket(Batch):
     """Sorts each window into batches by length. `grouping.size` is the smallest batch size."""
 
     name = "bucket"
-    is_row_wise, copies_input = False, True
 
     buckets: Buckets
     seed: int
     window: int
 
-    def window_size(self) -> int:
-        return self.window
+    def windowing(self) -> Windowing:
+        return Windowing(self.window, copies_input=True)
+
+    def setting(self) -> Setting:
+        def options(stored: Any) -> dict[str, Any]:
+            sizes, window = stored[0]
+            buckets = dataclasses.replace(self.buckets, batch_sizes=tuple(sizes))
+            return {
+                "buckets": buckets,
+                "window": window,
+                "grouping": self.grouping.with_sizes(sizes[-1]),
+            }
+
+        sizes, fixed = (
+            [list(self.buckets.batch_sizes), self.window],
+            self.fingerprint()._replace(lengths=self.buckets.widths),
+        )
+        what = "bucket's batch sizes and window"
+        return Setting("batch_size", what, sizes, fixed, options, if_open=_WINDOW_IS_OPEN)
 
     @property
     def _has_one_size(self) -> bool:

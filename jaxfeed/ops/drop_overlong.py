@@ -1,6 +1,7 @@
 """`overlong="drop"`: the stage before a padded batch that leaves out rows that are too long."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -8,8 +9,8 @@ from jaxfeed.algorithms import options
 from jaxfeed.algorithms.batching import BatchBuilder
 from jaxfeed.algorithms.options import Padding
 from jaxfeed.lazy import lazy
-from jaxfeed.plan import measuring
-from jaxfeed.plan.contracts.block_op import Block, BlockOp, Keep
+from jaxfeed.plan import measuring, sampling
+from jaxfeed.plan.contracts.block_op import Block, BlockOp, Keep, Windowing
 from jaxfeed.plan.contracts.operation import Fingerprint
 
 
@@ -18,13 +19,17 @@ class DropOverlong(BlockOp):
     """Keeps the rows that fit the padded shapes."""
 
     name = "drop overlong"
-    is_row_wise = True
 
     padding: Padding
 
     @lazy
     def _builder(self) -> BatchBuilder:
-        return BatchBuilder(self.input.schema, self.padding, self.input.first_shapes)
+        return BatchBuilder(
+            self.input.schema, self.padding, functools.partial(sampling.first_shapes, self.input)
+        )
+
+    def windowing(self) -> Windowing:
+        return Windowing(is_row_wise=True, merges=True)
 
     def needs_values(self) -> bool:
         return not measuring.has_shapes(self._builder, self.input, self._builder.limited)

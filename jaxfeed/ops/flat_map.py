@@ -1,6 +1,5 @@
 """`flat_map`: a user's function turns each row into any number of rows."""
 
-import dataclasses
 import itertools
 import numbers
 import reprlib
@@ -11,37 +10,18 @@ import numpy as np
 
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.ops import originals
-from jaxfeed.plan.contracts.block_op import Block, BlockOp, Expand
-from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.functions import Function
+from jaxfeed.ops.originals import CallsEachRow
+from jaxfeed.plan import sampling
+from jaxfeed.plan.contracts.block_op import Block, Expand
 from jaxfeed.rows import collate
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Schema
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class FlatMap(BlockOp):
+class FlatMap(CallsEachRow):
     """Replaces each row with those that the function returns or yields."""
 
     name = "flat_map"
-    is_row_wise = True
-
-    function: Function
-    window: int | None
-
-    @lazy
-    def _originals(self) -> tuple[int, ...]:
-        return originals.fields_to_restore(self.function, self.input, tuple) or ()
-
-    def _call(self, row: Any) -> Any:
-        fields = self._originals
-        return self.function.call(
-            originals.restored(self.input.schema, row, fields) if fields else row
-        )
-
-    def window_size(self) -> int | None:
-        return self.window
 
     def _results(self, row: Any) -> Iterator[Any]:
         results = self._call(row)
@@ -60,14 +40,16 @@ class FlatMap(BlockOp):
 
     @lazy
     def _schema(self) -> Schema:
-        results = self.input.probe_rows(lambda row: list(self._results(row)), str(self.function))
+        results = sampling.probe_rows(
+            self.input, lambda row: list(self._results(row)), str(self.function)
+        )
         rows = itertools.chain.from_iterable(results)
         for first_row in rows:
             return collate.infer(itertools.chain([first_row], rows))
         raise NoRowsError(f"{self.function} gave nothing for the first rows. Pass spec=.")
 
     def schema(self) -> Schema:
-        _ = self._originals  # worker processes cannot try the first rows of a live input
+        _ = self._call  # worker processes cannot try the first rows of a live input
         return self.function.declared or self._schema
 
     def apply(self, block: Block) -> Expand:
@@ -81,6 +63,3 @@ class FlatMap(BlockOp):
 
         block.each_row(visit)
         return Expand(collator.columns(), np.array(sources, np.int64))
-
-    def fingerprint(self) -> Fingerprint:
-        return self.function.fingerprint()._replace(lengths=self.window)

@@ -4,15 +4,18 @@ import dataclasses
 from typing import Any
 
 from jaxfeed.algorithms import interleaving
+from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.join import RowJoin
 from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.streams.cursor import Cursor, Traversal
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.recipes.places import Visit
+from jaxfeed.plan.streams.cursor import Cursor, Position, Traversal
 from jaxfeed.plan.streams.in_turn import (
     InterleaveCursor,
     InterleavePosition,
 )
-from jaxfeed.plan.streams.windows import open_cursor, parse_position
+from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows.spec import Array
 
 
@@ -35,10 +38,17 @@ class Interleave(RowJoin):
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return Fingerprint(lengths=[self.cycle_length, self.block_length])
 
-    def parse_position(self, stored: Any) -> InterleavePosition:
-        opened, turn, drawn, slots = stored
-        slots = [slot and (slot[0], parse_position(self.parts[slot[0]], slot[1])) for slot in slots]
-        return InterleavePosition(opened, turn, drawn, slots)
+    # The parts of a Dataset take their turns by their lengths, so they must stay Datasets.
+    for_lanes, in_order, counts_parts = Node.for_lanes, Node.in_order, False
+
+    def position_of(self, stored: Any) -> InterleavePosition:
+        return InterleavePosition(*stored)
+
+    def with_inputs(
+        self, position: InterleavePosition, lane: Lane | None, visit: Visit
+    ) -> Position:
+        slots = [slot and (slot[0], visit(slot[0], slot[1], lane)) for slot in position.slots]
+        return position._replace(slots=slots)
 
     def open(self, traversal: Traversal, position: Any) -> Cursor:
         def open_part(number: int, inner: Any) -> Cursor:

@@ -9,8 +9,9 @@ from jaxfeed.errors import NoRowsError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan import routing
 from jaxfeed.plan.node import Node, Route
+from jaxfeed.plan.relay import HybridNode
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.streams.cursor import HybridNode
+from jaxfeed.plan.traits import Traits
 from jaxfeed.rows import spec
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, groups
@@ -48,8 +49,8 @@ class RowJoin(Join):
         return common_schema(self.parts, self.name)
 
     @lazy
-    def has_python_rows(self) -> bool:
-        return all(part.has_python_rows for part in self.parts)
+    def own_traits(self) -> Traits:
+        return Traits(has_python_rows=all(part.traits.has_python_rows for part in self.parts))
 
     def locate(self, index: Array) -> tuple[Array, Array]:
         """Returns the part that each position reads, and the row of that part."""

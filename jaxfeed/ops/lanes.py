@@ -21,26 +21,20 @@ from jaxfeed.algorithms.share import WHOLE, Share
 from jaxfeed.errors import ClosedError, NoRowsError, SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.batch import Batch, Grouping
-from jaxfeed.ops.concatenate import Concatenate
-from jaxfeed.ops.map import Map
-from jaxfeed.ops.mix import Mix
-from jaxfeed.ops.pack import Pack
-from jaxfeed.ops.repeat import Repeat
-from jaxfeed.ops.shuffle import WindowShuffle
-from jaxfeed.ops.slice import Slice
-from jaxfeed.ops.zip import Zip
 from jaxfeed.plan import forming, routing
-from jaxfeed.plan.contracts.block_op import ItemShapes
-from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.contracts.operation import Fingerprint, Setting
+from jaxfeed.plan.node import ItemShapes, Node, Unary
+from jaxfeed.plan.recipes.places import Visit
+from jaxfeed.plan.recipes.refusals import Reading
+from jaxfeed.plan.relay import Relay
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.block_node import BlockNode
 from jaxfeed.plan.streams.chain import Window
-from jaxfeed.plan.streams.cursor import Cursor, Position, StreamNode, Tally, Traversal
+from jaxfeed.plan.streams.cursor import Cursor, Position, Tally, Traversal
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
-from jaxfeed.plan.streams.window_node import DEFAULT_WINDOW, InOrder, WindowRows
-from jaxfeed.plan.streams.windows import gather, open_cursor, parse_position
+from jaxfeed.plan.streams.window_node import WindowRows
+from jaxfeed.plan.streams.windows import gather, open_cursor
+from jaxfeed.plan.traits import Traits
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array, Schema
@@ -49,8 +43,6 @@ from jaxfeed.runtime import spans
 # Among a batch's counts: this host's lanes have ended, and the batch holds only filler rows.
 HELD_LANES_ENDED = "held lanes ended"
 CUT_SHORT = "cut_short"
-_SMALLEST_SHUFFLE = 256
-_LARGEST_PACK = 1 << 16  # examples; the rule in `Packer.examples_wanted` nearly always stops sooner
 
 
 class LanesPosition(NamedTuple):
@@ -60,40 +52,8 @@ class LanesPosition(NamedTuple):
     lanes: dict[int, Position]
 
 
-def _for_lanes(node: Node, lanes: int) -> Node:
-    """Returns the plan that each lane runs, or refuses one whose meaning lanes would change."""
-    if node.random_access and not (node.has_mix and isinstance(node, _RUN_IN_EACH_LANE)):
-        return node  # its output is shared out
-    if isinstance(node, Slice | Zip):
-        what = "take or skip" if isinstance(node, Slice) else "zip"
-        cure = (
-            "Call it on the batches, or on a Dataset" if isinstance(node, Slice) else "Zip Datasets"
-        )
-        raise SpecError(
-            f"lanes={lanes} cannot follow the {what} of a Stream, since each lane would apply it "
-            f"to its own rows. {cure}; to turn a Stream into one, save it and jf.load it."
-        )
-    node.check_lanes()
-    parents = [_for_lanes(parent, lanes) for parent in node.parents]
-    if any(new is not old for new, old in zip(parents, node.parents, strict=True)):
-        node = node.with_parents(parents)
-    if isinstance(node, Mix):
-        return dataclasses.replace(node, schedule=node.schedule.for_lanes(lanes), in_order=True)
-    if isinstance(node, BlockNode) and node.window_size == DEFAULT_WINDOW:
-        if isinstance(node.op, WindowShuffle):
-            return node.with_options(window=max(DEFAULT_WINDOW // lanes, _SMALLEST_SHUFFLE))
-        if isinstance(node.op, Pack):
-            rows = node.parent
-            rows = InOrder(rows) if rows.random_access else rows
-            return node.with_parents([rows]).with_options(window=_LARGEST_PACK, by_length=True)
-    return node
-
-
-_RUN_IN_EACH_LANE = (Mix, Map, Repeat, Concatenate)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class LaneBatches(Unary, StreamNode):
+class LaneBatches(Unary, Relay):
     """Takes `grouping.size // count` rows from each of `count` lanes for each batch."""
 
     name = "batch in lanes"
@@ -109,7 +69,7 @@ class LaneBatches(Unary, StreamNode):
                     f"lanes={count} does not divide the batch size, {size}. Choose one that "
                     "does, and is a multiple of every number of hosts that the run may have."
                 )
-        if rows.is_live:
+        if rows.traits.is_live:
             raise SpecError(
                 f"lanes={count} needs rows that can be shared out, but this input is live. Use "
                 "jf.from_shards, or give each host its own input with Infeed(local=True)."
@@ -120,7 +80,7 @@ class LaneBatches(Unary, StreamNode):
                 'different steps. Pass remainder="pad" to read every row, or "drop" to stop when '
                 "the first lane does; or repeat() the rows."
             )
-        node = cls(_for_lanes(rows, count), grouping, count)
+        node = cls(rows.for_lanes(count), grouping, count)
         with contextlib.suppress(NoRowsError):
             if sized := node.builder.sized_by_batch:
                 raise SpecError(
@@ -143,16 +103,20 @@ class LaneBatches(Unary, StreamNode):
         return self._batch.builder
 
     @lazy
-    def lanes(self) -> int:
-        return self.count
+    def own_traits(self) -> Traits:
+        return Traits(
+            batch_axes=1, lanes=self.count, ends_by_lane=bool(self.parent.length != ENDLESS)
+        )
 
-    @lazy
-    def ends_by_lane(self) -> bool:
-        return bool(self.parent.length != ENDLESS)
+    @property
+    def setting(self) -> Setting:  # type: ignore[override]
+        return self._batch.setting()._replace(
+            fixed=self.fingerprint(0)._replace(lengths=None),
+            options=lambda stored: {"grouping": self.grouping.with_sizes(stored[0])},
+        )
 
-    @lazy
-    def batch_axes(self) -> int:
-        return 1
+    def in_order(self, change: Callable[[Node], Node]) -> Node:
+        return self  # its mixes are streams already
 
     @lazy
     def length(self) -> Any:
@@ -173,10 +137,15 @@ class LaneBatches(Unary, StreamNode):
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return self._batch.fingerprint()._replace(structure=[self.grouping.remainder, self.count])
 
-    def parse_position(self, stored: Any) -> LanesPosition:
-        batches, lanes = stored
-        parsed = {n: parse_position(self.parent, lanes[str(n)]) for n in range(self.count)}
-        return LanesPosition(batches, parsed)
+    def position_of(self, stored: Any) -> LanesPosition:
+        return LanesPosition(stored[0], {n: stored[1][str(n)] for n in range(self.count)})
+
+    def with_inputs(self, position: LanesPosition, lane: Lane | None, visit: Visit) -> Position:
+        lanes = {n: visit(0, at, Lane(n, self.count)) for n, at in position.lanes.items()}
+        return position._replace(lanes=lanes)
+
+    def check_change(self, new: Any, position: Any, reading: Reading) -> None:
+        super().check_change(new, position or LanesPosition(0, {0: None}), reading)
 
     def open(self, traversal: Traversal, position: LanesPosition | None) -> Cursor:
         return _LanesCursor(self, traversal, position)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from jaxfeed.errors import DataError
 from jaxfeed.plan import measuring
 from jaxfeed.plan.contracts.step_source import StepReader
-from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.node import Node, blame, source_of
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column, LazyRagged
@@ -22,14 +21,6 @@ from jaxfeed.storage.progress import progress
 
 _WHOLE_BYTES = 1 << 24  # of the rows that are held at a time, if they must be read whole
 _MOST_ROWS = 1 << 16
-
-
-def source_of(node: Node, request: Any) -> tuple[Node, Request]:
-    """Follows a request, if there is one, down through the nodes that only choose rows."""
-    while isinstance(node, Unary) and type(node).produce is Unary.produce:
-        request = None if request is None else node.upstream(request)
-        node = node.parent
-    return node, request
 
 
 def count_steps(rows: Node, numbers: tuple[int, ...], reader: StepReader | None) -> Array:
@@ -57,7 +48,7 @@ def count_steps(rows: Node, numbers: tuple[int, ...], reader: StepReader | None)
                         f"sliding: row{one} has {lengths[0, row]} steps, but row{other} has "
                         f"{lengths[odd, row]}. Give all the fields under within= the same length."
                     )
-                    rows.blame(error, unknown, part.start + row, "sliding")
+                    blame(rows, error, unknown, part.start + row, "sliding")
                     raise error
                 steps[unknown.index[part]] = lengths[0]
                 advance(lengths.shape[1])

@@ -28,7 +28,7 @@ class RowArguments:
 
     @lazy
     def _has_python_rows(self) -> bool:
-        return self.parent.has_python_rows and self.function.lengths_from is None
+        return self.parent.traits.has_python_rows and self.function.lengths_from is None
 
     @lazy
     def _has_images(self) -> bool:

@@ -3,10 +3,9 @@
 import numpy as np
 
 from jaxfeed.ops.map import Map
-from jaxfeed.plan import functions
-from jaxfeed.plan.contracts.block_op import ItemShapes
+from jaxfeed.plan import functions, sampling
 from jaxfeed.plan.functions import static_shapes
-from jaxfeed.plan.node import Node, each_row
+from jaxfeed.plan.node import ItemShapes, each_row
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import collate, columns, leaves
 from jaxfeed.rows.columns import Column
@@ -18,8 +17,8 @@ class MapBatches(Map):
 
     def produce(self, request: Request) -> list[Column]:
         # Fields that the function passes through are then already where they are wanted.
-        inputs = self.parent.read(request.as_input().replace(allocate=request.allocate))
-        result_of, schema = self.results(request, inputs), self.schema
+        inputs = self.input.read(request.as_input().replace(allocate=request.allocate))
+        result_of, schema = self.results(request, inputs), self._schema
         given = functions.owners(inputs)
         found: list[Column] = [[] for _ in schema.fields]
 
@@ -31,13 +30,13 @@ class MapBatches(Map):
                 name = "batch" + field.path
                 column.append(leaves.conform(value, field.spec, name, collate.hint(field)))
 
-        each_row(self, request, str(self.function), visit)
+        each_row(self.input, request, str(self.function), visit)
         return request.answer(found)
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
         """Learns the shapes by calling the function on the first batch, cut or tiled to fit."""
-        inputs = self.parent.item_shapes(start, stop)
-        declared = Node.item_shapes(self, start, stop)
+        inputs = self.input.item_shapes(start, stop)
+        declared = super().item_shapes(start, stop)
         if not inputs:
             return []
         fixed = static_shapes(inputs)
@@ -48,13 +47,15 @@ class MapBatches(Map):
             found = [self._shapes_from(request, shapes) for shapes in fixed]
             return found + declared * (len(fixed) < len(inputs))
 
-        return list(dict.fromkeys(next(self.parent.probes(all_shapes_from, str(self.function)))))
+        return list(
+            dict.fromkeys(next(sampling.probes(self.input, all_shapes_from, str(self.function))))
+        )
 
     def _shapes_from(self, request: Request, shapes: ItemShapes) -> ItemShapes:
-        sample = (columns.arrays(column)[0] for column in self.parent.read(request))
+        sample = (columns.arrays(column)[0] for column in self.input.read(request))
         fitted: list[Column] = [[np.resize(a, s)] for a, s in zip(sample, shapes, strict=True)]
         try:
-            values = collate.flatten_row(self.schema, self.results(request, fitted)(0), "batch")
+            values = collate.flatten_row(self._schema, self.results(request, fitted)(0), "batch")
         except Exception as error:
             error.add_note(f"jaxfeed: in {self.function}, on a trial batch of shapes {shapes}.")
             raise

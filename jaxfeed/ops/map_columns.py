@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 import numpy as np
 
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.map import SPOT_CHECK_ROWS, Map
-from jaxfeed.plan import functions
+from jaxfeed.plan import functions, sampling
+from jaxfeed.plan.contracts.row_op import RowOp
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import collate, columns, user_columns
 from jaxfeed.rows.columns import Column
@@ -26,10 +28,10 @@ class MapColumns(Map):
 
         The function then gets such a field as a `Ragged` even when it is given only one row.
         """
-        schema = self.parent.schema
+        schema = self.input.schema
         if any(field.is_inferred and not field.spec.is_fixed for field in schema.fields):
             with contextlib.closing(Context()) as context, contextlib.suppress(Exception):
-                found = self.parent.read(self._first_rows(context))
+                found = self.input.read(self._first_rows(context))
                 fields = (
                     dataclasses.replace(f, is_inferred=f.is_inferred and columns.is_uniform(column))
                     for f, column in zip(schema.fields, found, strict=True)
@@ -42,19 +44,22 @@ class MapColumns(Map):
         _ = self._input_schema
 
     def _first_rows(self, context: Context) -> Request:
-        return next(self.parent.first_items(context, SPOT_CHECK_ROWS, SPOT_CHECK_ROWS))
+        return next(self.input.first_items(context, SPOT_CHECK_ROWS, SPOT_CHECK_ROWS))
 
     @contextlib.contextmanager
     def _noting(self, request: Request) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            first = self.origin(request.select(slice(1)))
+            first = self.input.origin(request.select(slice(1)))
             error.add_note(f"jaxfeed: in {self.function}, on {len(request)} rows from {first} on.")
             raise
 
-    def _compute(self, request: Request, inputs: list[Column] | None) -> list[Column]:
-        return self._columns(request, self.schema, inputs or self.parent.read(request.as_input()))
+    def results(self, request: Request, inputs: list[Column] | None) -> Callable[[int], Any]:
+        return RowOp.results(self, request, cast(list[Column], inputs))
+
+    def compute(self, inputs: list[Column] | None, request: Request) -> list[Column]:
+        return self._columns(request, self._schema, inputs or self.input.read(request.as_input()))
 
     def _columns(self, request: Request, schema: Schema, inputs: list[Column]) -> list[Column]:
         argument = user_columns.columns_tree(self._input_schema, inputs)
@@ -71,15 +76,17 @@ class MapColumns(Map):
         return found
 
     @lazy
-    def schema(self) -> Schema:
+    def _schema(self) -> Schema:
         def infer(request: Request) -> Schema:
             # Two rows, so that a function which squeezes its input keeps the rows' axis.
             twice = request.select(np.zeros(2, np.int64))
-            argument = user_columns.columns_tree(self._input_schema, self.parent.read(twice))
+            argument = user_columns.columns_tree(self._input_schema, self.input.read(twice))
             with self._noting(request):
                 return user_columns.infer_from_columns(self.function.call(argument))
 
-        schema = self.function.declared or next(self.parent.probes(infer, str(self.function)))
+        schema = self.function.declared or next(
+            sampling.probes(self.input, infer, str(self.function))
+        )
         self._check_row_wise(schema)
         return schema
 
@@ -89,7 +96,7 @@ class MapColumns(Map):
             try:
                 request = self._first_rows(context)
                 asked = [request, *(request.select(i) for i in request.index[:, None])]
-                together, *alone = [self._columns(a, schema, self.parent.read(a)) for a in asked]
+                together, *alone = [self._columns(a, schema, self.input.read(a)) for a in asked]
             except Exception:
                 return  # it is raised when its row is due
         apart = [columns.concatenate(parts) for parts in zip(*alone, strict=True)]

@@ -7,17 +7,23 @@ tells which. A field stays an array unless the function fails on the array.
 
 import contextlib
 import copy
+import dataclasses
+import functools
 import importlib
 import itertools
 import logging
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from jaxfeed.errors import Error
-from jaxfeed.plan.contracts.block_op import Input
+from jaxfeed.lazy import lazy
+from jaxfeed.plan import sampling
+from jaxfeed.plan.contracts.block_op import BlockOp, Windowing
+from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.functions import Function
+from jaxfeed.plan.node import Node
 from jaxfeed.rows import leaves, tree
 from jaxfeed.rows.spec import Array, Schema
 
@@ -55,7 +61,7 @@ def _image(pixels: Array) -> Any:
 
 
 def fields_to_restore(
-    function: Function, rows: Input, collect: Callable[[Any], Any] = lambda result: result
+    function: Function, rows: Node, collect: Callable[[Any], Any] = lambda result: result
 ) -> tuple[int, ...] | None:
     """Returns the fewest fields that must be `restored`, or `None` if the function fails anyway.
 
@@ -68,7 +74,7 @@ def fields_to_restore(
     lists = [number for number in marked if schema.fields[number].given_as == "list"]
     samples: list[Any] = []
     with contextlib.suppress(Exception):  # a row that cannot be read fails when it is due
-        samples += itertools.islice(rows.probe_rows(lambda row: row, ""), _ROWS_TRIED)
+        samples += itertools.islice(sampling.probe_rows(rows, lambda row: row, ""), _ROWS_TRIED)
 
     def outcome(row: Any, number: int, fields: Sequence[int]) -> Any:
         try:
@@ -115,3 +121,34 @@ def _plain(result: Any) -> Any:
     with contextlib.suppress(Error):
         return structure, [repr(leaves.to_array(value, "")[0].tolist()) for value in values]
     return None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CallsEachRow(BlockOp):
+    """The base of `filter` and `flat_map`, which call a user's function on each row of a window."""
+
+    name, _collect = "calls", cast(Any, tuple)  # makes results comparable
+    function: Function
+    window: int | None
+
+    @lazy
+    def _call(self) -> Callable[[Any], Any]:
+        if not (fields := fields_to_restore(self.function, self.input, self._collect)):
+            return self.function.call
+        return functools.partial(_on_restored, self.function.call, self.input.schema, fields)
+
+    def windowing(self) -> Windowing:
+        return Windowing(self.window, is_row_wise=True, merges=True)
+
+    def schema(self) -> Schema:
+        _ = self._call  # worker processes cannot try the first rows of a live input
+        return self.input.schema
+
+    def fingerprint(self) -> Fingerprint:
+        return self.function.fingerprint()._replace(lengths=self.window)
+
+
+def _on_restored(
+    call: Callable[[Any], Any], schema: Schema, fields: Sequence[int], row: Any
+) -> Any:
+    return call(restored(schema, row, fields))

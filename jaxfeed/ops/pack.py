@@ -1,18 +1,24 @@
 """`pack`: examples joined into rows of one length."""
 
 import dataclasses
+import functools
 import logging
+from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from jaxfeed.algorithms import options
 from jaxfeed.algorithms.packing import Layout, Packer
 from jaxfeed.lazy import lazy
-from jaxfeed.plan import measuring
-from jaxfeed.plan.contracts.block_op import Block, BlockOp, PackRows, WindowRule
-from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan import measuring, sampling
+from jaxfeed.plan.contracts.block_op import Block, BlockOp, PackRows, Windowing
+from jaxfeed.plan.contracts.operation import Fingerprint, Setting
+from jaxfeed.plan.streams.window_node import DEFAULT_WINDOW
 from jaxfeed.rows.spec import Schema
 
 _MOST_WASTE = 0.01
+_LARGEST_IN_LANE = 1 << 16  # examples; `Packer.examples_wanted` nearly always stops sooner
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,7 +31,6 @@ class Pack(BlockOp):
     """
 
     name = "pack"
-    copies_input = True
 
     row_length: Any
     split: bool
@@ -47,17 +52,40 @@ class Pack(BlockOp):
         return Packer(
             self.input.schema,
             *settings,
-            self.input.first_shapes,
+            functools.partial(sampling.first_shapes, self.input),
             self.fit,
             self.max_segments,
             self.segments,
         )
 
-    def window_size(self) -> int:
-        return self.window
+    def windowing(self) -> Windowing:
+        rule = self._packer.examples_wanted if self.by_length else None
+        return Windowing(self.window, rule=rule, copies_input=True)
 
-    def window_rule(self) -> WindowRule | None:
-        return self._packer.examples_wanted if self.by_length else None
+    def for_lanes(self, lanes: int) -> dict[str, Any]:
+        is_default = self.window == DEFAULT_WINDOW
+        return {"window": _LARGEST_IN_LANE, "by_length": True} if is_default else {}
+
+    def setting(self) -> Setting:
+        def length_from(stored: Any) -> Any:
+            return self.input.schema.structure.build(stored) if isinstance(stored, list) else stored
+
+        def finish(earlier: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+            if self.split and not self.max_segments and len(earlier) > 1:
+                earlier = [[sum(int(np.max(n)) * rows for n, rows in earlier), 1]]  # one long row
+            return earlier, {"repacked": tuple((length_from(n), rows) for n, rows in earlier)}
+
+        by_field = isinstance(self.row_length, Mapping | tuple)
+        length = self._packer.capacity if by_field else int(self.row_length)
+        fixed = self.fingerprint()._replace(lengths=self.window)
+        return Setting(
+            "row_length",
+            "pack's length",
+            length,
+            fixed,
+            lambda n: {"row_length": length_from(n)},
+            finish=finish,
+        )
 
     def schema(self) -> Schema:
         return self._packer.schema
@@ -94,6 +122,6 @@ class Pack(BlockOp):
         later = [self.fit, self.max_segments] if self.fit != "first" or self.max_segments else []
         return Fingerprint(structure=[self.split, self.overlong, *later], lengths=lengths)
 
-    def cache_key(self) -> Any:
+    def value_key(self, is_portable: bool) -> Any:
         fill = options.canonical(self.fill)
         return fill if self.segments is None else [fill, self.segments]

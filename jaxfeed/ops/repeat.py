@@ -1,19 +1,28 @@
 """`repeat`, the one operation that numbers the epochs."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.slice import Slice
-from jaxfeed.plan.contracts.block_op import ItemShapes
-from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.contracts.operation import Fingerprint, Setting
+from jaxfeed.plan.node import ItemShapes, Node, Unary
+from jaxfeed.plan.recipes import refusals, taken
+from jaxfeed.plan.recipes.refusals import Reading
+from jaxfeed.plan.recipes.taken import Counts
+from jaxfeed.plan.relay import HybridNode
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.streams.cursor import Cursor, HybridNode, Traversal
-from jaxfeed.plan.streams.in_turn import SequenceCursor, SequencePosition, empty_pass
-from jaxfeed.plan.streams.windows import open_cursor, parse_position
+from jaxfeed.plan.streams.cursor import Cursor, Position, Traversal
+from jaxfeed.plan.streams.in_turn import (
+    SequenceCursor,
+    SequencePosition,
+    empty_pass,
+    sequence_inputs,
+)
+from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 
 # How many epoch numbers an endless repeat reserves in each epoch of an outer repeat, unless
@@ -45,7 +54,7 @@ class Repeat(HybridNode, Unary):
 
     @property
     def can_share(self) -> bool:
-        return self.parent.can_share and not self.parent.ends_by_lane
+        return self.parent.can_share and not self.parent.traits.ends_by_lane
 
     def upstream(self, request: Request) -> Request:
         size = self.parent.length
@@ -82,8 +91,42 @@ class Repeat(HybridNode, Unary):
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return Fingerprint(lengths=[None if self.count == ENDLESS else self.count])
 
-    def parse_position(self, stored: Any) -> SequencePosition:
-        return SequencePosition(stored[0], parse_position(self.parent, stored[1]), *stored[2:])
+    @property
+    def setting(self) -> Setting:  # type: ignore[override]
+        return Setting.of_count("repeat's count", "count", self.count, Fingerprint())
+
+    @property
+    def pass_length(self) -> Any:
+        """For `stats()`, the rows that make an epoch."""
+        return self.parent.length
+
+    def position_of(self, stored: Any) -> SequencePosition:
+        return SequencePosition(*stored)
+
+    with_inputs = sequence_inputs
+
+    def position_after(self, rows: int, inner: Callable[[int, int], Position]) -> Position:
+        number = (rows - 1) // self.parent.length
+        before = taken.in_dataset(self, number * self.parent.length)
+        return SequencePosition(
+            number, inner(0, rows - number * self.parent.length), dict(before) or None
+        )
+
+    def rows_given(self, rows: int) -> Counts:
+        passes, rest = divmod(rows, self.parent.length)
+        whole = taken.in_dataset(self.parent, self.parent.length)
+        return Counts({path: n * passes for path, n in whole.items()}) + taken.in_dataset(
+            self.parent, rest
+        )
+
+    def check_change(self, new: "Repeat", position: Any, reading: Reading) -> None:
+        number = position.number if position else 0
+        if self.count != new.count and (reading.is_past or number >= new.count):
+            raise refusals.passed(self, reading.where)
+        reading = reading.replace(is_past=reading.is_past or number > 0)
+        if self.parent.length != ENDLESS:  # an open window may reach into the next pass
+            refusals.check(self.parent, new.parent, None, reading)
+        super().check_change(new, position, reading)
 
     def open(self, traversal: Traversal, position: Any) -> Cursor:
         endless = self.count == ENDLESS

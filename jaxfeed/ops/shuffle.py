@@ -9,17 +9,18 @@ from jaxfeed.algorithms import randomness
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.repeat import Repeat
-from jaxfeed.plan.contracts.block_op import Block, BlockOp, Keep
+from jaxfeed.plan.contracts.block_op import Block, BlockOp, Keep, Windowing
 from jaxfeed.plan.contracts.index_map import IndexMap
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.streams.shard_node import ShardNode
-from jaxfeed.plan.streams.window_node import WindowNode
+from jaxfeed.plan.streams.window_node import DEFAULT_WINDOW
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT, groups
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage.records import Locality
 
 BLOCKS_PER_WINDOW = 32
+_SMALLEST_IN_LANE = 256  # rows in a window; it decides the order
 # Rows that all share one key are permuted far faster. Runs this long get a call of their own.
 _MIN_ROWS_PER_KEY = 2048
 
@@ -117,16 +118,17 @@ class WindowShuffle(BlockOp):
     """Permutes the rows within each window of a stream."""
 
     name = "shuffle windows"
-    merges_windows = True
 
     seed: int
     window: int
 
-    def window_size(self) -> int:
-        return self.window
+    def windowing(self) -> Windowing:
+        # After shards it ends its chain, so that a window of images is not decoded all at once.
+        return Windowing(self.window, merges=True, ends_chain=self.input.traits.has_shards)
 
-    def ends_chain(self) -> bool:
-        return self.input.has_shards  # so that a window of images is not decoded all at once
+    def for_lanes(self, lanes: int) -> dict[str, Any]:
+        is_default = self.window == DEFAULT_WINDOW
+        return {"window": max(DEFAULT_WINDOW // lanes, _SMALLEST_IN_LANE)} if is_default else {}
 
     def length(self) -> Any:
         return self.input.length
@@ -147,7 +149,7 @@ def with_shuffled_shards(node: Node, seed: int, open_shards: int | None) -> Node
     """Returns `node` with its shards permuted, or `None` if it is not their rows one by one."""
     if isinstance(node, ShardNode):
         return dataclasses.replace(node, seed=seed, open_shards=open_shards)
-    keeps_rows = isinstance(node, Repeat) or (isinstance(node, WindowNode) and node.is_row_wise)
+    keeps_rows = isinstance(node, Repeat) or getattr(node, "windowing", Windowing()).is_row_wise
     if keeps_rows and (parent := with_shuffled_shards(node.parents[0], seed, open_shards)):
         return node.with_parents([parent])
     return None

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxfeed import arguments
+from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan.contracts.block_op import ItemShapes
 from jaxfeed.plan.contracts.column_source import SCATTERED
-from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.contracts.operation import Fingerprint, Setting
+from jaxfeed.plan.node import ItemShapes, Node, Unary
+from jaxfeed.plan.recipes import refusals
+from jaxfeed.plan.recipes.places import Visit
+from jaxfeed.plan.recipes.refusals import Reading
+from jaxfeed.plan.relay import HybridNode, refuse_lanes
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.streams.cursor import Cursor, HybridNode, Position, Traversal
+from jaxfeed.plan.streams.cursor import Cursor, Position, Traversal
 from jaxfeed.plan.streams.tables import Items
-from jaxfeed.plan.streams.windows import open_cursor, parse_position
+from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 
 
@@ -108,8 +113,41 @@ class Slice(HybridNode, Unary):
         from_end = min(self.start or 0, self.stride) < 0
         return [ENDLESS if from_end else (self.start or 0) + rows_read * self.stride]
 
-    def parse_position(self, stored: Any) -> SlicePosition:
-        return SlicePosition(stored[0], parse_position(self.parent, stored[1]))
+    @property
+    def setting(self) -> Setting:  # type: ignore[override]
+        fixed = Fingerprint(lengths=[self.start or 0, self.stride])
+        return Setting.of_count("take's count", "stop", self.stop, fixed)
+
+    def for_lanes(self, lanes: int) -> Node:
+        return refuse_lanes(self, lanes, "take or skip", "Call it on the batches, or on a Dataset")
+
+    def in_order(self, change: Callable[[Node], Node]) -> Node:
+        if self.stride != 1 or min(self.start or 0, self.stop) < 0:
+            return self
+        node = super().in_order(change)
+        return node.with_options(start=0) if self.start is None and not node.random_access else node
+
+    def position_of(self, stored: Any) -> SlicePosition:
+        return SlicePosition(*stored)
+
+    def with_inputs(self, position: SlicePosition, lane: Lane | None, visit: Visit) -> Position:
+        return position._replace(parent=visit(0, position.parent, lane))
+
+    def position_after(self, rows: int, inner: Callable[[int, int], Position]) -> Position:
+        return SlicePosition(passed := (self.start or 0) + rows, inner(0, passed))
+
+    def check_change(self, new: Slice, position: Any, reading: Reading) -> None:
+        reached = min((position.passed if position else 0) + reading.ahead, self.stop)
+        if self.stop != new.stop and (reading.is_past or reached > new.stop):
+            raise refusals.passed(self, reading.where)
+        super().check_change(new, position, reading)
+
+    def check_rows(self, new: Slice, rows: int, where: str) -> None:
+        super().check_rows(new, rows, where)
+        if (
+            self.stop != new.stop and min(self.start or 0, self.stride) < 0
+        ):  # it counts from the end
+            raise refusals.passed(self, where)
 
     def open(self, traversal: Traversal, position: SlicePosition | None) -> Cursor:
         passed, inner = position or (0, None)

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan.contracts.block_op import ItemShapes
+from jaxfeed.ops.gathering import stored_arrays
 from jaxfeed.plan.contracts.column_source import SCATTERED
 from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.node import ItemShapes, Node, Unary, blame
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
@@ -109,7 +109,7 @@ class Sliding(Unary):
         return [found[number] for number in inputs]
 
     def _fail(self, error: Exception, request: Request, row: int) -> Exception:
-        self.blame(error, request, row, self.name)
+        blame(self, error, request, row, self.name)
         return error
 
 
@@ -161,7 +161,7 @@ class SlidingRows(Sliding):
         is_real = np.arange(self.size) < valid[:, None]
         owners, offsets = np.nonzero(is_real)
         asked = firsts.select(owners, index=firsts.index[owners] + offsets).replace(columns=numbers)
-        if self.parent.has_lookups and is_real.all():  # reading again costs no more than copying
+        if stored_arrays(self.parent) and is_real.all():  # reading again is only a copy
             found: Any = self.parent.read(asked)
             return [rows.reshape(len(request), self.size, *rows.shape[1:]) for rows in found]
         chosen, which = distinct_rows(asked)

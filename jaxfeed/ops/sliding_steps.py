@@ -12,18 +12,17 @@ import numpy as np
 from jaxfeed.algorithms.batching import RowError
 from jaxfeed.errors import DataError, NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.ops.long_rows import Pace, count_steps, source_of
+from jaxfeed.ops.gathering import stored_arrays
+from jaxfeed.ops.long_rows import Pace, count_steps
 from jaxfeed.ops.sliding import Sliding, SlidingRows, distinct_rows, padded_run
-from jaxfeed.plan.adapters import SourceNode
 from jaxfeed.plan.contracts.column_source import SCATTERED
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.contracts.step_source import StepReader, StepSource
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, checked, source_of
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, ragged, tree
 from jaxfeed.rows.columns import Allocate, Column, LazyRagged
 from jaxfeed.rows.indices import ENDLESS, first, locate
-from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime import spans
 
@@ -99,23 +98,33 @@ class SlidingSteps(Sliding):
                     self._filled(number, column, valid, request.allocate)
                     for number, column in zip(numbers, found, strict=True)
                 ]
-        if self.parent.has_lookups:
-            lookups = self.parent.lookups(asked.replace(columns=None))
+        if arrays := stored_arrays(self.parent):
+            rows = source_of(self.parent, asked)[1].index
             return [
-                self._looked_up(n, lookups[n], starts, valid, request.allocate) for n in numbers
+                self._looked_up(
+                    n, arrays[n](request.context), rows, starts, valid, request.allocate
+                )
+                for n in numbers
             ]
         return self._from_whole_rows(request, asked, starts, valid)
 
     def _looked_up(
-        self, number: int, lookup: Lookup, starts: Array, valid: Array, allocate: Allocate
+        self,
+        number: int,
+        stored: Array,
+        rows: Array,
+        starts: Array,
+        valid: Array,
+        allocate: Allocate,
     ) -> Column:
         """Copies runs straight from the one array that holds a field of all rows."""
         if number not in self.numbers:
-            return lookup.copy(lookup.rows, allocate)
-        if (stored := lookup.stored()).flags.c_contiguous:
-            return self._cut(number, stored, lookup.rows, starts, valid, allocate)
+            dtype = self.parent.schema.fields[number].spec.storage
+            return columns.gather(stored, rows, allocate((len(rows), *stored.shape[1:]), dtype))
+        if stored.flags.c_contiguous:
+            return self._cut(number, stored, rows, starts, valid, allocate)
         places = np.minimum(starts[:, None] + np.arange(self.size), stored.shape[1] - 1)
-        runs = stored[lookup.rows[:, None], places]
+        runs = stored[rows[:, None], places]
         return self._cut(number, runs, np.arange(len(runs)), 0 * starts, valid, allocate)
 
     def _filled(self, number: int, steps: Column, valid: Array, allocate: Allocate) -> Column:
@@ -189,8 +198,7 @@ class SlidingSteps(Sliding):
 def sliding(parent: Node, size: int, stride: int, within: Any, pad: bool) -> Node:
     """Builds the node. With `within`, that learns the length of every row."""
     if within is None:
-        (node := SlidingRows(parent, size, stride, pad)).check()
-        return node
+        return checked(SlidingRows(parent, size, stride, pad))
     if parent.length == ENDLESS:
         raise SpecError(
             f"sliding(within={within!r}) needs the length of every row, but this Dataset is "
@@ -201,9 +209,8 @@ def sliding(parent: Node, size: int, stride: int, within: Any, pad: bool) -> Nod
     except NoRowsError:
         return SlidingRows(parent, size, stride, pad)  # which has no rows either
     unmeasured = SlidingSteps(parent, size, stride, pad, numbers, np.empty(0, np.int64), None)
-    unmeasured.check()
-    source = source_of(parent, None)[0]
-    op = source.op if isinstance(source, SourceNode) else None
+    checked(unmeasured)
+    op = source_of(parent, None)[0].op
     reader = op.steps(numbers) if isinstance(op, StepSource) else None
     return dataclasses.replace(
         unmeasured, steps=count_steps(parent, numbers, reader), reader=reader

@@ -3,8 +3,7 @@
 import numpy as np
 
 from jaxfeed.lazy import lazy
-from jaxfeed.plan.contracts.block_op import ItemShapes
-from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.node import ItemShapes, Node, Unary
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema, Spec

@@ -1,23 +1,26 @@
 """`zip`: parts side by side."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.join import Join
 from jaxfeed.plan import routing
 from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.node import Route
+from jaxfeed.plan.node import Node, Route
+from jaxfeed.plan.recipes.places import Visit
+from jaxfeed.plan.relay import refuse_lanes
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Cursor, Position, Traversal
 from jaxfeed.plan.streams.tables import Items
-from jaxfeed.plan.streams.windows import open_cursor, parse_position
+from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows import tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS
-from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Schema
 
 
@@ -64,18 +67,17 @@ class Zip(Join):
         reads = [part.read for part in self.parts]
         return routing.read_fields(self.owners, reads, self.for_parts(request))
 
-    @lazy
-    def has_lookups(self) -> bool:
-        return all(part.has_lookups for part in self.parts)
-
-    def lookups(self, request: Request) -> list[Lookup]:
-        return [lookup for part in self.parts for lookup in part.lookups(self.for_parts(request))]
-
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return Fingerprint(structure=self.structure.paths())
 
-    def parse_position(self, stored: Any) -> list[Position]:
-        return list(map(parse_position, self.parts, stored))
+    def for_lanes(self, lanes: int) -> Node:
+        return refuse_lanes(self, lanes, "zip", "Zip Datasets")
+
+    def with_inputs(self, position: Any, lane: Lane | None, visit: Visit) -> Position:
+        return [visit(number, at, lane) for number, at in enumerate(position)]
+
+    def position_after(self, rows: int, inner: Callable[[int, int], Position]) -> Position:
+        return [inner(number, rows) for number in range(len(self.parts))]
 
     def open(self, traversal: Traversal, position: Any) -> Cursor:
         return _ZipCursor(self, traversal, position)
@@ -94,7 +96,11 @@ class _ZipCursor(Cursor):
         if 0 in counts:
             paths = self._node.structure.paths()
             for path, part, count in zip(paths, self._node.parts, counts, strict=True):
-                if count and part.length != ENDLESS and not (part.is_live and part.length is None):
+                if (
+                    count
+                    and part.length != ENDLESS
+                    and not (part.traits.is_live and part.length is None)
+                ):
                     raise DataError(
                         f"zip: parts{paths[counts.index(0)]} has ended, but parts{path} has more "
                         "rows. Cut the longer with take(n), or repeat() the shorter."

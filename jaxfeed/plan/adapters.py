@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -14,13 +13,13 @@ from jaxfeed.algorithms.batching import RowError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ColumnSource
 from jaxfeed.plan.contracts.index_map import IndexMap
-from jaxfeed.plan.contracts.operation import Fingerprint, Operation
-from jaxfeed.plan.node import Node, Unary
+from jaxfeed.plan.contracts.operation import Fingerprint, Operation, Setting
+from jaxfeed.plan.node import Node, Unary, function_of
 from jaxfeed.plan.request import Report, Request
+from jaxfeed.plan.traits import Traits
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
-from jaxfeed.rows.lookup import Lookup
 from jaxfeed.rows.spec import Array, Schema
 
 # A span is a run of consecutive rows that is permuted in one call, to answer several requests.
@@ -48,11 +47,19 @@ class OperationNode(Node):
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return self._fingerprint
 
-    def cache_key(self) -> Any:
-        return self.op.cache_key()
+    def value_key(self, is_portable: bool) -> Any:
+        return self.op.value_key(is_portable)
 
-    def portable_key(self) -> Any:
-        return self.op.portable_key()
+    @lazy
+    def label(self) -> str:
+        return str(getattr(function_of(self), "label", getattr(self.op, "reader", self.name)))
+
+    @property
+    def setting(self) -> Setting | None:  # type: ignore[override]
+        return self.op.setting()
+
+    def with_options(self, **options: Any) -> Self:
+        return dataclasses.replace(self, op=dataclasses.replace(cast(Any, self.op), **options))
 
     def left_out(self) -> collections.Counter[str]:
         return super().left_out() + collections.Counter(self.op.left_out())
@@ -65,8 +72,10 @@ class SourceNode(OperationNode):
     op: ColumnSource
 
     @lazy
-    def label(self) -> str:
-        return str(getattr(self.op, "reader", self.name))
+    def own_traits(self) -> Traits:
+        return Traits(
+            runs_users_code=self.op.runs_users_code, has_python_rows=self.op.has_python_rows
+        )
 
     @lazy
     def length(self) -> int:
@@ -76,22 +85,11 @@ class SourceNode(OperationNode):
     def schema(self) -> Schema:
         return self.op.schema
 
-    @lazy
-    def runs_users_code(self) -> bool:
-        return self.op.runs_users_code
-
     def knows_lengths(self, column: int) -> bool:
         return self.op.knows_lengths(column)
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return self.op.fingerprint()  # not cached, so that a sample that failed is tried again
-
-    @lazy
-    def has_python_rows(self) -> bool:
-        return self.op.has_python_rows
-
-    def varies(self) -> bool:
-        return self.op.varies()
 
     def produce(self, request: Request) -> list[Column]:
         wanted = request.wanted(len(self.schema.fields))
@@ -112,17 +110,6 @@ class SourceNode(OperationNode):
 
     def origin(self, request: Request) -> str:
         return self.op.describe(int(request.index[0]))
-
-    @lazy
-    def has_lookups(self) -> bool:
-        return self.op.arrays() is not None
-
-    def lookups(self, request: Request) -> list[Lookup]:
-        arrays = (functools.partial(array, request.context) for array in self.op.arrays() or ())
-        return [
-            Lookup(self.label, array, request.index, field.spec.storage, number == 0)
-            for number, (array, field) in enumerate(zip(arrays, self.schema.fields, strict=True))
-        ]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -61,7 +61,7 @@ class UnreadBatches:
     def read(self, request: Request) -> list[Column]:
         """Returns the share of each field that `request` asks for, reading no row twice."""
         builder, shares = self.builder, request.shares or (WHOLE,) * len(self.builder.inputs)
-        if self.rows.batch_axes:
+        if self.rows.traits.batch_axes:
             return request.answer(self._stacks(shares))
         layout = self._fitted()
         outputs: dict[Share, list[int]] = {}  # the batch's fields, grouped by their share
@@ -151,6 +151,6 @@ class UnreadBatches:
         by_input = dict(zip(self.builder.inputs, shares, strict=True))
         inner = tuple(by_input[number] for number in range(len(self.builder.rules)))
         request = self._request().replace(shares=inner if set(inner) != {WHOLE} else None)
-        builder = self.builder.for_shares(inner, self.rows.batch_axes - 1)
+        builder = self.builder.for_shares(inner, self.rows.traits.batch_axes - 1)
         batches = self.rows.read(request)
         return build_batches(builder, self.rows, request, batches, self.layout, self.what)

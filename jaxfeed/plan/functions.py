@@ -13,8 +13,8 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.algorithms import randomness
 from jaxfeed.plan import code
-from jaxfeed.plan.contracts.block_op import ItemShapes
 from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan.node import ItemShapes
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array, Schema
@@ -65,7 +65,7 @@ class Function:
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(structure=self.operation, versions=self.version, seeds=self.seed)
 
-    def cache_key(self) -> Any:
+    def value_key(self) -> Any:
         return code.identity(self.call) if self.version is None else None
 
     def on(self, rows: list[Any], stage: int, epochs: Array, index: Array) -> Callable[[int], Any]:

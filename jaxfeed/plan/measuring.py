@@ -5,26 +5,25 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jaxfeed.algorithms.batching import BatchBuilder
-from jaxfeed.plan.contracts.block_op import Input
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
-from jaxfeed.rows.spec import Array
+from jaxfeed.rows.spec import Array, Schema
 
 
-def declared_length(rows: Input, column: int) -> int | None:
+def length_in(schema: Schema, column: int) -> int | None:
     """Returns the length that a field's spec gives it. A scalar counts as one entry."""
-    shape = rows.schema.fields[column].spec.shape
+    shape = schema.fields[column].spec.shape
     return None if shape is None else shape[0] if shape else 1
 
 
-def has_lengths(rows: Input, numbers: Iterable[int]) -> bool:
+def has_lengths(rows: Node, numbers: Iterable[int]) -> bool:
     """Whether the lengths of the numbered fields are known without reading the rows."""
-    return all(declared_length(rows, n) is not None or rows.knows_lengths(n) for n in numbers)
+    return all(length_in(rows.schema, n) is not None or rows.knows_lengths(n) for n in numbers)
 
 
 def lengths(rows: Node, request: Request, numbers: Sequence[int]) -> list[Array]:
     """Returns the length of each requested row in the numbered fields. See `has_lengths`."""
-    declared = {number: declared_length(rows, number) for number in numbers}
+    declared = {number: length_in(rows.schema, number) for number in numbers}
     free = tuple(number for number, size in declared.items() if size is None)
     lengths_request = request.replace(columns=free, lengths=True, allocate=np.empty)
     measured = dict(zip(free, rows.read(lengths_request) if free else (), strict=True))
@@ -34,7 +33,7 @@ def lengths(rows: Node, request: Request, numbers: Sequence[int]) -> list[Array]
     ]
 
 
-def has_shapes(builder: BatchBuilder, rows: Input, numbers: Sequence[int]) -> bool:
+def has_shapes(builder: BatchBuilder, rows: Node, numbers: Sequence[int]) -> bool:
     """Whether the lengths of the numbered fields are known, and tell their whole shapes."""
     return has_lengths(rows, numbers) and all(None not in builder.trailing(n) for n in numbers)
 
@@ -51,8 +50,8 @@ def shapes(
     return measured
 
 
-def can_share(builder: BatchBuilder, rows: Input) -> bool:
+def can_share(builder: BatchBuilder, rows: Node) -> bool:
     """Whether one host's share of a batch can be built without reading the other rows."""
-    if rows.batch_axes:
-        return rows.can_share and not rows.ends_by_lane
+    if rows.traits.batch_axes:
+        return rows.can_share and not rows.traits.ends_by_lane
     return has_shapes(builder, rows, builder.sized_by_batch)

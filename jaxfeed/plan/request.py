@@ -65,6 +65,7 @@ class Request(ReadRequest):
         shares: For batches of a node that `can_share`, the rows that are wanted of each field.
         rows_read_bound: If a later node, such as `take`, cuts an endless one short, how many items
             it reads in an epoch. An endless `repeat` numbers its epochs by it.
+        seeds: For a `RowOp`: the number of its random stage, and an id for each row.
         window: In a stream, the `Window` that holds the rows. `index` counts from its start.
     """
 
@@ -75,6 +76,7 @@ class Request(ReadRequest):
     shares: tuple[Share, ...] | None = None
     rows_read_bound: int | None = None
     window: Any = None
+    seeds: tuple[int, Array] | None = None
 
     @classmethod
     def of(cls, index: Any, context: Context | None = None, **options: Any) -> Request:
@@ -106,5 +108,10 @@ class Request(ReadRequest):
         """Returns the request for every field of these rows, in scratch memory."""
         scratch = self.context.scratch
         return self.replace(
-            columns=None, lengths=False, borrows=False, python_rows=False, allocate=scratch
+            columns=None,
+            lengths=False,
+            borrows=False,
+            python_rows=False,
+            allocate=scratch,
+            seeds=None,
         )

@@ -127,7 +127,9 @@ def in_slices(
         reports[part.start] = report = Report()
         return work(part, request.select(part, report=report, allocate=output.allocator(part)))
 
-    results, error = request.context.spread(rows, len(request), one_slice, rows.runs_users_code)
+    results, error = request.context.spread(
+        rows, len(request), one_slice, rows.traits.runs_users_code
+    )
     for start in sorted(reports)[: len(results) + 1]:
         request.report.absorb(reports[start])
     try:

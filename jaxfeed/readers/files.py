@@ -93,11 +93,8 @@ class FileSource(ColumnSource):
     def _identity(self) -> dict[str, Any]:
         return {"files": identity(self.files), "data": sample(self.files)}
 
-    def cache_key(self) -> Any:
-        return [self.how(), [file.stamp for file in self.files]]
-
-    def portable_key(self) -> Any:
-        return self.how()
+    def value_key(self, is_portable: bool) -> Any:
+        return self.how() if is_portable else [self.how(), [file.stamp for file in self.files]]
 
     def how(self) -> Any:
         """Returns, as a JSON value, all besides the files that decides the values."""

@@ -143,14 +143,9 @@ class ImageFolders(FileSource):
             "data": files.sample(self.images),
         }
 
-    def portable_key(self) -> Any:
-        return self.columns
-
-    def cache_key(self) -> Any:
-        return [
-            self.columns,
-            hashlib.blake2b(json.dumps([f.stamp for f in self.images]).encode()).hexdigest(),
-        ]
+    def value_key(self, is_portable: bool) -> Any:
+        stamps = json.dumps([file.stamp for file in self.images]).encode()
+        return self.columns if is_portable else [self.columns, hashlib.blake2b(stamps).hexdigest()]
 
     def parse(self, request: ReadRequest) -> list[Column]:
         labels, found = self.labels[request.index], []

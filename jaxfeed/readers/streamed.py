@@ -160,11 +160,9 @@ class StreamedFiles(ShardSource):
         except (DataError, FileNotFoundError):  # which is raised again when the file is due
             return UNKNOWN
 
-    def portable_key(self) -> Any:
-        return [repr(self.schema.spec_tree()), self.scanner.options()]
-
-    def cache_key(self) -> Any:
-        return [self.portable_key(), [file.stamp for file in self.files]]
+    def value_key(self, is_portable: bool) -> Any:
+        how = [repr(self.schema.spec_tree()), self.scanner.options()]
+        return how if is_portable else [how, [file.stamp for file in self.files]]
 
     def runs(self, shard: int, start: Any, context: Context) -> Iterator[Run]:
         return self.scanner.runs(self.files[shard], start, context)

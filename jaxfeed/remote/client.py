@@ -4,7 +4,7 @@ import dataclasses
 import json
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from jaxfeed import arguments
 from jaxfeed.api.batches import Batches
@@ -12,6 +12,7 @@ from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.errors import ClosedError, SpecError, WorkerError
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
+from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams.chain import Span
 from jaxfeed.plan.streams.cursor import Tally, Traversal
 from jaxfeed.plan.streams.window_node import WindowNode
@@ -28,7 +29,6 @@ from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.runtime import lifetime
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.executors import Threads
-from jaxfeed.runtime.run import Run
 
 T = TypeVar("T")
 
@@ -65,6 +65,11 @@ def plan_of(text: str, identity: str, fetch: Fetch, compress: bool) -> tuple[str
     """Returns the kind of plan that a worker has described, that plan, and its parts."""
     try:
         summary, parts = json.loads(text), list[Node]()
+        if (version := summary.get("version", 1)) != description.VERSION:
+            raise WorkerError(
+                f"The worker runs another release of jaxfeed: it describes plans in version "
+                f"{version}, and this one in {description.VERSION}. Install one release on both."
+            )
         for number, part in enumerate(summary["parts"]):
             fields = {
                 "summary": part,
@@ -75,12 +80,12 @@ def plan_of(text: str, identity: str, fetch: Fetch, compress: bool) -> tuple[str
             }
             if "windows" in part:
                 parts.append(RemoteWindows(parent=Positions(part, identity), **fields))
-            elif "in_order" in part:
+            elif part["traits"]["is_remote_stream"]:
                 parts.append(RemoteStream(**fields))
             else:
                 parts.append(RemoteItems(**fields))
         return summary["kind"], description.joined(summary["whole"], parts), parts
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, RecursionError, AttributeError) as error:
         raise WorkerError(
             f"The worker's plan cannot be understood ({error!r}). Upgrade jaxfeed here to the "
             "worker's release."
@@ -146,13 +151,13 @@ class WorkerClient:
         if self._parts is None:
             self.describe()
         stage = (self._parts or [])[part]
-        if stage.is_remote_stream:
+        if stage.traits.is_remote_stream:
             raise SpecError("This part of the worker's plan is read in order. Use jf.connect.")
         if stage.random_access and index is not None and window is None:
             request = Request.of(list(index))
             found = stage.read(request) if len(request) else []
-        elif isinstance(stage, WindowNode) and window is not None and index is None:
-            found = _window(stage, arguments.integer("window", window, 0))
+        elif not stage.random_access and window is not None and index is None:
+            found = _window(cast(WindowNode, stage), arguments.integer("window", window, 0))
         else:
             wanted = "a list of indices" if stage.random_access else "window=NUMBER"
             raise SpecError(
@@ -201,7 +206,9 @@ class WorkerClient:
 
 
 def _kind_of_part(part: Node) -> str:
-    return "items" if part.random_access else "in order" if part.is_remote_stream else "windows"
+    return (
+        "items" if part.random_access else "in order" if part.traits.is_remote_stream else "windows"
+    )
 
 
 def _window(stage: WindowNode, number: int) -> list[Any]:

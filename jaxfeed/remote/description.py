@@ -19,39 +19,36 @@ import numpy as np
 
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.ops.lanes import LaneBatches
-from jaxfeed.ops.map import PerWindow
-from jaxfeed.plan.contracts.block_op import BlockOp, ItemShapes
-from jaxfeed.plan.node import Digests, Node, stages_of
+from jaxfeed.plan.contracts.block_op import BlockOp
+from jaxfeed.plan.contracts.operation import options_of
+from jaxfeed.plan.node import Digests, ItemShapes, Node
 from jaxfeed.plan.recipes import outline
+from jaxfeed.plan.relay import Relay
 from jaxfeed.plan.streams.block_node import BlockNode
-from jaxfeed.plan.streams.cursor import HybridNode
-from jaxfeed.plan.streams.window_node import WindowNode
+from jaxfeed.plan.streams.window_node import chain_of
 from jaxfeed.plan.streams.windows import as_stored
+from jaxfeed.plan.traits import Traits
 from jaxfeed.rows import tree
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Field, Schema, Spec, dtype_name
 from jaxfeed.saving import cache
 
-# Operations and their options travel under their own names, apart from these, which were renamed
-# after version 1 of the wire format.
-_WIRE_NAMES = {"shuffle windows": "shuffle", "batch_sizes": "heights"}
+VERSION = 2  # of descriptions. A worker and its clients must have the same.
 
 
-def _wire_name(kind: type) -> str:
-    name = getattr(kind, "name", kind.__name__.lower())
-    return _WIRE_NAMES.get(name, name)
+class _UndescribableError(Exception):
+    """A stage after the parts holds code, or an option that is not plain data."""
 
 
 def _classes() -> dict[str, Any]:
     """Finds, by name, the operations that can be built from data, and their options' classes."""
     by_name: dict[str, Any] = {}
-    waiting: list[Any] = [BlockOp, HybridNode, LaneBatches]
+    waiting: list[Any] = [BlockOp, Relay]
     while waiting:
         kind = waiting.pop()
         waiting += kind.__subclasses__()
         if dataclasses.is_dataclass(kind) and not inspect.isabstract(kind):
-            by_name.setdefault(_wire_name(cast(type, kind)), kind)
+            by_name.setdefault(cast(type, kind).__name__, kind)
             hints = typing.get_type_hints(kind).values()
             options = (option for hint in hints for option in (hint, *typing.get_args(hint)))
             waiting += [
@@ -60,65 +57,48 @@ def _classes() -> dict[str, Any]:
     return by_name
 
 
-def _sent_fields(value: Any) -> dict[str, Any]:
-    """Leaves out keyword-only fields at their defaults, which older clients do not know."""
-    fields = [(field, getattr(value, field.name)) for field in dataclasses.fields(value)]
-    sent = {
-        f.name: v for f, v in fields if f.name != "input" and not (f.kw_only and v == f.default)
-    }
-    return {_WIRE_NAMES.get(name, name): option for name, option in sent.items()}
-
-
 def split(plan: Node) -> tuple[list[tuple[Node, bool]], Any]:
     """Returns the parts, and the whole as a JSON value that refers to them by number.
 
-    With each part comes whether it is computed in order.
+    With each part comes whether it is computed in order. A plan that cannot be split is one part.
     """
-    if plan.is_live:
+    if plan.traits.is_live:
         raise SpecError(
             "A worker cannot serve a live input, whose rows exist only once. cache(path) it first, "
             "or build the plan from a Dataset."
         )
     parts: dict[tuple[Node, bool], int] = {}
-    in_lanes = {stage.parent for stage in stages_of(plan) if isinstance(stage, LaneBatches)}
 
     def encoded(value: Any) -> Any:
-        if isinstance(value, Node) and not value.random_access:
-            calls_function = any(s.lanes and isinstance(s, PerWindow) for s in stages_of(value))
-            if value in in_lanes or (calls_function if value.lanes else value.has_shards):
-                return {"part": parts.setdefault((value, True), len(parts))}
-        if (
-            isinstance(value, Node)
-            and (value.chain.base if isinstance(value, WindowNode) else value).random_access
-        ):
-            return {"part": parts.setdefault((value, False), len(parts))}
-        if isinstance(value, BlockNode) and not value.calls_function:
-            return described(value.op, parent=value.parent)
-        if isinstance(value, WindowNode):
-            what = getattr(value, "function", value.name)
-            raise SpecError(
-                f"A worker cannot serve {what} after {_chain_start(value)}: from there on, stages "
-                "run in the trainer, and no code is sent to it. Move the function before that "
-                "step, or apply it to what connect() returns."
-            )
+        if isinstance(value, Node):
+            return encoded_node(value)
         if dataclasses.is_dataclass(value) and not isinstance(value, tree.Structure):
-            return described(value)
+            return described(value, {})
         return _encoded_value(value, encoded)
 
-    def described(value: Any, **inputs: Node) -> Any:
-        fields = {name: encoded(option) for name, option in (inputs | _sent_fields(value)).items()}
-        return {"class": _wire_name(type(value)), "fields": fields}
+    def encoded_node(node: Node, is_in_lanes: bool = False) -> Any:
+        is_in_order = not node.random_access and (
+            is_in_lanes or (node.traits.has_shards and not node.traits.lanes)
+        )
+        if is_in_order or ((chain := chain_of(node)) and chain.base.random_access):
+            return {"part": parts.setdefault((node, is_in_order), len(parts))}
+        if node.own_traits.runs_users_code:
+            raise _UndescribableError
+        if node.op or node.own_traits.lanes:
+            return described(
+                node.op or node, {"parent": encoded_node(node.parents[0], not node.op)}
+            )
+        return described(node, {})
 
-    whole = encoded(plan)
+    def described(value: Any, inputs: dict[str, Any]) -> Any:
+        fields = {n: encoded(option) for n, option in options_of(value).items() if n not in inputs}
+        return {"class": type(value).__name__, "fields": inputs | fields}
+
+    try:
+        whole = encoded(plan)
+    except _UndescribableError:
+        return [(plan, True)], {"part": 0}
     return list(parts), whole
-
-
-def _chain_start(node: WindowNode) -> str:
-    """Names, for an error, the stage that cut this node's chain off from a worker's part."""
-    chain = node.chain
-    first: Any = chain.stages[0]
-    cause = first if isinstance(chain.base, WindowNode) else chain.base
-    return f"the {cause.name} of a Stream"
 
 
 def _encoded_value(value: Any, inner: Callable[[Any], Any]) -> Any:
@@ -136,9 +116,7 @@ def _encoded_value(value: Any, inner: Callable[[Any], Any]) -> Any:
         return {"float": repr(value)}  # JSON has no infinity
     if value is None or isinstance(value, int | str):
         return value
-    raise SpecError(
-        f"A worker cannot describe the option {value!r}. Give a plain number or string."
-    )
+    raise _UndescribableError
 
 
 def joined(value: Any, parts: list[Node]) -> Any:
@@ -146,8 +124,10 @@ def joined(value: Any, parts: list[Node]) -> Any:
     if not isinstance(value, dict):
         return value
     if "class" in value:
-        kind, names = _classes()[value["class"]], {wire: n for n, wire in _WIRE_NAMES.items()}
-        fields = {names.get(name, name): joined(v, parts) for name, v in value["fields"].items()}
+        kind, fields = (
+            _classes()[value["class"]],
+            {n: joined(v, parts) for n, v in value["fields"].items()},
+        )
         if issubclass(kind, BlockOp):
             return BlockNode.of(kind=kind, **fields)
         return kind(**fields)
@@ -189,42 +169,35 @@ def _digest_steps(node: Node) -> list[Any]:
     return steps
 
 
-def recipe_of(node: Node) -> dict[str, Any]:
-    """Returns the entries of a part's summary that only clients which ask for them get."""
-    stored, stages = as_stored(outline.outline_of(node)), outline.stage_count(node)
-    return {"outline": stored, "stages": stages, "has_named_mix": node.has_named_mix}
-
-
 def summarize(node: Node, is_in_order: bool) -> dict[str, Any]:
     """Returns, as a JSON value, all that a client needs to know of a part."""
     summary: dict[str, Any] = {
         "length": _encoded_count(node.length),
         "digests": _digest_steps(node),
         "left_out": dict(node.left_out()),
-        "random_stages": node.random_stages,
-        "batch_axes": node.batch_axes,
+        "traits": node.traits._replace(
+            runs_users_code=False,
+            has_python_rows=False,
+            has_named_stream_that_ends=False,
+            is_remote_stream=is_in_order,
+        )._asdict(),
+        "outline": as_stored(outline.outline_of(node)),
+        "stages": outline.stage_count(node),
         "schema": None,
         "can_share": False,
     }
     base = node
-    if is_in_order:
-        summary["in_order"] = {
-            "has_shards": node.has_shards,
-            "lanes": node.lanes,
-            "ends_by_lane": node.ends_by_lane,
-        }
-    elif isinstance(node, WindowNode):
-        base, chain = node.chain.base, node.chain
+    if not is_in_order and (chain := chain_of(node)) and chain.stages:
+        base = chain.base
         summary["windows"] = {
             "size": chain.size,
             "one_to_one": chain.is_one_to_one,
-            "is_row_wise": all(each.is_row_wise for each in chain.stages),
+            "is_row_wise": chain.is_row_wise,
         }
     length = _encoded_count(base.length)
     summary["base"] = {
         "length": length,
         "cycle": 0 if is_in_order else base.cycle,
-        "has_mix": base.has_mix,
     }
     with contextlib.suppress(NoRowsError):
         fields, last = node.schema.fields, _last_index(node)
@@ -233,7 +206,7 @@ def summarize(node: Node, is_in_order: bool) -> dict[str, Any]:
             "structure": cache.describe_structure(node.schema.structure),
             "fields": [[f.spec.shape, _dtype_text(f), f.is_inferred] for f in fields],
             "knows_lengths": [
-                bool(f.spec.shape) and not node.batch_axes and node.knows_lengths(n)
+                bool(f.spec.shape) and not node.traits.batch_axes and node.knows_lengths(n)
                 for n, f in enumerate(fields)
             ],
             # The item shapes of all but the last item, and of the last, which may be a short batch.
@@ -287,7 +260,7 @@ class Described(Node):
         latest_first = reversed(self.summary["digests"])
         return dict(next(digests for start, digests in latest_first if start <= rows_read))
 
-    def cache_key(self) -> Any:
+    def value_key(self, is_portable: bool) -> Any:
         return self.identity
 
     def left_out(self) -> collections.Counter[str]:
@@ -298,27 +271,13 @@ class Described(Node):
 
     @property
     def can_share(self) -> bool:
-        return self.batch_axes > 0  # if need be, the worker computes whole batches and cuts them
+        return (
+            self.traits.batch_axes > 0
+        )  # if need be, the worker computes whole batches and cuts them
 
     @lazy
-    def random_stages(self) -> int:
-        return int(self.summary["random_stages"])
-
-    @lazy
-    def batch_axes(self) -> int:
-        return int(self.summary["batch_axes"])
-
-    @lazy
-    def has_schedule(self) -> bool:
-        return len(self.summary["digests"]) > 1
-
-    @lazy
-    def has_named_mix(self) -> bool:
-        return bool(self.summary.get("has_named_mix"))
-
-    @lazy
-    def has_mix(self) -> bool:
-        return bool(self.summary["base"]["has_mix"])
+    def traits(self) -> Traits:
+        return Traits(**self.summary["traits"])
 
     @lazy
     def cycle(self) -> int:

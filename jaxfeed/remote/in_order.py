@@ -10,12 +10,11 @@ from typing import Any, cast
 
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.errors import WorkerError
-from jaxfeed.lazy import lazy
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams.cursor import Cursor, Position, StreamNode, Traversal
 from jaxfeed.plan.streams.tables import Table
 from jaxfeed.plan.streams.windows import position_text
-from jaxfeed.remote.sources import Answer, Remote, lanes_refusal
+from jaxfeed.remote.sources import Answer, Remote
 from jaxfeed.rows.spec import Spec
 from jaxfeed.runtime.jobs import Job, in_background
 
@@ -24,29 +23,12 @@ from jaxfeed.runtime.jobs import Job, in_background
 class RemoteStream(Remote, StreamNode):
     """Its position is the worker's, as JSON; or between two marks, `{"after":, "items":}`."""
 
-    is_remote_stream = True
-
-    @lazy
-    def has_shards(self) -> bool:
-        return bool(self.summary["in_order"]["has_shards"])
-
-    @lazy
-    def lanes(self) -> int | None:
-        return cast("int | None", self.summary["in_order"]["lanes"])
-
-    @lazy
-    def ends_by_lane(self) -> bool:
-        return bool(self.summary["in_order"]["ends_by_lane"])
-
     @property
     def can_share(self) -> bool:
         return False
 
     def knows_lengths(self, column: int) -> bool:
         return True  # the rows are always at hand
-
-    def check_lanes(self) -> None:
-        raise lanes_refusal()
 
     def parse_position(self, stored: Any) -> Position:
         return stored
@@ -94,7 +76,7 @@ class _StretchCursor(Cursor):
 
     def expect(self, wanted: int) -> None:
         if not self._per_mark:
-            self._per_mark = 1 if self._node.batch_axes else wanted
+            self._per_mark = 1 if self._node.traits.batch_axes else wanted
             self._fetch(position_text(self._after))
 
     def ready(self, wanted: int) -> int:

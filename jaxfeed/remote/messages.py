@@ -17,7 +17,6 @@ from jaxfeed.plan.request import Request
 SERVICE = "jaxfeed.v1.Worker"
 MAX_REQUEST_BYTES = 32 << 20
 MOST_ITEMS = 1 << 20
-WANTS_RECIPES = ("jaxfeed-recipes", "1")  # in the metadata of `Describe`
 STARTED = ("jaxfeed-started", "1")  # metadata that a worker sends when it starts to compute
 
 _pool = descriptor_pool.DescriptorPool()

@@ -15,10 +15,11 @@ from jaxfeed.api.dataset import Rows
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.errors import WorkerError
 from jaxfeed.plan.node import stages_of
+from jaxfeed.plan.processes import shipping
 from jaxfeed.remote.client import connect
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.worker import Worker
-from jaxfeed.runtime import executors, shipping
+from jaxfeed.runtime import executors
 from jaxfeed.storage import writing
 from jaxfeed.storage.progress import progress
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from jaxfeed.algorithms.share import WHOLE, Share
 from jaxfeed.errors import DataError, NoRowsError
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
+from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.chain import Span, Window
 from jaxfeed.plan.streams.cursor import Tally, Traversal
@@ -21,7 +22,6 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
-from jaxfeed.runtime.run import Run
 from jaxfeed.sources import sample
 from jaxfeed.storage.results import ResultCache
 
@@ -74,7 +74,7 @@ class Part:
         require(asked.HasField("window") != stage.random_access, "it does not fit the part")
         if stage.random_access:
             request = self._request(asked.items, stage.length, run, context, report)
-            if not stage.batch_axes:
+            if not stage.traits.batch_axes:
                 return stage.compute(request)
             # Reading takes several times the memory of small batches, so it is done in slices.
             starts = range(0, len(request), _BATCHES_AT_ONCE)
@@ -117,7 +117,7 @@ class Part:
         require(0 < count <= most, f"it asks for {count} items, and the limit is {most}")
         index, order, random = (np.frombuffer(each, "<i8").copy() for each in raw)
         require(index.min() >= 0 and int(index.max()) < length, f"an index is not below {length}")
-        fields, axis = self._node.schema.fields, self._node.batch_axes - 1
+        fields, axis = self._node.schema.fields, self._node.traits.batch_axes - 1
         wanted = tuple(items.columns)
         require(
             wanted and len(set(wanted)) == len(wanted) and max(wanted) < len(fields),
@@ -192,7 +192,7 @@ class Part:
 
     def _cut(self, found: list[Column], request: Request) -> list[Column]:
         """Returns the shares of batches that had to be computed whole."""
-        axis = self._node.batch_axes - 1
+        axis = self._node.traits.batch_axes - 1
 
         def own(batch: Array, share: Share) -> Array:
             return batch if share == WHOLE else batch.take(share.rows(batch.shape[axis]), axis)
@@ -203,8 +203,7 @@ class Part:
     def _window(
         self, window: Any, defers: bool, run: Run, report: Report, results: ResultCache
     ) -> tuple[Window, Report]:
-        assert isinstance(self._node, WindowNode)
-        chain, rows = self._node.chain, range(window.start, window.stop)
+        chain, rows = cast(WindowNode, self._node).chain, range(window.start, window.stop)
         fitting = min(max(8 * self.summary["most_items"], 1 << 16), _FREE_WINDOW_ROWS)
         most, length = chain.size or fitting, min(chain.base.length, INDEX_LIMIT)
         require(0 <= rows.start < rows.stop <= length, f"its rows are not among the {length}")

@@ -18,6 +18,7 @@ from grpc import StatusCode
 from jaxfeed.errors import ClosedError
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report
+from jaxfeed.plan.run import Run
 from jaxfeed.remote import description, messages, security, wire
 from jaxfeed.remote.messages import InvalidError, require
 from jaxfeed.remote.parts import Part
@@ -26,7 +27,6 @@ from jaxfeed.remote.stretches import Stretches
 from jaxfeed.runtime import cores, lifetime
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.executors import Executor
-from jaxfeed.runtime.run import Run
 from jaxfeed.storage.results import ResultCache
 
 STUCK_SECONDS = 60.0
@@ -51,19 +51,16 @@ class Service:
         stages, self._credentials = [stage for stage, _ in found], credentials
         self._parts = list(itertools.starmap(Part, found))
         parts = [part.summary for part in self._parts]
-        text = json.dumps({"kind": kind, "parts": parts, "whole": whole})
+        text = json.dumps(
+            {"version": description.VERSION, "kind": kind, "parts": parts, "whole": whole}
+        )
         samples = "".join(part.sample for part in self._parts)
         self._identity = hashlib.blake2b((text + samples).encode(), digest_size=8).hexdigest()
         self.concurrency = cores.usable() if executor.n is None else max(executor.n, 1)
-        with_recipes = [
-            part | description.recipe_of(stage) for part, stage in zip(parts, stages, strict=True)
-        ]
-        self._descriptions: list[bytes] = [
-            messages.Description(
-                identity=self._identity, plan=each, concurrency=self.concurrency
-            ).SerializeToString()
-            for each in (text, json.dumps(json.loads(text) | {"parts": with_recipes}))
-        ]
+        described = messages.Description(
+            identity=self._identity, plan=text, concurrency=self.concurrency
+        )
+        self._description: bytes = described.SerializeToString()
         self._compute_slots = threading.Semaphore(self.concurrency)
         self._computing: dict[Callable[[], bool], float] = {}  # when each call in a slot began
         self._results = ResultCache(cache_bytes)
@@ -73,7 +70,7 @@ class Service:
         self._in_order = {
             number: Stretches(stage, summary["most_items"], self.concurrency, executor.memory)
             for number, (stage, summary) in enumerate(zip(stages, parts, strict=True))
-            if "in_order" in summary
+            if summary["traits"]["is_remote_stream"]
         }
         self._run = Run(executor, plan)
 
@@ -83,7 +80,7 @@ class Service:
             raise RefusedError(
                 StatusCode.UNAVAILABLE, "It is stuck in abandoned calls. Restart it."
             )
-        return self._descriptions[messages.WANTS_RECIPES in map(tuple, metadata)]
+        return self._description
 
     def fetch(
         self,

@@ -9,10 +9,13 @@ import numpy as np
 
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
+from jaxfeed.plan.contracts.block_op import Windowing
+from jaxfeed.plan.node import Node, describe
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams.chain import Chain, Output, Window
 from jaxfeed.plan.streams.tables import Deferred, Table
-from jaxfeed.plan.streams.window_node import WindowNode
+from jaxfeed.plan.streams.window_node import WindowNode, one_row
+from jaxfeed.plan.traits import Traits
 from jaxfeed.remote import description, messages, wire
 from jaxfeed.remote.description import Described
 from jaxfeed.rows import columns
@@ -89,6 +92,14 @@ class Remote(Described):
             request.report.count(count.name, request.step[list(count.places)], count.amount)
         return answer
 
+    def for_lanes(self, lanes: int) -> Node:
+        if not self.random_access:
+            raise SpecError(
+                "lanes= cannot follow a Stream that workers compute, since they must know the "
+                "lanes. Move the batch with lanes= into the workers' plan."
+            )
+        return self
+
     def _items(
         self, request: Request, what: Callable[[], str], affinity: Any, **asked: Any
     ) -> list[Column]:
@@ -107,20 +118,13 @@ class Remote(Described):
         for number in request.wanted(len(fields)):
             spec = fields[number].spec
             if request.shares and spec.shape:
-                shape = request.shares[number].local_shape(spec.shape, self.batch_axes - 1)
+                shape = request.shares[number].local_shape(spec.shape, self.traits.batch_axes - 1)
                 spec = Spec(shape, spec.dtype)
             specs.append(_NUMBER if request.lengths else spec)
         items = messages.items(request, len(fields))
         return self._ask(
             request, lambda _: specs, len(request), what, affinity, items=items, **asked
         ).columns
-
-
-def lanes_refusal() -> SpecError:
-    return SpecError(
-        "lanes= cannot follow a Stream that workers compute, since they must know the lanes. Move "
-        "the batch with lanes= into the workers' plan."
-    )
 
 
 def _read(
@@ -147,10 +151,11 @@ class RemoteItems(Remote):
         # Hosts that want rows of batches which are computed whole should ask the same worker.
         is_cut = request.shares is not None and not self.summary["can_share"]
         affinity = int(request.index[0]) // len(request) if is_cut else None
-        return self._items(request, lambda: self.describe(request), affinity)
+        return self._items(request, lambda: describe(self, request), affinity)
 
     def origin(self, request: Request) -> str:
-        return f"{'batch' if self.batch_axes else 'row'} {request.index[0]} of the workers' plan"
+        item = "batch" if self.traits.batch_axes else "row"
+        return f"{item} {request.index[0]} of the workers' plan"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -166,8 +171,8 @@ class Positions(Described):
         return Schema.of(_NUMBER)
 
     @lazy
-    def batch_axes(self) -> int:
-        return 0
+    def traits(self) -> Traits:
+        return Traits(has_mix=self.summary["traits"]["has_mix"])
 
     def produce(self, request: Request) -> list[Column]:
         return [request.index.copy()]
@@ -181,20 +186,17 @@ class RemoteWindows(Remote, WindowNode):
     """Fetches the windows of a chain. Later stages fuse with it as with the real one."""
 
     @lazy
-    def one_to_one(self) -> bool:
-        return bool(self.summary["windows"]["one_to_one"])
-
-    @lazy
-    def is_row_wise(self) -> bool:
-        return bool(self.summary["windows"]["is_row_wise"])
+    def windowing(self) -> Windowing:
+        windows = self.summary["windows"]
+        return Windowing(
+            rows_per_item=one_row if windows["one_to_one"] else None,
+            is_row_wise=windows["is_row_wise"],
+        )
 
     @lazy
     def chain(self) -> Chain:
         stage: Any = self
         return Chain(self.parent, (stage,), self.summary["windows"]["size"])
-
-    def check_lanes(self) -> None:
-        raise lanes_refusal()
 
     def apply(self, request: Request, window: Window) -> Output:
         positions: Any = window.columns[0]

@@ -14,6 +14,7 @@ import numpy as np
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.recipes.handover import Recipes
+from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Cursor, Tally, Traversal
 from jaxfeed.plan.streams.tables import Items
@@ -22,7 +23,6 @@ from jaxfeed.remote.messages import InvalidError, require
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.runtime import lifetime
-from jaxfeed.runtime.run import Run
 from jaxfeed.storage.results import ResultCache
 
 _STRETCH_BYTES, _LANE_STRETCH_BYTES, _MOST_MARKS = 1 << 22, 1 << 18, 256

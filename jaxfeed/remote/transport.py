@@ -121,7 +121,7 @@ class Connection:
 
     def describe(self, call: Call[Any], timeout: float) -> Any:
         def ask() -> Any:
-            metadata = (*self._metadata, messages.WANTS_RECIPES)
+            metadata = self._metadata
             if self._local is not None:
                 return messages.Description.FromString(self._local.describe(b"", metadata))
             call.attach(rpc := self._describe.future(b"", timeout, metadata))

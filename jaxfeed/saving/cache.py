@@ -156,5 +156,5 @@ class Cached(ColumnSource):
         data = sample.fingerprint(self, rows=4)
         return Fingerprint(lengths=self.length, versions=self.made_from, data=data)
 
-    def cache_key(self) -> Any:
+    def value_key(self, is_portable: bool) -> Any:
         return self.folder.name

@@ -16,6 +16,7 @@ import numpy as np
 from jaxfeed import watchdog
 from jaxfeed.errors import SpecError
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Tally, Traversal
 from jaxfeed.plan.streams.windows import FALLBACK_WINDOW, open_cursor
@@ -25,7 +26,6 @@ from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array, Field, dtype_name
 from jaxfeed.runtime import lifetime
 from jaxfeed.runtime.executors import Threads
-from jaxfeed.runtime.run import Run
 from jaxfeed.saving import cache, identity
 from jaxfeed.storage import urls, writing
 from jaxfeed.storage.paths import Path
@@ -44,7 +44,7 @@ def cached(plan: Node, path: Path) -> cache.Cached:
             "Pass a local or mounted folder."
         )
     bound = identity.bound_hashes(plan)
-    key = json.dumps([plan.digests(ENDLESS), identity.value_keys(plan, lambda n: n.cache_key())])
+    key = json.dumps([plan.digests(ENDLESS), identity.value_keys(plan, False)])
     root = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
     folder = root / hashlib.blake2b(key.encode(), digest_size=8).hexdigest()
     if not folder.exists():

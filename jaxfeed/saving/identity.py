@@ -1,20 +1,23 @@
 """What `cache` and `save` share: telling plans apart by their values, and which can be stored."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jaxfeed.errors import SpecError
 from jaxfeed.plan import code
 from jaxfeed.plan.functions import Function
-from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.plan.node import Node, function_of, stages_of
 from jaxfeed.rows.spec import Schema
 from jaxfeed.sources.indexable import UserSource
 
 
-def value_keys(stage: Node, key_of: Callable[[Node], Any]) -> list[Any]:
+def value_keys(stage: Node, is_portable: bool) -> list[Any]:
     """Returns what changes rows without changing their order, as far as it can be seen."""
-    return [key_of(stage), *(value_keys(parent, key_of) for parent in stage.parents)]
+    return [
+        stage.value_key(is_portable),
+        *(value_keys(each, is_portable) for each in stage.parents),
+    ]
 
 
 def bound_hashes(plan: Node) -> dict[str, str | None]:
@@ -25,7 +28,7 @@ def _bound_objects(plan: Node) -> dict[str, Any]:
     """Returns, by name, the objects that the plan's functions and sources without a version use."""
     bound: dict[str, Any] = {}
     for number, node in enumerate(stages_of(plan)):
-        owner = getattr(node, "function", None) or getattr(node, "op", None)
+        owner = function_of(node) or getattr(node, "function", None) or node.op
         if isinstance(owner, Function):
             version, objects = owner.version, code.bound_objects(owner.call)
         elif isinstance(owner, UserSource):

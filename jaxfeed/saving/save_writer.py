@@ -20,12 +20,12 @@ from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.errors import SpecError
 from jaxfeed.ops.slice import Slice
 from jaxfeed.plan.contracts.operation import DIGESTS
-from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.plan.node import Node, stages_of, varies
+from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Tally, Traversal
-from jaxfeed.plan.streams.shard_node import ShardNode
 from jaxfeed.plan.streams.tables import Items
-from jaxfeed.plan.streams.window_node import WindowNode
+from jaxfeed.plan.streams.window_node import chain_of
 from jaxfeed.plan.streams.windows import (
     FALLBACK_WINDOW,
     open_cursor,
@@ -38,7 +38,6 @@ from jaxfeed.runtime import cores, lifetime
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.executors import Executor, Threads
 from jaxfeed.runtime.jobs import thread_map
-from jaxfeed.runtime.run import Run
 from jaxfeed.saving import cache, identity, save_format
 from jaxfeed.saving.load import Saved, by_task, finished_shards, is_done, read_plan
 from jaxfeed.storage import stores
@@ -73,13 +72,15 @@ def save(plan: Node, folder: Folder, executor: Executor, part: Any, overwrite: b
 
     def with_progress(number: int) -> _Task:
         done = finished_shards(folder, sizes, number, described["identity"])
-        return task_of(number)._replace(done=done if is_done(done) or not plan.is_live else ())
+        return task_of(number)._replace(
+            done=done if is_done(done) or not plan.traits.is_live else ()
+        )
 
     own = thread_map(with_progress, range(index, count, parts), stores.CONNECTIONS)
     if left := [task for task in own if not is_done(task.done)]:
         stale = tuple(f".{save_format.stem(task.number, len(task.done))}." for task in left)
         folder.delete([name for name in sizes if name.startswith(stale)])  # a killed run's
-        if plan.is_live:  # it starts afresh, and might give other rows this time
+        if plan.traits.is_live:  # it starts afresh, and might give other rows this time
             folder.delete([name for name in sizes if re.fullmatch(r"shard-[\d-]+\.json", name)])
         _compute(plan, left, folder, described["identity"], executor)
     _list_all_shards(folder, described, is_changed=bool(left))
@@ -87,7 +88,7 @@ def save(plan: Node, folder: Folder, executor: Executor, part: Any, overwrite: b
 
 def _check_not_own_input(plan: Node, folder: Folder) -> None:
     for stage in stages_of(plan):
-        if isinstance(source := getattr(stage, "op", None), Saved):
+        if isinstance(source := stage.op, Saved):
             paths = {os.path.dirname(shard.file.path) for shard in source.shards}
             if os.path.realpath(folder.path) in map(os.path.realpath, paths):
                 raise SpecError(
@@ -107,9 +108,14 @@ def _tasks(plan: Node) -> tuple[int, Callable[[int], _Task]]:
 
 def _independent_shards(node: Node) -> int | None:
     """Returns the number of shards, if each gives the same rows when it is read alone."""
-    while isinstance(node, WindowNode) and node.is_row_wise and not node.random_stages:
-        node = node.parent
-    return node.op.shard_count() if isinstance(node, ShardNode) else None
+    while (
+        (chain := chain_of(node))
+        and chain.stages
+        and chain.is_row_wise
+        and not node.traits.random_stages
+    ):
+        node = chain.base
+    return node.op.shard_count() if node.own_traits.has_shards else None
 
 
 def _checked_part(plan: Node, part: Any, overwrite: bool) -> tuple[int, int]:
@@ -134,8 +140,8 @@ def _checked_part(plan: Node, part: Any, overwrite: bool) -> tuple[int, int]:
 
 def _begin(plan: Node, folder: Folder, tasks: int) -> tuple[dict[str, Any], dict[str, int]]:
     """Describes the plan in the folder, or checks the description that is there."""
-    digests = plan.digests(ENDLESS) | ({"data": None} if plan.varies() else {})
-    keys = identity.value_keys(plan, lambda node: node.portable_key())
+    digests = plan.digests(ENDLESS) | ({"data": None} if varies(plan) else {})
+    keys = identity.value_keys(plan, True)
     ours = {
         "version": save_format.FORMAT_VERSION,
         "identity": hashlib.blake2b(
@@ -218,7 +224,7 @@ def _write_task(
                 del rows, data
             shard |= {"identity": key, "is_last": not ready, "counts": +tally.drain().counts}
             shard["position"] = position_text(
-                cursor.position if ready and not node.is_live else None
+                cursor.position if ready and not node.traits.is_live else None
             )
             folder.write(f"{shard['name']}.json", save_format.sealed(shard))
             if not ready:

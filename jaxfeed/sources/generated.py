@@ -77,8 +77,8 @@ class GeneratedShards(ShardSource):
         relative = [name[folder:] if isinstance(name, str) else name for name in names]
         return Fingerprint(files=relative, versions=self.function.version)
 
-    def cache_key(self) -> Any:
-        return [self.function.cache_key(), list(map(self._shown, range(len(self.shards))))]
+    def value_key(self, is_portable: bool) -> Any:
+        return [self.function.value_key(), list(map(self._shown, range(len(self.shards))))]
 
     def scan(self, shard: int, start: int | None, context: Context) -> Iterator[ShardBlock]:
         rows, passed = self._rows(shard), 0

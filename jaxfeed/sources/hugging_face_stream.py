@@ -116,7 +116,7 @@ def _independent(dataset: Any) -> Any:
         for name, value in vars(holder).items():
             if type(value) is list and value and _is_step(value[0]):
                 value = list(map(copied, value))
-            vars(twin)[name] = copied(value) if _is_step(value) else value
+            setattr(twin, name, copied(value) if _is_step(value) else value)
         return twin
 
     twin = copied(dataset)

@@ -82,17 +82,15 @@ class LazyArrays(ColumnSource):
         """Samples one row only, since each may cost a download of a large chunk."""
         return sample.fingerprint(self, rows=1)
 
-    def cache_key(self) -> Any:
-        locations = [array.location() for array in self.stored if isinstance(array, StoredArray)]
-        return [self.portable_key(), locations]
-
-    def portable_key(self) -> Any:
+    def value_key(self, is_portable: bool) -> Any:
         held = [column for column in self.stored if not isinstance(column, StoredArray)]
-        return [
+        key = [
             repr(self.schema.spec_tree()),
             sample.fingerprint(self, 16),
             *map(sample.checksum, held),
         ]
+        locations = (array.location() for array in self.stored if isinstance(array, StoredArray))
+        return key if is_portable else [key, list(locations)]
 
 
 def _spec(array: StoredArray, name: str) -> Spec:

@@ -17,6 +17,7 @@ from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.streams.cursor import Cursor, StreamNode, Traversal
 from jaxfeed.plan.streams.tables import Table, values
 from jaxfeed.plan.streams.window_node import DEFAULT_WINDOW
+from jaxfeed.plan.traits import Traits
 from jaxfeed.rows import collate
 from jaxfeed.rows.spec import Schema
 from jaxfeed.runtime.context import Context
@@ -41,7 +42,7 @@ class _Started:
 class Live(StreamNode):
     """A live input. It keeps rows drawn to learn a spec, and the next iterator starts with them."""
 
-    is_live, length = True, None
+    own_traits, length = Traits(is_live=True), None
 
     def connect(self) -> LiveReader:
         raise NotImplementedError
@@ -106,7 +107,7 @@ class _LiveCursor(Cursor):
 class Generator(Live):
     """The rows that a user's function yields."""
 
-    name = "from_generator"
+    name, own_traits = "from_generator", Traits(is_live=True, runs_users_code=True)
     function: Callable[[], Iterable[Any]]
     declared: Schema | None
     version: str | None
@@ -132,7 +133,7 @@ class Generator(Live):
     def fingerprint(self, rows_read: int) -> Fingerprint:
         return Fingerprint(versions=self.version)
 
-    def cache_key(self) -> Any:
+    def value_key(self, is_portable: bool) -> Any:
         return code.identity(self.function) if self.version is None else None
 
 

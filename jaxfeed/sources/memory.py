@@ -82,7 +82,7 @@ class Arrays(ColumnSource):
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(lengths=self.length, data=sample.fingerprint(self, rows=16))
 
-    def cache_key(self) -> Any:
+    def value_key(self, is_portable: bool) -> Any:
         return [repr(self.schema.spec_tree()), *map(sample.checksum, self.stored)]
 
 

@@ -12,6 +12,7 @@ from jaxfeed.plan.node import Unary
 from jaxfeed.plan.streams.cursor import Cursor, StreamNode, Traversal
 from jaxfeed.plan.streams.tables import Items, Table
 from jaxfeed.plan.streams.windows import open_cursor
+from jaxfeed.plan.traits import Traits
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
@@ -33,7 +34,7 @@ class Rows(Live):
     builder: BatchBuilder
     described: Schema
 
-    may_block = True
+    own_traits = Traits(is_live=True, may_block=True)
 
     @lazy
     def schema(self) -> Schema:

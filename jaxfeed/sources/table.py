@@ -28,7 +28,7 @@ from jaxfeed.sources import sample
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Table(ColumnSource):
+class ArrowTable(ColumnSource):
     """Each leaf is stored as a column if that costs nothing, and otherwise as its Arrow array."""
 
     name = "from_table"
@@ -38,7 +38,7 @@ class Table(ColumnSource):
     length: int
 
     @classmethod
-    def of(cls, given: Any, names: Any, nulls: Any) -> Table:
+    def of(cls, given: Any, names: Any, nulls: Any) -> ArrowTable:
         arrays = {name: arrow_values.whole(a) for name, a in _arrays(given, names).items()}
         found = (f for name, a in arrays.items() for f in arrow_values.leaves(a.type, (name,)))
         schema, leaves = nested.arranged(nested.with_fills(found, nulls))
@@ -58,7 +58,7 @@ class Table(ColumnSource):
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(lengths=self.length, data=sample.fingerprint(self, rows=16))
 
-    def cache_key(self) -> Any:
+    def value_key(self, is_portable: bool) -> Any:
         sums = [
             sample.checksum(s) if arrow_values.is_column(s) else _digest(s) for s in self.stored
         ]

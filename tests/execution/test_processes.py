@@ -25,7 +25,9 @@ TWO = jf.Processes(2)
 
 def workers(parent=None):
     found = psutil.Process(parent).children()
-    return [p for p in found if p.status() != "zombie" and "jaxfeed.runtime.child" in p.cmdline()]
+    return [
+        p for p in found if p.status() != "zombie" and "jaxfeed.plan.processes.child" in p.cmdline()
+    ]
 
 
 @pytest.fixture(autouse=True)

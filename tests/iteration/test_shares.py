@@ -95,7 +95,7 @@ SHARES = st.sets(st.integers(0, 3), min_size=1).map(lambda mine: Share.of(4, min
 def test_any_share_of_any_field_equals_those_rows_of_the_whole(name, data, threads):
     plan = PLANS[name]()
     node = node_of(plan)
-    axis, flatten = node.batch_axes - 1, node.schema.structure.flatten
+    axis, flatten = node.traits.batch_axes - 1, node.schema.structure.flatten
     choices = st.sampled_from(data.draw(st.lists(SHARES, min_size=1, max_size=3)))
     shares = [data.draw(choices) if len(f.spec.shape) > axis else WHOLE for f in node.schema.fields]
     assert node.can_share

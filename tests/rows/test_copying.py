@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxfeed as jf
-from jaxfeed.plan import gathering
+from jaxfeed.ops import gathering
 from jaxfeed.rows import kernels, streaming  # noqa: F401  (once loaded, kernels are always used)
 from tests.support import listed
 

@@ -2,62 +2,48 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
 from jaxfeed.algorithms.packing import Layout, Packer
 from jaxfeed.plan.contracts.operation import Operation, check_members
+from jaxfeed.plan.node import ItemShapes, Node
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS
-from jaxfeed.rows.spec import Array, Schema, Shape
+from jaxfeed.rows.spec import Array, Schema
 
-T = TypeVar("T")
-ItemShapes: TypeAlias = tuple[Shape | None, ...]  # the shape of each field of one item
 # Given each field's total length in the first 0, 1, 2, ... rows, returns a window's rows.
 # If that is more than it was shown, it is asked again once there are as many.
 WindowRule: TypeAlias = Callable[[Array], int]
 
 
-class Input(Protocol):
-    """What an operation can learn of its input while the plan is built."""
+class Windowing(NamedTuple):
+    """How a stage takes its input.
 
-    @property
-    def schema(self) -> Schema: ...
+    Attributes:
+        size: The rows in a window, or `None` if the output is the same for any size.
+        schedule: Gives the size of each window by its number, if the sizes differ.
+        rule: Sizes each window by its rows' lengths, up to `size` rows.
+        rows_per_item: Given a window's number, says how many consecutive rows make each item, if
+            that is how the stage works.
+        is_row_wise: The output for a window's first rows is the start of the whole window's
+            output. The rows before a bad one can then be delivered.
+        merges: It can take several full windows at once.
+        ends_chain: Later stages have windows of their own, since these are large.
+        copies_input: All values are copied into the output, so the input may view a source.
+        makes_views: The output only views the input, and so is not worth a thread.
+    """
 
-    @property
-    def length(self) -> Any:
-        """The number of items, `ENDLESS`, or `None` if it is unknown."""
-
-    @property
-    def batch_axes(self) -> int:
-        """0 if the items are rows, and more if they are batches already."""
-
-    @property
-    def is_live(self) -> bool: ...
-
-    @property
-    def has_shards(self) -> bool: ...
-
-    @property
-    def has_named_mix(self) -> bool: ...
-
-    @property
-    def ends_by_lane(self) -> bool:
-        """Whether the items end when lanes do, which a host cannot tell from its own lanes."""
-
-    @property
-    def can_share(self) -> bool:
-        """Whether the items are batches of which one host's rows can be computed alone."""
-
-    def knows_lengths(self, column: int) -> bool:
-        """Whether the length of each row of a field can be learned without reading the row."""
-
-    def first_shapes(self, count: int = 1) -> list[Any] | None:
-        """Returns each field's shape in the first rows, with `None` on axes where they differ."""
-
-    def probe_rows(self, function: Callable[[Any], T], what: str) -> Iterator[T]:
-        """Yields the results of `function` on the first rows. `what` names it in errors."""
+    size: int | None = None
+    schedule: Callable[[int], int] | None = None
+    rule: WindowRule | None = None
+    rows_per_item: Callable[[int], int] | None = None
+    is_row_wise: bool = False
+    merges: bool = False
+    ends_chain: bool = False
+    copies_input: bool = False
+    makes_views: bool = False
 
 
 class Block(Protocol):
@@ -128,19 +114,9 @@ class BlockOp(Operation):
 
     `apply` describes the output, and does not copy it. So the same code serves one host, which
     builds all of it, and several, which each read only the rows of their own share.
-
-    Attributes:
-        is_row_wise: The output for a window's first rows is the start of the whole window's
-            output. The rows before a bad one can then be delivered.
-        merges_windows: `apply` can take several full windows at once. One that is row-wise can.
-        copies_input: All values are copied into the output, so the input may be a view of a source.
     """
 
-    input: Input
-
-    is_row_wise: ClassVar[bool] = False
-    merges_windows: ClassVar[bool] = False
-    copies_input: ClassVar[bool] = False
+    input: Node
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ != __name__:
@@ -150,21 +126,17 @@ class BlockOp(Operation):
     def apply(self, block: Block) -> Keep | Expand | PackRows | BatchRows:
         """Describes the output for one window."""
 
-    def window_size(self) -> int | None:
-        """Returns the rows in a window, or `None` if the output is the same for any size."""
-        return None
+    def windowing(self) -> Windowing:
+        """Says how it takes its input. If its output depends on its windows, give their size."""
+        return Windowing()
 
-    def window_schedule(self) -> Callable[[int], int] | None:
-        """Returns a function from a window's number to its size, if the sizes differ."""
-        return None
+    def for_lanes(self, lanes: int) -> dict[str, Any]:
+        """Returns the options that it has in a lane, where they differ."""
+        return {}
 
-    def window_rule(self) -> WindowRule | None:
-        """Returns a rule that sizes each window by its rows' lengths, up to `window_size` rows."""
-        return None
-
-    def ends_chain(self) -> bool:
-        """Whether later operations should have windows of their own, since these are large."""
-        return False
+    def once_changed(self) -> dict[str, Any]:
+        """Returns the options that it has after a change of recipe, where they differ."""
+        return {}
 
     def schema(self) -> Schema:
         """Returns the fields of the output."""
@@ -191,7 +163,3 @@ class BatchOp(BlockOp):
     @abc.abstractmethod
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
         """Returns each combination of shapes that batches `start` to `stop` may have."""
-
-    def makes_views(self) -> bool:
-        """Whether batches are only views of the rows, and so not worth a thread."""
-        return False

@@ -100,10 +100,6 @@ class ColumnSource(Operation):
         """Names a row, for messages."""
         return f"row {row} of {self.name}"
 
-    def varies(self) -> bool:
-        """Whether reading a row again gives other values, so that a sample identifies nothing."""
-        return False
-
     def arrays(self) -> list[Callable[[Context], Array]] | None:
         """If each field is one stored array, returns a function for each that gives that array."""
         return None

@@ -4,10 +4,12 @@ import abc
 import dataclasses
 import hashlib
 import inspect
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
+
+from jaxfeed.rows.indices import ENDLESS
 
 # The digests in saved state, and what each covers. Neither may change.
 DIGESTS = {
@@ -34,6 +36,46 @@ class Fingerprint(NamedTuple):
     data: Any = None
 
 
+Change: TypeAlias = Literal["weights", "sources", "batch_size", "row_length", "duration", "names"]
+
+
+class Setting(NamedTuple):
+    """An option of one stage that may differ between a saved state and the plan that restores it.
+
+    Attributes:
+        word: The word in `allow` that lets it differ.
+        what: Names it in messages.
+        value: Its value, as JSON.
+        fixed: The stage's fingerprint without it.
+        options: Given what `stored` returned, returns the options of the stage as it then was.
+        window: For batches, the rows in a window. It follows from the rest of the plan.
+        if_open: Why it cannot change while one of the stage's windows is open, if it cannot.
+        finish: Lets an open window go on with the new value. Given each earlier value with the
+            items taken at it, returns the list that state is to keep, and the stage's options.
+    """
+
+    word: Change
+    what: str
+    value: Any
+    fixed: Fingerprint
+    options: Callable[[Any], dict[str, Any]]
+    window: int | None = None
+    if_open: str = ""
+    finish: Callable[[list[Any]], tuple[list[Any], dict[str, Any]]] | None = None
+
+    def stored(self) -> Any:
+        return self.value if self.word != "batch_size" else [self.value, self.window]
+
+    def value_in(self, stored: Any) -> Any:
+        return stored if self.word != "batch_size" else stored[0]
+
+    @classmethod
+    def of_count(cls, what: str, option: str, count: Any, fixed: Fingerprint) -> "Setting":
+        """Returns the setting of a number of items or of passes, which may be `ENDLESS`."""
+        value = None if count == ENDLESS else count
+        return cls("duration", what, value, fixed, lambda n: {option: ENDLESS if n is None else n})
+
+
 class Operation(abc.ABC):
     """The base of the library's contracts. Each subclass is a frozen dataclass of its options."""
 
@@ -46,14 +88,22 @@ class Operation(abc.ABC):
         base = function.fingerprint() if function else Fingerprint(seeds=seed)
         return base._replace(structure=[base.structure, _as_json(options)])
 
-    def cache_key(self) -> Any:
-        """Returns, as JSON, what changes the values but is not in the fingerprint, for `cache`."""
-        function = getattr(self, "function", None)
-        return function.cache_key() if function else None
+    def value_key(self, is_portable: bool) -> Any:
+        """Returns, as JSON, what changes the values but is not in the fingerprint.
 
-    def portable_key(self) -> Any:
-        """Returns `cache_key` without what differs between copies of the data, for `save`."""
-        return self.cache_key()
+        `save` asks for one that `is_portable`: without what differs between copies of the data,
+        such as the times of files. `cache` asks for all of it.
+        """
+        function = getattr(self, "function", None)
+        return function.value_key() if function else None
+
+    def setting(self) -> Setting | None:
+        """Returns what may change at a checkpoint."""
+        return None
+
+    def varies(self) -> bool:
+        """Whether reading a row again gives other values, so that a sample identifies nothing."""
+        return False
 
     def left_out(self) -> dict[str, int]:
         """Counts, by their name in `stats()`, the rows that are left out before any is read."""

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple, get_args
 
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.errors import SpecError, StateError
+from jaxfeed.plan.contracts.operation import Change
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.recipes import carrying, forms, handover, refusals
 from jaxfeed.plan.recipes.outline import Difference, differences
 from jaxfeed.plan.recipes.places import at_row
-from jaxfeed.plan.recipes.settings import Change
+from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams.cursor import Position, Tally, Traversal
 from jaxfeed.plan.streams.windows import parse_position
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.runtime import lifetime
 from jaxfeed.runtime.executors import Threads
-from jaxfeed.runtime.run import Run
 
 
 class Saved(NamedTuple):
@@ -51,7 +51,7 @@ def before_names(plan: Node, saved: Saved) -> tuple[Node, Node]:
     """Returns `forms.before_names`, for the mixes none of whose names the state holds."""
     known = json.dumps(saved.outline)
     return forms.before_names(
-        plan, lambda mix: not any(f"{json.dumps(name)}:" in known for name in mix.names or ())
+        plan, lambda names: not any(f"{json.dumps(name)}:" in known for name in names)
     )
 
 
@@ -73,7 +73,9 @@ def carry(plan: Node, saved: Saved, found: list[Difference]) -> tuple[Node, Posi
         return handover.skipped(traversal.replace(lane=lane), node, position, count)
 
     # Reading the open windows of many lanes takes long, so that is done only for a lower count.
-    reads = any(each.is_shorter for each in found) or ("duration" in changed and not plan.lanes)
+    reads = any(each.is_shorter for each in found) or (
+        "duration" in changed and not plan.traits.lanes
+    )
     try:
         reading = refusals.Reading(saved.compares_data, advance=advance if reads else None)
         refusals.check(old, new, root, reading)

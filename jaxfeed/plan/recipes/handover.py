@@ -4,16 +4,12 @@ import copy
 import dataclasses
 from typing import Any, cast
 
-import numpy as np
-
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.ops.pack import Pack
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.recipes import carrying, settings, taken
-from jaxfeed.plan.recipes.outline import Dropped, Outline, with_settings
+from jaxfeed.plan.recipes import carrying, taken
+from jaxfeed.plan.recipes.outline import Dropped, Outline, value_of, with_settings
 from jaxfeed.plan.recipes.places import Place, at_row
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.streams.block_node import BlockNode
 from jaxfeed.plan.streams.cursor import (
     Cursor,
     EarlierPosition,
@@ -39,12 +35,12 @@ class Recipes:
     """Implements `History`."""
 
     def open(self, node: Node, traversal: Traversal, position: EarlierPosition) -> Cursor:
-        if node.is_remote_stream and isinstance(node, StreamNode):  # its workers finish it
-            return node.open(traversal, as_stored(position))
+        if node.traits.is_remote_stream:  # its workers finish it
+            return cast(StreamNode, node).open(traversal, as_stored(position))
         if not isinstance(node, Dropped):
             return _Handover(node, traversal, position)
-        if isinstance(node, StreamNode):
-            return node.open(traversal, position)
+        if not node.random_access:
+            return cast(StreamNode, node).open(traversal, position)
         rows = (
             position.stored
             and Place.of(node, parse_position(node, position.stored), traversal.lane).rows_read
@@ -86,10 +82,10 @@ class _Handover(Cursor):
             at = skipped(self._replay, old, at, position.skip)
         elif (
             isinstance(at, WindowPosition)
-            and isinstance(old, WindowNode)
+            and not old.random_access
             and (position.repacked or Place.of(old, at, lane).used is None)
         ):
-            return self._open_window(old, at, position)
+            return self._open_window(cast(WindowNode, old), at, position)
         self.position = carrying.carried(old, self._new, at, lane)
 
     def _open_window(self, old: WindowNode, at: WindowPosition, position: EarlierPosition) -> None:
@@ -99,20 +95,16 @@ class _Handover(Cursor):
             list(position.repacked),
             position.outline,
         )
-        packs = [n for n, each in enumerate(stages) if isinstance(getattr(each, "op", None), Pack)]
-        if packs:
-            assert isinstance(self._new, WindowNode)
-            was, now = stages[packs[-1]], cast(Any, self._new.chain.stages[packs[-1]])
-            if (length := settings.value_of(was)) != settings.value_of(now):
+        for last in [n for n, each in enumerate(stages) if each.setting and each.setting.finish][
+            -1:
+        ]:
+            was, now = stages[last], cast(Any, self._new).chain.stages[last]
+            if (length := value_of(was)) != value_of(now):
                 repacked.append([length, at.offset])
                 at = at._replace(offset=0)
-            if now.op.split and not now.op.max_segments and len(repacked) > 1:
-                repacked = [[sum(int(np.max(n)) * rows for n, rows in repacked), 1]]  # one long row
-            lengths = tuple((settings.row_length_from(now.op, n), rows) for n, rows in repacked)
-            stages[packs[-1]] = BlockNode(
-                was.parent, op=dataclasses.replace(now.op, repacked=lengths)
-            )
-            outline = _with_length(old, outline, was, settings.value_of(now))
+            repacked, options = now.setting.finish(repacked)
+            stages[last] = dataclasses.replace(now, parent=was.parent).with_options(**options)
+            outline = _with_length(old, outline, was, value_of(now))
         self._old, self._outline, self._repacked = old, outline, repacked
         self._is_uncounted = at.offset == 0
         chain = dataclasses.replace(old.chain, stages=tuple(stages))

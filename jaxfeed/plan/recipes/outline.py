@@ -7,28 +7,26 @@ with a new version of its format.
 
 from __future__ import annotations
 
+import abc
 import base64
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxfeed.errors import NoRowsError, StateError
 from jaxfeed.lazy import lazy
-from jaxfeed.ops.mix import Mix
-from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.node import Node
-from jaxfeed.plan.recipes.settings import Change, setting_of
+from jaxfeed.plan.contracts.operation import Change, Fingerprint
+from jaxfeed.plan.node import Node, varies
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams.windows import as_stored
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Schema
 
-# State must not grow with parts that have no names, so a large join of those counts as one stage,
-# and a long schedule of their weights is only hashed.
-_MOST_STAGES, _MOST_WEIGHTS = 48, 32
+# State must not grow with parts that have no names, so a large join of those counts as one stage.
+_MOST_STAGES = 48
 _DIGEST_PARTS = (
     "operations, options or versions (of a tokenizer, say)",
     "seeds",
@@ -65,20 +63,30 @@ class Outline(NamedTuple):
         return ENDLESS if self.kind else None
 
 
-class MixSetting(NamedTuple):
-    """The settings of a mix.
+class Compound(abc.ABC):
+    """A further base class of a node whose settings hold the outlines of its parents: a mix."""
 
-    Attributes:
-        phases: Each start row with its quotas, or a hash of them.
-        in_order: As in `Mix`, but 0 or 1.
-        random_stages: Its `Node.random_stages`, which depends on the parts.
-        parts: The outline of each part by name, if they have names.
-    """
+    names: tuple[str, ...] | None  # of its parents, each of which then starts a segment
 
-    phases: Any
-    in_order: int
-    random_stages: int
-    parts: dict[str, Any] | None
+    @abc.abstractmethod
+    def stored(self) -> Any:
+        """Returns its settings, for an outline."""
+
+    @abc.abstractmethod
+    def fixed(self) -> list[Any]:
+        """Returns what must stay the same in it, for each of `_DIGEST_PARTS`."""
+
+    @abc.abstractmethod
+    def differences(self, stored: Any, compares_data: bool, where: str) -> Iterator[Difference]:
+        """Yields the ways in which it differs from one with stored settings."""
+
+    @abc.abstractmethod
+    def as_it_was(self, stored: Any, rebuild: Callable[[Node], Node], keeps_form: bool) -> Node:
+        """See `forms.as_it_was`. `rebuild` does the same for a parent in this segment."""
+
+    @abc.abstractmethod
+    def before_names(self, pairs: list[tuple[Node, Node]]) -> tuple[Node, Node]:
+        """See `forms.before_names`, whose answers for the parents are `pairs`."""
 
 
 class Difference(NamedTuple):
@@ -125,6 +133,10 @@ def served(node: Node) -> Outline | None:
     return stored and Outline(*stored)
 
 
+def value_of(node: Node) -> Any:
+    return setting.value if (setting := node.setting) else None
+
+
 def stage_count(node: Node) -> int:
     """Counts the stages up to a node, as far as the limit that makes a join opaque."""
     count: int = getattr(node, "summary", {}).get("stages", 0)
@@ -136,27 +148,25 @@ def stage_count(node: Node) -> int:
 
 def is_opaque(node: Node) -> bool:
     """Whether nothing may change in the node or before it."""
-    if not node.parents or type(node).digests is not Node.digests:
+    if not node.parents or hasattr(node, "summary"):
         return True
-    return len(node.parents) > 1 and not node.has_named_mix and stage_count(node) > _MOST_STAGES
+    return (
+        len(node.parents) > 1 and not node.traits.has_named_mix and stage_count(node) > _MOST_STAGES
+    )
 
 
 def _parents_in_segment(node: Node) -> Sequence[Node]:
-    return () if is_opaque(node) or (isinstance(node, Mix) and node.names) else node.parents
+    return () if is_opaque(node) or (isinstance(node, Compound) and node.names) else node.parents
 
 
 def with_settings(node: Node) -> Iterator[Node]:
     """Yields the node behind each of a segment's settings. Each comes before its parents."""
     if outline := served(node):
         yield from [node] * len(outline.settings)
-    elif has_setting(node):
+    elif not is_opaque(node) and (node.setting or isinstance(node, Compound)):
         yield node
     for parent in _parents_in_segment(node):
         yield from with_settings(parent)
-
-
-def has_setting(node: Node) -> bool:
-    return not is_opaque(node) and (isinstance(node, Mix) or setting_of(node) is not None)
 
 
 def outline_of(node: Node) -> Outline:
@@ -171,16 +181,9 @@ def outline_of(node: Node) -> Outline:
 def _settings(node: Node) -> list[Any]:
     if is_opaque(node):
         return list(outline.settings) if (outline := served(node)) else []
-    own: list[Any] = [setting.stored()] if (setting := setting_of(node)) else []
-    if isinstance(node, Mix):
-        parts = node.names and dict(zip(node.names, map(outline_of, node.parts), strict=True))
-        own = [MixSetting(phases_of(node), int(node.in_order), node.random_stages, parts or None)]
+    setting = node if isinstance(node, Compound) else node.setting
+    own = [setting.stored()] if setting else []
     return own + [each for parent in _parents_in_segment(node) for each in _settings(parent)]
-
-
-def phases_of(mix: Mix) -> Any:
-    phases = [[start, *quotas] for start, quotas in mix.schedule.phases]
-    return _hashed(phases) if not mix.names and sum(map(len, phases)) > _MOST_WEIGHTS else phases
 
 
 def _digest(node: Node) -> str:
@@ -192,22 +195,21 @@ def _digest(node: Node) -> str:
         parts = Fingerprint(**node.digests(ENDLESS))
         operations = [parts.structure, parts.versions, parts.weights]
         own = [operations, parts.seeds, [parts.files, parts.lengths], parts.data or _NOT_READ]
-    elif isinstance(node, Mix):
-        count = None if node.names else len(node.parts)
-        own = [[node.name, count, node.schedule.on_exhausted], node.schedule.seed, None, None]
+    elif isinstance(node, Compound):
+        own = node.fixed()
     else:
-        parts = setting.fixed if (setting := setting_of(node)) else node.fingerprint(ENDLESS)
+        parts = setting.fixed if (setting := node.setting) else node.fingerprint(ENDLESS)
         own = [[node.name, parts.structure, parts.lengths, parts.versions], parts.seeds, None, None]
     inherited = [_pieces(_digest(parent)) for parent in _parents_in_segment(node)]
     by_part = zip(own, *inherited, strict=True)
-    return "".join(_NOT_READ if _NOT_READ in each else _hashed(each) for each in by_part)
+    return "".join(_NOT_READ if _NOT_READ in each else hashed(each) for each in by_part)
 
 
 def _pieces(digest: str) -> list[str]:
     return [digest[at : at + _CHARACTERS] for at in range(0, len(digest), _CHARACTERS)]
 
 
-def _hashed(value: Any) -> str:
+def hashed(value: Any) -> str:
     digest = hashlib.blake2b(json.dumps(value).encode(), digest_size=_CHARACTERS * 3 // 4).digest()
     return base64.b64encode(digest).decode()
 
@@ -221,46 +223,21 @@ def differences(
     changed = [what for what, a, b in pairs if a != b and _NOT_READ not in (a, b)]
     if changed[:1] == [_DIGEST_PARTS[0]]:
         changed = changed[:1]  # other stages change the rest too
-    if changed and (changed != ["data"] or (compares_data and not node.varies())):
+    if changed and (changed != ["data"] or (compares_data and not varies(node))):
         yield Difference(None, f"{where} has other {', and other '.join(changed)}")
         return
     ours = zip(with_settings(node), _settings(node), saved.settings, strict=True)
     for each, own, was in ours:
-        if isinstance(each, Mix):
-            yield from _mix_differences(MixSetting(*was), each, compares_data, where)
+        if isinstance(each, Compound):
+            yield from each.differences(was, compares_data, where)
         elif served(each):
             if as_stored(own) != was:
                 yield Difference(None, f"{where} {ON_WORKERS}")
-        elif (now := setting_of(each)) and (value := now.value_in(was)) != now.value:
+        elif (now := each.setting) and (value := now.value_in(was)) != now.value:
             before, after = ("none" if one is None else one for one in (value, now.value))
             text = f"{now.what} in {where} was {before}, and is {after}"
             is_count = now.word == "duration" and now.value is not None
             yield Difference(now.word, text, is_count and (value is None or now.value < value))
-
-
-def _mix_differences(
-    was: MixSetting, mix: Mix, compares_data: bool, where: str
-) -> Iterator[Difference]:
-    parts, names = was.parts or {}, mix.names or ()
-    for name in sorted(set(parts) ^ set(names)):
-        change = "gone" if name in parts else "new"
-        yield Difference("sources", f"{part_name(name, where)} is {change}")
-    if list(parts) == list(names) and was.phases != phases_of(mix):
-        text = f"the mix in {where} has other weights"
-        if isinstance(was.phases, str):
-            yield Difference(None, f"{text}, and too many to keep for parts without names")
-        else:
-            yield Difference("weights", text + _shares(mix))
-    for name, part in zip(names, mix.parts, strict=False):
-        if name in parts:
-            yield from differences(parts[name], part, compares_data, part_name(name, where))
-
-
-def _shares(mix: Mix) -> str:
-    quotas = mix.schedule.phases[0][1]
-    pairs = zip(mix.names or range(len(quotas)), quotas, strict=True)
-    shares = ", ".join(f"{name!r}: {quota / sum(quotas):.3g}" for name, quota in pairs)
-    return f" ({shares})" if len(mix.schedule.phases) == 1 else ""
 
 
 def part_name(name: str, where: str) -> str:

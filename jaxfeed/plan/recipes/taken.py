@@ -1,24 +1,25 @@
 """`stats()["sources"]`: what each named part has given. It follows from the position alone."""
 
 import collections
+import functools
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.ops.lanes import LaneBatches
-from jaxfeed.ops.map import Map
-from jaxfeed.ops.mix import Mix, MixPosition
-from jaxfeed.ops.repeat import Repeat
-from jaxfeed.ops.shuffle import WindowShuffle
-from jaxfeed.ops.slice import Slice
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, only_chooses
 from jaxfeed.plan.recipes import carrying
-from jaxfeed.plan.recipes.counting import Counts, given_by_parts, in_dataset, in_mix, is_counted
-from jaxfeed.plan.recipes.places import Place, rows_per_item, with_inputs
+from jaxfeed.plan.recipes.outline import Compound, served
+from jaxfeed.plan.recipes.places import Place
 from jaxfeed.plan.streams.cursor import EarlierPosition, Position
-from jaxfeed.plan.streams.in_turn import SequencePosition
-from jaxfeed.plan.streams.window_node import InOrder, WindowNode
+from jaxfeed.plan.streams.window_node import chain_of
 from jaxfeed.rows.indices import ENDLESS
+
+if TYPE_CHECKING:
+    from jaxfeed.plan.relay import Relay
+
+
+# Rows by path: the names of the enclosing parts and the part's own, joined by "/".
+Counts: TypeAlias = collections.Counter[str]
 
 
 def sources(
@@ -43,7 +44,7 @@ def sources(
 
 
 def _named_parts(node: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Node]]:
-    names = node.names if isinstance(node, Mix) else None
+    names = node.names if isinstance(node, Compound) else None
     for number, parent in enumerate(node.parents):
         inner = (*path, names[number]) if names else path
         if names:
@@ -53,14 +54,12 @@ def _named_parts(node: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str,
 
 
 def _length_before_repeat(part: Node) -> Any:
+    """Returns the rows in one pass over a part, if that is known."""
     node, length = part, part.length
-    while len(node.parents) == 1:
-        parent = node.parents[0]
-        keeps_rows = isinstance(node, Map | Repeat | Slice | InOrder) or node.random_access
-        is_reordering = isinstance(getattr(node, "op", None), WindowShuffle)
-        if not (keeps_rows or is_reordering or getattr(node, "one_to_one", False)):
-            break
-        node, length = parent, parent.length if isinstance(node, Repeat) else length
+    while len(node.parents) == 1 and (
+        only_chooses(node) or node.random_access or getattr(node, "keeps_rows", False)
+    ):
+        node, length = node.parents[0], getattr(node, "pass_length", length)
     return length
 
 
@@ -77,34 +76,30 @@ def rows_taken(
     if isinstance(position, EarlierPosition):
         old, inner = carrying.recalled(node, position, lane)
         return rows_taken(old, inner, lane, ahead + position.skip)
-    if node.random_access or isinstance(node, WindowNode):
-        place = Place.of(node, position, lane)
-        if place.used is None and place.position.taken:
-            return Counts(place.position.taken)
-        rows = place.rows_read + ahead * (rows_per_item(place.chain, place.position.window) or 0)
-        if (base := place.chain.base).random_access:
-            return in_dataset(base, rows)
-        return rows_taken(base, place.position.input, lane, rows - place.first_row, held)
-    if isinstance(node, Mix):
-        at = position or MixPosition(0, (), [None] * len(node.parts))
-        before, after = (given_by_parts(node, at, lane, more) for more in (0, ahead + at.ahead))
-        inner = (
-            rows_taken(part, own, lane, later - now)
-            for part, own, now, later in zip(node.parts, at.parts, before, after, strict=True)
-        )
-        parked = Counts({name: count for name, (count, _) in (at.parked or {}).items()})
-        return in_mix(node, after, inner) + parked
-    counts = Counts(position.taken if isinstance(position, SequencePosition) else None)
-    if isinstance(node, LaneBatches):
-        for number, at in position.lanes.items() if position else ():
-            if held is None or number in held:
-                counts += rows_taken(node.parent, at, Lane(number, node.count))
-    elif position is None:
-        counts += rows_taken(node.parents[0], None, lane, ahead)
-    else:
+    if chain_of(node) is None:
+        return cast("Relay", node).rows_taken(position, lane, ahead, held)
+    place = Place.of(node, position, lane)
+    if place.used is None and place.position.taken:
+        return Counts(place.position.taken)
+    rows = place.rows_read + ahead * (place.chain.rows_per_item(place.position.window) or 0)
+    if (base := place.chain.base).random_access:
+        return in_dataset(base, rows)
+    return rows_taken(base, place.position.input, lane, rows - place.first_row, held)
 
-        def add(parent: int, at: Position) -> None:
-            counts.update(rows_taken(node.parents[parent], at, lane, ahead, held))
 
-        with_inputs(node, position, add)
+def is_counted(node: Node) -> bool:
+    """Whether there are named parts, other than on workers or within `interleave`."""
+    return node.traits.has_named_mix and getattr(node, "counts_parts", True) and not served(node)
+
+
+def in_dataset(node: Node, rows: int) -> Counts:
+    """Returns the counts behind a Dataset's first rows. A shuffled mix counts as if in order."""
+    if not is_counted(node) or not (rows := min(rows, node.length)):
+        return Counts()
+    counts: Counts = getattr(node, "rows_given", functools.partial(in_parents, node))(rows)
     return counts
+
+
+def in_parents(node: Node, rows: int) -> Counts:
+    bounds = (rows if bound == ENDLESS else bound for bound in node.parent_rows_read(rows))
+    return sum(map(in_dataset, node.parents, bounds), Counts())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,16 +19,19 @@ from jaxfeed.plan.contracts.block_op import (
     BatchRows,
     BlockOp,
     Expand,
-    ItemShapes,
     Keep,
     PackRows,
+    Windowing,
 )
-from jaxfeed.plan.node import Node, blaming, each_row
+from jaxfeed.plan.contracts.operation import Setting
+from jaxfeed.plan.node import ItemShapes, Node, blaming, each_row, function_of
+from jaxfeed.plan.relay import InOrder
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.routing import Read
 from jaxfeed.plan.streams.chain import Output, Window
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
+from jaxfeed.plan.traits import Traits
 from jaxfeed.rows import columns, user_columns
 from jaxfeed.rows.columns import Column, LazyRagged
 from jaxfeed.rows.spec import Array, Schema
@@ -53,27 +56,32 @@ class BlockNode(OperationNode, WindowNode):
     def with_parents(self, parents: Sequence[Node]) -> BlockNode:
         return BlockNode(parents[0], op=dataclasses.replace(self.op, input=WindowRows(parents[0])))
 
-    def with_options(self, **options: Any) -> BlockNode:
-        return BlockNode(self.parent, op=dataclasses.replace(self.op, **options))
+    @lazy
+    def windowing(self) -> Windowing:
+        return self.op.windowing()
 
-    def __post_init__(self) -> None:
-        """Sets the attributes of a `WindowNode` from the operation, though the node is frozen."""
-        op, makes_batches = self.op, isinstance(self.op, BatchOp)
-        vars(self).update(
-            rows=op.input,
-            function=getattr(op, "function", None),
-            calls_function=hasattr(op, "function"),
-            window_size=op.window_size(),
-            window_schedule=op.window_schedule(),
-            rows_wanted=op.window_rule(),
-            ends_chain=op.ends_chain(),
-            is_row_wise=op.is_row_wise,
-            merges_windows=op.is_row_wise or op.merges_windows,
-            borrows=op.copies_input,
-            needs_whole_windows=makes_batches,
-            batch_axes=self.parent.batch_axes + makes_batches,
-            is_cheap=isinstance(op, BatchOp) and op.makes_views(),
-        )
+    @lazy
+    def computes_rows(self) -> bool:
+        return function_of(self) is not None
+
+    @lazy
+    def own_traits(self) -> Traits:
+        return Traits(int(isinstance(self.op, BatchOp)), runs_users_code=self.computes_rows)
+
+    @property
+    def setting(self) -> Setting | None:  # type: ignore[override]
+        return (setting := self.op.setting()) and setting._replace(window=self.windowing.size)
+
+    def for_lanes(self, lanes: int) -> Node:
+        node = cast(BlockNode, super().for_lanes(lanes))
+        node = node.with_options(**options) if (options := node.op.for_lanes(lanes)) else node
+        if node.windowing.rule and node.parent.random_access:  # it takes a few rows at a time
+            return node.with_parents([InOrder(node.parent)])
+        return node
+
+    def in_order(self, change: Callable[[Node], Node]) -> Node:
+        node = cast(BlockNode, super().in_order(change))
+        return node.with_options(**options) if (options := node.op.once_changed()) else node
 
     @lazy
     def length(self) -> Any:
@@ -89,17 +97,17 @@ class BlockNode(OperationNode, WindowNode):
 
     @property
     def can_share(self) -> bool:
-        return isinstance(self.op, BatchOp) and not self.needs_values
+        return bool(self.own_traits.batch_axes) and not self.needs_values
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
-        if isinstance(self.op, BatchOp):
-            return self.op.item_shapes(start, stop)
+        if self.own_traits.batch_axes:
+            return cast(BatchOp, self.op).item_shapes(start, stop)
         return super().item_shapes(start, stop)
 
     def knows_lengths(self, column: int) -> bool:
-        if self.needs_values or measuring.declared_length(self, column) is not None:
+        if self.needs_values or measuring.length_in(self.schema, column) is not None:
             return True
-        return not self.batch_axes and self.parent.knows_lengths(column)
+        return not self.traits.batch_axes and self.parent.knows_lengths(column)
 
     def apply(self, request: Request, window: Window) -> Output:
         with blaming(self.rows, request, self.name):
@@ -113,8 +121,10 @@ class BlockNode(OperationNode, WindowNode):
                     return Output(Table(made), sources, splits_rows=True)
                 case PackRows(packer, layout):
                     return self._pack(request, window, packer, layout)
-                case BatchRows(batches, shapes) if isinstance(self.op, BatchOp):
-                    return self._batch(request, window, self.op.builder, batches, shapes)
+                case BatchRows(batches, shapes) if self.own_traits.batch_axes:
+                    return self._batch(
+                        request, window, cast(BatchOp, self.op).builder, batches, shapes
+                    )
         raise TypeError(f"{self.name} returned {result!r}. Return one of BlockOp.apply's types.")
 
     def _check_rows(self, rows: Array, count: int) -> None:
@@ -126,7 +136,7 @@ class BlockNode(OperationNode, WindowNode):
         self._check_rows(rows, len(request))
         if np.bincount(rows).max(initial=0) > 1:
             raise TypeError(f"{self.name} kept a row twice. To repeat rows, return Expand.")
-        if not self.calls_function and np.array_equal(rows, window.all_rows):
+        if not self.computes_rows and np.array_equal(rows, window.all_rows):
             return Output(window.items, None)
         return Output(window.items.picked(rows, request.allocate), rows)
 
@@ -138,7 +148,7 @@ class BlockNode(OperationNode, WindowNode):
         def read(request: Request) -> list[Column]:
             if request.lengths:
                 wanted = request.wanted(len(self.schema.fields))
-                return [np.full(len(request), measuring.declared_length(self, n)) for n in wanted]
+                return [np.full(len(request), measuring.length_in(self.schema, n)) for n in wanted]
             if write is not None:
                 return request.answer(write(request.index, request.allocate))
             part, needed, first_rows = layout.of_rows(request.index)  # just these examples are read

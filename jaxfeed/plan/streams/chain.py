@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +15,8 @@ from jaxfeed.algorithms import randomness
 from jaxfeed.errors import WorkerError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan import routing
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.contracts.block_op import WindowRule
+from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Traversal
@@ -88,11 +90,11 @@ class Window:
         """Names the source row behind one of the rows, as far as that is known."""
         base, index = self.base, int(self.positions[self.origins[row]])
         places = self.items.cut(row, row + 1).places if len(self.items) else None
-        if places is not None and (named := base.describe_place(*places[0].tolist())):
-            return named if not base.batch_axes else f"the batch that starts with {named}"
+        if places is not None and (named := describe_place(base, *places[0].tolist())):
+            return named if not base.traits.batch_axes else f"the batch that starts with {named}"
         if base.random_access:
             return base.origin(self.request(context).select(slice(1), index=np.array([index])))
-        return f"{'batch' if base.batch_axes else 'row'} {index} of {base.name}"
+        return f"{'batch' if base.traits.batch_axes else 'row'} {index} of {base.name}"
 
 
 class Output(NamedTuple):
@@ -153,11 +155,27 @@ class Chain:
         return all(stage.one_to_one for stage in self.stages)
 
     @lazy
+    def rule(self) -> WindowRule | None:
+        return self.stages[0].windowing.rule if self.stages else None
+
+    @lazy
+    def schedule(self) -> Callable[[int], int] | None:
+        return next(filter(None, (stage.windowing.schedule for stage in self.stages)), None)
+
+    @lazy
+    def is_row_wise(self) -> bool:
+        return all(stage.windowing.is_row_wise for stage in self.stages)
+
+    @lazy
     def merges_windows(self) -> bool:
         """Whether several full windows can be computed as one."""
-        stages = self.stages
-        are_even = all(stage.is_row_wise for stage in stages) or len(stages) == 1
-        return are_even and all(stage.merges_windows for stage in stages)
+        are_even = (self.is_row_wise or len(self.stages) == 1) and not (self.rule or self.schedule)
+        return are_even and all(stage.windowing.merges for stage in self.stages)
+
+    def rows_per_item(self, window: int) -> int | None:
+        """Returns how many consecutive rows make one item, if that is how the chain works."""
+        rules = [stage.windowing.rows_per_item for stage in self.stages]
+        return math.prod(rule(window) for rule in rules if rule) if all(rules) else None
 
     @lazy
     def needs_values(self) -> bool:
@@ -166,7 +184,7 @@ class Chain:
     @lazy
     def eager_stages(self) -> int:
         """How many stages are computed at once even if rows are deferred, to learn their order."""
-        ends = (n + each.calls_function for n, each in enumerate(self.stages) if each.needs_values)
+        ends = (n + each.computes_rows for n, each in enumerate(self.stages) if each.needs_values)
         return max(ends, default=0)
 
     def compute(self, traversal: Traversal, span: Span, error: Exception | None) -> Computed:
@@ -177,7 +195,7 @@ class Chain:
         error does not name one.
         """
         # Part of a window must not be handed out if reading it again would give other rows.
-        is_row_wise = self.base.is_live or all(stage.is_row_wise for stage in self.stages)
+        is_row_wise = self.base.traits.is_live or self.is_row_wise
         step = 1 if is_row_wise else span.size
         best = Computed(None, Report(), 0)
         count = len(span.rows) if error is None or is_row_wise else 0
@@ -213,7 +231,7 @@ class Chain:
         elif span.items is None:
             window.items = Deferred.rows_of(self.base, request)
         request = request.replace(allocate=run.context.scratch)
-        for are_maps, group in itertools.groupby(stages[now:], lambda each: each.calls_function):
+        for are_maps, group in itertools.groupby(stages[now:], lambda each: each.computes_rows):
             maps, before = tuple(group), dataclasses.replace(window, defers=True)
             window = self._apply(maps, before, request, outputs)
             if are_maps and run.is_parallel and len(window.origins):
@@ -244,9 +262,11 @@ class Chain:
         self, stages: Sequence[WindowNode], window: Window, request: Request, outputs: Any
     ) -> Window:
         """Idle threads share the reading, and the stages that treat each row on its own."""
-        alone = list(itertools.takewhile(lambda s: s.is_row_wise and s.calls_function, stages))
+        alone = list(
+            itertools.takewhile(lambda s: s.windowing.is_row_wise and s.computes_rows, stages)
+        )
         has_work = alone or self.base.random_access or isinstance(window.items, Deferred)
-        if outputs is not None or self.base.is_live or not has_work:
+        if outputs is not None or self.base.traits.is_live or not has_work:
             return self._dispatch(stages, window, request, outputs)
 
         def compute(rows: slice, part: Request) -> Window:
@@ -275,18 +295,21 @@ class Chain:
 
         The last stage that copies rows allocates as `request` says. Earlier ones use scratch.
         """
-        is_last_copy = all(stage.is_cheap for stage in stages)
+        is_last_copy = all(stage.windowing.makes_views for stage in stages)
         for_input = request if is_last_copy else request.as_input()
         window = dataclasses.replace(window, items=window.items.table(for_input))
         is_unread = not len(window.items)
-        if not (is_unread or any(stage.calls_function for stage in stages)) or self.base.may_block:
+        if (
+            not (is_unread or any(stage.computes_rows for stage in stages))
+            or self.base.traits.may_block
+        ):
             return self._apply(stages, window, request, outputs)
 
         def what() -> str:
             first = window.describe(0, request.context)
             return f"window {window.numbers[0]}, which starts with {first}"
 
-        borrows = not is_last_copy and stages[0].borrows
+        borrows = not is_last_copy and stages[0].windowing.copies_input
         unread = for_input.replace(borrows=borrows) if is_unread else None
         return request.context.call(what, self._apply, stages, window, request, outputs, unread)
 
@@ -301,7 +324,9 @@ class Chain:
         if unread is not None:
             window.items = Table(self.base.read(unread))
         context, may_end_unread = request.context, window.may_end_unread
-        writer = max((n for n, stage in enumerate(stages) if not stage.is_cheap), default=-1)
+        writer = max(
+            (n for n, stage in enumerate(stages) if not stage.windowing.makes_views), default=-1
+        )
         for place, stage in enumerate(stages):
             if len(window.origins) == 0:
                 return dataclasses.replace(window, items=Table([]))
@@ -342,3 +367,9 @@ def _after(window: Window, output: Output) -> Window:
     if not tables.has_places(items) and (places := window.items.places) is not None:
         tables.set_places(items, places if sources is None else places.take(sources, 0))
     return after
+
+
+def describe_place(plan: Node, key: int, shard: int, row: int) -> str | None:
+    """Names a row of a shard, if the source with that key feeds `plan`."""
+    sources = (stage for stage in stages_of(plan) if getattr(stage, "key", None) == key)
+    return next((str(source.op.describe(shard, row)) for source in sources), None)

@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.lazy import lazy
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams.tables import Items
-from jaxfeed.runtime.run import Run
 
 # Positions form a tree like the plan's. Each is a named tuple, declared beside its cursor, of that
 # cursor's own counts and its inputs' positions. `None` is the start.
@@ -165,11 +164,3 @@ class StreamNode(Node):
     def open(self, traversal: Traversal, position: Position) -> Cursor:
         """Returns a cursor at a position that an earlier cursor reported. It reads nothing yet."""
         raise NotImplementedError
-
-
-class HybridNode(StreamNode):
-    """A node that has random access if all its parents have, and otherwise opens a cursor."""
-
-    @lazy
-    def random_access(self) -> bool:
-        return all(parent.random_access for parent in self.parents)

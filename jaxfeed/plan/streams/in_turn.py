@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.errors import ClosedError, DataError
+from jaxfeed.plan.node import Node
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Cursor, Position, Traversal
 from jaxfeed.plan.streams.tables import Items
@@ -96,6 +98,14 @@ def empty_pass() -> DataError:
         "repeat() was given a pass with no rows, so it would never yield any. Check the source, "
         'slices and filters before it, and for a batch with remainder="drop" that is too large.'
     )
+
+
+def sequence_inputs(
+    node: Node, position: SequencePosition, lane: Lane | None, visit: Any
+) -> Position:
+    """The `with_inputs` of a node that reads its parents in turn, or its one parent many times."""
+    parent = min(position.number, len(node.parents) - 1)
+    return position._replace(within=visit(parent, position.within, lane))
 
 
 def ready_in_turn(turns: Array, parts: Sequence[Cursor | None]) -> int:

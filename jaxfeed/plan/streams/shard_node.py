@@ -21,6 +21,7 @@ from jaxfeed.plan.streams.cursor import Cursor, StreamNode, Traversal
 from jaxfeed.plan.streams.in_turn import InterleaveCursor, InterleavePosition, ready_early
 from jaxfeed.plan.streams.open_shard import OpenShard, ShardPosition, metered_reading
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
+from jaxfeed.plan.traits import Traits
 from jaxfeed.rows.indices import up_to
 from jaxfeed.rows.spec import Schema
 from jaxfeed.storage import read_ahead
@@ -43,23 +44,19 @@ class ShardNode(OperationNode, StreamNode):
     seed: int | None = None
     open_shards: int | None = None
     length = None
-    has_shards = True
 
     @lazy
     def schema(self) -> Schema:
         return self.op.schema
 
     @lazy
-    def runs_users_code(self) -> bool:
-        return self.op.runs_users_code
+    def own_traits(self) -> Traits:
+        return Traits(has_shards=True, runs_users_code=self.op.runs_users_code)
 
     @lazy
     def key(self) -> int:
         """Tells this node's rows from those of other shards, in any process. See `Table.places`."""
         return zlib.crc32(self.op.describe(0, 0).encode(errors="replace"), self.op.shard_count())
-
-    def describe_place(self, key: int, shard: int, row: int) -> str | None:
-        return self.op.describe(shard, row) if key == self.key else None
 
     def knows_lengths(self, column: int) -> bool:
         return True  # the rows are always at hand
@@ -72,7 +69,7 @@ class ShardNode(OperationNode, StreamNode):
 
     def reads_ahead(self, traversal: Traversal) -> bool:
         """Whether other threads may read: not a user's function, if the executor has only one."""
-        is_alone = self.runs_users_code and traversal.run.threads in (0, 1)
+        is_alone = self.traits.runs_users_code and traversal.run.threads in (0, 1)
         return not (traversal.sampling or is_alone)
 
     def parse_position(self, stored: Any) -> InterleavePosition:

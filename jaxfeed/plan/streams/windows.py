@@ -21,6 +21,7 @@ from jaxfeed.errors import DataError
 from jaxfeed.plan import measuring
 from jaxfeed.plan.contracts.block_op import WindowRule
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.run import Prefetcher
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.chain import Chain, Span, Window
 from jaxfeed.plan.streams.cursor import (
@@ -38,7 +39,6 @@ from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.pace import Pace
-from jaxfeed.runtime.run import Prefetcher
 
 if TYPE_CHECKING:
     from jaxfeed.plan.streams.window_node import WindowNode
@@ -110,7 +110,9 @@ def as_stored(position: Position) -> Any:
 
 def usual_size(chain: Chain, lane: Lane | None) -> int:
     """Returns the rows in a window, unless a rule, a schedule or the input's end says otherwise."""
-    return chain.size or (1 if chain.base.batch_axes else _LANE_WINDOW if lane else FALLBACK_WINDOW)
+    return chain.size or (
+        1 if chain.base.traits.batch_axes else _LANE_WINDOW if lane else FALLBACK_WINDOW
+    )
 
 
 class _Marks(NamedTuple):
@@ -192,43 +194,47 @@ class WindowCursor(Cursor):
 
     def __init__(self, chain: Chain, traversal: Traversal, position: Any) -> None:
         base, lane, run = chain.base, traversal.lane, traversal.run
-        if base.is_live:
+        if base.traits.is_live:
             traversal = traversal.replace(takes_references=False)
         self._chain, self._traversal, self.position = chain, traversal, position
         start: WindowPosition = position or WindowPosition(0, 0, None)
         self._next_number, self._resume_offset, inner = start[:3]
         self._resume_size, self._size = start.size, usual_size(chain, lane)
-        self._schedule = next(filter(None, (each.window_schedule for each in chain.stages)), None)
-        self._rule = chain.stages[0].rows_wanted if chain.stages else None
-        if traversal.sampling and base.has_shards and not _needs_whole_windows(chain):
+        if (
+            traversal.sampling
+            and base.traits.has_shards
+            and not any(s.own_traits.batch_axes for s in chain.stages)
+        ):
             self._size = min(self._size, _SAMPLED_ROWS)  # a spec is not worth fetching many shards
         self._base_rows = base.length
         if lane is not None and base.random_access:
             self._base_rows = lane.length(base.length, traversal.random_epoch)
         # Nothing may wait on a live input for rows that nobody has asked for yet.
-        self._on_demand = chain.size is None and (base.is_live or traversal.sampling)
+        self._on_demand = chain.size is None and (base.traits.is_live or traversal.sampling)
         self._wanted = self._size
         self._next_row = start.window * self._size if start.first_row is None else start.first_row
-        self._is_even = start.first_row is None and not (self._rule or self._schedule)
+        self._is_even = start.first_row is None and not (chain.rule or chain.schedule)
         # Each window of a mix has a tally of its own, so nothing is gained by merging them.
-        is_plain = not (base.has_mix or base.is_live or traversal.sampling or traversal.is_exact)
-        self._merges = is_plain and chain.merges_windows and not (self._rule or self._schedule)
+        is_plain = not (
+            base.traits.has_mix or base.traits.is_live or traversal.sampling or traversal.is_exact
+        )
+        self._merges = is_plain and chain.merges_windows
         self._pace = run.context.resource((Pace, base, chain.stages), Pace)
         self._intake: Intake | None = None
         if not base.random_access:
             # A rule needs the rows' lengths, so rows that hide theirs are computed first.
-            defers = traversal.defers and not (self._rule and chain.stages[0].needs_values)
+            defers = traversal.defers and not (chain.rule and chain.stages[0].needs_values)
             for_input = traversal.replace(
-                tally=Tally(), defers=defers, takes_references=self._rule is None
+                tally=Tally(), defers=defers, takes_references=chain.rule is None
             )
             self._intake = Intake(open_cursor(base, for_input, inner), for_input.tally, inner)
         self._has_begun = self._input_ended = self._look_ahead_pending = False
         only_plans = traversal.defers and not (
-            chain.eager_stages or (chain.needs_values and not self._rule)
+            chain.eager_stages or (chain.needs_values and not chain.rule)
         )
-        is_cheap = only_plans or all(stage.is_cheap for stage in chain.stages)
+        is_cheap = only_plans or all(stage.windowing.makes_views for stage in chain.stages)
         # A generator is read ahead only for worker processes, to keep more than one of them busy.
-        waits = base.may_block or (base.is_live and not run.is_parallel)
+        waits = base.traits.may_block or (base.traits.is_live and not run.is_parallel)
         self._prefetcher = Prefetcher[_Done](run, self, (is_cheap and bool(self._intake)) or waits)
         self._done: _Done | None = None
         self._marks: _Marks | None = None
@@ -239,7 +245,9 @@ class WindowCursor(Cursor):
 
     def expect(self, wanted: int) -> None:
         base = self._chain.base
-        if self._intake and (self._prefetcher.is_inline or (base.runs_users_code and base.parents)):
+        if self._intake and (
+            self._prefetcher.is_inline or (base.traits.runs_users_code and base.parents)
+        ):
             self._intake.source.expect(wanted)  # waiting for it here would hold up the other lanes
         elif not self._traversal.sampling:
             self._prefetcher.look_ahead(1)
@@ -256,7 +264,7 @@ class WindowCursor(Cursor):
             # While sampling, windows grow for as long as a filter lets nothing through.
             fruitless = self._rows_without_output if self._traversal.sampling else 0
             self._wanted = min(max(wanted, fruitless), self._size)
-            if not (self._traversal.sampling or self._chain.base.is_live):
+            if not (self._traversal.sampling or self._chain.base.traits.is_live):
                 self._prefetcher.use_idle_threads()
             if (done := self._prefetcher.next()) is None:
                 if self._intake is not None:
@@ -292,9 +300,13 @@ class WindowCursor(Cursor):
         if self._offset and (tally := done.tallies.get(0)):  # the saving run counted this window
             tally.counts.clear()
         # A change of recipe needs the true size of a short last window.
-        if (self._traversal.lane or base.has_named_mix) and rows < self._size and not done.error:
+        if (
+            (self._traversal.lane or base.traits.has_named_mix)
+            and rows < self._size
+            and not done.error
+        ):
             self._is_even = False
-        if count > 1 and base.has_named_stream_that_ends:
+        if count > 1 and base.traits.has_named_stream_that_ends:
             self._taken = self._traversal.rows_taken(base, done.trail(rows)) or None
         facts = self._is_even, done.error is not None, self._taken
         self._marks = _Marks(done.span, done.edges, done.trail, *facts)
@@ -354,8 +366,8 @@ class WindowCursor(Cursor):
         if self._input_ended:
             return None
         size = self._wanted if self._on_demand else self._size
-        size = self._schedule(self._next_number) if self._schedule else size
-        rule, size = (None, self._resume_size) if self._resume_size else (self._rule, size)
+        size = self._chain.schedule(self._next_number) if self._chain.schedule else size
+        rule, size = (None, self._resume_size) if self._resume_size else (self._chain.rule, size)
         wanted = size * (self._pace.size if self._merges and self._has_begun else 1)
         if (intake := self._intake) is None:
             count = _whole_windows(min(wanted, self._base_rows - self._next_row), size)
@@ -377,7 +389,7 @@ class WindowCursor(Cursor):
         span = Span(self._next_number, rows, size, None if intake is None else Table([]))
         self._next_number, self._next_row = self._next_number + max(count // size, 1), rows.stop
         self._resume_size, self._has_begun, self._input_ended = None, True, error is not None
-        if not (self._traversal.defers or self._chain.base.is_live):  # reading rows is work
+        if not (self._traversal.defers or self._chain.base.traits.is_live):  # reading rows is work
             self._prefetcher.is_inline &= all(isinstance(part, Table) for part in cut.parts)
         return functools.partial(_compute, self._chain, self._traversal, span, cut, laps, error)
 
@@ -386,7 +398,9 @@ class WindowCursor(Cursor):
         base, lane = self._chain.base, self._traversal.lane
         reach = (self._next_row + count) * (lane.lanes if lane else 1)
         laps = (reach - count) // max(base.cycle, 1) if base.length == ENDLESS else 0
-        return Cut([], lambda rows: None, {0: Tally(mix_rows=reach)} if base.has_mix else {}), laps
+        return Cut(
+            [], lambda rows: None, {0: Tally(mix_rows=reach)} if base.traits.has_mix else {}
+        ), laps
 
     def _size_by_rule(self, intake: Intake, most: int, rule: WindowRule) -> int:
         """Returns the rows of the next window: `most`, or as few as `rule` asks for."""
@@ -438,7 +452,3 @@ def _lengths(stage: WindowNode, items: Items, context: Context) -> Array:
 def _whole_windows(rows: int, size: int) -> int:
     """Returns the rows of as many full windows as there are, or else those of the short one."""
     return rows - rows % size if rows > size else rows
-
-
-def _needs_whole_windows(chain: Chain) -> bool:
-    return any(stage.needs_whole_windows for stage in chain.stages)

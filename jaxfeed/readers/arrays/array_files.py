@@ -181,11 +181,9 @@ class ArrayFiles(ColumnSource):
         lengths = [self.length, self.spec.shape, *filter(None, [self.shards[0].stride])]
         return Fingerprint(lengths=lengths, files=names, data=data)
 
-    def portable_key(self) -> Any:
-        return repr(self.spec)
-
-    def cache_key(self) -> Any:
-        return [repr(self.spec), *(shard.data.stamp for shard in self.shards)]
+    def value_key(self, is_portable: bool) -> Any:
+        stamps = (shard.data.stamp for shard in self.shards)
+        return repr(self.spec) if is_portable else [repr(self.spec), *stamps]
 
 
 def tokens(

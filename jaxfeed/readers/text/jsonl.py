@@ -268,7 +268,8 @@ def _observe_untyped(seen: values.Observed, samples: Iterable[Sample]) -> None:
 
     def complete(ours: values.Observed, theirs: values.Observed) -> None:
         if ours.kind is None:
-            vars(ours).update(vars(theirs))
+            for field in dataclasses.fields(theirs):
+                setattr(ours, field.name, getattr(theirs, field.name))
         for key in ours.fields.keys() & theirs.fields.keys():
             complete(ours.fields[key], theirs.fields[key])
         if ours.entries and theirs.entries:

@@ -19,10 +19,11 @@ import numpy as np
 
 from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.plan.processes import shared_memory, shipping
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.rows.columns import Allocate
 from jaxfeed.rows.spec import Array
-from jaxfeed.runtime import shared_memory, shipping, spans
+from jaxfeed.runtime import spans
 from jaxfeed.runtime.arena import Arena
 from jaxfeed.runtime.context import Context
 from jaxfeed.storage.writing import anonymous_file
@@ -53,7 +54,7 @@ class _Process:
         self._lifeline = open(write_end, "wb", buffering=0)  # noqa: SIM115
         with ours, theirs, open(lifeline, "rb", buffering=0):
             descriptors = [theirs.fileno(), lifeline, *inherited]
-            command = [sys.executable, "-P", "-m", "jaxfeed.runtime.child"]
+            command = [sys.executable, "-P", "-m", "jaxfeed.plan.processes.child"]
             # A new session keeps Ctrl-C from the worker. The trainer gets it, and ends the worker.
             self.popen = subprocess.Popen(
                 [*command, *map(str, descriptors), str(cache_bytes)],

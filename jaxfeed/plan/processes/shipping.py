@@ -16,20 +16,22 @@ import numpy as np
 
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, function_of
+from jaxfeed.plan.traits import Traits
 from jaxfeed.rows.spec import Array, Schema
 
 _LARGE = 1 << 16
 _PIECE = 1 << 24
-_KNOWN = ("length", "random_stages", "batch_axes", "is_live", "may_block")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Live(Node):
     """Stands for a live input, whose rows come with each call."""
 
-    described: Schema | None
-
+    name: str  # type: ignore[misc]
+    traits: Traits = dataclasses.field(default_factory=Traits)
+    length: Any = None
+    described: Schema | None = None
     random_access = False
 
     @lazy
@@ -53,7 +55,7 @@ def write(stages: Sequence[Node], file: IO[bytes]) -> None:
                 raise
             except Exception as error:
                 raise SpecError(
-                    f"{getattr(stage, 'function', stage.name)} cannot be sent to worker processes "
+                    f"{function_of(stage) or stage.name} cannot be sent to worker processes "
                     f"({error}). Create such things as locks, open files and flags inside the "
                     "function, or use Threads."
                 ) from error
@@ -95,11 +97,6 @@ def _remapped(path: str, offset: int, shape: Any, dtype: Any, strides: Any) -> A
     return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
 
 
-def _live(schema: Schema | None, known: dict[str, Any]) -> _Live:
-    vars(stage := _Live(schema)).update(known)
-    return stage
-
-
 @functools.cache
 def _is_importable(package: str) -> bool:
     finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
@@ -118,9 +115,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             and not value.dtype.hasobject
         ):
             return self._array(value)
-        if isinstance(value, Node) and value.is_live and not value.pickles_when_live:
-            known = {name: getattr(value, name) for name in (*_KNOWN, "name")}
-            return _live, (vars(value).get("schema"), known)
+        if (
+            isinstance(value, Node)
+            and value.traits.is_live
+            and not (value.op or value.random_access)
+        ):
+            return _Live, (value.name, value.traits, value.length, vars(value).get("schema"))
         if isinstance(value, types.FunctionType | type):
             self._carry_module(getattr(value, "__module__", None) or "__main__")
         return super().reducer_override(value)

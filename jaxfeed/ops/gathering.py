@@ -10,11 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxfeed.plan.node import Node, Unary, source_of
 from jaxfeed.plan.request import Request
-from jaxfeed.rows.columns import Allocate, Column
-from jaxfeed.rows.lookup import Lookup
+from jaxfeed.rows import columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime import spans
+from jaxfeed.runtime.context import Context
 
 _SPAN_ROWS = 1 << 15
 _SPANS_KEPT = 4
@@ -24,15 +27,19 @@ class Gatherer:
     """Copies batches out of stored arrays. One run's threads share it, and the spans it keeps.
 
     Args:
+        batches: The node of the batches, whose rows have `stored_arrays`.
         size: The rows in a batch.
         count: The number of batches that it may serve, which are all full.
-        look_up: Returns where the rows of the requested batches are stored.
     """
 
-    def __init__(self, size: int, count: int, look_up: Callable[[Request], list[Lookup]]) -> None:
-        self._size, self._count, self._look_up = size, count, look_up
+    def __init__(self, batches: Unary, size: int, count: int) -> None:
+        self._batches, self._size, self._count = batches, size, int(min(count, INDEX_LIMIT // size))
+        self._source, self._arrays = (
+            source_of(batches.parent, None)[0],
+            stored_arrays(batches.parent) or [],
+        )
         self._batches_per_span = max(_SPAN_ROWS // size, 1)
-        self._spans: dict[tuple[Any, ...], list[Lookup] | None] = {}
+        self._spans: dict[tuple[Any, ...], Array | None] = {}
         self._is_first = True
 
     def batches(self, request: Request) -> list[Column] | None:
@@ -49,12 +56,12 @@ class Gatherer:
             (self._span(request, at // length), max(first - at, 0) * size, (stop - at) * size)
             for at in range(first - first % length, stop, length)
         ]
-        batches: list[Column] = []
-        for number, lookup in enumerate(pieces[0][0]):
-            parts = [lookups[number].rows[start:end] for lookups, start, end in pieces]
-            index = parts[0] if len(parts) == 1 else np.concatenate(parts)
-            rows = spans.timed(lookup.source, None, _copied, lookup, index, request.allocate)
-            batches.append(rows.reshape(len(numbers), size, *rows.shape[1:]))
+        parts = [rows[start:end] for rows, start, end in pieces]
+        index = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        copied: Any = spans.timed(self._source.label, list, self._copy, index, request)
+        batches: list[Column] = [
+            rows.reshape(len(numbers), size, *rows.shape[1:]) for rows in copied
+        ]
         # One thread prepares the next span early, so that the others need not all do so at once.
         if (following := stop // length + 1) * length < self._count:
             key = self._key(request, following)
@@ -64,19 +71,28 @@ class Gatherer:
                     self._span(request, following)
         return batches
 
+    def _copy(self, index: Array, request: Request) -> list[Column]:
+        copied: list[Column] = []
+        for get, field in zip(self._arrays, self._source.schema.fields, strict=True):
+            stored = get(request.context)
+            out = request.allocate((len(index), *stored.shape[1:]), field.spec.storage)
+            copied.append(columns.gather(stored, index, out))
+        return copied
+
     def _key(self, request: Request, number: int) -> tuple[Any, ...]:
         return number, request.order_epoch.item(0), request.rows_read_bound
 
-    def _span(self, request: Request, number: int) -> list[Lookup]:
-        if (lookups := self._spans.get(key := self._key(request, number))) is None:
+    def _span(self, request: Request, number: int) -> Array:
+        if (rows := self._spans.get(key := self._key(request, number))) is None:
             start = number * self._batches_per_span
             index = np.arange(start, min(start + self._batches_per_span, self._count))
-            lookups = self._look_up(request.select(np.zeros_like(index), index=index))
-            self._spans = dict([*list(self._spans.items())[1 - _SPANS_KEPT :], (key, lookups)])
-        return lookups
+            asked = self._batches.upstream(request.select(np.zeros_like(index), index=index))
+            rows = source_of(self._batches.parent, asked)[1].index
+            self._spans = dict([*list(self._spans.items())[1 - _SPANS_KEPT :], (key, rows)])
+        return rows
 
 
-def _copied(lookup: Lookup, index: Array, allocate: Allocate) -> Array:
-    rows = lookup.copy(index, allocate)
-    spans.note(rows=len(rows) * lookup.counts_rows, nbytes=rows.nbytes)
-    return rows
+def stored_arrays(rows: Node) -> list[Callable[[Context], Array]] | None:
+    """If each field is rows of one stored array, unchanged, returns a getter for each array."""
+    arrays = getattr(source_of(rows, None)[0].op, "arrays", None)
+    return arrays and arrays()

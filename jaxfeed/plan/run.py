@@ -19,7 +19,7 @@ from jaxfeed.runtime.pool import Pool
 from jaxfeed.runtime.totals import Sampler, Totals
 
 if TYPE_CHECKING:
-    from jaxfeed.runtime.process_pool import ProcessPool
+    from jaxfeed.plan.processes.process_pool import ProcessPool
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -56,7 +56,7 @@ class Run:
         count = executor.n or cores.usable() if self.is_parallel else executor.n
         self.context = Context(self._scratch.empty)
         self.planner = Workers("planner", 1) if has_planner else None
-        may_inline = has_planner or not plan.runs_users_code
+        may_inline = has_planner or not plan.traits.runs_users_code
         self.pool = Pool(count, executor.memory, self.totals, self.context, may_inline)
         self.context.cache_bytes, self.context.spread = self.pool.spare_bytes, self.pool.spread
         self.context.allow_calls = self.pool.allow_calls
@@ -66,7 +66,7 @@ class Run:
         self.threads = executor.n if isinstance(executor, Threads) else None
         self._processes: ProcessPool | None = None
         if self.is_parallel and count:
-            from jaxfeed.runtime import process_pool
+            from jaxfeed.plan.processes import process_pool
 
             sizes = count, executor.memory // 2
             self._processes = process_pool.ProcessPool(*sizes, plan, self.context, self.destination)

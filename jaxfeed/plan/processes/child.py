@@ -1,6 +1,6 @@
 """The main program of a worker process, which `process_pool` starts.
 
-    python -m jaxfeed.runtime.child SOCKET LIFELINE PLAN MEMORY CACHE_BYTES
+    python -m jaxfeed.plan.processes.child SOCKET LIFELINE PLAN MEMORY CACHE_BYTES
 
 The first four arguments are file descriptors. The worker answers one call at a time. It writes
 large arrays straight into shared memory: a message that starts with "A" asks the parent to allocate
@@ -28,9 +28,10 @@ import numpy as np
 
 from jaxfeed.errors import WorkerError
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.processes import shared_memory, shipping
 from jaxfeed.plan.request import Report
 from jaxfeed.rows.spec import Array
-from jaxfeed.runtime import arena, shared_memory, shipping, spans
+from jaxfeed.runtime import arena, spans
 from jaxfeed.runtime.arena import Arena, Block
 from jaxfeed.runtime.context import Context
 

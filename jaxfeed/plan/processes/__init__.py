@@ -1,0 +1,1 @@
+"""Worker processes: they hold a copy of the plan, and compute the parts that they are sent."""
