@@ -79,10 +79,6 @@ def check_plan(
         "when the plan is built again",
         "Give every shuffle a fixed seed, and sort lists of files.",
     )
-    compare(_run(build(), Threads(4), steps)[0], "on threads", "Share no file handle or buffer.")
-    if processes:
-        cure = "Workers import modules afresh: bind what a function needs in a closure."
-        compare(_run(build(), Processes(2), steps)[0], "in worker processes", cure)
     for step in reversed(range(len(expected))):
         try:
             found, _ = _run(build(), Threads(0), min(2, steps - step), states[step])
@@ -91,6 +87,10 @@ def check_plan(
         compare(found, f"after a restore at step {step}", _IMPURE, step, 2)
     if hosts > 1 and first.can_share:
         compare(_joined(build, hosts, steps), f"when {hosts} hosts each read their rows", _IMPURE)
+    compare(_run(build(), Threads(4), steps)[0], "on threads", "Share no file handle or buffer.")
+    if processes:
+        cure = "Workers import modules afresh: bind what a function needs in a closure."
+        compare(_run(build(), Processes(2), steps)[0], "in worker processes", cure)
 
 
 def check_source(source: Any, *, rows: int = 64, processes: bool = False) -> None:

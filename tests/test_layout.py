@@ -22,9 +22,9 @@ def test_the_shared_modules_import_no_folder(name):
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_imports_point_one_way(folder):
-    source = "".join(path.read_text() for path in (ROOT / "jaxfeed" / folder).glob("*.py"))
-    imported = set(re.findall(r"from jaxfeed\.(\w+)", source)) - {*SHARED, "context"}
+    source = "".join(path.read_text() for path in (ROOT / "jaxfeed" / folder).rglob("*.py"))
+    imported = set(re.findall(r"from jaxfeed\.(\w+)", source)) - set(SHARED)
     named = set(re.findall(r"\w+", " ".join(re.findall(r"from jaxfeed import (.*)", source))))
     imported |= named - set(SHARED)
     assert imported <= set(FOLDERS[: FOLDERS.index(folder) + 1])
-    assert folder in ("hosts", "infeed") or not re.search(r"(import|from) jax\b", source)
+    assert folder == "infeed" or not re.search(r"(import|from) jax\b", source)

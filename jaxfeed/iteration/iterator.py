@@ -199,7 +199,9 @@ class Iterator:
     def _advise(self) -> advice.Advice | None:
         in_processes = isinstance(self._executor, Processes)
         stages = stages_of(self._plan) if self._plan else []
-        streamed = {stage.label for stage in stages if stage.own_traits.has_shards}
+        streamed = {
+            s.label: bool(s.op and s.op.is_local(0)) for s in stages if s.own_traits.has_shards
+        }
         return advice.advise(self._totals, in_processes, self._executor.n, cores.usable(), streamed)
 
     def _restore(self, directory: Any, allow: Iterable[Change] = ()) -> None:

@@ -15,6 +15,7 @@ from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.chain import Span, Window
 from jaxfeed.plan.streams.cursor import Tally, Traversal
 from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
+from jaxfeed.readers import sample
 from jaxfeed.remote import description, messages
 from jaxfeed.remote.messages import require
 from jaxfeed.rows import columns
@@ -22,7 +23,6 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
-from jaxfeed.sources import sample
 from jaxfeed.storage.results import ResultCache
 
 _REQUEST_BYTES = 1 << 29  # about the most that one request may ask for, unless it is one item

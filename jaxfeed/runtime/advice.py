@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from jaxfeed.runtime.totals import JobTimes, StageTotal, Totals
@@ -19,6 +19,7 @@ _MIN_ACTIVE_THREADS = 0.5  # with fewer threads active on average, jobs mostly w
 # Jobs are bound by the GIL if together they use under this many cores, and are active for under
 # this fraction of their time. The second test rules out a machine that is merely overloaded.
 _GIL_BOUND_CORES, _GIL_BOUND_ACTIVITY = 1.3, 0.88
+_BUSY_SHARE = 0.7  # of all cores, above which they are the limit
 _SLOW_WORKER = 2  # a remote worker is slow if a row takes this many times the median
 
 # The warning needs an interval of this many seconds and steps, with this fraction spent waiting.
@@ -59,24 +60,28 @@ def advise(
     in_processes: bool,
     executor_n: int | None,
     cores: int,
-    streamed: Collection[str] = (),
+    streamed: Mapping[str, bool],
 ) -> Advice | None:
     """Returns advice on the bottleneck, or `None` if nothing has been measured.
 
     Args:
-        streamed: The labels of the stages that read shards from front to back.
+        streamed: For each stage that reads shards in order: whether they are on a local disk.
     """
     if not (stages := totals.stages()):
         return None
     pooled = {label: stage for label, stage in stages.items() if stage.is_pooled}
-    serial = max(stages.keys() - pooled.keys(), key=lambda n: stages[n].elapsed, default=None)
-    if serial and stages[serial].elapsed >= 1.1 * sum(stage.elapsed for stage in pooled.values()):
-        if serial in streamed:
-            return _advise_on_shards(serial, stages[serial])
+    in_pool = sum(stage.elapsed for stage in pooled.values())
+    if shards := _advise_on_shards(stages, streamed, totals.waited_for_shards > in_pool):
+        return shards
+    others = stages.keys() - pooled.keys() - streamed.keys()
+    serial = max(others, key=lambda label: stages[label].elapsed, default=None)
+    if serial and stages[serial].elapsed >= 1.1 * in_pool:
         return Advice(
             serial, _SERIAL_ADVICE.get(serial, "runs on one thread. Move it into the plan.")
         )
 
+    if not pooled:
+        return None
     workers = {label: stage for label, stage in pooled.items() if label.startswith(WORKER)}
     if 2 * sum(w.seconds for w in workers.values()) > sum(s.seconds for s in pooled.values()):
         return _advise_on_workers(workers)
@@ -86,7 +91,14 @@ def advise(
     levels = {n: t for n, t in dict(totals.by_concurrency).items() if t.busy > _MIN_BUSY_SECONDS}
     active_threads = {n: n * times.active / times.busy for n, times in levels.items()}
     lowest = min(levels, default=0)
-    if levels and active_threads[lowest] < _MIN_ACTIVE_THREADS * (lowest if in_processes else 1):
+    # While the cores are busy, a job that waits is waiting for one of them, or for its helpers.
+    cores_used = sum(t.cpu / n for n, t in levels.items())
+    are_busy = cores_used > _BUSY_SHARE * cores * sum(t.busy / n for n, t in levels.items())
+    if (
+        levels
+        and not are_busy
+        and active_threads[lowest] < _MIN_ACTIVE_THREADS * (lowest if in_processes else 1)
+    ):
         return Advice(
             most_waiting,
             "waits on storage or the network. Copy the data to a local disk or cache(path) it, "
@@ -96,15 +108,16 @@ def advise(
     if most_cpu in _TOKENIZERS:
         return Advice(most_cpu, _TOKENIZERS[most_cpu] + _TOKENIZE_ONCE)
     concurrency = max(levels.keys() - {1}, key=lambda n: levels[n].busy, default=1)
-    if concurrency == 1 and cores > 1:
+    if concurrency == 1 and cores > 1 and not are_busy:
+        remedy = "Use" if executor_n is None else "Leave the executor on its default, or use"
         return Advice(
             most_cpu,
-            "computes on one core. Leave the executor on its default, or use jf.Processes() if it "
-            "holds the GIL or follows a generator.",
+            f"computes on one core. {remedy} jf.Processes() if it holds the GIL or follows a "
+            "generator.",
         )
     busy, active, cpu = levels.get(concurrency, JobTimes())
     is_gil_bound = cpu < _GIL_BOUND_CORES * busy and active < _GIL_BOUND_ACTIVITY * busy
-    if cores > 1 and not in_processes and is_gil_bound:
+    if cores > 1 and not (in_processes or are_busy) and is_gil_bound:
         if "(" in most_cpu or most_cpu in ("from_source", "read_jsonl", "read_csv", "read_text"):
             return Advice(most_cpu, "holds the GIL: use jf.Processes() as the executor.")
         return Advice(most_cpu, "spends its time in Python, on small items. Use larger batches.")
@@ -113,15 +126,26 @@ def advise(
     return Advice(most_cpu, f"keeps the cores busy. {remedy}, {_OFFLOAD}.")
 
 
-def _advise_on_shards(label: str, stage: StageTotal) -> Advice:
-    if stage.cpu_seconds < _WAITING_SHARE * stage.seconds:
-        return Advice(
-            label,
-            "waits on the store. Read more shards at once with shuffle(shards=) or lanes=, keep "
-            "the data in the trainer's region, or copy it to a local disk.",
-        )
+def _advise_on_shards(
+    stages: dict[str, StageTotal], streamed: Mapping[str, bool], were_awaited: bool
+) -> Advice | None:
+    """Shards are read ahead on threads of their own, so a slow read need not hold anything up."""
+    shards = {label: stages[label] for label in streamed if label in stages}
+    for label, stage in sorted(shards.items(), key=lambda entry: -entry[1].seconds):
+        is_idle = stage.cpu_seconds < _WAITING_SHARE * stage.seconds
+        if were_awaited and is_idle and not streamed[label]:
+            return Advice(
+                label,
+                "waits on the store. Read more shards at once with shuffle(shards=) or lanes=, "
+                "keep the data in the trainer's region, or copy it to a local disk.",
+            )
+    others = [stage for label, stage in stages.items() if label not in shards]
+    reading = sum(stage.cpu_seconds for stage in shards.values())
+    rival = max((s.cpu_seconds if were_awaited else s.elapsed for s in others), default=0)
+    if not shards or reading < rival:
+        return None
     return Advice(
-        label,
+        max(shards, key=lambda label: shards[label].cpu_seconds),
         "spends its time unpacking and parsing. Read fewer columns, share the shards among the "
         "hosts with lanes=, or do the work once with save(path) and jf.load(path).",
     )

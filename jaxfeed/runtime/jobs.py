@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, cast
 
+from jaxfeed.errors import ClosedError
 from jaxfeed.runtime import lifetime
 from jaxfeed.runtime.context import Context
 
@@ -33,7 +34,7 @@ class Job(Generic[R]):
             try:
                 self._outcome = call(), None
             except BaseException as error:
-                self._outcome = None, error
+                self._outcome = None, without_frames_if_closed(error)
             self._done.set()
             del self  # a traceback refers to this frame, and the cycle would keep files mapped
 
@@ -66,6 +67,11 @@ class Job(Generic[R]):
         finally:
             del error  # its traceback refers to this frame
         return cast(R, result)
+
+
+def without_frames_if_closed(error: BaseException) -> BaseException:
+    """Nobody collects the jobs that `close` ends, and their frames would keep files mapped."""
+    return error.with_traceback(None) if isinstance(error, ClosedError) else error
 
 
 def in_background(call: Callable[[], R], context: Context, is_early: bool = True) -> Job[R]:

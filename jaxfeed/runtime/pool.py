@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from jaxfeed.runtime import cores, spans
 from jaxfeed.runtime.context import Context
-from jaxfeed.runtime.jobs import Job, Workers
+from jaxfeed.runtime.jobs import Job, Workers, without_frames_if_closed
 from jaxfeed.runtime.pace import JOB_SECONDS, Pace
 from jaxfeed.runtime.totals import Sampler, Totals
 from jaxfeed.runtime.tuning import Periods, Tuner
@@ -213,9 +213,8 @@ class _Slices(Generic[T]):
                 helper.wait(context)
         ordered = [self._outcomes.pop(start) for start in sorted(self._outcomes)]
         sound = list(itertools.takewhile(lambda outcome: outcome[1] is None, ordered))
-        return [result for result, _ in sound], ordered[len(sound)][1] if ordered[
-            len(sound) :
-        ] else None
+        error = ordered[len(sound)][1] if len(sound) < len(ordered) else None
+        return [result for result, _ in sound], error
 
     def _help(self) -> None:
         while not self._pool.workers.waiting and (rows := self._claim()):
@@ -237,7 +236,8 @@ class _Slices(Generic[T]):
             self._outcomes[rows.start] = self._work(slice(rows.start, rows.stop)), None
         except BaseException as error:
             with self._lock:
-                self._outcomes[rows.start], self._start = (None, error), self._count
+                self._outcomes[rows.start] = None, without_frames_if_closed(error)
+                self._start = self._count
             return
         self._pace.note(
             len(rows), seconds := time.perf_counter() - began, _SLICE_JOBS * pool.job_seconds

@@ -24,11 +24,11 @@ import numpy as np
 from jaxfeed.errors import DataError
 from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.readers import sample
 from jaxfeed.rows import columns, ragged, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
 from jaxfeed.runtime.context import Context
-from jaxfeed.sources import sample
 from jaxfeed.storage import mapping
 from jaxfeed.storage.files import File
 

@@ -206,7 +206,7 @@ def _write_task(
     run, node, tally = Run(executor, task.node), task.node, Tally()
     position = parse_position(node, json.loads(task.done[-1]["position"])) if task.done else None
     try:
-        cursor = open_cursor(node, Traversal(run, tally, lane=task.lane), position)
+        cursor = open_cursor(node, Traversal(run, tally, lane=task.lane, merges=False), position)
         for number in itertools.count(len(task.done)):
             held, nbytes = list[Items](), 0
             while (ready := cursor.ready(FALLBACK_WINDOW)) and nbytes < SHARD_BYTES:

@@ -12,9 +12,9 @@ from typing import Any
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.operation import UNKNOWN, Fingerprint
 from jaxfeed.plan.functions import Function
+from jaxfeed.readers import sample
 from jaxfeed.rows import collate
 from jaxfeed.rows.spec import Schema
-from jaxfeed.sources import sample
 from jaxfeed.sources.generated import GeneratedShards
 
 # The steps of `datasets` that give the same rows in the same order when run shard by shard. Others

@@ -11,11 +11,11 @@ from jaxfeed.algorithms.batching import RowError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.readers import sample
 from jaxfeed.rows import collate, leaves, probing
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.probing import MOST_PROBES
 from jaxfeed.rows.spec import Schema
-from jaxfeed.sources import sample
 
 _READS_TO_SEE_VARIATION = 64
 

@@ -14,12 +14,13 @@ from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import SCATTERED, ColumnSource, ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.readers import sample
 from jaxfeed.rows import columns, leaves, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.runtime.context import Context
-from jaxfeed.sources import memory, sample, stored_arrays
+from jaxfeed.sources import memory, stored_arrays
 from jaxfeed.sources.stored_arrays import StoredArray
 from jaxfeed.storage.chunks import Chunk, ChunkCache
 

@@ -14,12 +14,13 @@ from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.readers import sample
 from jaxfeed.rows import leaves, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.runtime.context import Context
-from jaxfeed.sources import sample, stored_arrays
+from jaxfeed.sources import stored_arrays
 
 _LARGE_COPY_BYTES = 1 << 30
 

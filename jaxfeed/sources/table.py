@@ -18,13 +18,12 @@ from jaxfeed.algorithms.batching import RowError
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.readers import nested
+from jaxfeed.readers import nested, sample
 from jaxfeed.readers.arrow import arrow_values
 from jaxfeed.readers.framing import BadRecordError
 from jaxfeed.readers.nested import Leaf
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
-from jaxfeed.sources import sample
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -21,7 +21,6 @@ import numpy as np
 
 import jaxfeed as jf
 from jaxfeed.remote import messages
-from jaxfeed.storage.compression import zstd
 from tests.formats import writing
 from tests.support import listed
 
@@ -137,12 +136,6 @@ def remote_batches(address, name):
 
 def text(data):
     return base64.b64encode(data).decode()
-
-
-def unpacked(message):
-    """Returns a message in a form that does not depend on the compressor's release."""
-    start = message.find(b"\x28\xb5\x2f\xfd")
-    return message if start < 0 else zstd.decompress(message[start:])
 
 
 def _checkpoint(folder):

@@ -5,7 +5,6 @@ import json
 import pathlib
 import shutil
 
-import grpc
 import pytest
 
 import jaxfeed as jf
@@ -61,25 +60,14 @@ def test_indexes_are_read(stored, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", samples.PLANS)
-def test_a_client_reads_from_an_old_worker(stored, name):
+def test_a_worker_of_another_release_is_refused_and_this_one_gives_its_batches(stored, name):
     recorded = loaded(stored / "wire.json")[name]
 
     def replay(method, request):
-        return list(map(base64.b64decode, recorded["calls"][f"{method} {samples.text(request)}"]))
+        calls = recorded["calls"].items()
+        return [base64.b64decode(next(got for key, got in calls if key.startswith(method))[0])]
 
-    with samples.answering(replay) as address:
-        assert samples.remote_batches(address, name) == recorded["batches"]
-    assert recorded["batches"] == samples.following(samples.PLANS[name]())
-
-
-@pytest.mark.parametrize("name", samples.PLANS)
-def test_a_worker_answers_an_old_client(stored, name):
-    with (
-        jf.Worker(samples.PLANS[name](), executor=jf.Threads(1)) as worker,
-        grpc.insecure_channel(worker.address) as channel,
-    ):
-        for key, replies in loaded(stored / "wire.json")[name]["calls"].items():
-            method, request = key.split(" ")
-            found = samples.call(channel, method, base64.b64decode(request))
-            expected = list(map(base64.b64decode, replies))
-            assert list(map(samples.unpacked, found)) == list(map(samples.unpacked, expected))
+    with samples.answering(replay) as address, pytest.raises(jf.WorkerError, match="one release"):
+        jf.connect(address)
+    with jf.Worker(samples.PLANS[name](), executor=jf.Threads(1)) as worker:
+        assert samples.remote_batches(worker.address, name) == recorded["batches"]

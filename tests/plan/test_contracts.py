@@ -9,7 +9,7 @@ import jaxfeed as jf
 from jaxfeed.api.plan import node_of
 from jaxfeed.iteration import states
 from jaxfeed.plan.adapters import IndexMapNode
-from jaxfeed.plan.contracts.block_op import BlockOp, Expand, Keep
+from jaxfeed.plan.contracts.block_op import BlockOp, Expand, Keep, Windowing
 from jaxfeed.plan.contracts.index_map import IndexMap
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.streams.block_node import BlockNode
@@ -45,8 +45,8 @@ class Reverse(BlockOp):
     name = "reverse"
     window: int
 
-    def window_size(self):
-        return self.window
+    def windowing(self):
+        return Windowing(self.window)
 
     def needs_values(self):
         return False

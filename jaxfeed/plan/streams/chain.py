@@ -311,7 +311,14 @@ class Chain:
 
         borrows = not is_last_copy and stages[0].windowing.copies_input
         unread = for_input.replace(borrows=borrows) if is_unread else None
-        return request.context.call(what, self._apply, stages, window, request, outputs, unread)
+        call = functools.partial(request.context.call, what, self._rows_after)
+        items, identities, origins = call(stages, window, request, outputs, unread)
+        return dataclasses.replace(window, items=items, identities=identities, origins=origins)
+
+    def _rows_after(self, *arguments: Any) -> tuple[Items, Array, Array]:
+        """`_apply` for a worker process, which sends back only what has changed."""
+        window = self._apply(*arguments)
+        return window.items, window.identities, window.origins
 
     def _apply(
         self,

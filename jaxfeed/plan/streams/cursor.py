@@ -77,6 +77,7 @@ class Traversal:
         defers: Items are passed on as `Deferred` references, until a stage `needs_values`.
         takes_references: The consumer reads `Deferred` items itself, though it does not defer.
         is_exact: A mix takes no rows from its parts before they are due.
+        merges: A job may hold several windows, so what is `ready` at once depends on timing.
         lane: The lane whose share of each source is read, below a batch that has lanes.
         held_lanes: The lanes that this host computes, if not all.
         trace: For `jaxfeed inspect`: sees how each window was computed, and wraps its output.
@@ -93,6 +94,7 @@ class Traversal:
     trace: Callable[..., Items] | None = None
     takes_references: bool = False
     is_exact: bool = False
+    merges: bool = True
     history: History | None = None
 
     @property

@@ -118,8 +118,8 @@ class Deferred:
         )
         held: list[Any] = [nowhere if each.places is None else each.places for each in self.sources]
         starts = np.array([0, *itertools.accumulate(map(len, held))])
-        joined: Array = np.concatenate(held) if held[1:] else held[0]
-        return joined.take(starts.take(self.which) + self.index, 0)
+        joined = np.concatenate(held) if held[1:] else held[0]
+        return np.asarray(joined.take(starts.take(self.which) + self.index, 0))
 
     def cut(self, start: int, stop: int) -> Deferred:
         part = self.picked(slice(start, stop), np.empty)

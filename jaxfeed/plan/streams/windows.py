@@ -48,6 +48,7 @@ FALLBACK_WINDOW = 256
 _LANE_WINDOW = 64  # the same, in a lane, of which one host may hold many
 _SAMPLED_ROWS = 16
 _MOST_SPAN_ROWS, _MOST_SPAN_BYTES = 1 << 15, 1 << 21
+_MOST_FILL_SECONDS = 0.1  # a span's first item waits for all of its input
 _MOST_ROWS_WITHOUT_OUTPUT = 1 << 16
 
 
@@ -218,7 +219,7 @@ class WindowCursor(Cursor):
         is_plain = not (
             base.traits.has_mix or base.traits.is_live or traversal.sampling or traversal.is_exact
         )
-        self._merges = is_plain and chain.merges_windows
+        self._merges = is_plain and traversal.merges and chain.merges_windows
         self._pace = run.context.resource((Pace, base, chain.stages), Pace)
         self._intake: Intake | None = None
         if not base.random_access:
@@ -239,6 +240,7 @@ class WindowCursor(Cursor):
         self._done: _Done | None = None
         self._marks: _Marks | None = None
         self._window = self._offset = self._stop = self._rows_without_output = self._laps = 0
+        self._fill_seconds = 0.0  # what it last took to gather one window's input
         self._last_lap_with_output: int | None = None
         self._error: Exception | None = None
         self._taken: dict[str, int] | None = None
@@ -351,6 +353,7 @@ class WindowCursor(Cursor):
             room = min(pool.memory // 4 // max(pool.prefetchers, 1), _MOST_SPAN_BYTES)
             room *= 1 + self._prefetcher.is_inline  # it has no span ahead
             most = min(room / max(pace.item_bytes, 1), _MOST_SPAN_ROWS / self._size)
+            most = min(most, _MOST_FILL_SECONDS / max(self._fill_seconds, 1e-9))
             pace.note(count, done.seconds, pool.job_seconds, most)
 
     def _look_ahead(self) -> None:
@@ -377,7 +380,9 @@ class WindowCursor(Cursor):
                 intake.position = intake.source.start()  # or each change would add a layer
             if rule is not None:
                 wanted = size = self._size_by_rule(intake, size, rule)
+            began = time.perf_counter()
             intake.fill(wanted, size)
+            self._fill_seconds = (time.perf_counter() - began) * size / wanted
             cut = intake.cut(count := _whole_windows(min(wanted, intake.count), size), size)
             laps, error = intake.source.laps(), intake.error if count < size else None
             if count < size and (count or error):

@@ -14,13 +14,13 @@ from jaxfeed.errors import DataError, SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.readers import sample
 from jaxfeed.rows import columns, streaming
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema, Spec, loosened
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.jobs import thread_map
-from jaxfeed.sources import sample
 from jaxfeed.storage import compression, files, mapping, records, stores
 from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import Finder, Paths

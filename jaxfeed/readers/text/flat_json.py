@@ -44,7 +44,7 @@ class FlatParser:
                 _column(data, own, strings, NestedColumn(leaf, [], filled))
                 for leaf, own in zip(self._leaves, found, strict=True)
             ]
-        except (pa.ArrowException, BadRecordError):
+        except (UnicodeDecodeError, pa.ArrowException, BadRecordError):
             return None
 
 

@@ -8,7 +8,7 @@ from jaxfeed.rows.spec import Array
 
 
 def strings(text: Array, offsets: Array) -> Array:
-    """Decodes UTF-8 strings that lie end to end. Raises `ArrowException` if one is not that."""
+    """Decodes UTF-8 strings that lie end to end. Raises `UnicodeDecodeError` if one is not."""
     return np.fromiter(_as_arrow(text, offsets).to_pylist(), object, len(offsets) - 1)
 
 
