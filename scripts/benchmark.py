@@ -26,6 +26,7 @@ from bench import (
     corpora,
     device,
     fixed,
+    flagship,
     hosts,
     images,
     language,
@@ -42,7 +43,8 @@ from bench import (
 from bench.cells import Figures, Workload
 
 WORKLOADS = (
-    fixed.WORKLOADS
+    flagship.WORKLOADS
+    | fixed.WORKLOADS
     | variable.WORKLOADS
     | records.WORKLOADS
     | images.WORKLOADS
@@ -63,7 +65,7 @@ _WORKLOADS = flags.DEFINE_list("workloads", list(WORKLOADS), "The workloads to r
 _LIBRARIES = flags.DEFINE_list("libraries", None, "Run only these, such as jaxfeed,limit.")
 _SECONDS = flags.DEFINE_float("seconds", 2.0, "The length of a measurement.", lower_bound=0.01)
 _ROUNDS = flags.DEFINE_integer("rounds", 3, "Measurements of each cell.", lower_bound=1)
-_DATA = flags.DEFINE_string("data", ".bench-data", "The folder for generated data (about 4 GB).")
+_DATA = flags.DEFINE_string("data", ".bench-data", "The folder for generated data (about 5 GB).")
 _CHART = flags.DEFINE_string("chart", None, "Write the summary as an SVG chart to this file.")
 _BASELINE = flags.DEFINE_string(
     "baseline", None, "Another checkout of jaxfeed, whose cells take turns with this one's."
@@ -160,6 +162,9 @@ def report(name: str, workload: Workload, results: dict[str, Figures]) -> None:
             ratio = ours[goal.figure] / max(others)
             what = goal.other if goal.figure == "rate" else f"{goal.other}, {goal.figure}"
             _verdict(f"{ratio:.2f}x {what} (goal {goal.ratio:.3g}x)", ratio >= goal.ratio)
+    for figure, most in workload.limits.items():
+        if ours:
+            _verdict(f"{figure}: {_number(ours[figure])} (goal {most})", ours[figure] <= most)
     if ours and (leanest := summary.leanest(results)):
         ratio = ours["peak MB"] / leanest
         _verdict(f"{ratio:.2f}x the leanest peer's memory (goal at most 1.25x)", ratio <= 1.25)

@@ -91,13 +91,15 @@ class GeneratedShards(ShardSource):
                 f"at least {start} before. The function must yield the same rows every time."
             )
         while True:
-            collator, nbytes, error = collate.Collator(self.schema, _BLOCK_ROWS), 0, None
+            collator, size, error = collate.Collator(self.schema, 0), 0, None
             try:
                 for row in rows:
+                    if not size:
+                        size = min(-(_BLOCK_BYTES // -_size(self.schema, row)), _BLOCK_ROWS)
+                        collator = collate.Collator(self.schema, size)
                     collator.add(row)
                     context.check_open()
-                    nbytes = nbytes or _size(self.schema, row)
-                    if len(collator) == _BLOCK_ROWS or len(collator) * nbytes >= _BLOCK_BYTES:
+                    if len(collator) == size:
                         break
             except Exception as raised:
                 where = self.describe(shard, passed + len(collator))

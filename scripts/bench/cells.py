@@ -50,13 +50,14 @@ class Goal:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """The first cell is jaxfeed on its defaults."""
+    """The first cell is jaxfeed on its defaults. `limits` has the most that its figures may be."""
 
     summary: str
     unit: str
     cells: list[Cell]
     goals: list[Goal]
     prepare: Callable[[pathlib.Path], None] = lambda folder: None
+    limits: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 def throughput(

@@ -190,7 +190,7 @@ def _s3_workload(delay: float) -> Workload:
             cell("limit", "8 threads download and unpack", _download, False),
             cell("by hand", "the same, and json.loads", _download, True),
         ],
-        [Goal(0.8, "limit"), Goal(0.8, "by hand")],
+        [Goal(0.8, "limit"), Goal(1.0, "by hand")],
         write_shards,
     )
 

@@ -25,11 +25,11 @@ _PHOTOS = (
 )
 
 
-def _path(folder: pathlib.Path, row: int) -> pathlib.Path:
+def photo_path(folder: pathlib.Path, row: int) -> pathlib.Path:
     return folder / "photos" / f"{row % FILES:04}.jpg"
 
 
-def _write_photos(folder: pathlib.Path) -> None:
+def write_photos(folder: pathlib.Path) -> None:
     """Cuts the files from the photographs that come with scikit-image."""
     from PIL import Image
 
@@ -45,7 +45,7 @@ def _write_photos(folder: pathlib.Path) -> None:
 
 
 def _write(folder: pathlib.Path) -> None:
-    write_once(folder / "photos", _write_photos)
+    write_once(folder / "photos", write_photos)
     rng = np.random.default_rng(0)
     area, aspect = (
         rng.uniform(0.08, 1, 2 * CROPS) * HEIGHT * WIDTH,
@@ -91,7 +91,7 @@ class Photos:
         if np.ndim(index):
             return (np.stack([self[row][0] for row in index.tolist()]),)
         top, left, height, width, flip = self._crops[index]
-        data = _path(self._folder, index).read_bytes()
+        data = photo_path(self._folder, index).read_bytes()
         if not self._fast:
             from PIL import Image, ImageOps
 
@@ -133,7 +133,7 @@ def _tf(folder: pathlib.Path, fused: bool) -> Any:
         image = tf.cast(tf.image.resize(image, (SIZE, SIZE)), tf.uint8)
         return (tf.cond(flip > 0, lambda: tf.reverse(image, [1]), lambda: image),)
 
-    paths = [str(_path(folder, row)) for row in range(CROPS)]
+    paths = [str(photo_path(folder, row)) for row in range(CROPS)]
     rows = tf.data.Dataset.from_tensor_slices((paths, np.load(folder / "crops.npy")))
     return peers.tf_run(rows.shuffle(CROPS).repeat().map(load, tf.data.AUTOTUNE).batch(BATCH))
 

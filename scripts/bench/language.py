@@ -14,7 +14,7 @@ import jaxfeed as jf
 from bench import peers, variable
 from bench.cells import PER_CPU_SECOND, Cell, Goal, Workload, throughput, write_once
 
-_MODEL, _END = "openai-community/gpt2", 50256
+MODEL, END = "openai-community/gpt2", 50256
 _LENGTH, _BATCH, _DOCUMENT, _SHARDS = 1024, 32, 3000, 4
 
 
@@ -50,17 +50,17 @@ def _texts(folder: pathlib.Path) -> list[str]:
 def _tokenizer() -> Any:
     import tokenizers
 
-    return tokenizers.Tokenizer.from_pretrained(_MODEL).compile()
+    return tokenizers.Tokenizer.from_pretrained(MODEL).compile()
 
 
-def _encode(texts: list[str]) -> list[Any]:
+def encode(texts: list[str]) -> list[Any]:
     encodings = _tokenizer().encode_batch(texts, add_special_tokens=False)
     return [np.from_dlpack(each.ids_dlpack) for each in encodings]
 
 
 def _jaxfeed(folder: pathlib.Path, stream: Any, lanes: int | None = None) -> Iterator[Any]:
     rows = jf.read_jsonl(_files(folder), ["text"], stream=stream).repeat()
-    packed = rows.map(jf.text.tokenize(_MODEL, eos=_END)).pack(_LENGTH, split=True)
+    packed = rows.map(jf.text.tokenize(MODEL, eos=END)).pack(_LENGTH, split=True)
     return ((batch["tokens"],) for batch in packed.batch(_BATCH, lanes=lanes))
 
 
@@ -68,12 +68,12 @@ def _limit(folder: pathlib.Path) -> Iterator[Any]:
     """The texts are in memory, and the rows are only counted."""
     texts = _texts(folder)
     for start in itertools.cycle(range(0, len(texts), 256)):
-        tokens = sum(map(len, _encode(texts[start : start + 256])))
+        tokens = sum(map(len, encode(texts[start : start + 256])))
         yield (np.empty((round(tokens / _LENGTH), 1)),)
 
 
 def _packed_by_hand(texts: list[str]) -> Any:
-    tokens = np.concatenate([part for ids in _encode(texts) for part in (ids, [_END])], dtype="i4")
+    tokens = np.concatenate([part for ids in encode(texts) for part in (ids, [END])], dtype="i4")
     return tokens[: len(tokens) // _LENGTH * _LENGTH].reshape(-1, _LENGTH)
 
 
@@ -84,7 +84,7 @@ def _grain(folder: pathlib.Path) -> Iterator[Any]:
         line for path in _files(folder) for line in pathlib.Path(path).read_bytes().splitlines()
     ]
     rows = grain.MapDataset.source(lines).repeat()
-    rows = rows.map(lambda line: {"x": np.append(_encode([json.loads(line)["text"]])[0], _END)})
+    rows = rows.map(lambda line: {"x": np.append(encode([json.loads(line)["text"]])[0], END)})
     packed = grain.experimental.ConcatThenSplitIterDataset(
         peers.grain_unthreaded(rows), length_struct={"x": _LENGTH}
     )

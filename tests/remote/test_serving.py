@@ -152,17 +152,27 @@ def test_an_exception_arrives_in_order_with_its_traceback(staged):
     assert "row 37 of arange" in described(error) and "in faulty" in described(error)
 
 
+def test_a_live_input_cannot_be_served():
+    with pytest.raises(jf.SpecError, match="live input"):
+        jf.Worker(jf.from_generator(lambda: range(3)))
+
+
 @pytest.mark.parametrize(
-    ("plan", "words"),
+    "plan",
     [
-        (jf.from_generator(lambda: range(3)), "live input"),
-        (jf.arange(9).filter(bool).batch(2).map(abs), r"map\(abs\) after the batch of a Stream"),
-        (jf.arange(9).filter(bool).repeat().map(abs), "after the repeat .* Move the function"),
+        jf.arange(9).filter(bool).batch(2).map(abs),
+        jf.arange(9).filter(bool).repeat(3).map(abs),
+        jf.arange(40).filter(bool).repeat(2).map(abs).batch(4, "drop", lanes=2).map(abs),
     ],
 )
-def test_a_plan_that_cannot_be_served_says_what_to_move(plan, words):
-    with pytest.raises(jf.SpecError, match=words):
-        jf.Worker(plan)
+def test_a_plan_that_cannot_be_split_is_served_in_order(plan):
+    expected = listed(plan)
+    with remote(plan) as far, iter(far) as first, iter(far) as second, iter(plan) as local:
+        assert listed(far) == expected
+        first.skip(3)
+        for items in (second, local):
+            items.set_state(first.get_state())
+            assert listed(items) == expected[3:]
 
 
 @pytest.mark.parametrize(

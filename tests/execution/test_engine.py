@@ -1,0 +1,101 @@
+"""The flagship's work reaches every thread, within the budget, and the advice on it is true."""
+
+import itertools
+import json
+import logging
+import threading
+
+import numpy as np
+import pytest
+
+import jaxfeed as jf
+from jaxfeed.runtime import advice
+from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.totals import JobTimes, StageTotal, Totals
+from tests.support import listed
+
+
+@pytest.fixture
+def shards(tmp_path):
+    for shard in range(4):
+        lines = (json.dumps({"id": shard * 500 + n}) + "\n" for n in range(500))
+        (tmp_path / f"{shard}.jsonl").write_text("".join(lines))
+    return jf.read_jsonl(tmp_path / "*.jsonl", stream=True).shuffle(0)
+
+
+class Crowd:
+    """A function that waits, as on a store, until `count` calls have been in it at once."""
+
+    def __init__(self, count):
+        self.count, self.inside, self.is_full = count, set(), threading.Event()
+
+    def __call__(self, row):
+        self.inside.add(threading.get_ident())
+        if len(self.inside) >= self.count:
+            self.is_full.set()
+        self.is_full.wait(0.05)
+        self.inside.discard(threading.get_ident())
+        return row
+
+
+@pytest.mark.parametrize("lanes", [None, 1, 4])
+def test_one_batch_of_a_stream_uses_every_thread(shards, lanes):
+    def plan(fn):
+        return shards.repeat().map(fn).batch(128, lanes=lanes)
+
+    with plan(crowd := Crowd(8)).iterate(jf.Threads(8)) as batches:
+        first = listed([next(batches)])
+    assert crowd.is_full.is_set() and first == listed(itertools.islice(plan(dict), 1))
+
+
+def test_a_dataset_of_one_batch_uses_every_thread():
+    batches = jf.arange(128).map(crowd := Crowd(8)).batch(128)
+    assert listed(batches.iterate(jf.Threads(8))) == [list(range(128))]
+    assert crowd.is_full.is_set()
+
+
+def test_the_default_executor_adds_threads_for_rows_that_wait(shards):
+    with iter(shards.repeat().map(crowd := Crowd(8)).batch(32, lanes=2)) as batches:
+        assert any(crowd.is_full.is_set() for _ in itertools.islice(batches, 100))
+
+
+def test_a_shard_of_large_rows_is_read_a_few_rows_at_a_time():
+    rows = jf.from_shards([0], lambda _: (np.full(1 << 18, n, "i4") for n in range(6)))
+    blocks = rows._node.op.scan(0, None, Context())
+    assert [block.columns[0].shape[0] for block in blocks] == [1] * 6
+
+
+@pytest.mark.parametrize(("megabytes", "warnings"), [(8, 1), (1024, 0)])
+def test_windows_that_exceed_the_budget_are_reported_once(caplog, megabytes, warnings):
+    rows = jf.from_shards(range(4), lambda _: itertools.repeat(np.zeros(1 << 16, "u1"), 900))
+    batches = rows.shuffle(0, window=256).batch(64, "drop", lanes=4)
+    with caplog.at_level(logging.WARNING, "jaxfeed"):
+        assert sum(1 for _ in batches.iterate(jf.Threads(2, memory=megabytes << 20))) > 50
+    assert caplog.text.count("more than memory=8 MiB") == warnings
+
+
+def advised(times, is_local=True, waited=0.0, threads=None, concurrency=2, reading=0.2):
+    totals = Totals()
+    totals.by_concurrency[concurrency], totals.waited_for_shards = times, waited
+    totals._stages["read"] = StageTotal(seconds=30, cpu_seconds=reading, elapsed=30)
+    totals._stages["map(f)"] = StageTotal(seconds=8, cpu_seconds=4, elapsed=4, is_pooled=True)
+    return str(advice.advise(totals, False, threads, 2, {"read": is_local}))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"waited": 9}, "`map(f)` keeps the cores busy"),
+        ({"is_local": False}, "`map(f)` keeps the cores busy"),
+        ({"is_local": False, "waited": 9}, "`read` waits on the store"),
+        ({"reading": 20, "waited": 9}, "`read` spends its time unpacking"),
+    ],
+)
+def test_the_store_is_blamed_only_if_the_plan_waited_for_one(options, words):
+    assert words in advised(JobTimes(8, 8, 15), **options)
+
+
+@pytest.mark.parametrize("threads", [None, 1])
+def test_the_default_executor_is_advised_only_to_those_who_have_another(threads):
+    text = advised(JobTimes(8, 8, 8), threads=threads, concurrency=1)
+    assert "computes on one core" in text and ("its default" in text) == bool(threads)
