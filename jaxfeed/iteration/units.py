@@ -21,7 +21,7 @@ from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.jobs import Job
 from jaxfeed.runtime.pace import Pace
 
-# Each stage costs about 30 µs in every unit, so a plan with very many stages needs longer units.
+# Each stage costs about 30 µs in every job, so a plan with very many stages needs longer jobs.
 _TARGET_SECONDS_PER_STAGE, _LONGEST_TARGET_SECONDS = 0.0002, 0.5
 _MOST_BYTES = 16 << 20
 _MOST_ITEMS = 256
@@ -81,7 +81,9 @@ class UnitReader:
         plan: Node,
     ) -> None:
         stages = len(stages_of(plan))
-        self._least_target = min(stages * _TARGET_SECONDS_PER_STAGE, _LONGEST_TARGET_SECONDS)
+        run.pool.least_job_seconds = min(
+            stages * _TARGET_SECONDS_PER_STAGE, _LONGEST_TARGET_SECONDS
+        )
         self._most_items = max(_MOST_ITEMS, stages * _MOST_ITEMS_PER_STAGE)
         self._most_bytes = max(
             _MOST_BYTES, min(stages * _MOST_BYTES_PER_STAGE, run.pool.spare_bytes() // 8)
@@ -139,7 +141,7 @@ class UnitReader:
         pool.periods.items += count - 1
         pace.item_bytes = nbytes // count
         most = min(self._most_bytes / max(pace.item_bytes, 1), self._most_items)
-        pace.note(count, seconds, max(pool.job_seconds, self._least_target), most)
+        pace.note(count, seconds, pool.job_seconds, most)
         self._prefetcher.look_ahead()
 
     def expected_bytes(self) -> int:

@@ -336,7 +336,10 @@ class IndexedBatches(OperationNode, Unary):
             return unread.read(request)
         rows = self.upstream(request)
         asked = rows.as_input().replace(borrows=True) if builder.pads else rows
-        inputs = forming.read_rows_of(self.parent, asked)
+        is_short = len(request) > 1  # or the job would not have been given several batches
+        inputs = (
+            self.parent.compute(asked) if is_short else forming.read_rows_of(self.parent, asked)
+        )
         batches = forming.build_batches(builder, self.parent, rows, inputs, layout, self.name)
         return request.answer(batches)
 

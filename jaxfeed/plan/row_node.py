@@ -65,8 +65,8 @@ class _RunsRowOp(OperationNode):
         return self.op.knows_lengths(column)
 
     def with_parents(self, parents: Sequence[Node]) -> Node:
-        options, skips = options_of(self.op).values(), getattr(self, "skips", ())
-        return row_node(parents[0], type(self.op), *options, skips=skips)
+        kind = functools.partial(type(self.op), **options_of(self.op))
+        return row_node(parents[0], kind, skips=getattr(self, "skips", ()))
 
     def prepare_for_workers(self) -> None:
         super().prepare_for_workers()

@@ -52,7 +52,7 @@ class Pool:
         self._reserved: dict[Job[Any], int] = {}
         self._unstarted: list[Job[Any]] = []
         self._reserved_bytes = self._held_bytes = 0
-        self.prefetchers = 0
+        self.prefetchers, self.least_job_seconds = 0, 0.0
         self._turn_jobs = 1  # how many jobs the worker thread runs in one turn
 
     @property
@@ -62,7 +62,8 @@ class Pool:
     @property
     def job_seconds(self) -> float:
         """How long a job should take."""
-        return _REMOTE_JOB_SECONDS if self._remote_calls else JOB_SECONDS
+        usual = _REMOTE_JOB_SECONDS if self._remote_calls else JOB_SECONDS
+        return max(usual, self.least_job_seconds)
 
     @property
     def is_inline(self) -> bool:

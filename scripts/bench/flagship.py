@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 import jaxfeed as jf
 from bench import corpora, images, language
@@ -41,6 +40,8 @@ def _files(folder: pathlib.Path, name: str) -> list[pathlib.Path]:
 
 
 def _write_text(folder: pathlib.Path) -> None:
+    import pyarrow as pa
+
     def write(part: int, path: pathlib.Path, number: int) -> None:
         with pa.output_stream(str(path)) as file:
             file.write(corpora.json_lines(part * _TEXT_SHARDS + number, _DOCUMENTS))
@@ -62,6 +63,7 @@ def _write_photos(folder: pathlib.Path) -> None:
 
 
 def _write_clicks(folder: pathlib.Path) -> None:
+    import pyarrow as pa
     from pyarrow import parquet
 
     def write(path: pathlib.Path, number: int) -> None:
@@ -86,6 +88,7 @@ def _text(size: int, lanes: int, folder: pathlib.Path) -> Iterator[int]:
 
 
 def _text_by_hand(folder: pathlib.Path) -> Iterator[int]:
+    import pyarrow as pa
     from pyarrow import json
 
     for path in itertools.cycle(_files(folder, "web")):

@@ -130,3 +130,10 @@ def test_a_broken_image_is_named_or_skipped(folder):
 def test_only_data_errors_are_skipped():
     with pytest.raises(ZeroDivisionError):
         list(jf.arange(4).map(lambda i: 1 // int(i - 2), on_error="skip"))
+
+
+def test_a_stream_refuses_a_sample_whose_members_lie_apart(tmp_path):
+    path = saved(tmp_path / "a.tar", tar((name, b"x") for name in ["a.x", "b.x", "a.y", "b.y"]))
+    assert [row["__key__"] for row in jf.read_webdataset(path)] == ["a", "b"]
+    with pytest.raises(jf.DataError, match=r"'a\.y' .* does not lie beside"):
+        list(jf.read_webdataset(path, stream=True))

@@ -1,6 +1,8 @@
 """New operations, written against the contracts alone: right ones work, and wrong ones raise."""
 
 import dataclasses
+import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -12,7 +14,10 @@ from jaxfeed.plan.adapters import IndexMapNode
 from jaxfeed.plan.contracts.block_op import BlockOp, Expand, Keep, Windowing
 from jaxfeed.plan.contracts.index_map import IndexMap
 from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan.contracts.row_op import RowOp
+from jaxfeed.plan.row_node import row_node
 from jaxfeed.plan.streams.block_node import BlockNode
+from jaxfeed.rows.ragged import Ragged
 from jaxfeed.testing import check_plan
 from tests.support import listed, through_json
 
@@ -134,3 +139,50 @@ def test_positions_mirror_the_plan():
         position = states.load(node_of(stream), through_json(rows.get_state())).position
     first, second = position.root.parts
     assert (position.root.rows, first.number, first.within.offset, second.offset) == (20, 1, 2, 10)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Clip(RowOp):
+    name = "clip"
+    field: str
+    most: int = dataclasses.field(kw_only=True)
+
+    def compute(self, inputs, request):
+        number = self.input.schema.find(self.field, "clip's field")
+        if isinstance(column := inputs[number], Ragged):
+            inputs[number] = Ragged(column.values.clip(max=self.most), column.offsets)
+        else:
+            inputs[number] = column.clip(max=self.most)
+        return inputs
+
+
+def clipped(rows, field, most):
+    return type(rows)(row_node(node_of(rows), functools.partial(Clip, field=field, most=most)))
+
+
+def test_a_row_operation_works_in_lanes_on_a_worker_and_across_a_change_of_recipe():
+    def plan(clip, size=4):
+        rows = jf.from_shards(range(4), lambda s: ({"x": np.arange(s + n + 1)} for n in range(9)))
+        return clip(rows).shuffle(0).repeat().pack(16).batch(size, lanes=2)
+
+    def ours(rows):
+        return clipped(rows, "x", np.int64(3))
+
+    def model(rows):
+        return rows.map(lambda row: {"x": row["x"].clip(max=3)})
+
+    def resized(clip):
+        with iter(plan(clip)) as before, iter(plan(clip, 8)) as after:
+            before.skip(3)
+            after.set_state(before.get_state(), allow={"batch_size"})
+            return listed(itertools.islice(after, 5))
+
+    expected = listed(plan(model).take(9))
+    assert listed(plan(ours).take(9)) == expected and resized(ours) == resized(model)
+    with jf.Worker(plan(ours)) as worker:
+        assert listed(itertools.islice(jf.connect(worker.address), 9)) == expected
+
+
+def test_a_row_operation_cannot_change_a_dtype_unless_its_schema_does():
+    with pytest.raises(jf.SpecError, match=r"clip made columns of .*float64.* define schema"):
+        listed(clipped(jf.zip({"x": jf.arange(8)}), "x", 2.5).batch(4))

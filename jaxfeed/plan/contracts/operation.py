@@ -133,6 +133,8 @@ def check_members(cls: type, contract: type) -> None:
 def _as_json(option: Any) -> Any:
     if isinstance(option, np.ndarray) and not option.dtype.hasobject:
         return [option.dtype.str, option.shape, hashlib.blake2b(option.tobytes()).hexdigest()]
+    if isinstance(option, np.integer | np.floating | np.bool):
+        return option.item()
     if isinstance(option, Mapping):
         return sorted([str(key), _as_json(value)] for key, value in option.items())
     if isinstance(option, list | tuple):

@@ -3,17 +3,19 @@
 import abc
 import dataclasses
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from jaxfeed.algorithms.batching import RowError
+from jaxfeed.errors import SpecError
 from jaxfeed.plan.contracts.operation import Operation
 from jaxfeed.plan.node import ItemShapes, Node, blaming
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, user_columns
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Schema
+from jaxfeed.rows.spec import Field, Schema
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,7 +52,16 @@ class RowOp(Operation):
         """Reads the input and calls `compute`. Override it only to read something else."""
         inputs = self.input.read(request.as_input().replace(allocate=request.allocate))
         with blaming(self.input, request, str(getattr(self, "function", self.name))):
-            return request.answer(self.compute(inputs, request))
+            made = self.compute(inputs, request)
+        fields = self.schema().fields
+        if len(made) != len(fields) or not all(map(_fits, made, fields, repeat(len(request)))):
+            found = [(len(column), getattr(column, "dtype", list)) for column in made]
+            raise SpecError(
+                f"{self.name} made columns of {found} from {len(request)} rows, which does not fit "
+                f"{self.schema().spec_tree()}. Give one row for each, and define schema() if the "
+                "fields change."
+            )
+        return request.answer(made)
 
     def results(self, request: Request, inputs: list[Column]) -> Callable[[int], Any]:
         """For `on_error`: returns a function that gives one row's result, or raises its error.
@@ -73,3 +84,10 @@ class RowOp(Operation):
 
     def prepare_for_workers(self) -> None:
         """Computes whatever it infers from the first rows now, so that it is pickled too."""
+
+
+def _fits(column: Column, field: Field, count: int) -> bool:
+    spec = field.spec
+    is_typed = spec.storage.hasobject or getattr(column, "dtype", spec.storage) == spec.storage
+    is_shaped = not spec.is_fixed or getattr(column, "shape", (0,))[1:] == spec.shape
+    return len(column) == count and is_typed and is_shaped
