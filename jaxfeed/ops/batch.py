@@ -12,7 +12,7 @@ import numpy as np
 from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
 from jaxfeed.algorithms.options import Padding
 from jaxfeed.lazy import lazy
-from jaxfeed.ops.gathering import Gatherer, stored_arrays
+from jaxfeed.ops.gathering import Gatherer, are_stored_arrays
 from jaxfeed.plan import forming, measuring, sampling
 from jaxfeed.plan.adapters import OperationNode
 from jaxfeed.plan.contracts.block_op import BatchOp, BatchRows, Block, Windowing
@@ -251,7 +251,7 @@ class IndexedBatches(OperationNode, Unary):
     @lazy
     def _has_arrays(self) -> bool:
         plain = self.op.grouping.padding is None and self.op.grouping.remainder != "pad"
-        return plain and not self.op.grouping.later and stored_arrays(self.parent) is not None
+        return plain and not self.op.grouping.later and are_stored_arrays(self.parent)
 
     def in_order(self, change: Callable[[Node], Node]) -> Node:
         rows = change(self.parent)

@@ -5,11 +5,11 @@ slice. A unit is then one copy for each field, so its thread seldom needs the GI
 """
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from jaxfeed.ops.zip import Zip
 from jaxfeed.plan.node import Node, Unary, source_of
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
@@ -17,7 +17,6 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import INDEX_LIMIT
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime import spans
-from jaxfeed.runtime.context import Context
 
 _SPAN_ROWS = 1 << 15
 _SPANS_KEPT = 4
@@ -27,19 +26,16 @@ class Gatherer:
     """Copies batches out of stored arrays. One run's threads share it, and the spans it keeps.
 
     Args:
-        batches: The node of the batches, whose rows have `stored_arrays`.
+        batches: The node of the batches, whose rows `are_stored_arrays`.
         size: The rows in a batch.
         count: The number of batches that it may serve, which are all full.
     """
 
     def __init__(self, batches: Unary, size: int, count: int) -> None:
         self._batches, self._size, self._count = batches, size, int(min(count, INDEX_LIMIT // size))
-        self._source, self._arrays = (
-            source_of(batches.parent, None)[0],
-            stored_arrays(batches.parent) or [],
-        )
+        self._sources = [source for source, _ in _sources_of(batches.parent, None)]
         self._batches_per_span = max(_SPAN_ROWS // size, 1)
-        self._spans: dict[tuple[Any, ...], Array | None] = {}
+        self._spans: dict[tuple[Any, ...], list[Array] | None] = {}
         self._is_first = True
 
     def batches(self, request: Request) -> list[Column] | None:
@@ -56,12 +52,12 @@ class Gatherer:
             (self._span(request, at // length), max(first - at, 0) * size, (stop - at) * size)
             for at in range(first - first % length, stop, length)
         ]
-        parts = [rows[start:end] for rows, start, end in pieces]
-        index = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        copied: Any = spans.timed(self._source.label, list, self._copy, index, request)
-        batches: list[Column] = [
-            rows.reshape(len(numbers), size, *rows.shape[1:]) for rows in copied
-        ]
+        batches: list[Column] = []
+        for number, source in enumerate(self._sources):
+            parts = [rows[number][start:end] for rows, start, end in pieces]
+            index = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            copied: Any = spans.timed(source.label, list, _copy, source, index, request)
+            batches += [rows.reshape(len(numbers), size, *rows.shape[1:]) for rows in copied]
         # One thread prepares the next span early, so that the others need not all do so at once.
         if (following := stop // length + 1) * length < self._count:
             key = self._key(request, following)
@@ -71,28 +67,38 @@ class Gatherer:
                     self._span(request, following)
         return batches
 
-    def _copy(self, index: Array, request: Request) -> list[Column]:
-        copied: list[Column] = []
-        for get, field in zip(self._arrays, self._source.schema.fields, strict=True):
-            stored = get(request.context)
-            out = request.allocate((len(index), *stored.shape[1:]), field.spec.storage)
-            copied.append(columns.gather(stored, index, out))
-        return copied
-
     def _key(self, request: Request, number: int) -> tuple[Any, ...]:
         return number, request.order_epoch.item(0), request.rows_read_bound
 
-    def _span(self, request: Request, number: int) -> Array:
+    def _span(self, request: Request, number: int) -> list[Array]:
         if (rows := self._spans.get(key := self._key(request, number))) is None:
             start = number * self._batches_per_span
             index = np.arange(start, min(start + self._batches_per_span, self._count))
             asked = self._batches.upstream(request.select(np.zeros_like(index), index=index))
-            rows = source_of(self._batches.parent, asked)[1].index
+            rows = [own.index for _, own in _sources_of(self._batches.parent, asked)]
             self._spans = dict([*list(self._spans.items())[1 - _SPANS_KEPT :], (key, rows)])
         return rows
 
 
-def stored_arrays(rows: Node) -> list[Callable[[Context], Array]] | None:
-    """If each field is rows of one stored array, unchanged, returns a getter for each array."""
-    arrays = getattr(source_of(rows, None)[0].op, "arrays", None)
-    return arrays and arrays()
+def are_stored_arrays(rows: Node) -> bool:
+    """Whether each field is rows of one stored array, unchanged."""
+    sources = (source.op for source, _ in _sources_of(rows, None))
+    return all(hasattr(op, "arrays") and op.arrays() is not None for op in sources)
+
+
+def _sources_of(rows: Node, request: Any) -> list[tuple[Node, Request]]:
+    """Like `source_of`, but it also goes into each part of a `zip`."""
+    node, request = source_of(rows, request)
+    if not isinstance(node, Zip):
+        return [(node, request)]
+    request = None if request is None else node.for_parts(request)
+    return [found for part in node.parts for found in _sources_of(part, request)]
+
+
+def _copy(source: Node, index: Array, request: Request) -> list[Column]:
+    copied: list[Column] = []
+    for get, field in zip(source.op.arrays(), source.schema.fields, strict=True):
+        stored = get(request.context)
+        out = request.allocate((len(index), *stored.shape[1:]), field.spec.storage)
+        copied.append(columns.gather(stored, index, out))
+    return copied

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.ops.gathering import stored_arrays
 from jaxfeed.plan.contracts.column_source import SCATTERED
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.node import ItemShapes, Node, Unary, blame
@@ -19,6 +18,7 @@ from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
+from jaxfeed.sources import stored_arrays
 from jaxfeed.storage import limits
 
 

@@ -12,7 +12,6 @@ import numpy as np
 from jaxfeed.algorithms.batching import RowError
 from jaxfeed.errors import DataError, NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.ops.gathering import stored_arrays
 from jaxfeed.ops.long_rows import Pace, count_steps
 from jaxfeed.ops.sliding import Sliding, SlidingRows, distinct_rows, padded_run
 from jaxfeed.plan.contracts.column_source import SCATTERED
@@ -25,6 +24,7 @@ from jaxfeed.rows.columns import Allocate, Column, LazyRagged
 from jaxfeed.rows.indices import ENDLESS, first, locate
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime import spans
+from jaxfeed.sources import stored_arrays
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -124,6 +124,8 @@ def in_slices(
     reports: dict[int, Report] = {}
 
     def one_slice(part: slice) -> T:
+        if part.stop - part.start == len(request):
+            return work(part, request)
         reports[part.start] = report = Report()
         return work(part, request.select(part, report=report, allocate=output.allocator(part)))
 

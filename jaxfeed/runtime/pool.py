@@ -172,13 +172,21 @@ class Pool:
             may_be_slow: Start with one row, not with all, while that cost is unknown.
 
         Returns:
-            The results before the first slice that failed, and that slice's error.
+            The results before the first slice that failed, and that slice's error. If all the
+            rows are one slice, its error is raised.
         """
-        pace = Pace(count)
+        pace, began = None, time.perf_counter()
         if self.size > 1 or (self._is_tuned and may_be_slow):
             new_pace = functools.partial(Pace, 1 if may_be_slow else 1 << 62, math.inf)
             pace = self._context.resource((Pool.spread, kind), new_pace)
-        return _Slices(self, pace, count, work).results(self._context)
+            if pace.size < count:
+                return _Slices(self, pace, count, work).results(self._context)
+        whole = work(slice(0, count))
+        seconds, target = time.perf_counter() - began, _SLICE_JOBS * self.job_seconds
+        if pace is not None and seconds > target:
+            pace.note(count, seconds, target)
+        self.periods.computed(count, 0, 0)
+        return [whole], None
 
     def stop(self) -> None:
         """Tells the threads to end."""

@@ -139,12 +139,11 @@ class _Marks(NamedTuple):
         window = bisect.bisect_left(edges, offset := before + count) - 1
         if offset == edges[window + 1] and not (self.has_error and window == len(edges) - 2):
             return self.after(window)
+        within, inner = offset - edges[window], self.trail(window * size)
+        if self.is_even:
+            return WindowPosition(first + window, within, inner, None, None, self.taken)
         own = rows[window * size : (window + 1) * size]
-        start, held = (None, None) if self.is_even else (own.start, len(own))
-        within = offset - edges[window]
-        return WindowPosition(
-            first + window, within, self.trail(window * size), start, held, self.taken
-        )
+        return WindowPosition(first + window, within, inner, own.start, len(own), self.taken)
 
     def after(self, window: int) -> WindowPosition:
         first, rows, size, _ = self.span
