@@ -86,6 +86,12 @@ def are_stored_arrays(rows: Node) -> bool:
     return all(hasattr(op, "arrays") and op.arrays() is not None for op in sources)
 
 
+def stored_rows(rows: Node, request: Request) -> list[tuple[Array, Array]]:
+    """For each field of rows that `are_stored_arrays`: its array, and the rows asked for."""
+    found = _sources_of(rows, request)
+    return [(get(request.context), own.index) for node, own in found for get in node.op.arrays()]
+
+
 def _sources_of(rows: Node, request: Any) -> list[tuple[Node, Request]]:
     """Like `source_of`, but it also goes into each part of a `zip`."""
     node, request = source_of(rows, request)

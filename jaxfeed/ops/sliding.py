@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
+from jaxfeed.ops.gathering import are_stored_arrays
 from jaxfeed.plan.contracts.column_source import SCATTERED
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.node import ItemShapes, Node, Unary, blame
@@ -18,7 +19,6 @@ from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
-from jaxfeed.sources import stored_arrays
 from jaxfeed.storage import limits
 
 
@@ -161,7 +161,7 @@ class SlidingRows(Sliding):
         is_real = np.arange(self.size) < valid[:, None]
         owners, offsets = np.nonzero(is_real)
         asked = firsts.select(owners, index=firsts.index[owners] + offsets).replace(columns=numbers)
-        if stored_arrays(self.parent) and is_real.all():  # reading again is only a copy
+        if are_stored_arrays(self.parent) and is_real.all():  # reading again is only a copy
             found: Any = self.parent.read(asked)
             return [rows.reshape(len(request), self.size, *rows.shape[1:]) for rows in found]
         chosen, which = distinct_rows(asked)

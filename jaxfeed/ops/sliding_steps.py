@@ -12,6 +12,7 @@ import numpy as np
 from jaxfeed.algorithms.batching import RowError
 from jaxfeed.errors import DataError, NoRowsError, SpecError
 from jaxfeed.lazy import lazy
+from jaxfeed.ops.gathering import are_stored_arrays, stored_rows
 from jaxfeed.ops.long_rows import Pace, count_steps
 from jaxfeed.ops.sliding import Sliding, SlidingRows, distinct_rows, padded_run
 from jaxfeed.plan.contracts.column_source import SCATTERED
@@ -24,7 +25,6 @@ from jaxfeed.rows.columns import Allocate, Column, LazyRagged
 from jaxfeed.rows.indices import ENDLESS, first, locate
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime import spans
-from jaxfeed.sources import stored_arrays
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -98,13 +98,10 @@ class SlidingSteps(Sliding):
                     self._filled(number, column, valid, request.allocate)
                     for number, column in zip(numbers, found, strict=True)
                 ]
-        if arrays := stored_arrays(self.parent):
-            rows = source_of(self.parent, asked)[1].index
+        if are_stored_arrays(self.parent):
+            stored = stored_rows(self.parent, asked)
             return [
-                self._looked_up(
-                    n, arrays[n](request.context), rows, starts, valid, request.allocate
-                )
-                for n in numbers
+                self._looked_up(n, *stored[n], starts, valid, request.allocate) for n in numbers
             ]
         return self._from_whole_rows(request, asked, starts, valid)
 

@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from jaxfeed.remote import messages
-from jaxfeed.rows import columns, ragged
+from jaxfeed.rows import columns, flat, ragged
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Spec
@@ -38,7 +38,7 @@ def _flatten(column: Column) -> tuple[int, Array, Array]:
     if isinstance(column, np.ndarray):
         return _DENSE, np.empty(0, _INT), column
     layout = np.array([size for row in column for size in (row.ndim, *row.shape)], _INT)
-    return _ROWS, layout, np.concatenate([row.reshape(-1) for row in column] or [layout])
+    return _ROWS, layout, flat.flatten(column) if column else layout
 
 
 def write(answer: Sequence[Column], compress: bool, **header: Any) -> Iterator[bytes]:
@@ -47,11 +47,8 @@ def write(answer: Sequence[Column], compress: bool, **header: Any) -> Iterator[b
     for kind, layout, values in map(_flatten, answer):
         text = b""
         if values.dtype.hasobject:
-            strings = [
-                s.encode(errors="surrogatepass") if isinstance(s, str) else s for s in values.flat
-            ]
-            text, sizes = b"".join(strings), np.array(list(map(len, strings)), _INT)
-            buffers += [_raw(layout), _raw(sizes), memoryview(text)]
+            text, spans = flat.encode_text(values)
+            buffers += [_raw(layout), _raw(np.diff(spans)), memoryview(text)]
         else:
             buffers += [_raw(layout), _raw(values)]
         counts = {"layout_entries": len(layout), "text_bytes": len(text)}
@@ -123,10 +120,7 @@ class Reader:
         if spec.is_text:
             edges = ragged.offsets_of(self._read_into(np.empty(math.prod(shape), _INT)))
             pieces = Ragged(self._read_into(np.empty(entry.text_bytes, np.uint8)), edges)
-            strings: Any = (piece.tobytes() for piece in pieces)
-            if spec.dtype is str:
-                strings = (text.decode(errors="surrogatepass") for text in strings)
-            values = np.fromiter(strings, object, len(pieces)).reshape(shape)
+            values = flat.decode_text((piece.tobytes() for piece in pieces), spec).reshape(shape)
         else:
             values = self._read_into(allocate(shape, spec.storage))
         if entry.layout != _ROWS:

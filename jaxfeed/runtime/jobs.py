@@ -71,7 +71,7 @@ class Job(Generic[R]):
 
 def without_frames_if_closed(error: BaseException) -> BaseException:
     """Nobody collects the jobs that `close` ends, and their frames would keep files mapped."""
-    return error.with_traceback(None) if isinstance(error, ClosedError) else error
+    return ClosedError(*error.args) if isinstance(error, ClosedError) else error
 
 
 def in_background(call: Callable[[], R], context: Context, is_early: bool = True) -> Job[R]:

@@ -25,8 +25,9 @@ from jaxfeed.errors import DataError
 from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.readers import sample
-from jaxfeed.rows import columns, ragged, tree
+from jaxfeed.rows import columns, flat, ragged, tree
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.flat import INT
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
 from jaxfeed.runtime.context import Context
 from jaxfeed.storage import mapping
@@ -34,7 +35,6 @@ from jaxfeed.storage.files import File
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-INT = np.dtype("<i8")
 SPAN = np.dtype([("start", INT), ("stop", INT)])
 
 
@@ -90,10 +90,8 @@ class StoredColumn:
         text = self._mapped("text", np.dtype(np.uint8), context)
 
         def strings(array: Array) -> Array:
-            raw: Any = (text[start:stop].tobytes() for start, stop in array.ravel().tolist())
-            if self.spec.dtype is str:
-                raw = (entry.decode(errors="surrogatepass") for entry in raw)
-            return np.fromiter(raw, object, array.size).reshape(array.shape)
+            raw = (text[start:stop].tobytes() for start, stop in array.ravel().tolist())
+            return flat.decode_text(raw, self.spec).reshape(array.shape)
 
         if isinstance(spans, list):
             return list(map(strings, spans))

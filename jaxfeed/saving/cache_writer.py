@@ -20,7 +20,7 @@ from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Tally, Traversal
 from jaxfeed.plan.streams.windows import FALLBACK_WINDOW, open_cursor
-from jaxfeed.rows import columns, ragged
+from jaxfeed.rows import columns, flat
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array, Field, dtype_name
@@ -113,16 +113,13 @@ class _Writer:
         shapes = columns.shapes(column, self._rank)
         self._first = shapes[0] if self._first is None else self._first
         self._varies |= (shapes != self._first).any(axis=0)
-        self._files["shapes"].write(shapes.astype(cache.INT).tobytes())
-        for values in columns.buffers([column]):
-            stored = self._spans(values) if self._field.spec.is_text else values
-            self._files["values"].write(stored.tobytes())
-
-    def _spans(self, strings: Array) -> Array:
-        raw = [s.encode(errors="surrogatepass") if isinstance(s, str) else s for s in strings.flat]
-        edges = ragged.offsets_of(list(map(len, raw))) + self._files["text"].tell()
-        self._files["text"].write(b"".join(raw))
-        return np.column_stack([edges[:-1], edges[1:]]).astype(cache.INT)
+        self._files["shapes"].write(shapes.astype(flat.INT).tobytes())
+        values = flat.flatten(column)
+        if self._field.spec.is_text:
+            text, values = flat.encode_text(values)
+            values += self._files["text"].tell()
+            self._files["text"].write(text)
+        self._files["values"].write(values.tobytes())
 
     def finish(self, rows: int) -> dict[str, Any]:
         """Keeps only the files that the rows turned out to need, and describes the column."""
@@ -142,9 +139,9 @@ class _Writer:
 
     def _write_offsets(self, rows: int, axes: int) -> None:
         with self._path("shapes").open("rb") as source, self._path("offsets").open("wb") as out:
-            total = np.zeros(1, cache.INT)
+            total = np.zeros(1, flat.INT)
             out.write(total.tobytes())
             for _ in range(0, rows, _ROWS_AT_ONCE):
-                shapes = np.fromfile(source, cache.INT, _ROWS_AT_ONCE * self._rank)
+                shapes = np.fromfile(source, flat.INT, _ROWS_AT_ONCE * self._rank)
                 total = total[-1] + shapes.reshape(-1, self._rank)[:, :axes].prod(axis=1).cumsum()
-                out.write(total.astype(cache.INT).tobytes())
+                out.write(total.astype(flat.INT).tobytes())

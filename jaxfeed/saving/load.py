@@ -16,7 +16,7 @@ from jaxfeed.errors import DataError, MissingFileError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.rows import ragged
+from jaxfeed.rows import flat, ragged
 from jaxfeed.rows.columns import Column, LazyRagged
 from jaxfeed.rows.indices import locate
 from jaxfeed.rows.spec import Array, Field, Schema, Spec, loosened
@@ -169,7 +169,7 @@ class Saved(ColumnSource):
 
         def integers(kind: str, stride: int, count: int) -> Array:
             found = fetch(kind, shard_of, rows * (8 * stride), np.full_like(rows, 8 * count))
-            return found.joined(np.empty).values.view(save_format.INT).reshape(len(rows), count)
+            return found.joined(np.empty).values.view(flat.INT).reshape(len(rows), count)
 
         if None not in shape:
             first, counts = rows * math.prod(shape), np.full_like(rows, math.prod(shape))
@@ -189,17 +189,14 @@ class Saved(ColumnSource):
             and (rows_in_place := _borrowed(values, spec.storage))
         ):
             return rows_in_place
-        flat = values.joined(np.empty if spec.is_text else request.allocate).values
+        entries = values.joined(np.empty if spec.is_text else request.allocate).values
         if not spec.is_text:
-            flat = flat.view(spec.storage)
-        else:
-            starts, stops = flat.view(save_format.INT).reshape(-1, 2).T
-            raw: list[Any] = []
-            if len(starts):
-                raw = fetch("text", shard_of.repeat(counts), starts, stops - starts).strings()
-            text = (s.decode(errors="surrogatepass") for s in raw) if spec.dtype is str else raw
-            flat = np.fromiter(text, object, len(raw))
-        return _shaped(flat, shape, shapes, counts)
+            return flat.rebuild(entries.view(spec.storage), shape, shapes)
+        starts, stops = entries.view(flat.INT).reshape(-1, 2).T
+        raw: list[Any] = []
+        if len(starts):
+            raw = fetch("text", shard_of.repeat(counts), starts, stops - starts).strings()
+        return flat.rebuild(flat.decode_text(raw, spec), shape, shapes)
 
 
 def _borrowed(values: Fetched, dtype: np.dtype[Any]) -> LazyRagged | None:
@@ -212,12 +209,3 @@ def _borrowed(values: Fetched, dtype: np.dtype[Any]) -> LazyRagged | None:
     rows.source, rows.starts = data.view(dtype), edges[:, 0].copy()
     rows.offsets = ragged.offsets_of(edges[:, 1] - edges[:, 0])
     return rows
-
-
-def _shaped(flat: Array, shape: Any, shapes: Array, counts: Array) -> Column:
-    if None not in shape:
-        return flat.reshape(len(counts), *shape)
-    if None not in shape[1:]:
-        offsets = ragged.offsets_of(shapes[:, 0])
-        return ragged.unchecked(flat.reshape(offsets[-1], *shape[1:]), offsets)
-    return list(map(np.reshape, ragged.unchecked(flat, ragged.offsets_of(counts)), shapes))

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.errors import DataError
-from jaxfeed.rows import columns, ragged
+from jaxfeed.rows import columns, flat, ragged
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.flat import INT
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.storage import pages
 from jaxfeed.storage.files import File
 
 FORMAT_VERSION = 1
 PLAN, ALL_SHARDS = "saved.json", "shards.json"
-INT = np.dtype("<i8")
 OWN_FILE = re.compile(r"\.?(saved\.json|shards\.json|shard-\d+-\d+\.(json|npz))(\.\w+\.partial)?")
 _ALIGNMENT, _HEADER_BYTES = 64, 50  # a zip member's header, with its 64-bit sizes but not its name
 _PADDING_FIELD = 0x4246  # any extra field will do, since readers pass over those they do not know
@@ -82,14 +82,11 @@ def _aligned(name: str, start: int) -> zipfile.ZipInfo:
 
 
 def _arrays(spec: Spec, column: Column, shapes: Array) -> dict[str, Array]:
-    flat = [buffer.reshape(-1) for buffer in columns.buffers([column])]
-    values = np.ascontiguousarray(flat[0] if len(flat) == 1 else np.concatenate(flat))
+    values = flat.flatten(column)
     arrays = {"values": values if values.dtype.kind != "V" else values.view(f"u{values.itemsize}")}
     if spec.is_text:
-        raw = [s.encode(errors="surrogatepass") if isinstance(s, str) else s for s in values]
-        edges = ragged.offsets_of(list(map(len, raw))).astype(INT)
-        arrays["values"] = np.column_stack([edges[:-1], edges[1:]])
-        arrays["text"] = np.frombuffer(b"".join(raw), np.uint8)
+        text, arrays["values"] = flat.encode_text(values)
+        arrays["text"] = np.frombuffer(text, np.uint8)
     if not spec.is_fixed:
         arrays["offsets"] = ragged.offsets_of(shapes.prod(axis=1)).astype(INT)
         if shapes.shape[1] > 1:

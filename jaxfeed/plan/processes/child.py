@@ -4,7 +4,8 @@
 
 The first four arguments are file descriptors. The worker answers one call at a time. It writes
 large arrays straight into shared memory: a message that starts with "A" asks the parent to allocate
-one, and a message that starts with "R" holds the result.
+one, and a message that starts with "R" holds the result. A large call comes in shared memory too:
+its message starts with "S", and says where.
 """
 
 import collections
@@ -116,6 +117,9 @@ class _Child:
 
             persistent_id = staticmethod(self._persistent_id)
 
+        if call[:1] == b"S":  # the call lies in shared memory
+            offset, length, start, size = pickle.loads(call[1:])
+            call = self._block(offset, length)[start : start + size]
         reply = io.BytesIO()
         result = error = None
         began = time.perf_counter()

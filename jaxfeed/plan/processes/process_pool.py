@@ -182,14 +182,20 @@ class ProcessPool:
         return self._start()
 
     def _exchange(
-        self, process: _Process, message: bytes, leases: list[Array], allocate: Allocate
+        self, process: _Process, message: memoryview, leases: list[Array], allocate: Allocate
     ) -> bytes:
         """Sends a call and returns the reply. Arrays that the worker asks for go into `leases`."""
         connection = process.connection
         if not process.knows_plan_is_ready:
             connection.send_bytes(b"")
             process.knows_plan_is_ready = True
-        connection.send_bytes(message)
+        shared = self._destination.empty((len(message),), np.dtype(np.uint8))
+        if self._destination.owns(shared):  # a socket would take it a few pages at a time
+            shared[:] = np.frombuffer(message, np.uint8)
+            place = *self._destination.place_of(shared), len(message)
+            connection.send_bytes(b"S" + pickle.dumps(place))
+        else:
+            connection.send_bytes(message)
         while (reply := connection.recv_bytes())[:1] == b"A":
             shape, dtype, is_result = pickle.loads(reply[1:])
             array = allocate(shape, dtype) if is_result else None
@@ -203,7 +209,7 @@ class ProcessPool:
 
     def _pickle_call(
         self, function: Any, arguments: Any
-    ) -> tuple[bytes, dict[int, Report], Allocate]:
+    ) -> tuple[memoryview, dict[int, Report], Allocate]:
         names, scratch, reports = self._names, self._context.scratch, {}
 
         finals: list[Allocate] = [self._destination.empty]
@@ -227,7 +233,7 @@ class ProcessPool:
                 return object.__new__, (Request,), vars(value) | {"allocate": _AllocatorName(kind)}
 
         Pickler(message := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((function, arguments))
-        return message.getvalue(), reports, finals[-1]
+        return message.getbuffer(), reports, finals[-1]
 
     def _unpickle_reply(self, reply: bytes, leases: list[Array], reports: dict[int, Report]) -> Any:
         (source := io.BytesIO(reply)).seek(1)

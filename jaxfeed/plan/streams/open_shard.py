@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -78,11 +79,13 @@ def _shared_scans() -> SharedScans:
     return SharedScans(ResultCache(_SHARED_BYTES))
 
 
-def _next_pieces(pieces: Iterator[_Piece], most_bytes: int) -> list[_Piece | None]:
+def _next_pieces(
+    pieces: Iterator[_Piece], most_bytes: int, most_rows: float = _ROWS_AT_ONCE
+) -> list[_Piece | None]:
     """Returns enough pieces to be worth a hand-off between threads. `None` marks the end."""
     found: list[_Piece | None] = []
     nbytes = rows = 0
-    while nbytes <= most_bytes and rows < _ROWS_AT_ONCE:
+    while nbytes <= most_bytes and rows < most_rows:
         found.append(piece := next(pieces, None))
         if piece is None:
             break
@@ -128,6 +131,21 @@ class OpenShard(Cursor):
         if self._is_started:
             self._threads.start(job)
         return job
+
+    def hurry(self, nbytes: int) -> None:
+        """Reads up to `nbytes` more of a shard that is not yet due, beside the one that is."""
+        first, read, context = self._job, self._read, self._run.context
+        if first is None or self._held_bytes:
+            return
+
+        def further() -> list[_Piece | None]:
+            first.run()
+            found = first.result(context)
+            return found if found[-1] is None else found + read(nbytes, math.inf)
+
+        self._job = Job(further)
+        self._threads.start(self._job)
+        self._hold(nbytes)
 
     def ready(self, wanted: int) -> int:
         while self._piece is not None and self._offset >= len(self._piece.table):

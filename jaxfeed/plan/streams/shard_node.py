@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import time
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -24,11 +25,13 @@ from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.plan.traits import Traits
 from jaxfeed.rows.indices import up_to
 from jaxfeed.rows.spec import Schema
+from jaxfeed.runtime import cores
 from jaxfeed.storage import read_ahead
 
 _MOST_ROWS = 1 << 16  # in one take
 _OPEN_SHARDS = 8  # that a shuffle draws on by default, over all lanes. It decides the order.
 _MOST_AHEAD, _BYTES_PER_SHARD = 16, 1 << 23  # shards that are opened before they are due
+_AWAITED_SHARE, _HURRIED_BYTES = 0.25, 1 << 24
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,8 +95,8 @@ class _Opener:
         if node.seed is not None:
             self.at_once = node.open_shards or max(_OPEN_SHARDS // lane.lanes, 1)
         self._read = metered_reading(node, traversal)
-        self._ahead: dict[int, Cursor] = {}
-        self._opened = 0
+        self._ahead: dict[int, OpenShard] = {}
+        self._opened, self._clocks = 0, (0.0, 0.0)
 
     def open(self, number: int, position: ShardPosition | None) -> Cursor:
         cursor = self._ahead.pop(number, None) or self._new(number, position)
@@ -104,7 +107,24 @@ class _Opener:
             ended = self._opened - self.at_once
             ahead = 0 if self.node.op.is_local(0) else min(2 * ended + 1, room, _MOST_AHEAD)
             self.open_ahead(number + 1, max(ahead, self.at_once - self._opened))
+            if self.at_once == 1 and self._was_awaited():
+                self._hurry(number + 1)
         return cursor
+
+    def _was_awaited(self) -> bool:
+        """Whether the plan has spent much of its time waiting for shards since the last call."""
+        now = time.perf_counter(), self._traversal.run.totals.waited_for_shards
+        before, self._clocks = self._clocks, now
+        return now[1] - before[1] > _AWAITED_SHARE * (now[0] - before[0])
+
+    def _hurry(self, first: int) -> None:
+        """One shard is decoded by one thread, so the other cores start on the next ones."""
+        count = min(cores.usable(), _MOST_AHEAD)
+        self.open_ahead(first, count)
+        for number in self._ahead.keys() & range(first, first + count):
+            room = self._traversal.run.pool.spare_bytes() - self._traversal.run.pool.memory * 3 // 4
+            if room >= _HURRIED_BYTES:
+                self._ahead[number].hurry(_HURRIED_BYTES)
 
     def open_ahead(self, first: int, count: int) -> None:
         if self.node.reads_ahead(self._traversal):
@@ -112,7 +132,7 @@ class _Opener:
                 if number not in self._ahead:
                     self._ahead[number] = self._new(number, None)
 
-    def _new(self, number: int, position: ShardPosition | None) -> Cursor:
+    def _new(self, number: int, position: ShardPosition | None) -> OpenShard:
         node, shard = self.node, self._share.places[number]
         if node.seed is not None:
             epoch = np.array([self._traversal.order_epoch])
