@@ -14,13 +14,14 @@ class Pace:
     Attributes:
         size: That number. It is a power of two and seldom changes, so that memory is reused.
         item_bytes: What an item of the last job held.
+        done: The items of all jobs so far.
     """
 
     def __init__(self, size: int = 1, longest_trial: float = 0.2) -> None:
         self.size, self.item_bytes, self._longest_trial = size, 0, longest_trial
         self._seconds_per_item = collections.deque[float](maxlen=_JOBS_REMEMBERED)
         self._trials: dict[int, list[float]] = {}  # the times of the first two jobs of each size
-        self._least, self._has_found_least = 1, False
+        self._least, self._has_found_least, self.done = 1, False, 0
 
     def note(
         self, count: int, seconds: float, target: float = JOB_SECONDS, most: float = math.inf
@@ -31,6 +32,7 @@ class Pace:
         """
         self._seconds_per_item.append(max(seconds, 1e-9) / count)
         self._try_doubling(count, seconds)
+        self.done += count
         fitting = max(target / min(self._seconds_per_item), self._least)
         if fitting < self.size / 4 or fitting >= self.size * 2 or most < self.size:
             self.size = 1 << (int(max(min(fitting, most), 1)).bit_length() - 1)

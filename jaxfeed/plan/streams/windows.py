@@ -353,6 +353,7 @@ class WindowCursor(Cursor):
             room *= 1 + self._prefetcher.is_inline  # it has no span ahead
             most = min(room / max(pace.item_bytes, 1), _MOST_SPAN_ROWS / self._size)
             most = min(most, _MOST_FILL_SECONDS / max(self._fill_seconds, 1e-9))
+            most = min(most, pace.done / max(pool.prefetchers, 1))  # a short run wastes little
             pace.note(count, done.seconds, pool.job_seconds, most)
 
     def _look_ahead(self) -> None:
