@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxfeed as jf
+from jaxfeed.plan.streams.open_shard import OpenShard
 from jaxfeed.runtime import advice
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.totals import JobTimes, StageTotal, Totals
@@ -99,3 +100,32 @@ def test_the_store_is_blamed_only_if_the_plan_waited_for_one(options, words):
 def test_the_default_executor_is_advised_only_to_those_who_have_another(threads):
     text = advised(JobTimes(8, 8, 8), threads=threads, concurrency=1)
     assert "computes on one core" in text and ("its default" in text) == bool(threads)
+
+
+def test_shards_that_are_read_early_come_in_order_and_resume(monkeypatch):
+    hurried, hurry = [], OpenShard.hurry
+    monkeypatch.setattr(OpenShard, "hurry", lambda *given: hurried.append(hurry(*given)))
+
+    def slow(shard):
+        threading.Event().wait(0.02)
+        yield from range(shard * 5000, (shard + 1) * 5000)
+
+    batches = jf.from_shards(range(12), slow).batch(1000)
+    with iter(batches) as first, iter(batches) as second:
+        found = listed(itertools.islice(first, 37))
+        second.set_state(first.get_state())
+        found += listed(second)
+    assert hurried and found == np.arange(60_000).reshape(-1, 1000).tolist()
+
+
+def test_a_batched_function_skips_only_its_bad_rows_in_lanes(shards):
+    def checked(rows):
+        if (rows["id"] % 100 == 7).any():
+            raise jf.DataError("bad")
+        return rows
+
+    batches = shards.map(checked, batched=True, on_error="skip").batch(16, "pad", lanes=2)
+    with iter(batches) as items:
+        found = np.concatenate([batch["id"][batch["valid"]] for batch in items])
+        assert items.stats()["bad_records"] == 20
+    assert sorted(found) == [n for n in range(2000) if n % 100 != 7]
