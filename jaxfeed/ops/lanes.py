@@ -203,6 +203,8 @@ class _LanesCursor(Cursor):
                 raise self._error
             self._traversal.tally.add(self._tally.drain())
             return 0
+        if not self._traversal.defers:  # `take` builds them, and one bad row would fail them all
+            return 1
         first, *later = planned
         alike = (first.run, Tally(mix_rows=first.tally.mix_rows))
         return 1 + len(list(itertools.takewhile(lambda b: (b.run, b.tally) == alike, later)))

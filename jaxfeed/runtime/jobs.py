@@ -60,7 +60,9 @@ class Job(Generic[R]):
     def result(self, context: Context) -> R:
         """Waits, and returns what the call returned or raises what it raised. Ask only once."""
         self.wait(context)
-        (result, error), self._outcome = self._outcome, (None, None)
+        result, error = self._outcome
+        if result is not None or error is not None:  # a second answer must not pass for the end
+            self._outcome = None, ClosedError(f"Reading was cut off by {error or 'Ctrl-C'!r}.")
         try:
             if error is not None:
                 raise error

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import signal
 import threading
 
 import numpy as np
@@ -13,7 +14,7 @@ from jaxfeed.plan.streams.open_shard import OpenShard
 from jaxfeed.runtime import advice
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.totals import JobTimes, StageTotal, Totals
-from tests.support import listed
+from tests.support import listed, until_error
 
 
 @pytest.fixture
@@ -129,3 +130,73 @@ def test_a_batched_function_skips_only_its_bad_rows_in_lanes(shards):
         found = np.concatenate([batch["id"][batch["valid"]] for batch in items])
         assert items.stats()["bad_records"] == 20
     assert sorted(found) == [n for n in range(2000) if n % 100 != 7]
+
+
+@pytest.mark.parametrize("memory", [1 << 17, 1 << 30])
+def test_the_batches_before_a_row_that_cannot_be_measured_do_not_depend_on_jobs(memory):
+    class Rows(jf.Source):
+        spec = jf.Spec((None,), "int32")
+
+        def __len__(self):
+            return 200_000
+
+        def read(self, indices, fields):
+            return [np.ones(8, "int32")] * len(indices)
+
+        def lengths(self, indices, *_):
+            if 60_000 in indices:
+                raise OSError("bad")
+            return np.full(len(indices), 8)
+
+    tail = jf.from_shards([0], lambda _: [np.ones(8, "int32")], Rows.spec)
+    batches = jf.concatenate([jf.from_source(Rows()), tail]).pack(32).batch(64, "drop", lanes=1)
+    before, error = until_error(batches.iterate(jf.Threads(2, memory=memory)))
+    assert (len(before), type(error)) == (235, OSError)
+
+
+def test_a_worker_gives_every_batch_of_lanes_before_a_bad_row():
+    def rows(shard):
+        return (np.ones(2 + ((shard, n) == (0, 1501)), "int32") for n in range(2000))
+
+    plan = jf.from_shards([0, 1], rows, jf.Spec((None,), "int32")).batch(4, "drop", lanes=2)
+    with jf.Worker(plan.map(abs)) as worker:
+        before, error = until_error(iter(jf.connect(worker.address)))
+    assert (len(before), type(error)) == (750, jf.SpecError)
+
+
+def with_live_tail(rows):
+    return jf.concatenate([rows, jf.from_generator(lambda: range(100, 102), jf.Spec((), "i8"))])
+
+
+def test_a_live_plan_goes_on_after_ctrl_c_while_it_waits_for_a_shard():
+    is_due, was_interrupted = threading.Event(), threading.Event()
+
+    def rows(shard):
+        if shard:
+            is_due.wait(10)
+            threading.Event().wait(0.2)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            was_interrupted.wait(10)
+        return [2 * shard, 2 * shard + 1]
+
+    plan = with_live_tail(jf.from_shards([0, 1], rows, jf.Spec((), "i8"))).batch(2)
+    with plan.iterate(jf.Threads(2)) as batches:
+        assert next(batches).tolist() == [0, 1]
+        with pytest.raises(KeyboardInterrupt):
+            is_due.set()
+            next(batches)
+        was_interrupted.set()
+        assert listed(batches) == [[2, 3], [100, 101]]
+
+
+def test_a_job_that_failed_is_never_taken_for_the_end():
+    def interrupted(n):
+        if n == 600:
+            raise KeyboardInterrupt
+        return n
+
+    with with_live_tail(jf.arange(2000).map(interrupted)).batch(4).iterate(jf.Threads(2)) as items:
+        with pytest.raises(KeyboardInterrupt):
+            list(items)
+        with pytest.raises(jf.ClosedError, match="cut off by KeyboardInterrupt"):
+            list(items)

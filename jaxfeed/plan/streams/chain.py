@@ -170,7 +170,10 @@ class Chain:
     def merges_windows(self) -> bool:
         """Whether several full windows can be computed as one."""
         are_even = (self.is_row_wise or len(self.stages) == 1) and not (self.rule or self.schedule)
-        return are_even and all(stage.windowing.merges for stage in self.stages)
+        # A worker marks positions as far apart as it is first asked for rows.
+        before = () if self.base.random_access else stages_of(self.base)
+        is_local = not any(stage.traits.is_remote_stream for stage in before)
+        return are_even and is_local and all(stage.windowing.merges for stage in self.stages)
 
     def rows_per_item(self, window: int) -> int | None:
         """Returns how many consecutive rows make one item, if that is how the chain works."""

@@ -160,7 +160,7 @@ class OpenShard(Cursor):
         return 0 if self._piece is None else len(self._piece.table) - self._offset
 
     def _collect(self) -> None:
-        job, self._job, pool = self._job, None, self._run.pool
+        job, pool = self._job, self._run.pool
         if job is None:  # a generator that has raised would seem to have ended
             raise ClosedError("Reading the shard was interrupted.")
         began = time.perf_counter()
@@ -168,6 +168,9 @@ class OpenShard(Cursor):
             job.run()
         elif not self._is_started:
             self._threads.start(job)
+            self._is_started = True
+        job.wait(self._run.context)  # after Ctrl-C, it can be waited for again
+        self._job = None
         self._waiting += job.result(self._run.context)
         self._run.totals.waited_for_shards += time.perf_counter() - began
         nbytes = sum(piece.table.nbytes() for piece in self._waiting if piece)

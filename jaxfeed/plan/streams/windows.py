@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.errors import DataError
+from jaxfeed.errors import DataError, WorkerError
 from jaxfeed.plan import measuring
 from jaxfeed.plan.contracts.block_op import WindowRule
 from jaxfeed.plan.node import Node
@@ -411,18 +411,21 @@ class WindowCursor(Cursor):
         """Returns the rows of the next window: `most`, or as few as `rule` asks for."""
         stage, context = self._chain.stages[0], self._traversal.run.context
         lengths, count = [np.zeros((1, len(stage.parent.schema.fields)), np.int64)], 1
+        error, runs = None, 0
         while True:
             intake.fill(count, most, is_greedy=True)
-            try:
-                for run in itertools.islice(intake.runs, len(lengths) - 1, None):
-                    lengths.append(
-                        _lengths(stage, run.items.cut(run.start, len(run.items)), context)
-                    )
-            except Exception as error:
+            for run in itertools.islice(intake.runs, runs, None):
+                error = error or _measure(
+                    stage, run.items.cut(run.start, len(run.items)), context, lengths
+                )
+            runs, totals = len(intake.runs), np.concatenate(lengths).cumsum(axis=0)
+            if (count := min(rule(totals), most)) < len(totals):
+                return count
+            if error is not None:  # it counts only now that the window reaches its row
                 intake.has_ended, intake.error = True, error
-            count = min(rule(np.concatenate(lengths).cumsum(axis=0)), most)
-            if count <= intake.count or intake.has_ended:
-                return count if len(lengths) > len(intake.runs) else intake.count + 1
+                return intake.count + 1
+            if intake.has_ended:
+                return count
 
 
 class OneWindow(WindowCursor):
@@ -445,6 +448,22 @@ def gather(source: Cursor, size: int, gathered: list[Items]) -> int:
         gathered.append(source.take(min(ready, size - count)))
         count += len(gathered[-1])
     return count
+
+
+def _measure(
+    stage: WindowNode, items: Items, context: Context, lengths: list[Array]
+) -> Exception | None:
+    """Appends the rows' lengths, up to the first row that fails, and returns that row's error."""
+    try:
+        lengths.append(_lengths(stage, items, context))
+    except Exception as error:
+        context.check_open()
+        if len(items) == 1 or isinstance(error, WorkerError):
+            return error
+        halves = items.cut(0, middle := len(items) // 2), items.cut(middle, len(items))
+        errors = (_measure(stage, half, context, lengths) for half in halves)
+        return next(filter(None, errors), error)
+    return None
 
 
 def _lengths(stage: WindowNode, items: Items, context: Context) -> Array:
