@@ -135,20 +135,20 @@ def test_a_batched_function_skips_only_its_bad_rows_in_lanes(shards):
 @pytest.mark.parametrize("memory", [1 << 17, 1 << 30])
 def test_the_batches_before_a_row_that_cannot_be_measured_do_not_depend_on_jobs(memory):
     class Rows(jf.Source):
-        spec = jf.Spec((None,), "int32")
+        spec = {"x": jf.Spec((None,), "int32")}  # noqa: RUF012
 
         def __len__(self):
             return 200_000
 
         def read(self, indices, fields):
-            return [np.ones(8, "int32")] * len(indices)
+            return {"x": [np.ones(8, "int32")] * len(indices)}
 
         def lengths(self, indices, *_):
             if 60_000 in indices:
                 raise OSError("bad")
-            return np.full(len(indices), 8)
+            return {"x": np.full(len(indices), 8)}
 
-    tail = jf.from_shards([0], lambda _: [np.ones(8, "int32")], Rows.spec)
+    tail = jf.from_shards([0], lambda _: [{"x": np.ones(8, "int32")}], Rows.spec)
     batches = jf.concatenate([jf.from_source(Rows()), tail]).pack(32).batch(64, "drop", lanes=1)
     before, error = until_error(batches.iterate(jf.Threads(2, memory=memory)))
     assert (len(before), type(error)) == (235, OSError)
