@@ -19,7 +19,6 @@ MAX_MESSAGE_BYTES = 64 << 20
 MAX_ANSWER_BYTES = 16 << 30
 _DENSE, _RAGGED, _ROWS = range(3)
 _DATA_TAG = b"\x12"  # protobuf's tag for `FetchResponse.data`
-_INT = np.dtype("<i8")
 _OBJECT_BYTES = 64  # the estimated overhead of one Python object, such as a string
 
 
@@ -36,8 +35,8 @@ def _flatten(column: Column) -> tuple[int, Array, Array]:
     if isinstance(column, Ragged):
         return _RAGGED, column.offsets, column.values
     if isinstance(column, np.ndarray):
-        return _DENSE, np.empty(0, _INT), column
-    layout = np.array([size for row in column for size in (row.ndim, *row.shape)], _INT)
+        return _DENSE, np.empty(0, flat.INT), column
+    layout = np.array([size for row in column for size in (row.ndim, *row.shape)], flat.INT)
     return _ROWS, layout, flat.flatten(column) if column else layout
 
 
@@ -116,9 +115,12 @@ class Reader:
         return decoded
 
     def _column(self, entry: Any, spec: Spec, allocate: Allocate) -> Column:
-        layout, shape = self._read_into(np.empty(entry.layout_entries, _INT)), tuple(entry.shape)
+        layout, shape = (
+            self._read_into(np.empty(entry.layout_entries, flat.INT)),
+            tuple(entry.shape),
+        )
         if spec.is_text:
-            edges = ragged.offsets_of(self._read_into(np.empty(math.prod(shape), _INT)))
+            edges = ragged.offsets_of(self._read_into(np.empty(math.prod(shape), flat.INT)))
             pieces = Ragged(self._read_into(np.empty(entry.text_bytes, np.uint8)), edges)
             values = flat.decode_text((piece.tobytes() for piece in pieces), spec).reshape(shape)
         else:
