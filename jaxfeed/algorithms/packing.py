@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,13 +13,13 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.algorithms import options
 from jaxfeed.algorithms.batching import RowError
+from jaxfeed.algorithms.packed_rows import POSITIONS, SEGMENT_IDS, PackedField, PackedRows
 from jaxfeed.algorithms.rules import FirstShapes
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.rows import columns, ragged
-from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.columns import Column
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
-from jaxfeed.runtime import spans
 
 _INT32 = np.dtype(np.int32)
 
@@ -82,7 +82,7 @@ class Layout:
 
 
 class Packer:
-    """Packs in two steps: `plan` needs only the examples' lengths, and `write` copies values.
+    """Packs in two steps: `plan` needs only the examples' lengths, and `writer` their values.
 
     A scalar field counts as a sequence of length 1. The options are those of `Rows.pack`.
     """
@@ -121,11 +121,10 @@ class Packer:
             self._trailing = [shape[1:] for shape in first]
         shapes = [(n, *rest) for n, rest in zip(self.capacity, self._trailing, strict=True)]
         added = {
-            number: dict.fromkeys(("_segment_ids", "_positions"), Spec((size,), _INT32))
+            number: dict.fromkeys((SEGMENT_IDS, POSITIONS), Spec((size,), _INT32))
             for number, size in enumerate(self.capacity)
             if segments is None or number == schema.find(segments, "segments")
         }
-        self._numbered = set(added)
         self.schema = schema.with_shapes(shapes).with_siblings(added, "pack")
 
     @functools.cached_property
@@ -201,14 +200,9 @@ class Packer:
         left_out = {name: example[rows] for name, rows in left_out.items()}
         return Layout(new, layout.rows, earlier.sizes), left_out
 
-    def writer(
-        self, example_columns: Sequence[Column], layout: Layout
-    ) -> Callable[[Array, Allocate], list[Column]]:
-        """Returns a function that gives the columns of some of the packed rows, by their numbers.
-
-        Raises `RowError` for an example of the wrong shape.
-        """
-        writers = []
+    def writer(self, example_columns: Sequence[Column], layout: Layout) -> PackedRows:
+        """Returns the packed rows, unwritten. Raises `RowError` for an example of a wrong shape."""
+        fields = []
         for number, column in enumerate(example_columns):
             examples, planned = self._as_ragged(number, column), layout.sizes[:, number]
             for row in (examples.lengths != planned).nonzero()[0][:1].tolist():
@@ -217,13 +211,14 @@ class Packer:
                     f"{planned[row]} a moment ago. Leave the data unchanged while it is read."
                 )
                 raise RowError(row, DataError(message))  # the copy does not check bounds
-            writers.append(self._field_writer(number, examples, layout))
-
-        def write(rows: Array, allocate: Allocate) -> list[Column]:
-            by_tag = {tag: made for each in writers for tag, made in each(rows, allocate).items()}
-            return [by_tag[field.tag] for field in self.schema.fields]
-
-        return write
+            source, starts = columns.runs(examples)
+            example, _, segment, skipped, size = layout.pieces
+            pieces = np.column_stack(
+                [starts[example] + skipped[:, number], size[:, number], segment]
+            )
+            own = pieces.take(layout.by_row.values, 0), self._fills[number], self.capacity[number]
+            fields.append(PackedField(np.ascontiguousarray(source), *own))
+        return PackedRows(fields, layout.by_row.offsets, [f.tag for f in self.schema.fields])
 
     def _as_ragged(self, number: int, column: Column) -> Ragged:
         field = self._fields[number]
@@ -300,39 +295,3 @@ class Packer:
             self._check_even(sizes)
         found = kernels.split_fit(sizes[:, 0].copy(), self.capacity[0], self._max_segments or 0)
         return Pieces(*found[:3], *found[3:, :, None].repeat(sizes.shape[1], 2))
-
-    def _field_writer(
-        self, number: int, column: Ragged, layout: Layout
-    ) -> Callable[[Array, Allocate], dict[Any, Array]]:
-        from jaxfeed.rows import kernels
-
-        (source, starts), length, by_row = (
-            columns.runs(column),
-            self.capacity[number],
-            layout.by_row,
-        )
-        example, _, segment, skipped, size = layout.pieces
-        pieces = np.column_stack([starts[example] + skipped[:, number], size[:, number], segment])
-        pieces, edges = pieces.take(by_row.values, 0), by_row.offsets
-        fill, strings = np.full((1, *source.shape[1:]), self._fills[number], source.dtype), None
-        if source.dtype.hasobject:  # their numbers are packed in their place
-            strings, source, fill = (
-                np.concatenate([source, fill]),
-                np.arange(len(source)),
-                np.array([-1]),
-            )
-        source, fill = np.ascontiguousarray(source), fill.reshape(-1).view(np.uint8)
-
-        def write(rows: Array, allocate: Allocate) -> dict[Any, Array]:
-            values = allocate((len(rows), length, *source.shape[1:]), source.dtype)
-            out = values.reshape(len(rows), values[:1].size).view(np.uint8)
-            real = kernels.pack_rows(rows, edges, pieces, source.ctypes.data, fill, out)
-            spans.note(slots=len(rows) * length, real_slots=real)
-            made = {(number, ""): values if strings is None else strings[values]}
-            if number in self._numbered:
-                segments, positions = (allocate((len(rows), length), _INT32) for _ in range(2))
-                kernels.number_rows(rows, edges, pieces, segments, positions)
-                made |= {(number, "_segment_ids"): segments, (number, "_positions"): positions}
-            return made
-
-        return write

@@ -36,7 +36,7 @@ from jaxfeed.iteration.repeated_work import advice_on_repeated_work
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.operation import DIGESTS, Change
 from jaxfeed.plan.node import Node, varies
-from jaxfeed.plan.streams.windows import position_text
+from jaxfeed.plan.streams.positions import position_text
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import SpecTree
 from jaxfeed.runtime import advice, executors, lifetime

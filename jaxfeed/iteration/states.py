@@ -23,7 +23,7 @@ from jaxfeed.plan.recipes.outline import (
     outline_of,
     served,
 )
-from jaxfeed.plan.streams.windows import parse_position, position_text
+from jaxfeed.plan.streams.positions import parse_position, position_text
 from jaxfeed.rows.indices import INDEX_LIMIT
 
 FORMAT_VERSION = 2  # version 1 is a subset of it

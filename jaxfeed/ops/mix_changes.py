@@ -26,7 +26,7 @@ from jaxfeed.plan.recipes.places import Visit
 from jaxfeed.plan.recipes.refusals import Reading
 from jaxfeed.plan.recipes.taken import Counts
 from jaxfeed.plan.streams.cursor import EarlierPosition, Position
-from jaxfeed.plan.streams.windows import parse_position
+from jaxfeed.plan.streams.positions import parse_position
 from jaxfeed.rows.indices import ENDLESS
 
 _MOST_WEIGHTS = 32  # of parts without names; state must not grow with those, so more are hashed

@@ -15,7 +15,8 @@ from jaxfeed.plan.recipes.places import Visit
 from jaxfeed.plan.recipes.refusals import Reading
 from jaxfeed.plan.recipes.taken import Counts
 from jaxfeed.plan.streams.cursor import Cursor, Position, StreamNode, Traversal
-from jaxfeed.plan.streams.windows import open_cursor, parse_position
+from jaxfeed.plan.streams.positions import parse_position
+from jaxfeed.plan.streams.windows import open_cursor
 
 
 class Relay(StreamNode):

@@ -72,6 +72,7 @@ class PlainBytes(Protocol):
 
     path: str
     cut: str | None
+    block_bytes: int  # how many to frame in one step
 
     def read(self, start: int, stop: int) -> bytes:
         """Returns a range of the bytes, which is shorter only at the end."""

@@ -36,6 +36,7 @@ from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime.context import Context
 from jaxfeed.storage import compression, index, mapping
 from jaxfeed.storage.files import File
+from jaxfeed.storage.plain_bytes import SMALL_BLOCK
 from jaxfeed.storage.ranges import Fetched
 from jaxfeed.storage.records import Records
 
@@ -49,6 +50,8 @@ class Scan:
         data: What to scan: the file, or after `unpack`, its plain bytes.
         cut: Why `data` ends before it should, if it does.
     """
+
+    block_bytes = SMALL_BLOCK
 
     def __init__(self, file: File, folder: pathlib.Path, advance: index.Advance) -> None:
         self.file, self.data, self.folder, self.advance = file, file, folder, advance

@@ -16,8 +16,8 @@ _CR, _LF, _SPACE, _TAB = b"\r\n \t"
 
 
 @compiled
-def find_lines(chunk: Array, base: int, state: Array, rules: Array, out: Array) -> int:
-    """Writes the start, stop and number of each line that ends in `chunk`, and returns how many.
+def find_lines(chunk: Array, base: int, state: Array, rules: Array) -> Array:
+    """Returns the start, stop and number of each line that ends in `chunk`.
 
     A line end within a quoted field does not count, by the rules of Python's `csv`. A line is blank
     if it has only spaces, tabs and delimiters; `state` counts those that have delimiters.
@@ -29,7 +29,7 @@ def find_lines(chunk: Array, base: int, state: Array, rules: Array, out: Array) 
     delimiter, quote, spaced, keep_blank = rules[0], rules[1], rules[2] != 0, rules[3] != 0
     start, line, first_line, field = state[START], state[LINE], state[FIRST_LINE], state[FIELD]
     content, after_cr, count = state[CONTENT], state[AFTER_CR] != 0, 0
-    place, wanted = 0, quote if quote >= 0 else _LF
+    place, wanted, out = 0, quote if quote >= 0 else _LF, np.empty((1024, 3), np.int64)
     while place < len(chunk):
         if content & TEXT and not spaced:
             # Of the bytes before the next quote or line end, only the last can matter.
@@ -44,6 +44,8 @@ def find_lines(chunk: Array, base: int, state: Array, rules: Array, out: Array) 
             line += is_new
             if field != QUOTED:
                 if is_new and (content & TEXT or keep_blank):
+                    if count == len(out):
+                        out = np.concatenate((out, out))
                     out[count, 0], out[count, 1], out[count, 2] = start, base + place, first_line
                     count += 1
                 state[EMPTY_ROWS] += content == DELIMITERS
@@ -60,7 +62,7 @@ def find_lines(chunk: Array, base: int, state: Array, rules: Array, out: Array) 
         after_cr, place = byte == _CR, place + 1
     state[START], state[LINE], state[FIRST_LINE], state[FIELD] = start, line, first_line, field
     state[CONTENT], state[AFTER_CR] = content, after_cr
-    return count
+    return out[:count]
 
 
 def _crc_tables() -> Array:

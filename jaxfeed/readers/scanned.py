@@ -18,16 +18,16 @@ from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime.context import Context
 from jaxfeed.storage.files import File
-from jaxfeed.storage.plain_bytes import PlainBuffer
+from jaxfeed.storage.plain_bytes import SMALL_BLOCK, PlainBuffer
 from jaxfeed.storage.ranges import Fetched
 from jaxfeed.storage.read_ahead import ScannedFile
 
 
 def _frames(
-    file: File, framing: Framing, start: Any
+    file: File, framing: Framing, start: Any, block_bytes: int = SMALL_BLOCK
 ) -> Iterator[tuple[PlainBuffer, Header, Frames]]:
     """Yields each run of frames while its bytes are held. The first is empty."""
-    data = PlainBuffer(file, framing.converted(file, lambda size: None))
+    data = PlainBuffer(file, framing.converted(file, lambda size: None), block_bytes=block_bytes)
     header, first_record = framing.read_header(data)
     data.release((start := start or first_record)[0])
     yield data, header, Frames(np.empty((0, framing.width), np.int64), start)
@@ -71,6 +71,7 @@ class RecordScanner:
     reader: str
     framing: Framing
     decoder: Decoder
+    block_bytes: int = SMALL_BLOCK
 
     @classmethod
     def of(cls, files: Sequence[File], form: RecordFormat) -> RecordScanner:
@@ -87,8 +88,8 @@ class RecordScanner:
         return self.decoder.options()
 
     def runs(self, file: File, start: Any, context: Context) -> Iterator[Run]:
-        last = start
-        for data, header, frames in _frames(ScannedFile.of(file, context), self.framing, start):
+        last, scanned = start, ScannedFile.of(file, context)
+        for data, header, frames in _frames(scanned, self.framing, start, self.block_bytes):
             if frames.warning and context.is_first_time((self, "warning")):
                 logging.getLogger("jaxfeed").warning("%s: %s", self.reader, frames.warning)
             if len(frames.table) or frames.empty_rows:

@@ -25,6 +25,7 @@ from jaxfeed.runtime.jobs import thread_map
 from jaxfeed.storage import files as storage_files
 from jaxfeed.storage import paths
 from jaxfeed.storage.files import File
+from jaxfeed.storage.plain_bytes import LARGE_BLOCK
 
 T = TypeVar("T")
 Decode: TypeAlias = Callable[[ReadRequest], list[Column]]
@@ -137,6 +138,13 @@ class StreamedFiles(ShardSource):
 
     def is_local(self, shard: int) -> bool:
         return self.files[shard].store is None
+
+    def alone(self) -> ShardSource:
+        if not hasattr(scanner := cast(Any, self.scanner), "block_bytes"):
+            return self
+        return dataclasses.replace(
+            self, scanner=dataclasses.replace(scanner, block_bytes=LARGE_BLOCK)
+        )
 
     def describe(self, shard: int, row: int) -> str:
         return f"{'sound ' * self.skips}record {row} of {self.files[shard].path!r}"

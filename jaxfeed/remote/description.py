@@ -25,8 +25,8 @@ from jaxfeed.plan.node import Digests, ItemShapes, Node
 from jaxfeed.plan.recipes import outline
 from jaxfeed.plan.relay import Relay
 from jaxfeed.plan.streams.block_node import BlockNode
+from jaxfeed.plan.streams.positions import as_stored
 from jaxfeed.plan.streams.window_node import chain_of
-from jaxfeed.plan.streams.windows import as_stored
 from jaxfeed.plan.traits import Traits
 from jaxfeed.rows import tree
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT

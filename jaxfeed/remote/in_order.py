@@ -12,8 +12,8 @@ from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.errors import WorkerError
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams.cursor import Cursor, Position, StreamNode, Traversal
+from jaxfeed.plan.streams.positions import position_text
 from jaxfeed.plan.streams.tables import Table
-from jaxfeed.plan.streams.windows import position_text
 from jaxfeed.remote.sources import Answer, Remote
 from jaxfeed.rows.spec import Spec
 from jaxfeed.runtime.jobs import Job, in_background

@@ -17,8 +17,9 @@ from jaxfeed.plan.recipes.handover import Recipes
 from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Cursor, Tally, Traversal
+from jaxfeed.plan.streams.positions import parse_position, position_text
 from jaxfeed.plan.streams.tables import Items
-from jaxfeed.plan.streams.windows import gather, open_cursor, parse_position, position_text
+from jaxfeed.plan.streams.windows import gather, open_cursor
 from jaxfeed.remote.messages import InvalidError, require
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column

@@ -159,7 +159,7 @@ def stream_rows(
 
 @compiled
 def pack_rows(
-    rows: Array, edges: Array, pieces: Array, source: int, fill: Array, out: Array
+    rows: Array, edges: Array, pieces: Array, source: int, fill: Array, out: Array, places: Array
 ) -> int:
     """Writes the bytes of some packed rows of one field, and returns how many entries are real.
 
@@ -167,10 +167,11 @@ def pack_rows(
         edges: Where each row's pieces begin in `pieces`.
         pieces: For each, its start among the entries at `source`, its size, and its segment id.
         fill: The bytes of one entry, with which to fill up a row.
+        places: The row of `out` that each of `rows` goes to.
     """
     width, real = len(fill), 0
     for number, row in enumerate(rows):
-        target = np.int64(out.ctypes.data) + number * out.shape[1]
+        target = np.int64(out.ctypes.data) + places[number] * out.shape[1]
         end = target + out.shape[1]
         for start, size, _ in pieces[edges[row] : edges[row + 1]]:
             intrinsics.memcpy(target, source + start * width, size * width)
@@ -185,11 +186,11 @@ def pack_rows(
 
 @compiled
 def number_rows(
-    rows: Array, edges: Array, pieces: Array, segments: Array, positions: Array
+    rows: Array, edges: Array, pieces: Array, segments: Array, positions: Array, places: Array
 ) -> None:
     """Writes the segment ids and the positions of the rows that `pack_rows` writes."""
-    for number, row in enumerate(rows):
-        used = 0
+    for turn, row in enumerate(rows):
+        used, number = 0, places[turn]
         for _, size, segment_id in pieces[edges[row] : edges[row + 1]]:
             segment, position = segments[number, used:], positions[number, used:]
             for offset in range(size):

@@ -24,14 +24,10 @@ from jaxfeed.plan.node import Node, stages_of, varies
 from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Tally, Traversal
+from jaxfeed.plan.streams.positions import parse_position, position_text
 from jaxfeed.plan.streams.tables import Items
 from jaxfeed.plan.streams.window_node import chain_of
-from jaxfeed.plan.streams.windows import (
-    FALLBACK_WINDOW,
-    open_cursor,
-    parse_position,
-    position_text,
-)
+from jaxfeed.plan.streams.windows import FALLBACK_WINDOW, open_cursor
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import dtype_name
 from jaxfeed.runtime import cores, lifetime

@@ -1,5 +1,6 @@
 """Reads byte ranges of a local or remote file, and detects that the file has changed."""
 
+import contextlib
 import dataclasses
 import hashlib
 import io
@@ -45,13 +46,7 @@ class File:
         stop = min(stop, self.size)
         if self.store is not None:
             return self.store.read(self.name, start, stop)
-        try:
-            with open(self.path, "rb") as opened:
-                opened.seek(start)
-                data = opened.read(max(stop - start, 0))
-        except FileNotFoundError:
-            data = b""
-        if len(data) < stop - start:
+        if len(data := self._read_locally(start, stop - start)) < stop - start:
             self.check_unchanged()
         return data
 
@@ -67,21 +62,26 @@ class File:
         return data
 
     def read_all(self) -> bytes:
-        """Returns all of a small file, using as few system calls as possible if it is local."""
+        """Returns all of a small file. A local one must still have its size."""
         if self.store is not None:
             return self.read(0, self.size)
-        try:
+        if len(data := self._read_locally(0, self.size + 1)) != self.size:
+            self.check_unchanged()
+        return data
+
+    def _read_locally(self, start: int, count: int) -> bytes:
+        """Makes few system calls, since each gives up the GIL. A missing file has no bytes."""
+        data = b""
+        with contextlib.suppress(FileNotFoundError):
             descriptor = os.open(self.path, os.O_RDONLY)
-        except FileNotFoundError:
-            return self.read(0, self.size)
-        try:
-            data = os.read(descriptor, self.size + 1)
-        finally:
-            os.close(descriptor)
-        if len(data) == self.size:
-            return data
-        self.check_unchanged()
-        return self.read(0, self.size)
+            try:
+                while len(data) < min(count, self.size - start) and (
+                    more := os.pread(descriptor, count - len(data), start + len(data))
+                ):
+                    data += more
+            finally:
+                os.close(descriptor)
+        return data
 
     def open(self, buffer: int = 1 << 22) -> BinaryIO:
         """Opens the file for sequential reading. A remote file is read `buffer` bytes at a time."""

@@ -9,6 +9,9 @@ from jaxfeed.rows.spec import Array
 from jaxfeed.storage import compression
 from jaxfeed.storage.files import File
 
+# Hundreds of shards may be open at once. One that is read alone can afford fewer, larger steps.
+SMALL_BLOCK, LARGE_BLOCK = 1 << 19, 1 << 22
+
 
 class PlainBuffer:
     """Holds the chunks from the last `release` up to the furthest `read`.
@@ -16,28 +19,33 @@ class PlainBuffer:
     Args:
         chunks: The plain bytes in pieces, or `None` if the file holds them as they are.
         least_read: How many bytes of such a file to read at a time.
+        block_bytes: How many bytes a framing of lines looks at in one step.
 
     Attributes:
         cut: Why the bytes end before they should. It is known once a read has reached the end.
     """
 
     def __init__(
-        self, file: File, chunks: Iterable[bytes] | None, least_read: int = compression.CHUNK
+        self,
+        file: File,
+        chunks: Iterable[bytes] | None,
+        least_read: int = compression.CHUNK,
+        block_bytes: int = SMALL_BLOCK,
     ) -> None:
-        self._least_read = least_read
+        self._least_read, self.block_bytes = least_read, block_bytes
         self._file, self._chunks = file, None if chunks is None else iter(chunks)
         self.path, self.is_converted = file.path, chunks is not None
         self.cut: str | None = None
-        self._held: list[tuple[int, bytes | memoryview]] = []  # each chunk with its offset
+        self._held: list[tuple[int, memoryview]] = []  # each chunk with its offset
         self._end = self._released = 0
 
     def read(self, start: int, stop: int) -> bytes:
         while self._end < stop and self._extend(stop):
             pass
         if self._held and start >= (last := self._held[-1])[0]:
-            return bytes(last[1][start - last[0] : stop - last[0]])
+            return last[1][start - last[0] : stop - last[0]].tobytes()
         held = (pair for pair in self._held if start - len(pair[1]) < pair[0] < stop)
-        return b"".join([memoryview(data)[max(start - at, 0) : stop - at] for at, data in held])
+        return b"".join([data[max(start - at, 0) : stop - at] for at, data in held])
 
     def view(self, start: int, stop: int) -> Array:
         """Like `read`, but joins the chunks once, without the GIL, and hands out views of that."""
@@ -64,14 +72,19 @@ class PlainBuffer:
     def _extend(self, stop: int) -> bool:
         chunk: bytes | None = None
         if self._chunks is None:
-            chunk = self._file.read(self._end, max(stop, self._end + self._least_read)) or None
+            stop = max(stop, self._end + self._least_read)
+            if self._end >= self._file.size:
+                return False
+            if self._file.store is None and self._end - self._released <= self._least_read:
+                self._held, self._end = [], self._released  # reading them again spares a join
+            chunk = self._file.read(self._end, stop) or None
         else:
             try:
                 chunk = next(self._chunks, None)
             except Exception as error:
                 self.cut, _ = compression.describe_damage(error)
         if chunk:
-            self._held.append((self._end, chunk))
+            self._held.append((self._end, memoryview(chunk)))
             self._end += len(chunk)
         return chunk is not None
 
@@ -98,7 +111,8 @@ class PlainFile(io.RawIOBase):
         return data
 
 
-def unpacked(file: File) -> PlainBuffer:
+def unpacked(file: File, least_read: int = compression.CHUNK) -> PlainBuffer:
     """Returns the bytes of a file that may be compressed."""
     is_compressed = compression.is_compressed(file.read(0, 16))
-    return PlainBuffer(file, compression.chunks(file, lambda size: None) if is_compressed else None)
+    chunks = compression.chunks(file, lambda size: None) if is_compressed else None
+    return PlainBuffer(file, chunks, least_read)

@@ -18,10 +18,9 @@ from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.jobs import Job, in_background
 from jaxfeed.storage.files import File, RangeReader
 
-_LOCAL_RANGE = 1 << 17
 _SMALLEST_RANGE, _LARGEST_RANGE = 1 << 20, 1 << 22
 _MOST_AHEAD = 4 * _LARGEST_RANGE
-_BUFFER = 1 << 13
+_BUFFER, _LOCAL_BUFFER = 1 << 13, 1 << 16
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 1 << 18, 3 << 18
 
 
@@ -85,9 +84,7 @@ class _Ranges:
                 ranges.popleft().job.cancel()
             if not ranges:
                 self._began_at = start if not pieces and start != self._end else self._began_at
-                self._request(
-                    start, _SMALLEST_RANGE if self._file.store else max(stop - start, _LOCAL_RANGE)
-                )
+                self._request(start, _SMALLEST_RANGE)
             self._look_ahead(start)
             pieces.append(
                 ranges[0].data(self._context)[start - ranges[0].start : stop - ranges[0].start]
@@ -97,7 +94,7 @@ class _Ranges:
 
     def _look_ahead(self, place: int) -> None:
         """The more has been read in order, the further it looks: a peek fetches only one range."""
-        if self._file.store is not None and self._end < self._file.size:
+        if self._end < self._file.size:
             room = min(share_of_budget(self._context), _MOST_AHEAD)
             size = min(max(room // 2, _SMALLEST_RANGE), _LARGEST_RANGE)
             ahead = min(16 * (place - self._began_at), max(room, _SMALLEST_RANGE // 2))
@@ -120,16 +117,16 @@ class ScannedFile(File):
 
     @classmethod
     def of(cls, file: File, context: Context, in_order: bool = True) -> ScannedFile:
-        """If it is read `in_order`, one thread must do that, and ranges are fetched ahead."""
+        """If it is read `in_order`, one thread must do that. A store's ranges are fetched ahead."""
         anywhere = functools.partial(file.read_checked, context=context)
-        fetch = _Ranges(file, context).read if in_order else anywhere
+        fetch = _Ranges(file, context).read if in_order and file.store else anywhere
         return cls(file.path, file.size, file.stamp, file.store, file.name, fetch=fetch)
 
     def read(self, start: int, stop: int) -> bytes:
         return self.fetch(start, stop) if (stop := min(stop, self.size)) > start else b""
 
     def open(self, buffer: int = _BUFFER) -> BinaryIO:
-        return io.BufferedReader(RangeReader(self), buffer)
+        return io.BufferedReader(RangeReader(self), buffer if self.store else _LOCAL_BUFFER)
 
     def check_once(self, context: Context) -> None:
         """Every read is checked already."""

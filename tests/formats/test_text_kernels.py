@@ -102,9 +102,8 @@ def test_mutated_records_read_as_in_python(name, tmp_path, monkeypatch):
 def lines_of(pieces, rules):
     state, found, base = np.zeros(scan_kernels.STATE_SIZE, np.int64), [], 0
     for piece in pieces:
-        out = np.empty((len(piece), 3), np.int64)
-        count = scan_kernels.find_lines(np.frombuffer(piece, np.uint8), base, state, rules, out)
-        found, base = found + out[:count].tolist(), base + len(piece)
+        out = scan_kernels.find_lines(np.frombuffer(piece, np.uint8), base, state, rules)
+        found, base = found + out.tolist(), base + len(piece)
     if state[scan_kernels.CONTENT] & scan_kernels.TEXT:  # then its delimiters do not matter
         state[scan_kernels.CONTENT] = scan_kernels.TEXT
     return found, state.tolist()

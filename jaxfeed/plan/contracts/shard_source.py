@@ -43,6 +43,10 @@ class ShardSource(Operation):
         blocks as one that does not.
         """
 
+    def alone(self) -> "ShardSource":
+        """Returns the source to scan if only one shard is open. Its blocks may be larger."""
+        return self
+
     def is_local(self, shard: int) -> bool:
         """Whether reading a shard only computes, and does not wait for a store."""
         return False

@@ -12,8 +12,8 @@ from jaxfeed.plan.recipes.outline import outline_of
 from jaxfeed.plan.recipes.places import Place, at_row, base_of
 from jaxfeed.plan.streams.chain import Chain
 from jaxfeed.plan.streams.cursor import EarlierPosition, Position
+from jaxfeed.plan.streams.positions import WindowPosition, as_stored, parse_position
 from jaxfeed.plan.streams.window_node import chain_of
-from jaxfeed.plan.streams.windows import WindowPosition, as_stored, parse_position
 
 if TYPE_CHECKING:
     from jaxfeed.plan.relay import HybridNode, Relay

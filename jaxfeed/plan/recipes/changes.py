@@ -14,7 +14,7 @@ from jaxfeed.plan.recipes.outline import Difference, differences
 from jaxfeed.plan.recipes.places import at_row
 from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams.cursor import Position, Tally, Traversal
-from jaxfeed.plan.streams.windows import parse_position
+from jaxfeed.plan.streams.positions import parse_position
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.runtime import lifetime
 from jaxfeed.runtime.executors import Threads

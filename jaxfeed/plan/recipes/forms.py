@@ -9,8 +9,8 @@ from jaxfeed.errors import StateError
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.recipes.outline import ON_WORKERS, Compound, Dropped, Outline, is_opaque, served
 from jaxfeed.plan.streams.cursor import Cursor, EarlierPosition, Position, StreamNode, Traversal
+from jaxfeed.plan.streams.positions import as_stored
 from jaxfeed.plan.streams.tables import Deferred, Items
-from jaxfeed.plan.streams.windows import as_stored
 
 
 def as_stream(node: Node) -> Node:

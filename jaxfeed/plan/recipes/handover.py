@@ -18,16 +18,10 @@ from jaxfeed.plan.streams.cursor import (
     Tally,
     Traversal,
 )
+from jaxfeed.plan.streams.positions import WindowPosition, as_stored, parse_position
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.plan.streams.window_node import WindowNode
-from jaxfeed.plan.streams.windows import (
-    OneWindow,
-    WindowPosition,
-    as_stored,
-    gather,
-    open_cursor,
-    parse_position,
-)
+from jaxfeed.plan.streams.windows import OneWindow, gather, open_cursor
 from jaxfeed.rows.columns import Column
 
 

@@ -20,7 +20,7 @@ from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.operation import Change, Fingerprint
 from jaxfeed.plan.node import Node, varies
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.streams.windows import as_stored
+from jaxfeed.plan.streams.positions import as_stored
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, INDEX_LIMIT
 from jaxfeed.rows.spec import Schema

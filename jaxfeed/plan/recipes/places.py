@@ -7,8 +7,9 @@ from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.streams.chain import Chain
 from jaxfeed.plan.streams.cursor import Position
+from jaxfeed.plan.streams.positions import WindowPosition
 from jaxfeed.plan.streams.window_node import chain_of
-from jaxfeed.plan.streams.windows import WindowPosition, usual_size
+from jaxfeed.plan.streams.windows import usual_size
 
 Visit: TypeAlias = Callable[[int, Position, Lane | None], Position]
 

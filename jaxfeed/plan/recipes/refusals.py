@@ -12,8 +12,8 @@ from jaxfeed.plan.recipes import carrying
 from jaxfeed.plan.recipes.outline import differences, is_opaque, value_of
 from jaxfeed.plan.recipes.places import Place, base_of
 from jaxfeed.plan.streams.cursor import EarlierPosition, Position
+from jaxfeed.plan.streams.positions import WindowPosition
 from jaxfeed.plan.streams.window_node import chain_of
-from jaxfeed.plan.streams.windows import WindowPosition
 from jaxfeed.rows.indices import ENDLESS
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -143,27 +144,28 @@ class BlockNode(OperationNode, WindowNode):
     def _pack(self, examples: Request, window: Window, packer: Packer, layout: Layout) -> Output:
         """If it may, it writes each row only when that is read. Packed rows are much larger."""
         held = window.items.columns if isinstance(window.items, Table) else []
-        write = packer.writer(held, layout) if held else None
+        rows = packer.writer(held, layout) if held else None
 
         def read(request: Request) -> list[Column]:
             if request.lengths:
                 wanted = request.wanted(len(self.schema.fields))
                 return [np.full(len(request), measuring.length_in(self.schema, n)) for n in wanted]
-            if write is not None:
-                return request.answer(write(request.index, request.allocate))
+            if rows is not None:
+                return request.answer(rows.read(request.index, request.allocate))
             part, needed, first_rows = layout.of_rows(request.index)  # just these examples are read
             asked = request.select(first_rows).with_rows_of(examples, needed).as_input()
             with blaming(self.rows, asked, self.name):
                 own = packer.writer(self.rows.read(asked.replace(borrows=True)), part)
-            return request.answer(own(np.arange(part.rows), request.allocate))
+            return request.answer(own.read(np.arange(part.rows), request.allocate))
 
         is_large = layout.rows * packer.row_bytes > _MOST_BYTES_PACKED_AT_ONCE
         is_own = not any(isinstance(column, LazyRagged) for column in held)
-        packed: Items = self._deferred(read, layout.rows, window)
-        if write is not None and not (
-            window.defers or (window.may_end_unread and is_large and is_own)
-        ):
-            packed = Table(write(np.arange(layout.rows), examples.allocate))
+        timed = functools.partial(self._timed, read)
+        packed: Items = Deferred.of(
+            timed, layout.rows, window.items, packed=rows and (rows, self.label)
+        )
+        if rows and not (window.defers or (window.may_end_unread and is_large and is_own)):
+            packed = Table(rows.read(np.arange(layout.rows), examples.allocate))
         return Output(packed, layout.first_examples, None, layout.examples_of, splits_rows=True)
 
     def _batch(
@@ -188,7 +190,10 @@ class BlockNode(OperationNode, WindowNode):
         if window.defers and self.can_share:
             if shapes is not None:  # every host then meets the error, at the same step
                 builder.overlong(shapes, refuse=builder.padding.overlong != "truncate")
-            return Output(self._deferred(read, len(firsts), window), firsts, None, layout.rows_of)
+            timed = functools.partial(self._timed, read)
+            return Output(
+                Deferred.of(timed, len(firsts), window.items), firsts, None, layout.rows_of
+            )
         inputs = window.columns
         if shapes is None:
             inputs = [columns.cut(column, 0, int(layout.edges[-1])) for column in inputs]
@@ -196,11 +201,8 @@ class BlockNode(OperationNode, WindowNode):
         rows.count("truncated_rows", truncated)
         return Output(Table(batches), firsts, None, layout.rows_of)
 
-    def _deferred(self, read: Read, count: int, window: Window) -> Deferred:
-        def timed(request: Request) -> list[Column]:
-            return spans.timed(self.label, None if request.lengths else list, read, request)
-
-        return Deferred.of(timed, count, window.items)
+    def _timed(self, read: Read, request: Request) -> list[Column]:
+        return spans.timed(self.label, None if request.lengths else list, read, request)
 
 
 class _Block:

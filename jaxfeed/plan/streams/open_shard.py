@@ -17,7 +17,6 @@ from jaxfeed.plan.streams.cursor import Cursor, Traversal
 from jaxfeed.plan.streams.shared_scans import SharedScans
 from jaxfeed.plan.streams.tables import Table
 from jaxfeed.runtime import spans
-from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.jobs import Job
 from jaxfeed.runtime.totals import Sampler
 from jaxfeed.storage import read_ahead
@@ -49,10 +48,11 @@ class _Piece(NamedTuple):
 
 
 def _pieces(
-    node: ShardNode, shard: int, share: ShardShare, start: ShardPosition, context: Context
+    node: ShardNode, shard: int, share: ShardShare, start: ShardPosition, traversal: Traversal
 ) -> Iterator[_Piece]:
     resume_at, before, _ = start
-    scan = node.op.scan
+    context, is_alone = traversal.run.context, node.seed is None and traversal.lane is None
+    scan = (node.alone if is_alone and not traversal.sampling else node.op).scan
     if share.sharers > 1:
         shared = context.resource(SharedScans, _shared_scans, lasting=True)
         scan = functools.partial(shared.scan, node.op)
@@ -112,7 +112,7 @@ class OpenShard(Cursor):
     ) -> None:
         self._tally, self._run, self.position = traversal.tally, traversal.run, position
         start = position or ShardPosition(None, 0, 0)
-        self._read = functools.partial(read, _pieces(node, shard, share, start, self._run.context))
+        self._read = functools.partial(read, _pieces(node, shard, share, start, traversal))
         self._is_sampling, self._is_early = traversal.sampling, node.reads_ahead(traversal)
         self._waiting: collections.deque[_Piece | None] = collections.deque()
         self._piece: _Piece | None = _Piece(Table([]), start, {}, None)

@@ -61,6 +61,10 @@ class ShardNode(OperationNode, StreamNode):
         """Tells this node's rows from those of other shards, in any process. See `Table.places`."""
         return zlib.crc32(self.op.describe(0, 0).encode(errors="replace"), self.op.shard_count())
 
+    @lazy
+    def alone(self) -> ShardSource:
+        return self.op.alone()
+
     def knows_lengths(self, column: int) -> bool:
         return True  # the rows are always at hand
 

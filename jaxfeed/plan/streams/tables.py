@@ -10,12 +10,14 @@ Items that come from shards have *places*, so that errors can name the file. A p
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from jaxfeed.algorithms.packed_rows import PackedRows
 from jaxfeed.lazy import lazy
 from jaxfeed.plan import routing
 from jaxfeed.plan.node import Node
@@ -26,6 +28,7 @@ from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.dense import DenseColumns
 from jaxfeed.rows.indices import all_of, groups, up_to
 from jaxfeed.rows.spec import Array
+from jaxfeed.runtime import spans
 
 _BYTES_PER_REFERENCE = 32  # an estimate of what one deferred item costs, for the memory budget
 
@@ -73,11 +76,16 @@ class Table:
 
 @dataclasses.dataclass(slots=True)
 class _Unread:
-    """A function that reads some items when they are needed, and the memory that it keeps."""
+    """A function that reads some items when they are needed, and the memory that it keeps.
+
+    Attributes:
+        packed: If they are packed rows, those, with the label of their stage.
+    """
 
     read: Read
     row_bytes: float
     places: Array | None = None
+    packed: tuple[PackedRows, str] | None = None
 
 
 @dataclasses.dataclass(slots=True)
@@ -89,10 +97,10 @@ class Deferred:
     index: Array
 
     @classmethod
-    def of(cls, read: Read, count: int, *inputs: Items, places: Array | None = None) -> Deferred:
-        """`inputs` are what `read` keeps alive."""
+    def of(cls, read: Read, count: int, *inputs: Items, **known: Any) -> Deferred:
+        """`inputs` are what `read` keeps alive. `known` are further attributes of `_Unread`."""
         row_bytes = sum(each.nbytes() for each in inputs) / max(count, 1)
-        return cls([_Unread(read, row_bytes, places)], all_of(0, count), up_to(count))
+        return cls([_Unread(read, row_bytes, **known)], all_of(0, count), up_to(count))
 
     @classmethod
     def rows_of(cls, node: Node, rows: Request) -> Deferred:
@@ -133,16 +141,29 @@ class Deferred:
 
     def read(self, request: Request) -> list[Column]:
         which, index = self.which[request.index], self.index[request.index]
-        held = [source for source in self.sources if isinstance(source, Table)]
-        if len(held) == len(self.sources) and request.columns is None and not request.lengths:
-            parts = [table.dense for table in held]
-            if found := DenseColumns.gather(parts, which, index, request.allocate):
-                return found
+        is_whole = request.columns is None and not request.lengths
+        if is_whole and (found := self._in_one_pass(which, index, request.allocate)):
+            return found
         routes = [
             (self.sources[number].read, request.select(rows, index=index[rows]), rows)
             for number, rows in groups(which)
         ]
         return routing.read_rows(routes, request)
+
+    def _in_one_pass(self, which: Array, index: Array, allocate: Allocate) -> list[Column] | None:
+        """Writes each row straight to its place, if the sources are all dense or all packed."""
+        sources: Sequence[Any] = self.sources
+        if all(isinstance(source, Table) for source in sources):
+            return DenseColumns.gather([table.dense for table in sources], which, index, allocate)
+        packed: list[Any] = [getattr(source, "packed", None) for source in sources]
+        if not all(each and each[0].forms == packed[0][0].forms for each in packed):
+            return None
+        out = [allocate((len(index), *shape), dtype) for dtype, shape in packed[0][0].forms]
+        for number, places in groups(which):
+            rows, label = packed[number]
+            made = functools.partial(_first_rows, out, len(places))
+            spans.timed(label, made, rows.write, index[places], out, places)
+        return list(out)
 
     def table(self, request: Request) -> Table:
         """Reads all the items. `request` has a row for each, which gives its step."""
@@ -165,6 +186,11 @@ def values(items: Items) -> list[Column]:
     """Returns the columns of items that are known to have been read."""
     assert isinstance(items, Table)
     return items.columns
+
+
+def _first_rows(out: list[Array], count: int, _: None) -> list[Array]:
+    """For statistics: as much of `out` as was written."""
+    return [column[:count] for column in out]
 
 
 def has_places(items: Items) -> bool:

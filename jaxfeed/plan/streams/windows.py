@@ -8,22 +8,18 @@ from __future__ import annotations
 
 import bisect
 import functools
-import itertools
-import json
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.errors import DataError, WorkerError
-from jaxfeed.plan import measuring
-from jaxfeed.plan.contracts.block_op import WindowRule
+from jaxfeed.errors import DataError
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.run import Prefetcher
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.chain import Chain, Span, Window
+from jaxfeed.plan.streams.chain import Chain, Span
 from jaxfeed.plan.streams.cursor import (
     Cursor,
     EarlierPosition,
@@ -33,40 +29,20 @@ from jaxfeed.plan.streams.cursor import (
     Traversal,
 )
 from jaxfeed.plan.streams.intake import Cut, Intake
+from jaxfeed.plan.streams.positions import WindowPosition
 from jaxfeed.plan.streams.tables import Items, Table
+from jaxfeed.plan.streams.window_rules import size_by_rule
 from jaxfeed.rows.indices import ENDLESS
-from jaxfeed.rows.ragged import Ragged
-from jaxfeed.rows.spec import Array
-from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.pace import Pace
-
-if TYPE_CHECKING:
-    from jaxfeed.plan.streams.window_node import WindowNode
 
 # The rows in a window when no stage asks for a size. Saved positions depend on it.
 FALLBACK_WINDOW = 256
 _LANE_WINDOW = 64  # the same, in a lane, of which one host may hold many
 _SAMPLED_ROWS = 16
-_MOST_SPAN_ROWS, _MOST_SPAN_BYTES = 1 << 15, 1 << 21
+_MOST_SPAN_ROWS = 1 << 17
+_SPAN_BYTES, _ALL_SPANS_BYTES = 1 << 21, 1 << 24  # a few cursors may each have more than the first
 _MOST_FILL_SECONDS = 0.1  # a span's first item waits for all of its input
 _MOST_ROWS_WITHOUT_OUTPUT = 1 << 16
-
-
-class WindowPosition(NamedTuple):
-    """A window, how many of its output items were taken, and the input's position before it.
-
-    Attributes:
-        first_row: The input's rows before the window, unless all windows so far were of one size.
-        size: If the window is open, its input rows, unless they are what the plan would choose.
-        taken: For `stats()`: the rows of named parts up to the open window's end, if some may end.
-    """
-
-    window: int
-    offset: int
-    input: Position  # `None` if the input has random access
-    first_row: int | None = None
-    size: int | None = None
-    taken: dict[str, int] | None = None
 
 
 def open_cursor(node: Node, traversal: Traversal, position: Position) -> Cursor:
@@ -77,36 +53,6 @@ def open_cursor(node: Node, traversal: Traversal, position: Position) -> Cursor:
     if node.random_access:
         return WindowCursor(Chain(node), traversal, position)
     return cast(StreamNode, node).open(traversal, position)
-
-
-def parse_position(node: Node, stored: Any) -> Position:
-    """Returns the position for `open_cursor` that saved state stores as nested lists."""
-    if stored is None:
-        return None
-    if isinstance(stored, dict) and "earlier" in stored:
-        return EarlierPosition(*stored["earlier"])
-    if node.random_access:
-        return WindowPosition(*stored)
-    return cast(StreamNode, node).parse_position(stored)
-
-
-def position_text(position: Position) -> str:
-    """Returns a position as the JSON that `parse_position` reads."""
-    return json.dumps(as_stored(position), separators=(",", ":"))
-
-
-def as_stored(position: Position) -> Any:
-    """Returns a position as plain JSON values, without the last fields if they have defaults."""
-    if isinstance(position, dict):
-        return {key: as_stored(inner) for key, inner in position.items()}
-    if not isinstance(position, tuple | list):
-        return position
-    stored = list(map(as_stored, position))
-    for default in reversed(getattr(position, "_field_defaults", {}).values()):
-        if stored[-1] != as_stored(default):
-            break
-        stored.pop()
-    return {"earlier": stored} if isinstance(position, EarlierPosition) else stored
 
 
 def usual_size(chain: Chain, lane: Lane | None) -> int:
@@ -349,11 +295,14 @@ class WindowCursor(Cursor):
         if self._merges:
             pool.periods.items += (count - 1) * (not self._prefetcher.is_inline)
             # Each cursor holds about two spans, and all together get half of the budget.
-            room = min(pool.memory // 4 // max(pool.prefetchers, 1), _MOST_SPAN_BYTES)
+            cursors = max(pool.prefetchers, 1)
+            room = min(
+                pool.memory // 4 // cursors, max(_ALL_SPANS_BYTES // (cursors + 1), _SPAN_BYTES)
+            )
             room *= 1 + self._prefetcher.is_inline  # it has no span ahead
             most = min(room / max(pace.item_bytes, 1), _MOST_SPAN_ROWS / self._size)
             most = min(most, _MOST_FILL_SECONDS / max(self._fill_seconds, 1e-9))
-            most = min(most, pace.done / max(pool.prefetchers, 1))  # a short run wastes little
+            most = min(most, pace.done / cursors)  # a short run wastes little
             pace.note(count, done.seconds, pool.job_seconds, most)
 
     def _look_ahead(self) -> None:
@@ -379,7 +328,8 @@ class WindowCursor(Cursor):
             if isinstance(intake.position, EarlierPosition) and not intake.count:
                 intake.position = intake.source.start()  # or each change would add a layer
             if rule is not None:
-                wanted = size = self._size_by_rule(intake, size, rule)
+                stage, context = self._chain.stages[0], self._traversal.run.context
+                wanted = size = size_by_rule(stage, rule, intake, size, context)
             began = time.perf_counter()
             intake.fill(wanted, size)
             self._fill_seconds = (time.perf_counter() - began) * size / wanted
@@ -407,26 +357,6 @@ class WindowCursor(Cursor):
             [], lambda rows: None, {0: Tally(mix_rows=reach)} if base.traits.has_mix else {}
         ), laps
 
-    def _size_by_rule(self, intake: Intake, most: int, rule: WindowRule) -> int:
-        """Returns the rows of the next window: `most`, or as few as `rule` asks for."""
-        stage, context = self._chain.stages[0], self._traversal.run.context
-        lengths, count = [np.zeros((1, len(stage.parent.schema.fields)), np.int64)], 1
-        error, runs = None, 0
-        while True:
-            intake.fill(count, most, is_greedy=True)
-            for run in itertools.islice(intake.runs, runs, None):
-                error = error or _measure(
-                    stage, run.items.cut(run.start, len(run.items)), context, lengths
-                )
-            runs, totals = len(intake.runs), np.concatenate(lengths).cumsum(axis=0)
-            if (count := min(rule(totals), most)) < len(totals):
-                return count
-            if error is not None:  # it counts only now that the window reaches its row
-                intake.has_ended, intake.error = True, error
-                return intake.count + 1
-            if intake.has_ended:
-                return count
-
 
 class OneWindow(WindowCursor):
     """Ends with the window that its position lies in."""
@@ -448,29 +378,6 @@ def gather(source: Cursor, size: int, gathered: list[Items]) -> int:
         gathered.append(source.take(min(ready, size - count)))
         count += len(gathered[-1])
     return count
-
-
-def _measure(
-    stage: WindowNode, items: Items, context: Context, lengths: list[Array]
-) -> Exception | None:
-    """Appends the rows' lengths, up to the first row that fails, and returns that row's error."""
-    try:
-        lengths.append(_lengths(stage, items, context))
-    except Exception as error:
-        context.check_open()
-        if len(items) == 1 or isinstance(error, WorkerError):
-            return error
-        halves = items.cut(0, middle := len(items) // 2), items.cut(middle, len(items))
-        errors = (_measure(stage, half, context, lengths) for half in halves)
-        return next(filter(None, errors), error)
-    return None
-
-
-def _lengths(stage: WindowNode, items: Items, context: Context) -> Array:
-    if isinstance(items, Table) and all(isinstance(column, Ragged) for column in items.columns):
-        return np.array([cast(Ragged, column).lengths for column in items.columns]).T
-    request, fields = Window.of(stage.parent, items).request(context), stage.parent.schema.fields
-    return np.stack(measuring.lengths(stage.rows, request, range(len(fields))), axis=1)
 
 
 def _whole_windows(rows: int, size: int) -> int:

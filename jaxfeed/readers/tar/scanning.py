@@ -34,7 +34,7 @@ def _samples(file: File, start: int) -> Iterator[tuple[TarSample, int, int]]:
 
     With each comes the number of members that were passed over since the one before.
     """
-    walk, sample, end = Walk(data := plain_bytes.unpacked(file), start), None, start
+    walk, sample, end = Walk(data := plain_bytes.unpacked(file, _BLOCK_BYTES), start), None, start
     fields_of: dict[str, Collection[str]] = {}
     for name, key, field, offset, span, _, fault in walk.members():
         if not key:

@@ -24,8 +24,6 @@ from jaxfeed.storage.files import File
 from jaxfeed.storage.progress import Advance
 from jaxfeed.storage.ranges import Fetched
 
-_PIECE = 1 << 19
-
 
 def checked_encoding(encoding: Any) -> str:
     try:
@@ -96,14 +94,13 @@ def find(
     (end, line, after_cr), rules = start, np.array([*cells, keep_blank])
     state = np.zeros(kernels.STATE_SIZE, np.int64)
     state[[kernels.START, kernels.LINE, kernels.FIRST_LINE]] = end, line, line
-    state[kernels.AFTER_CR], begun, step = after_cr, end, min(_PIECE, framing.SCAN_BYTES)
+    state[kernels.AFTER_CR], begun, step = after_cr, end, min(data.block_bytes, framing.SCAN_BYTES)
     while len(piece := data.view(end, end - end % step + step)):
         state[kernels.EMPTY_ROWS] = 0
-        out = np.empty((len(piece), 3), np.int64)
-        count = kernels.find_lines(piece, end, state, rules, out)
-        end, out = end + len(piece), out[:count].copy()  # hundreds of shards may be open
+        end, out = end + len(piece), kernels.find_lines(piece, end, state, rules)
         begun, line = int(state[kernels.START]), int(state[kernels.FIRST_LINE])
-        _check_lengths(data, np.append(out, [[begun, end, line]], axis=0))
+        if end - (out.item(0) if len(out) else begun) > limits.LINE_BYTES:
+            _check_lengths(data, np.append(out, [[begun, end, line]], axis=0))
         resume_at = [begun, line, int(state[kernels.AFTER_CR] and begun == end)]
         yield Frames(out, resume_at, None, int(state[kernels.EMPTY_ROWS]))
     content, at_end = state[kernels.CONTENT], [end, line, 0]
