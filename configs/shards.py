@@ -11,7 +11,10 @@ import json
 import pathlib
 import pydoc_data.topics
 import shlex
+from collections.abc import Callable
+from typing import Any
 
+import fsspec
 import ml_collections
 import pyarrow as pa
 from training import corpus, defaults, tokenizing
@@ -40,6 +43,8 @@ def make_batches(config: ml_collections.ConfigDict, scratch: pathlib.Path) -> jf
         name: _texts(config, path).shuffle(config.seed).repeat().map(tokenize)
         for name, path in raw.items()
     }
+    for path in saved.values():
+        _check_tokenizer(path, tokenize)
     documents |= {name: jf.load(path).shuffle(config.seed).repeat() for name, path in saved.items()}
     # Packing before the mix makes the weights count tokens, and lets a source go at any step.
     parts = {name: rows.pack(config.length + 1, split=True) for name, rows in documents.items()}
@@ -62,6 +67,19 @@ def _texts(config: ml_collections.ConfigDict, path: str) -> jf.Stream:
     field = config.field
     rows = jf.read_jsonl(path, [field], stream=True)
     return rows if field == "text" else rows.map(lambda rows: {"text": rows[field]}, batched=True)
+
+
+def _check_tokenizer(path: str, tokenize: Callable[[Any], Any]) -> None:
+    """A save's description holds the digest of its versions, of which the tokenizer's is one."""
+    jf.load(path)  # says what is wrong with a path that holds no save
+    with fsspec.open(f"{path}/saved.json") as file:
+        saved = json.load(file)["digests"]["versions"]
+    with jf.from_arrays([""]).map(tokenize).batch(1).iterate() as trial:
+        if trial.get_state()["digests"]["versions"] != saved:
+            raise jf.SpecError(
+                f"{path!r} was saved with another tokenizer or end token. Pass the "
+                "--config.tokenizer that it was saved with, or save it again."
+            )
 
 
 def _sources(

@@ -35,6 +35,9 @@ class Saver:
         )
         return self._manager.restore(step, args=args)["model"]
 
+    def is_due(self, last: bool) -> bool:
+        return last or bool(self._manager.should_save(self._feed.step))
+
     def save(self, state: Any, last: bool) -> None:
         args = self._args.Composite(
             model=self._args.StandardSave(state), data=self._data.Save(self._feed)

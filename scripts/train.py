@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import math
 import os
 import pathlib
 import sys
@@ -98,8 +99,9 @@ def train(config: Any, batches: jf.Batches) -> None:
             if _LOG_BATCHES.value:
                 say(f"batch {feed.step} {checksum(batch)}")
             state, latest = train_step(state, batch)
-            if saver is not None:
-                saver.save(state, last=feed.step == config.steps)
+            if saver is not None and saver.is_due(last := feed.step == config.steps):
+                check_loss(float(latest[0]), feed.step)  # or it would replace a sound checkpoint
+                saver.save(state, last)
             # Staying one step ahead keeps the device busy, and makes the time that the loop waits
             # for input a true measure.
             if running is not None:
@@ -108,6 +110,14 @@ def train(config: Any, batches: jf.Batches) -> None:
             progress.note_sources(feed)
         assert running is not None
         progress.add(running, feed)
+
+
+def check_loss(loss: float, step: int) -> None:
+    if not math.isfinite(loss):
+        raise FloatingPointError(
+            f"The loss at step {step} is {loss}. Check that the data's ids fit the model's "
+            "vocabulary, or lower the learning rate."
+        )
 
 
 class Progress:
@@ -134,6 +144,7 @@ class Progress:
         self._step += 1
         self._count += int(count)
         self._losses.append(float(loss))
+        check_loss(self._losses[-1], self._step)
         self._first_loss = self._first_loss or self._losses[0]
         if not self._is_printed(self._step):
             return
@@ -182,7 +193,7 @@ def main(argv: list[str]) -> None:
     with tempfile.TemporaryDirectory(prefix="jaxfeed-") as scratch:
         try:
             train(config, make_batches(config, pathlib.Path(scratch)))
-        except (jf.Error, OSError) as error:
+        except (jf.Error, OSError, FloatingPointError) as error:
             print(f"Error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         else:
             return

@@ -23,6 +23,7 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def own_index_cache(tmp_path_factory):
     os.environ["JAXFEED_CACHE"] = str(tmp_path_factory.mktemp("indexes"))
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
 
 
 @pytest.fixture(autouse=True)

@@ -48,8 +48,8 @@ def as_host(batches, host, hosts, threads=0):
 
 
 def counts(iterator):
-    """Returns the statistics that depend on the data alone."""
-    measured = ("wait_seconds", "threads", "stages")
+    """Returns the statistics that depend on the data alone, and that workers tell too."""
+    measured = ("wait_seconds", "threads", "stages", "lane_epochs")
     return {name: count for name, count in iterator.stats().items() if name not in measured}
 
 

@@ -218,11 +218,11 @@ CASES = {
     "one lane": (lambda: shards().batch(5, "drop", lanes=1), chunks(X, 5)[:-1]),
     "lanes": (
         lambda: shards().batch(4, "drop", lanes=2),
-        [[0, 1, 3, 4], [2, 10, 5, 6], [11, 12, 7, 8]],
+        [[n, n + 1, n + 10, n + 11] for n in range(0, 10, 2)],
     ),
     "lanes padded": (
         lambda: shards().map(lambda i: {"x": i}).batch(20, "pad", lanes=2).map(lambda b: b["x"]),
-        [[0, 1, 2, *X[10:17], *X[3:10], 0, 0, 0], [*X[17:], *[0] * 14]],
+        [X[:20], [*[0] * 10, *X[20:], *[0] * (30 - N)]],
     ),
     "sliding": (
         lambda: jf.arange(9).sliding(3, 2),

@@ -3,6 +3,9 @@
 These rules decide the order of users' data: never change them.
 """
 
+import itertools
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,18 +15,52 @@ from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Array
 
 _ROUND_KEY = randomness.key("lanes")
+_LONGEST_PERIOD = 1 << 30
+_SLIVERS = 400  # no shard is unpacked for less than one part in so many of a stretch
+
+
+class RowShare(NamedTuple):
+    """The rows of a shard that one lane takes: row `r`, if `r * stride % period` is in `turns`."""
+
+    turns: range = range(1)
+    period: int = 1
+    stride: int = 1
+
+    @classmethod
+    def of(cls, start: int, stop: int, period: int) -> "RowShare":
+        """Returns a share in the proportion of `start` to `stop`, spread through the shard."""
+        if period > _LONGEST_PERIOD:
+            start, stop = (at * _LONGEST_PERIOD // period for at in (start, stop))
+            period = _LONGEST_PERIOD
+        # Steps of the golden ratio spread any range of turns most evenly.
+        strides = itertools.count(max(period * 618_033_989 // 10**9, 1))
+        return cls(range(start, stop), period, next(n for n in strides if math.gcd(n, period) == 1))
+
+    @property
+    def fraction(self) -> float:
+        return len(self.turns) / self.period
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this lane has row 0. It then also counts what belongs to no row."""
+        return 0 in self.turns
+
+    def rows(self, first: int, count: int) -> Array:
+        """Returns this lane's places among `count` rows, of which the first is row `first`."""
+        turns = np.arange(first, first + count) % self.period * self.stride % self.period
+        return np.flatnonzero((self.turns.start <= turns) & (turns < self.turns.stop))
 
 
 class ShardShare(NamedTuple):
-    """A lane's shards in one epoch. Of each, it takes every `sharers`-th row, from row `turn` on.
+    """A lane's shards in one epoch.
 
     Attributes:
         places: The shards' places in that epoch's order of all shards.
+        partial: By place, its rows of the shards that it shares with other lanes.
     """
 
     places: range
-    turn: int = 0
-    sharers: int = 1
+    partial: Mapping[int, RowShare] = {}
 
 
 class Lane(NamedTuple):
@@ -36,13 +73,38 @@ class Lane(NamedTuple):
         """Turns a seed or an index of this lane into one that no other lane has."""
         return value * self.lanes + self.number
 
-    def shards(self, count: int, epoch: int) -> ShardShare:
-        """Gives whole shards if there are enough. Otherwise a few lanes share each one."""
+    def stretch(self, edges: Array, epoch: int) -> ShardShare:
+        """Gives an equal stretch of the shards, which lie end to end between `edges`."""
+        share, total = (self.number + epoch) % self.lanes, int(edges[-1])
+        start, stop = self._boundary(edges, share), self._boundary(edges, share + 1)
+        first = int(edges.searchsorted(start // self.lanes, "right")) - 1
+        places, partial = range(first, int(edges.searchsorted(-(-stop // self.lanes)))), {}
+        for place in {places[0], places[-1]}:
+            low, high = (int(edge) * self.lanes for edge in edges[place : place + 2])
+            unit = math.gcd(total, low, high)  # so that equal sharers take their rows by turns
+            own = (max(start, low) - low) // unit, (min(stop, high) - low) // unit
+            if own[1] - own[0] < (high - low) // unit:
+                partial[place] = RowShare.of(*own, (high - low) // unit)
+        return ShardShare(places, partial)
+
+    def _boundary(self, edges: Array, share: int) -> int:
+        """Returns where a stretch starts, times `lanes`. Very near a shard's edge, it is that."""
+        at, total = share * int(edges[-1]), int(edges[-1])
+        after = int(edges.searchsorted(-(-at // self.lanes)))
+        near = (int(edge) * self.lanes for edge in edges[max(after - 1, 0) : after + 1])
+        nearest = min(near, key=lambda edge: abs(edge - at))
+        return nearest if abs(nearest - at) * _SLIVERS <= total else at
+
+    def whole_shards(self, count: int, epoch: int) -> ShardShare:
+        """Gives every `lanes`-th shard, whatever its size. A few lanes share each, if need be."""
         share = (self.number + epoch) % self.lanes
         if count >= self.lanes:
             return ShardShare(range(share, count, self.lanes))
         turn, place = divmod(share, count)
-        return ShardShare(range(place, place + 1), turn, len(range(place, self.lanes, count)))
+        sharers = len(range(place, self.lanes, count))
+        return ShardShare(
+            range(place, place + 1), {place: RowShare(range(turn, turn + 1), sharers)}
+        )
 
     def rows(self, rounds: Array, epoch: int) -> Array:
         """Returns this lane's rows of a Dataset, which is dealt out in rounds of a row for each.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, overload
 
@@ -53,14 +52,7 @@ class Batches(Plan):
         version: Version = None,
     ) -> Batches:
         """Applies `fn(batch, generator)`, with a generator of its own for each batch and epoch."""
-        function = Function.of("random_map", fn, spec, version).seeded(seed)
-        if str(getattr(getattr(fn, "func", fn), "__module__", "")).startswith("jaxfeed.image."):
-            warnings.warn(
-                f"{function} takes each batch for the frames of one clip, so all its images get "
-                "the same random draw. Call random_map before batch.",
-                stacklevel=2,
-            )
-        return self._mapped(MapBatches, function)
+        return self._mapped(MapBatches, Function.of("random_map", fn, spec, version).seeded(seed))
 
     def stack(self, n: int, remainder: Remainder = "keep") -> Batches:
         """Stacks `n` batches of one shape on a new leading axis, for `lax.scan`.

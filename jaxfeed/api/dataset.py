@@ -203,8 +203,8 @@ class Rows(Plan):
     def cache(self, path: Path) -> Dataset:
         """Computes the rows now, stores them under the folder `path`, and returns them mapped.
 
-        A later call with the same plan opens what is stored. A function is identified by its
-        `version=`. If it has none, it is identified by its code and the plain values bound to it.
+        A later call with the same plan opens what is stored. It computes the rows again if an
+        input has changed, or anything that a function uses, unless that has a `version=`.
         """
         return Dataset(SourceNode(cache_writer.cached(self._node, path)))
 
@@ -215,6 +215,7 @@ class Rows(Plan):
         executor: Executor | None = None,
         part: tuple[int, int] | None = None,
         overwrite: bool = False,
+        version: Version = None,
         storage_options: StorageOptions = None,
     ) -> None:
         """Computes the first epoch into a folder or a bucket, for `jf.load`.
@@ -227,10 +228,13 @@ class Rows(Plan):
             part: `(index, count)`: do only this share of the work. Other processes or machines do
                 the rest, with no talk between them.
             overwrite: Delete what has been saved there, even by this plan, and start afresh.
+            version: Stands for the input files' times and for the objects that functions use,
+                which are otherwise checked. Give it if the parts read their own copies.
             storage_options: What fsspec needs to reach a URL.
         """
         folder = Folder(path, storage_options)
-        save_writer.save(self._node, folder, executors.checked(executor), part, bool(overwrite))
+        executor, tag = executors.checked(executor), arguments.version(version)
+        save_writer.save(self._node, folder, executor, part, bool(overwrite), tag)
 
     def batch(
         self, size: BatchSize, remainder: Remainder = "keep", *, lanes: int | None = None

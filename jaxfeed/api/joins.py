@@ -1,6 +1,5 @@
 """The functions that join plans. Datasets give a Dataset; any Stream among them gives a Stream."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
@@ -35,12 +34,10 @@ def concatenate(parts: Iterable[Rows]) -> Rows:
     nodes = _nodes(parts, "concatenate")
     for number, node in enumerate(nodes[:-1]):
         if node.length == ENDLESS:
-            warnings.warn(
+            raise SpecError(
                 f"concatenate: part {number} is endless, so the parts after it are never reached. "
-                "Bound it with take(n), or use mix.",
-                stacklevel=2,
+                "Bound it with take(n), or use mix."
             )
-            break
     check_parts(nodes, "concatenate")
     return _plan_of(Concatenate.of(nodes))
 
@@ -50,20 +47,20 @@ def mix(  # type: ignore[overload-overlap]
     parts: Iterable[Dataset] | Mapping[str, Dataset],
     weights: Weights,
     seed: int = 0,
-    on_exhausted: OnExhausted = "stop",
+    on_exhausted: OnExhausted | None = None,
 ) -> Dataset: ...
 @overload
 def mix(
     parts: Iterable[Rows] | Mapping[str, Rows],
     weights: Weights,
     seed: int = 0,
-    on_exhausted: OnExhausted = "stop",
+    on_exhausted: OnExhausted | None = None,
 ) -> Stream: ...
 def mix(
     parts: Iterable[Rows] | Mapping[str, Rows],
     weights: Weights,
     seed: int = 0,
-    on_exhausted: OnExhausted = "stop",
+    on_exhausted: OnExhausted | None = None,
 ) -> Rows:
     """Interleaves parts in exact proportions, keeping each part's rows in order.
 
@@ -75,7 +72,8 @@ def mix(
             reached.
         seed: Decides the pattern in which the parts take turns.
         on_exhausted: `"stop"` ends the mix when a part has no row for its turn. `"continue"`
-            goes on with the others, so every row appears once.
+            goes on with the others, so every row appears once. It must be given if the choice
+            matters: that is, if `"stop"` might leave out rows of a part that ends.
     """
     names = listed = None
     if isinstance(parts, Mapping):
@@ -85,9 +83,12 @@ def mix(
         names = tuple(sorted(listed))
         parts = [parts[name] for name in names]
     nodes = _nodes(parts, "mix", names)
-    schedule = mixing.Schedule.of(weights, len(nodes), seed, on_exhausted, names)
+    schedule = mixing.Schedule.of(weights, len(nodes), seed, on_exhausted or "stop", names)
     check_parts(nodes, "mix", names)
-    return _plan_of(Mix(nodes, schedule, names=names, listed=listed))
+    node = Mix(nodes, schedule, names=names, listed=listed)
+    if on_exhausted is None:
+        node.refuse_leftovers()
+    return _plan_of(node)
 
 
 @overload

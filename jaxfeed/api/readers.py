@@ -28,6 +28,7 @@ from jaxfeed.readers import image_folders
 from jaxfeed.readers.arrays import array_files
 from jaxfeed.readers.arrays.megatron import Megatron
 from jaxfeed.readers.arrow import delta, ipc, parquet
+from jaxfeed.readers.arrow.partitions import Partitions
 from jaxfeed.readers.arrow.scanning import ArrowScanner, ParquetScanner
 from jaxfeed.readers.examples.array_record import ArrayRecords, ArrayRecordScanner
 from jaxfeed.readers.examples.examples import Parser
@@ -44,7 +45,7 @@ from jaxfeed.readers.text.csv_layout import Layout
 from jaxfeed.readers.tfds import split_files
 from jaxfeed.storage.files import File
 from jaxfeed.storage.names import COMPRESSED_SUFFIXES
-from jaxfeed.storage.paths import Finder, Paths, StorageOptions
+from jaxfeed.storage.paths import Finder, Paths, StorageOptions, entries
 
 
 class _FileOptions(TypedDict, total=False):
@@ -76,7 +77,7 @@ class _CsvOptions(_JsonOptions, total=False):
     header: bool | None
     names: Names
     skip_lines: int
-    quoted: bool
+    quoted: bool | None
 
 
 class _ExampleOptions(_FileOptions, total=False):
@@ -92,7 +93,7 @@ def read_tokens(
     length: int,
     astype: npt.DTypeLike | None = None,
     stride: int | None = None,
-    header: Literal["llm.c"] | None = None,
+    header: Literal["llm.c", "none"] | None = None,
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """Returns rows of `length` consecutive tokens from raw binary or `.npy` files.
@@ -106,13 +107,14 @@ def read_tokens(
         astype: A wider type for the rows, cast while they are gathered.
         stride: A row starts every so many tokens; by default, every `length`. For inputs and
             targets that are one token apart, pass `length=2049, stride=2048`.
-        header: `"llm.c"` skips the header of llm.c's shards.
+        header: `"llm.c"` skips the header of llm.c's shards. `"none"` reads all of a file that
+            would otherwise be refused, since it starts or is named like another kind.
     """
     length = arguments.integer("length", length, 1)
     finder = Finder("read_tokens", storage_options)
     stride = length if stride is None else arguments.integer("stride", stride, 1)
     if header is not None:
-        arguments.choice("header", header, ("llm.c",))
+        arguments.choice("header", header, ("llm.c", "none"))
     source = array_files.tokens(finder, paths, dtype, length, astype, stride, header)
     return Dataset(SourceNode(source))
 
@@ -223,7 +225,7 @@ def read_csv(
     header: bool | None = None,
     names: Names = None,
     skip_lines: int = 0,
-    quoted: bool = True,
+    quoted: bool | None = None,
     encoding: str = "utf-8",
     on_error: OnBadRecord = "raise",
     stream: bool = False,
@@ -238,7 +240,8 @@ def read_csv(
         header: Whether the first line names the columns. It does, unless `names` is given.
         names: The names of all the columns, in order.
         skip_lines: How many lines, such as a title, come before the header.
-        quoted: Whether `"` encloses cells. If not, it is text like any other.
+        quoted: Whether `"` encloses cells. If not, it is text like any other. By default it does,
+            but a file is refused if a quote seems to swallow whole records.
         encoding: The text encoding. A byte-order mark overrides it.
     """
     if delimiter is not None and (len(str(delimiter).encode()) != 1 or delimiter in '"\r\n'):
@@ -254,12 +257,17 @@ def read_csv(
         arguments.choice("decimal", decimal, (".", ","))
     skip_lines = arguments.integer("skip_lines", skip_lines, 0)
     layout = Layout(
-        lines.checked_encoding(encoding), delimiter, header, given, skip_lines, bool(quoted)
+        lines.checked_encoding(encoding),
+        delimiter,
+        header,
+        given,
+        skip_lines,
+        quoted is None or bool(quoted),
     )
     finder = Finder("read_csv", storage_options, _with_compression(".csv", ".tsv"), stream)
     skips, files = arguments.skips_errors(on_error), finder.files(paths)
     form = csv_rows.csv_format(layout, decimal, _listed(columns), types, nulls)
-    return _read_records(files, form, finder, skips)
+    return _read_records(files, form._replace(minds_doubts=quoted is None), finder, skips)
 
 
 @overload
@@ -285,10 +293,10 @@ def read_parquet(
 ) -> Dataset | Stream:
     """Returns a dict for each row. Shuffle large data with `block=` the rows in a row group."""
     finder = Finder("read_parquet", storage_options, (".parquet", ".parq", ".pq"), stream)
-    skips, files = arguments.skips_errors(on_error), delta.live_files(finder, paths)
-    return _read(
-        parquet.Parquet.of, ParquetScanner.of, files, (_listed(columns), nulls), finder, skips
-    )
+    skips, given = arguments.skips_errors(on_error), entries(paths, finder.reader)
+    files, names = delta.live_files(finder, given), _listed(columns)
+    options = names, nulls, Partitions.of(files, given, names)
+    return _read(parquet.Parquet.of, ParquetScanner.of, files, options, finder, skips)
 
 
 @overload

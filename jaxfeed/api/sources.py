@@ -29,7 +29,9 @@ class _IterableDataset(Protocol):
     def n_shards(self) -> int: ...
 
 
-def from_arrays(tree: Any, *, lazy: bool = False) -> Dataset:
+def from_arrays(
+    tree: Any, *, lazy: bool = False, raw: bool = False, version: Version = None
+) -> Dataset:
     """Returns the rows along axis 0 of a tree of columns.
 
     A column is an array, a list or a `Ragged`. Arrays are not copied, so leave them unchanged.
@@ -38,9 +40,15 @@ def from_arrays(tree: Any, *, lazy: bool = False) -> Dataset:
         tree: A column, or dicts and tuples of them. An h5py or Zarr group counts as a dict.
         lazy: Reads h5py, Zarr and TensorStore arrays by chunk, as their rows are needed. Without
             it they are copied into memory, after a warning if they hold over 1 GiB.
+        raw: Reads the stored numbers of an array that has a `scale_factor` or an `add_offset`, as
+            in NetCDF. Without it such an array is refused.
+        version: For lazy arrays on a store: change it with their values, for `cache` and `save`.
     """
     tree = stored_arrays.with_groups_as_dicts(tree)
-    return Dataset(SourceNode(LazyArrays.of(tree) if lazy else memory.Arrays.of(tree)))
+    if not raw:
+        stored_arrays.refuse_packed(tree)
+    tag = arguments.version(version)
+    return Dataset(SourceNode(LazyArrays.of(tree, tag) if lazy else memory.Arrays.of(tree)))
 
 
 def from_table(table: Any, columns: Names = None, *, nulls: Nulls = "error") -> Dataset:
@@ -61,12 +69,16 @@ def arange(n: int) -> Dataset:
 
 @overload
 def from_source(
-    obj: _IterableDataset, spec: SpecTree | None = None, *, version: Version = None
+    obj: _IterableDataset,
+    spec: SpecTree | None = None,
+    *,
+    version: Version = None,
+    by_shard: bool = False,
 ) -> Stream: ...
 @overload
 def from_source(obj: Any, spec: SpecTree | None = None, *, version: Version = None) -> Dataset: ...
 def from_source(
-    obj: Any, spec: SpecTree | None = None, *, version: Version = None
+    obj: Any, spec: SpecTree | None = None, *, version: Version = None, by_shard: bool = False
 ) -> Dataset | Stream:
     """Returns the rows of a `jf.Source`, or of anything with `__len__` and `__getitem__`.
 
@@ -78,12 +90,14 @@ def from_source(
             `__getitems__`, that is given a list of them.
         spec: A tree of `Spec`s. Without it, dtype and rank come from the first row.
         version: Identifies the data in saved state, in place of a sample of its first row.
+        by_shard: For a Hugging Face `IterableDataset`: its batched steps may start afresh in each
+            shard. Otherwise it is read as one shard, since such a step may join rows.
     """
     declared, tag = None if spec is None else Schema.of(spec), arguments.version(version)
     if isinstance(obj, Source):
         return Dataset(SourceNode(Custom(obj, len(obj), declared, tag)))
     if is_iterable_dataset(obj):
-        return Stream(ShardNode(op=HuggingFaceShards.of_dataset(obj, declared, tag)))
+        return Stream(ShardNode(op=HuggingFaceShards.of_dataset(obj, declared, tag, by_shard)))
     if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise TypeError(
             f"from_source needs __len__ and __getitem__, which {type(obj).__name__} lacks. For "
@@ -118,6 +132,8 @@ def from_shards(
     fn: Callable[[Any], Iterable[Any]],
     spec: SpecTree | None = None,
     version: Version = None,
+    *,
+    sizes: Iterable[int] | None = None,
 ) -> Stream:
     """Returns the rows that `fn(shard)` yields, shard after shard. The Stream resumes exactly.
 
@@ -129,9 +145,11 @@ def from_shards(
             `Threads(0)` or `Threads(1)`. Resuming calls it again for each shard that was open.
         spec: A tree of `Spec`s. Without it, dtype and rank come from the first row.
         version: Change it when `fn` changes, to refuse state that was saved before.
+        sizes: A number for each shard, in proportion to its rows, by which lanes get equal shares.
+            By default the shards count as equal.
     """
     function = Function.of("from_shards", fn, spec, version)
-    return Stream(ShardNode(op=GeneratedShards.of(shards, function)))
+    return Stream(ShardNode(op=GeneratedShards.of(shards, function, sizes)))
 
 
 def load(path: Path, *, storage_options: StorageOptions = None) -> Dataset:

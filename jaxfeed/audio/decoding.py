@@ -6,24 +6,28 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.audio.files import Clip, check_samples, library
+from jaxfeed.audio import files
+from jaxfeed.audio.ffmpeg import check_samples
+from jaxfeed.audio.files import Clip, Decoded, library
 from jaxfeed.errors import SpecError
 from jaxfeed.rows import named
 from jaxfeed.rows.named import Name
 from jaxfeed.rows.spec import Array
 
 Audio: TypeAlias = bytes | bytearray | memoryview | Array | Mapping[str, Any]
+_NOT_GIVEN: Any = ...
 
 
 def decode(
-    audio: Audio, rate: int | None = None, *, mono: bool = True, field: Name = "audio"
+    audio: Audio, rate: int | None = _NOT_GIVEN, *, mono: bool = True, field: Name = "audio"
 ) -> Any:
-    """Decodes a WAV, FLAC, Ogg, MP3 or other file that libsndfile reads, to float32 samples.
+    """Decodes a WAV, FLAC, Ogg, MP3, AAC or other sound file to float32 samples.
 
     Full scale is -1 to 1.
 
     Args:
-        rate: The samples per second to resample to. By default the file's own rate is kept.
+        rate: The samples per second to resample to. It must be given, since files may differ;
+            `None` keeps each file's own.
         mono: Whether to average the channels, for the shape `(samples,)`. Otherwise the shape is
             `(samples, channels)`.
         field: The name of the file in a dict row. Name a nested field as `"audio/bytes"`.
@@ -31,8 +35,15 @@ def decode(
     Raises:
         DataError: If the file is damaged, too long, or in an unsupported format.
     """
+    data = _file_in(audio, field)
+    if rate is _NOT_GIVEN:
+        raise SpecError(
+            "jf.audio.decode needs a rate, or clips of different rates would be mixed unnoticed. "
+            "Pass one, as in functools.partial(jf.audio.decode, rate=16_000), or rate=None "
+            "to keep each file's own."
+        )
     rate = _checked_rate(rate)
-    with Clip(_file_in(audio, field)) as clip:
+    with files.opened(data) as clip:
         _resampled_length(clip.length or 0, clip, rate)
         samples = clip.read()
         wanted = _resampled_length(len(samples), clip, rate)
@@ -54,7 +65,7 @@ def length(
     and `bucket`, `pack` and `padded_batch` can then plan their batches without decoding.
     """
     rate = _checked_rate(rate)
-    with Clip(_file_in(audio, field)) as clip:
+    with files.opened(_file_in(audio, field)) as clip:
         stored = len(clip.read()) if clip.length is None else clip.length
         samples = _resampled_length(stored, clip, rate)
     if not isinstance(audio, Mapping):
@@ -88,7 +99,7 @@ def _file_in(audio: Audio, field: Name) -> bytes:
     return bytes(value)
 
 
-def _resampled_length(stored: int, clip: Clip, rate: int | None) -> int:
+def _resampled_length(stored: int, clip: Clip | Decoded, rate: int | None) -> int:
     samples = stored if rate is None else (2 * stored * rate + clip.rate) // (2 * clip.rate)
     check_samples(samples * clip.channels)
     return samples

@@ -1,18 +1,18 @@
-"""Reads a sound file with libsndfile, and notices the damage that it would pass over."""
+"""Reads a sound file, mostly with libsndfile, and notices the damage that it would pass over."""
 
 import contextlib
 import functools
 import io
 import re
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxfeed import extras
-from jaxfeed.audio import mp3, ogg
+from jaxfeed.audio import ffmpeg, mp3, ogg
+from jaxfeed.audio.ffmpeg import REMEDY, check_samples, damaged_error
 from jaxfeed.errors import DataError
 from jaxfeed.rows.spec import Array
-from jaxfeed.storage import limits
 
 # libsndfile reads what there is of a file that is cut short, and only says so in its log.
 _SIZES = re.compile(r"(?:data|SSND|riff|(?:Data|Riff) [Ss]ize) +: (\d+) \(should be (\d+)\)")
@@ -20,7 +20,9 @@ _STREAMED_SIZES = range(0x7F00_0000, 1 << 32)  # what a program writes when it c
 _UNKNOWN_LENGTH = (1 << 63) - 1
 _UNRECOGNISED = 1  # libsndfile's error code
 _BLOCK = 1 << 16
-_REMEDY = 'Replace it, or leave such rows out with on_error="skip".'
+_FOR_FFMPEG = re.compile(rb"....ftyp|\x1aE\xdf\xa3|\xff[\xf0\xf1\xf8\xf9]", re.DOTALL)  # or AAC
+# A WAV's samples are said to be 0 bytes, yet what follows is no further chunk.
+_NO_SIZE = re.compile(rb"data\0\0\0\0(?!LIST|id3 |ID3 |cue |JUNK|smpl)(?=.)", re.DOTALL)
 
 
 @functools.cache
@@ -43,22 +45,63 @@ def _reader() -> Any:
     return type("Reader", (library("soundfile").SoundFile,), {"seekable": lambda self: False})
 
 
+class Decoded(NamedTuple):
+    """A sound file whose length is only known once all of it has been decoded."""
+
+    samples: Array
+    rate: int
+
+    @property
+    def channels(self) -> int:
+        return int(self.samples.shape[1])
+
+    @property
+    def length(self) -> int:
+        return len(self.samples)
+
+    def read(self) -> Array:
+        return self.samples
+
+
+def opened(data: bytes) -> "contextlib.AbstractContextManager[Clip | Decoded]":
+    if _FOR_FFMPEG.match(data, mp3.after_tags(data, 0, over_zeros=False)):
+        return contextlib.nullcontext(Decoded(*ffmpeg.sound(data)))
+    if not data.startswith(b"OggS") or len(links := ogg.links(data)) == 1:
+        return Clip(data)
+    parts, forms, count = [], set(), 0
+    for link in links:
+        with Clip(link) as clip:
+            forms.add((clip.rate, clip.channels))
+            ffmpeg.check_one_form(forms)
+            parts.append(clip.read())
+            check_samples(count := count + parts[-1].size)
+    return contextlib.nullcontext(Decoded(np.concatenate(parts), clip.rate))
+
+
+def _with_sizes(data: bytes) -> bytes:
+    """Marks as streamed a WAV whose recorder stopped before it filled in the sizes."""
+    if not data.startswith(b"RIFF") or not (found := _NO_SIZE.match(data, data.find(b"data"))):
+        return data
+    unknown = b"\xff" * 4
+    return b"".join([b"RIFF", unknown, data[8 : found.start() + 4], unknown, data[found.end() :]])
+
+
 class Clip:
     """A sound file whose header has been read."""
 
     def __init__(self, data: bytes) -> None:
         if (stated := ogg.stated_size(data)) > len(data):
-            raise _damaged_error(f"it has {len(data)} of its {stated} bytes")
+            raise damaged_error("audio", f"it has {len(data)} of its {stated} bytes")
         try:
-            self._file = file = _reader()(_Bytes(mp3.with_true_length(data)))
+            self._file = file = _reader()(_Bytes(mp3.with_true_length(_with_sizes(data))))
         except ValueError as error:
-            raise _damaged_error(error) from None
+            raise damaged_error("audio", error) from None
         except library("soundfile").LibsndfileError as error:
             if error.code != _UNRECOGNISED:
-                raise _damaged_error(error.error_string) from None
+                raise damaged_error("audio", error.error_string) from None
             raise DataError(
-                "The audio is no WAV, FLAC, Ogg, MP3 or other file that libsndfile reads, or is "
-                f"damaged: its {len(data)} bytes start with {data[:16]!r}. {_REMEDY}"
+                "The audio is no WAV, FLAC, Ogg, MP3, AAC or other known kind of file, or is "
+                f"damaged: its {len(data)} bytes start with {data[:16]!r}. {REMEDY}"
             ) from None
         self.rate: int = file.samplerate
         self.channels: int = file.channels
@@ -84,7 +127,7 @@ class Clip:
                 blocks.append(self._next(_BLOCK))
             return np.concatenate(blocks)
         if len(samples := self._next(self.length)) < self.length:
-            raise _damaged_error(f"it has {len(samples)} of its {self.length} samples")
+            raise damaged_error("audio", f"it has {len(samples)} of its {self.length} samples")
         return samples
 
     def _next(self, count: int) -> Array:
@@ -93,22 +136,11 @@ class Clip:
         try:
             samples: Array = self._file.read(count, dtype, always_2d=True)
         except library("soundfile").LibsndfileError as error:
-            raise _damaged_error(error.error_string or f"error {error.code}") from None
+            raise damaged_error("audio", error.error_string or f"error {error.code}") from None
         return samples * np.float32(2**-15) if dtype == "int16" else samples
-
-
-def check_samples(count: int) -> None:
-    if count > limits.SAMPLES:
-        raise DataError(
-            f"The audio has {count} samples, over the limit of {limits.SAMPLES}. {_REMEDY}"
-        )
 
 
 def _check_whole(log: str) -> None:
     for stated, found in _SIZES.findall(log) if "(should be" in log else ():
         if int(stated) > int(found) + 1 and int(stated) not in _STREAMED_SIZES:
-            raise _damaged_error(f"it has {found} of its {stated} bytes")
-
-
-def _damaged_error(error: Exception | str) -> DataError:
-    return DataError(f"The audio is cut short or damaged ({str(error).rstrip('.')}). {_REMEDY}")
+            raise damaged_error("audio", f"it has {found} of its {stated} bytes")

@@ -31,14 +31,14 @@ def with_true_length(data: bytes) -> bytes:
     Raises:
         ValueError: If frames are missing.
     """
-    start = end = at = _after_tags(data, 0)
+    start = end = at = after_tags(data, 0)
     if data[start : start + 3] not in _SIZES:
         return data
     count, header = 0, data[start : start + 4].ljust(4)
     while (size := _SIZES.get(data[at : at + 3])) and at + size <= len(data):
         count, at = count + 1, (end := at + size)
         if data[at : at + 1] != b"\xff":
-            at = _after_tags(data, at, over_zeros=False)
+            at = after_tags(data, at, over_zeros=False)
     if count < 2 and (size or at == len(data)):
         raise ValueError("it ends within its first two frames")
     if not size and _has_frames(data, at, header[:2]):
@@ -59,7 +59,7 @@ def with_true_length(data: bytes) -> bytes:
     return frame.ljust(_SIZES[own[:3]], b"\0") + data[start:end]
 
 
-def _after_tags(data: bytes, at: int, over_zeros: bool = True) -> int:
+def after_tags(data: bytes, at: int, over_zeros: bool = True) -> int:
     """Skips ID3 tags, and the zeros that may pad them."""
     while True:
         if data[at : at + 3] == b"ID3":

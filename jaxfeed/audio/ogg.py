@@ -1,13 +1,31 @@
-"""Finds where an Ogg file should end. Its decoders take a cut file for a shorter one."""
+"""Walks an Ogg file's pages. Its decoders take a cut or chained file for a shorter one."""
+
+import itertools
+from collections.abc import Iterator
 
 _MAGIC, _HEADER_BYTES = b"OggS", 27  # a header's last byte counts the segments' sizes that follow
+_BEGINS_STREAM = 2  # a flag in a page's sixth byte
 
 
-def stated_size(data: bytes) -> int:
-    """Returns the end of the last page that starts in `data`, and 0 if it is no Ogg file."""
+def _page_ends(data: bytes) -> Iterator[int]:
     at = 0
     while at < len(data) and _MAGIC.startswith(data[at : at + 4]):
         at += _HEADER_BYTES
         sizes = data[at : at + (count := int.from_bytes(data[at - 1 : at]))]
-        at += count + sum(sizes)
-    return at
+        yield (at := at + count + sum(sizes))
+
+
+def stated_size(data: bytes) -> int:
+    """Returns the end of the last page that starts in `data`, and 0 if it is no Ogg file."""
+    return max(_page_ends(data), default=0)
+
+
+def links(data: bytes) -> list[bytes]:
+    """Splits Ogg files that were joined end to end, as radio recordings are."""
+
+    def begins(at: int) -> bool:
+        return data.startswith(_MAGIC, at) and bool(sum(data[at + 5 : at + 6]) & _BEGINS_STREAM)
+
+    pages = itertools.pairwise([0, *_page_ends(data)])
+    starts = [at for before, at in pages if begins(at) and not begins(before)]
+    return [data[start:stop] for start, stop in itertools.pairwise([0, *starts, len(data)])]

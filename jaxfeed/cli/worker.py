@@ -22,7 +22,7 @@ _TOKEN = flags.DEFINE_string("token_file", None, "Holds the token; default: $JAX
 _CERTIFICATE = flags.DEFINE_string("tls_certificate", None, "A PEM file; turns on TLS.")
 _KEY = flags.DEFINE_string("tls_key", None, "The certificate's private key.")
 _AUTHORITY = flags.DEFINE_string("tls_authority", None, "Signs clients' certificates: mutual TLS.")
-_INSECURE = flags.DEFINE_bool("insecure", False, "Listen beyond loopback without credentials.")
+_INSECURE = flags.DEFINE_bool("insecure", False, "Admit anyone, also beyond loopback.")
 _METRICS = flags.DEFINE_string("metrics_address", None, "Serve Prometheus metrics at HOST:PORT.")
 _DRAIN = flags.DEFINE_float("drain_seconds", 20, "How long calls may go on after SIGTERM.", 0)
 

@@ -11,7 +11,7 @@ from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.image import colors
 from jaxfeed.image.codecs import Source, library
-from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names, uniform
+from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names
 from jaxfeed.image.resampling import rounded
 from jaxfeed.image.transforms import extract
 from jaxfeed.rows.spec import Array
@@ -50,7 +50,7 @@ def color_jitter(
     field: Fields = "image",
     interpolation: str | None = None,
     mode: Modes = None,
-    exif: bool = False,
+    exif: bool = True,
 ) -> Any:
     """Changes brightness, contrast, saturation and hue by random amounts, in a random order.
 
@@ -65,7 +65,8 @@ def color_jitter(
     spreads = {"brightness": brightness, "contrast": contrast, "saturation": saturation, "hue": hue}
     for name, spread in spreads.items():
         _check_range(name, spread, 0.5 if name == "hue" else math.inf)
-    images, draws = Images.of(image, field, interpolation, mode, exif), uniform(rng, 8)
+    images = Images.of(image, field, interpolation, mode, exif)
+    draws = images.draws(rng, 8)
     steps = []
     for (name, spread), draw, turn in zip(spreads.items(), draws[:4], draws[4:], strict=True):
         low, high = (-spread, spread) if name == "hue" else (max(0, 1 - spread), 1 + spread)
@@ -90,7 +91,7 @@ def rand_augment(
     field: Fields = "image",
     interpolation: str | None = None,
     mode: Modes = None,
-    exif: bool = False,
+    exif: bool = True,
 ) -> Any:
     """Applies RandAugment, with the 14 operations and the magnitudes of torchvision's.
 
@@ -105,8 +106,8 @@ def rand_augment(
         interpolation: For shears and rotations. The default is `"bilinear"`.
     """
     _check_range("magnitude", magnitude, _MAX_MAGNITUDE)
-    draws = uniform(rng, (arguments.integer("num_ops", num_ops, 0), 2))
     images = Images.of(image, field, interpolation, mode, exif)
+    draws = images.draws(rng, (arguments.integer("num_ops", num_ops, 0), 2))
     check_names("fill", fill, [own.name for own in images.fields])
     size = images.size()
 

@@ -8,26 +8,34 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from jaxfeed import extras
+from jaxfeed import errors, extras
 from jaxfeed.errors import DataError
-from jaxfeed.rows.leaves import is_pillow_image
+from jaxfeed.image import headers
+from jaxfeed.image.headers import REMEDY
+from jaxfeed.rows.marked_arrays import is_pillow_image
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
 
 Box: TypeAlias = tuple[int, int, int, int]  # top, left, height, width
 
 # Pillow decodes each of these without running another program.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF")
-_PILLOW_ERRORS = (OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error)
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF")
+_PILLOW_ERRORS = (
+    OSError,
+    SyntaxError,
+    ValueError,
+    EOFError,
+    IndexError,
+    RuntimeError,
+    struct.error,
+)
 # libjpeg only warns of these errors, and fills the lost pixels with grey.
 _DATA_LOST = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.I)
 # libjpeg gives this warning after it has decoded every row, if data is left. It is harmless.
 _ROWS_LEFT_OVER = re.compile("extraneous bytes before marker 0xd9")
-_START_OF_SCAN, _SEQUENTIAL_FRAMES = 0xDA, (0xC0, 0xC1)  # JPEG markers
 _MCU_ROWS = 16  # libjpeg decodes up to this many rows together
 _ORIENTATION = 0x0112  # the EXIF tag
 _UPSIDE_DOWN, _MIRRORED = (3, 4, 7, 8), (2, 3, 6, 7)  # its values, of which 5 to 8 first transpose
-REMEDY = 'Replace it, or leave such rows out with on_error="skip".'
 
 
 @functools.cache
@@ -47,17 +55,14 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, image: Any, exif: bool = False) -> Self:
         source = cls._stored(image)
-        if exif and (orientation := _orientation(source, image)) > 1:
+        if exif and (orientation := _orientation(source)) > 1:
             height, width = source[1::-1] if orientation > 4 else source[:2]
             return source._replace(height=height, width=width, orientation=orientation)
         return source
 
     @classmethod
     def _stored(cls, image: Any) -> Self:
-        original = getattr(image, "original", None)
-        if original is not None and original.mode not in ("RGB", "RGBA", "L", "LA"):
-            image = original
-        if isinstance(image, np.ndarray) and image.ndim > 1:
+        if isinstance(image, np.ndarray) and image.ndim > 1 and image.dtype != object:
             if image.ndim > 3 or not image.size or image.dtype.kind not in "biuf":
                 raise _bad_array_error(image)
             return cls(len(image), image.shape[1], np.atleast_3d(np.asarray(image)))
@@ -67,7 +72,7 @@ class Source(NamedTuple):
             raise TypeError(
                 f"The image is an array of {image.dtype} with shape {image.shape}. Pass one image "
                 "at a time: call map without batched=True, and before batch. For the frames of a "
-                "clip, pass a list, or the dict row that holds them."
+                "clip, pass a list, or the dict row that holds them along one axis."
             )
         if not isinstance(image, bytes | bytearray | memoryview | np.ndarray):
             raise TypeError(
@@ -134,6 +139,8 @@ class Source(NamedTuple):
             stored = self._replace(height=height, width=width, orientation=1)
             pixels = stored.pixels(mode, _stored_box(box, self), shrink, fast)
             return _upright(pixels, self.orientation)
+        if self.data and getattr(self.content, "format", None) == "TIFF":
+            self._check_tiff(mode == "native")
         if mode == "native" and not isinstance(self.content, bytes):
             return _within(self._native(), box)
         pixels = self._rgb(box, shrink, fast)
@@ -142,6 +149,14 @@ class Source(NamedTuple):
         elif mode == "native" and library("simplejpeg").decode_jpeg_header(self.data)[2] == "Gray":
             pixels = pixels[..., :1].copy()
         return pixels
+
+    def _check_tiff(self, keeps_bands: bool) -> None:
+        try:
+            headers.check_tiff(_open_with_pillow(self.data or b""), keeps_bands)
+        except DataError:
+            raise
+        except (*_PILLOW_ERRORS, LookupError, TypeError) as error:
+            raise _damaged_error(error) from None
 
     def _native(self) -> Array:
         if isinstance(self.content, np.ndarray):
@@ -184,17 +199,23 @@ def _within(pixels: Array, box: Box, shrink: int = 1) -> Array:
     return pixels[rows, left // shrink : -(-(left + width) // shrink)]
 
 
-def _orientation(source: Source, image: Any) -> int:
+def _orientation(source: Source) -> int:
     """Returns the EXIF orientation that is still to be applied. A damaged tag counts as none."""
-    opened = getattr(image, "original", None) or source.content
-    if isinstance(opened, bytes) and b"Exif\0\0" in opened:
-        opened = _open_with_pillow(opened)
-    if not is_pillow_image(opened) or opened.format == "TIFF":  # Pillow turns a TIFF itself
-        return 1
+    opened, data = source.content, source.data
     try:
-        if opened.format == "PNG":  # its tags may follow the pixels; a failure must not be lost
-            opened = _open_with_pillow(source.data) if source.data else opened
-        orientation = opened.getexif().get(_ORIENTATION)
+        if isinstance(opened, bytes):
+            if not (segment := headers.jpeg_exif(opened)):
+                return 1
+            (tags := library("PIL.Image").Exif()).load(segment)
+        elif isinstance(opened, np.ndarray) or opened.format == "TIFF":  # Pillow turns a TIFF
+            return 1
+        elif data and opened.format == "PNG":  # to find tags that follow the pixels, it decodes
+            if b"eXIf" not in data and b"Raw profile type exif" not in data:
+                return 1
+            tags = _open_with_pillow(data).getexif()
+        else:
+            tags = opened.getexif()
+        orientation = tags.get(_ORIENTATION)
     except _PILLOW_ERRORS:
         return 1
     return int(orientation) if orientation in range(1, 9) else 1
@@ -239,18 +260,12 @@ def _decode_jpeg(
 
 
 def _with_height(data: bytes, height: int) -> memoryview | None:
-    """Lowers the height in a JPEG's header, so that decoding stops at that row.
-
-    Returns `None` unless the JPEG is sequential.
-    """
-    offset = 2
-    while offset + 9 < len(data) and data[offset] == 0xFF and data[offset + 1] != _START_OF_SCAN:
-        if data[offset + 1] in _SEQUENTIAL_FRAMES:
-            changed = np.frombuffer(data, np.uint8).copy().data  # NumPy copies without the GIL
-            changed[offset + 5 : offset + 7] = height.to_bytes(2)
-            return changed
-        offset += 2 + int.from_bytes(data[offset + 2 : offset + 4])
-    return None
+    """Lowers the height in a sequential JPEG's header, so that decoding stops at that row."""
+    if (at := headers.jpeg_height_at(data)) is None:
+        return None
+    changed = np.frombuffer(data, np.uint8).copy().data  # NumPy copies without the GIL
+    changed[at : at + 2] = height.to_bytes(2)
+    return changed
 
 
 def _open_with_pillow(data: bytes) -> Any:
@@ -260,10 +275,7 @@ def _open_with_pillow(data: bytes) -> Any:
     except (pillow.DecompressionBombError, pillow.DecompressionBombWarning) as error:
         raise _too_large_error(re.search(r"\d+", str(error))[0]) from None  # type: ignore[index]
     except pillow.UnidentifiedImageError:
-        raise DataError(
-            f"The image is no JPEG, PNG, WebP, BMP, GIF, PPM or TIFF, or is damaged: its "
-            f"{len(data)} bytes start with {data[:16]!r}. {REMEDY}"
-        ) from None
+        raise headers.unreadable(data) from None
     except _PILLOW_ERRORS as error:
         raise _damaged_error(error) from None
 
@@ -300,6 +312,7 @@ def _bad_array_error(pixels: Array) -> DataError:
 
 
 def _damaged_error(error: Exception | str) -> DataError:
+    errors.raise_if_out_of_memory(error)
     return DataError(f"The image is cut short or damaged ({error}). {REMEDY}")
 
 

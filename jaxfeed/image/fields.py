@@ -7,9 +7,11 @@ import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.image.codecs import REMEDY, Source
+from jaxfeed.image.codecs import Source
+from jaxfeed.image.headers import REMEDY
 from jaxfeed.image.resampling import INTERPOLATIONS
 from jaxfeed.rows import named
+from jaxfeed.rows.marked_arrays import WHOLE_BATCH
 from jaxfeed.rows.named import Name
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
@@ -20,6 +22,7 @@ Modes: TypeAlias = str | Mapping[Any, str] | None
 Fills: TypeAlias = float | Sequence[float] | Mapping[Any, float | Sequence[float]]
 
 _MODES = ("RGB", "L", "native")
+_ONE_BAND = ("1", "L", "P", "I", "I;16", "F")  # Pillow's modes
 
 
 class Field(NamedTuple):
@@ -31,6 +34,7 @@ class Field(NamedTuple):
     mode: str
     has_frames: bool
     is_flat: bool  # it is an array with no axis of channels, and stays so
+    is_batch: bool = False
 
     def computed(self, compute: Callable[[Source, "Field"], Array]) -> Array:
         if not self.has_frames:
@@ -111,9 +115,25 @@ class Images(NamedTuple):
             (one, name), (other, other_name), *_ = sizes.items()
             raise DataError(
                 f"An image of {name!r} has the height and width {one}, but one of {other_name!r} "
-                f"has {other}, so one box cannot serve both. Resize them to one size first."
+                f"has {other}, so one box cannot serve both. Resize them to one size first; if "
+                "EXIF has turned only one of them, pass exif=False."
             )
         return next(iter(sizes))
+
+    def draws(self, rng: np.random.Generator, shape: int | tuple[int, int]) -> Any:
+        """Returns lists of random numbers from 0 to 1, which all the fields and frames share."""
+        if not hasattr(rng, "random"):
+            raise TypeError(
+                f"rng is {rng!r}, which is no numpy.random.Generator. Give this function to "
+                "random_map, and pass on the generator that it supplies."
+            )
+        for field in self.fields:
+            if field.is_batch:
+                raise SpecError(
+                    f"{field.name!r} is a whole batch, whose images would all get the same random "
+                    "draw. Call random_map before batch; if the batch is one clip, pass a copy."
+                )
+        return rng.random(shape).tolist()
 
     def map(self, compute: Callable[[Source, Field], Array]) -> Any:
         """Returns the row or the bare image, with `compute` applied to each image or frame."""
@@ -157,8 +177,10 @@ def _opened(
     if arguments.choice("mode", mode, _MODES) != "RGB":
         has_labels = mode == "native" and first.has_labels
         interpolation = "nearest" if has_labels else interpolation or "bilinear"
-    is_flat = mode == "native" and is_array and value.ndim == 2
-    return Field(name, sources, interpolation, mode, has_frames, is_flat)
+    is_plane = value.ndim == 2 if is_array else is_row and getattr(value, "mode", "") in _ONE_BAND
+    is_batch = has_frames and any(value is each for each in WHOLE_BATCH.get())
+    is_flat = mode == "native" and is_plane
+    return Field(name, sources, interpolation, mode, has_frames, is_flat, is_batch)
 
 
 def _with_flat_frames(fields: list[Field]) -> list[Field]:
@@ -178,16 +200,6 @@ def _with_flat_frames(fields: list[Field]) -> list[Field]:
         return field._replace(sources=sources, has_frames=True, is_flat=field.mode == "native")
 
     return list(map(framed, fields)) if clips else fields
-
-
-def uniform(rng: np.random.Generator, shape: int | tuple[int, int]) -> Any:
-    """Returns lists of random numbers from 0 to 1."""
-    if not hasattr(rng, "random"):
-        raise TypeError(
-            f"rng is {rng!r}, which is no numpy.random.Generator. Give this function to "
-            "random_map, and pass on the generator that it supplies."
-        )
-    return rng.random(shape).tolist()
 
 
 def check_clip(frames: int, height: int, width: int) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.image import resampling
-from jaxfeed.image.codecs import REMEDY, Box, Source
-from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names, uniform
+from jaxfeed.image.codecs import Box, Source
+from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names
+from jaxfeed.image.headers import REMEDY
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
 
@@ -27,7 +28,7 @@ def decode(
     field: Fields = "image",
     interpolation: str | None = None,
     mode: Modes = None,
-    exif: bool = False,
+    exif: bool = True,
 ) -> Any:
     """Decodes the whole image, and resizes it to `size` if that is given.
 
@@ -41,7 +42,7 @@ def decode(
         mode: `"RGB"`, `"L"` for one channel of grey, or `"native"` for the file's own channels and
             depth; or `{name: mode}`. The default is `"RGB"`, except that in a dict of fields, those
             that are `"nearest"` or are not 8-bit stay `"native"`.
-        exif: Whether to first turn the image as its EXIF orientation says.
+        exif: Whether to first turn the image as its EXIF orientation says, as viewers do.
 
     Raises:
         DataError: If the image is damaged, too large, or in an unsupported format.
@@ -60,7 +61,7 @@ def resize(
     field: Fields = "image",
     interpolation: str | None = "bilinear",
     mode: Modes = None,
-    exif: bool = False,
+    exif: bool = True,
 ) -> Any:
     """Resizes the image, keeping its aspect ratio if `fit` says so.
 
@@ -97,7 +98,7 @@ def crop(
     field: Fields = "image",
     interpolation: str | None = None,
     mode: Modes = None,
-    exif: bool = False,
+    exif: bool = True,
 ) -> Any:
     """Crops the image to a box.
 
@@ -126,11 +127,12 @@ def center_crop(
     field: Fields = "image",
     interpolation: str | None = None,
     mode: Modes = None,
-    exif: bool = False,
+    exif: bool = True,
 ) -> Any:
     """Crops the centre of the image, and resizes it to `size`.
 
-    The defaults match resizing the shorter side to 256 and then cropping to 224 x 224.
+    The defaults take the part of the image that resizing the shorter side to 256 and then cropping
+    to 224 x 224 would, to within a pixel. It crops first, so the pixels' values differ a little.
 
     Args:
         fraction: The crop's side, relative to the largest box that fits in the image and has the
@@ -168,7 +170,7 @@ def random_resized_crop(
     field: Fields = "image",
     interpolation: str | None = None,
     mode: Modes = None,
-    exif: bool = False,
+    exif: bool = True,
 ) -> Any:
     """Crops a box of random area, aspect ratio and position, and resizes it to `size`.
 
@@ -186,7 +188,7 @@ def random_resized_crop(
     wanted = None if size is None else checked_size(size)
     images = Images.of(image, field, interpolation, mode, exif)
     rows, columns = images.size()
-    mirror, down, across, *draws = uniform(rng, 3 + 2 * _CROP_ATTEMPTS)
+    mirror, down, across, *draws = images.draws(rng, 3 + 2 * _CROP_ATTEMPTS)
     for area_draw, ratio_draw in zip(draws[::2], draws[1::2], strict=True):
         area = rows * columns * (scale[0] + area_draw * (scale[1] - scale[0]))
         aspect = ratio[0] * (ratio[1] / ratio[0]) ** ratio_draw
@@ -207,10 +209,11 @@ def random_flip(
     field: Fields = "image",
     interpolation: str | None = None,
     mode: Modes = None,
-    exif: bool = False,
+    exif: bool = True,
 ) -> Any:
     """Mirrors the image from left to right with probability 1/2. Use it in `random_map`."""
-    images, flip = Images.of(image, field, interpolation, mode, exif), uniform(rng, 1)[0] < 0.5
+    images = Images.of(image, field, interpolation, mode, exif)
+    flip = images.draws(rng, 1)[0] < 0.5
     return images.map(lambda source, own: extract(source, own, None, None, flip))
 
 

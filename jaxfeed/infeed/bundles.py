@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from jaxfeed.infeed.placement import Placement
 from jaxfeed.infeed.shardings import Shardings
@@ -161,7 +161,9 @@ def _stacked(sharding: Any) -> Sharding | None:
     if not sharding.is_fully_addressable or sharding.memory_kind != default_kind:
         return None
     if isinstance(sharding, NamedSharding):
-        return sharding.update(spec=PartitionSpec(None, *sharding.spec))
+        return sharding.update(
+            spec=sharding.spec.update(partitions=(None, *sharding.spec.partitions))
+        )
     return sharding if sharding.num_devices == 1 else None
 
 

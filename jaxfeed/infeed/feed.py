@@ -8,7 +8,7 @@ import logging
 import reprlib
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
@@ -41,6 +41,7 @@ from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import SpecTree
 from jaxfeed.runtime import advice, executors, lifetime
 from jaxfeed.runtime.totals import Sampler
+from jaxfeed.saving import identity
 
 
 class Infeed(Iterator):
@@ -61,6 +62,8 @@ class Infeed(Iterator):
         seed: If given, `on_device` is called as `fn(batch, key)`, with a key for each step.
         local: On several hosts, a live input must say whether each supplies only its own rows
             (`True`; see `host_shard`) or every whole batch (`False`). One host ignores it.
+        uneven: What happens if a live input ends sooner on some hosts. `"drop"` leaves out the
+            other hosts' remaining batches.
         spec: For an iterable, a tree of `Spec`s that describes a batch and may have free axes.
             Without it, the first batch decides.
         timeout: On several hosts, the seconds to wait for the others to ask for their first batch
@@ -77,6 +80,7 @@ class Infeed(Iterator):
         on_device: Callable[..., Any] | None = None,
         seed: int | None = None,
         local: bool | None = None,
+        uneven: Literal["error", "drop"] = "error",
         spec: SpecTree | None = None,
         timeout: float | None = 600,
     ) -> None:
@@ -100,6 +104,7 @@ class Infeed(Iterator):
         self._hosts = HostGroup(devices, timeout) if together else None
         self._checked = False  # that the hosts stand at the same place
         self._has_warned = False
+        self._drops = arguments.choice("uneven", uneven, ("error", "drop")) == "drop"
         self._whole_step = 0  # the last step at which this host knew every lane's position
         self._moves_past_errors = self._hosts is None  # the others would not have met the error
         self._on_device = OnDevice(on_device, seed, self._shardings)
@@ -143,9 +148,13 @@ class Infeed(Iterator):
     def get_state(self) -> dict[str, Any]:
         """Returns the position. With lanes on several hosts, all must call it at the same step."""
         if self._hosts is not None and self._lacks_lanes():
+            self._check_hosts_once()  # which gives this feed keys of its own
             own = json.loads(position_text(self._position))
             whole = self._hosts.merge_states(self._step, own, states.merged)
-            self._position, self._whole_step = states.parsed(self._stateful(), whole), self._step
+            self._position, self._whole_step = (
+                states.parsed(self._stateful(), whole, *whole[2:]),
+                self._step,
+            )
         return super().get_state()
 
     def set_state(self, state: dict[str, Any], allow: Iterable[Change] = ()) -> None:
@@ -239,6 +248,7 @@ class Infeed(Iterator):
             state = states.save(self._stateful(), self._step, position)
             facts |= {names[name]: digest for name, digest in state["digests"].items()}
             facts["the position"] = state.get("position")
+            facts["the code of the plan's functions"] = identity.code_hash(self._stateful())
         if self._plan is None or self._plan.length != 0:
             with contextlib.suppress(NoRowsError):
                 facts |= self._placement.describe() | (self._placement.first_checksums or {})
@@ -269,7 +279,10 @@ class Infeed(Iterator):
             return transfers
         # A reader must not keep its iterator alive.
         return Lockstep(
-            transfers, self._hosts, functools.partial(Infeed._check_hosts, weakref.proxy(self))
+            transfers,
+            self._hosts,
+            functools.partial(Infeed._check_hosts, weakref.proxy(self)),
+            self._drops,
         )
 
     def _choose_shares(self) -> None:

@@ -156,13 +156,13 @@ def check_fits(name: str, shape: Shape, sharding: Sharding, row_axis: int) -> No
             except (ValueError, AssertionError) as error:
                 raise SpecError(f"{name}: {shape} cannot take {sharding}. {error}") from None
         return
-    if len(sharding.spec) > len(shape):
+    if len(sharding.spec.partitions) > len(shape):
         what = f"has shape {shape}, too few axes" if shape else "is a scalar, with no axis"
         raise SpecError(
             f"{name} {what} for {sharding.spec}. Give this field a sharding of its own, such as "
             "NamedSharding(mesh, P()) to replicate it."
         )
-    for axis, (size, entry) in enumerate(zip(shape, sharding.spec, strict=False)):
+    for axis, (size, entry) in enumerate(zip(shape, sharding.spec.partitions, strict=False)):
         names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)
         parts = math.prod(sharding.mesh.shape[mesh_axis] for mesh_axis in names)
         if size is None or size % parts == 0:

@@ -13,6 +13,7 @@ from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import ClosedError, NoRowsError, StateError, WorkerError
 from jaxfeed.iteration import checkpoints, states, stream_reader
 from jaxfeed.iteration.compile import compile_plan
+from jaxfeed.iteration.lane_epochs import lane_epochs
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.ops.lanes import CUT_SHORT, HELD_LANES_ENDED, held_lanes
 from jaxfeed.plan.contracts.operation import Change
@@ -170,6 +171,7 @@ class Iterator:
                 if self._plan and self._plan.traits.has_named_mix
                 else {}
             ),
+            **(lane_epochs(self._plan, self._position) if self._plan else {}),
             "threads": self._totals.threads,
             "stages": {label: total.public() for label, total in self._totals.stages().items()},
         }
@@ -218,9 +220,11 @@ class Iterator:
         self._release()
         run = Run(self._executor, stream)
         try:
-            passed, position, counts = stream_reader.skip(
-                stream, self._position, run, count, self._shares
-            )
+            with watchdog.waiting_for("an iterator to skip") as wait:
+                wait.thread = threading.get_ident()
+                passed, position, counts = stream_reader.skip(
+                    stream, self._position, run, count, self._shares
+                )
         finally:
             run.close(lifetime.deadline())
         self._counts += counts

@@ -45,6 +45,7 @@ def source_rows(plan: Node, step: int | None, state: Any = None) -> list[tuple[N
         passed, position, _ = stream_reader.skip(plan, position, run, step - start)
         tracer = _Tracer()
         traversal = Traversal(run, Tally(), defers=True, trace=tracer.traced, history=Recipes())
+        traversal = traversal.replace(whole_shards=bool(position and position.whole_shards))
         cursor = open_cursor(plan, traversal, position and position.root)
         if start + passed < step or not cursor.ready(1):
             raise _past_the_end(step, start + passed)

@@ -26,7 +26,9 @@ from jaxfeed.plan.recipes.outline import (
 from jaxfeed.plan.streams.positions import parse_position, position_text
 from jaxfeed.rows.indices import INDEX_LIMIT
 
-FORMAT_VERSION = 2  # version 1 is a subset of it
+# Version 1 is a subset of version 2. Version 3 differs only in that lanes get equal stretches of
+# the shards, so other plans, and runs that began with whole shards, still save version 2.
+FORMAT_VERSION, _WHOLE_SHARDS_VERSION = 3, 2
 _MOST_NAMED = 8  # differences in a message
 
 
@@ -48,10 +50,12 @@ def save(plan: Node, step: int, position: Any, is_changed: bool = False) -> dict
         is_changed: `plan` is the stream form of the user's plan.
     """
     rows_read = step if plan.random_access else position[1] if position else 0
-    state = {"version": FORMAT_VERSION, "step": step, "digests": dict(plan.digests(rows_read))}
+    is_fair = _deals_shards(plan) and not (position and position.whole_shards)
+    version = FORMAT_VERSION if is_fair else _WHOLE_SHARDS_VERSION
+    state = {"version": version, "step": step, "digests": dict(plan.digests(rows_read))}
     if not plan.random_access:
         # As text, it survives stores that turn lists into dicts or integers into arrays.
-        text = position_text(position or (None, 0))
+        text = position_text(position[:2] if position else (None, 0))
         state |= {"position": text, "check": _check(step, text)}
     state |= {"lanes": plan.traits.lanes} if plan.traits.lanes else {}
     state |= {"as_stream": 1} if is_changed else {}
@@ -64,8 +68,18 @@ def _outline_text(plan: Node) -> str:
     return _outlines[plan]
 
 
-def parsed(plan: Node, stored: Any) -> StreamPosition:
-    return StreamPosition(parse_position(plan, stored[0]), stored[1])
+def _deals_shards(plan: Node) -> bool:
+    return plan.traits.lanes > 1 and plan.traits.has_shards
+
+
+def parsed(plan: Node, stored: Any, whole_shards: bool = False) -> StreamPosition:
+    try:
+        return StreamPosition(parse_position(plan, stored[0]), stored[1], whole_shards)
+    except KeyError:
+        raise StateError(
+            "The state's position is of a form that only connect() reads. Restore it through "
+            "workers, take a step, and save again."
+        ) from None
 
 
 def merged(one: Any, other: Any) -> Any:
@@ -92,7 +106,7 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
             "was stored as JSON, parse it first."
         )
     version = _entry(state, "version")
-    if version not in (1, FORMAT_VERSION):
+    if version not in range(1, FORMAT_VERSION + 1):
         raise StateError(
             f"The state has format version {version!r}, but this jaxfeed reads up to version "
             f"{FORMAT_VERSION}. Upgrade jaxfeed to the release that saved it, or a later one."
@@ -113,9 +127,10 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
             "the number of lanes for the whole run: the number of hosts may change without it."
         )
     rows_read = position[1] if position else step
+    whole_shards = bool(version <= _WHOLE_SHARDS_VERSION and _deals_shards(plan))
     same = forms.as_stream(plan) if state.get("as_stream") else plan
     if mismatch := _mismatch(same, _entry(state, "digests"), rows_read):
-        return _changed(plan, state, step, position, allowed, mismatch)
+        return _changed(plan, state, step, position, allowed, mismatch, whole_shards)
     if state.get("as_stream") and any(map(served, stages_of(plan))):
         with_workers = differences(_outline(state), same, compares_data=False)
         if any(each.word is None for each in with_workers):
@@ -126,7 +141,7 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
                 'The state has no "position", which a Stream needs. It was cut short, or was saved '
                 'before the plan gained a Stream stage, such as filter or on_error="skip".'
             )
-        return Restored(same, step, parsed(same, position))
+        return Restored(same, step, parsed(same, position, whole_shards))
     if state.get("as_stream"):
         raise StateError(f"The recipe {ON_WORKERS}.")
     if step > plan.length:
@@ -138,13 +153,19 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
 
 
 def _changed(
-    plan: Node, state: Any, step: int, position: Any, allowed: frozenset[str], mismatch: list[str]
+    plan: Node,
+    state: Any,
+    step: int,
+    position: Any,
+    allowed: frozenset[str],
+    mismatch: list[str],
+    whole_shards: bool,
 ) -> Restored:
     """Restores a state whose digests differ from the plan's in `mismatch`."""
     root, rows_read = position or (None, step)
     outline = _outline(state) if "recipe" in state else None
     compares_data = state["digests"]["data"] is not None
-    saved = changes.Saved(outline, step, position is not None, root, compares_data)
+    saved = changes.Saved(outline, step, position is not None, root, compares_data, whole_shards)
     found = None
     if plan.traits.has_named_mix:
         unnamed, named = changes.before_names(plan, saved)
@@ -163,7 +184,8 @@ def _changed(
     )
     if position is None:  # a Dataset's mixes have been read no further than its rows
         rows_read = changes.rows_behind(plan, saved)
-    return Restored(same, step, None if same.random_access else StreamPosition(root, rows_read))
+    position = None if same.random_access else StreamPosition(root, rows_read, whole_shards)
+    return Restored(same, step, position)
 
 
 def _outline(state: Any) -> Outline:

@@ -25,10 +25,15 @@ Shares: TypeAlias = tuple[Share, ...] | None  # the rows wanted of each field, i
 
 
 class StreamPosition(NamedTuple):
-    """The root of the tree of positions, and how far any mix has been read."""
+    """The root of the tree of positions, and how far any mix has been read.
+
+    Attributes:
+        whole_shards: That of `Traversal`. The state's version stores it.
+    """
 
     root: Position
     mix_rows: int
+    whole_shards: bool = False
 
 
 class _ItemCursor:
@@ -37,18 +42,19 @@ class _ItemCursor:
     def __init__(
         self, node: Node, position: Any, run: Run, defers: bool, shares: Shares = None
     ) -> None:
-        inner, mix_rows = position or (None, 0)
-        self.tally = Tally(mix_rows=mix_rows)
+        start: StreamPosition = position or StreamPosition(None, 0)
+        self.tally, self._whole_shards = Tally(mix_rows=start.mix_rows), start.whole_shards
         held = held_lanes(shares, node.traits.lanes) if shares and node.traits.lanes else None
         traversal = Traversal(run, self.tally, defers=defers, held_lanes=held, history=Recipes())
-        self.cursor: Cursor = open_cursor(node, traversal, inner)
+        traversal = traversal.replace(whole_shards=self._whole_shards)
+        self.cursor: Cursor = open_cursor(node, traversal, start.root)
 
     def next(self) -> Delivery:
         """Returns the next item, as a `Table` or a `Deferred` that holds only that item."""
         cursor, tally = self.cursor, self.tally
         item = cursor.take(1) if cursor.ready(1) else END
         counts = tally.drain().counts if tally.counts else None
-        return item, StreamPosition(cursor.position, tally.mix_rows), counts
+        return item, StreamPosition(cursor.position, tally.mix_rows, self._whole_shards), counts
 
     def abandon(self) -> None:
         """Closes this cursor, and cancels its jobs, while the run goes on."""
@@ -128,7 +134,9 @@ class DeferredUnits:
     def __init__(self, node: Node, position: Any, run: Run, shares: Shares) -> None:
         self._open = functools.partial(_ItemCursor, node, position, run, True, shares)
         self._intake: Intake | None = None
-        self._mix_rows, self._ended = position[1] if position else 0, False
+        start: StreamPosition = position or StreamPosition(None, 0)
+        self._mix_rows, self._whole_shards = start.mix_rows, start.whole_shards
+        self._ended = False
 
     def __call__(self, count: int) -> WorkUnit | None:
         if self._ended:
@@ -142,7 +150,7 @@ class DeferredUnits:
         for number in range(count):
             if tally := tallies.get(number):
                 self._mix_rows = tally.mix_rows
-            position = StreamPosition(trail(number + 1), self._mix_rows)
+            position = StreamPosition(trail(number + 1), self._mix_rows, self._whole_shards)
             progress.append((position, tally.counts if tally else None))
         self._ended = intake.has_ended
         end = intake.error or ((END, None, intake.tally.counts) if self._ended else None)

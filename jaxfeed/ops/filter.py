@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.errors import SpecError
-from jaxfeed.ops.originals import CallsEachRow
+from jaxfeed.ops.calls import CallsEachRow
 from jaxfeed.plan.contracts.block_op import Block, Keep
 
 
 class Filter(CallsEachRow):
     """Keeps the rows for which the function is true."""
 
-    name, _collect = "filter", bool
+    name = "filter"
 
     def apply(self, block: Block) -> Keep:
-        keep, call = (np.empty(len(block), bool), self._call)
+        keep, call = np.empty(len(block), bool), self.function.call
 
         def visit(number: int, row: Any) -> None:
             verdict = call(row)

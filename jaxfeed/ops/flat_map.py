@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.ops.originals import CallsEachRow
+from jaxfeed.ops.calls import CallsEachRow
 from jaxfeed.plan import sampling
 from jaxfeed.plan.contracts.block_op import Block, Expand
 from jaxfeed.rows import collate
@@ -24,7 +24,7 @@ class FlatMap(CallsEachRow):
     name = "flat_map"
 
     def _results(self, row: Any) -> Iterator[Any]:
-        results = self._call(row)
+        results = self.function.call(row)
         if isinstance(results, Mapping | str | bytes) or not isinstance(results, Iterable):
             raise SpecError(
                 f"{self.function} returned {reprlib.repr(results)}. Return a list of rows, or "
@@ -49,7 +49,6 @@ class FlatMap(CallsEachRow):
         raise NoRowsError(f"{self.function} gave nothing for the first rows. Pass spec=.")
 
     def schema(self) -> Schema:
-        _ = self._call  # worker processes cannot try the first rows of a live input
         return self.function.declared or self._schema
 
     def apply(self, block: Block) -> Expand:

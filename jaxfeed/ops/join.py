@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxfeed.errors import NoRowsError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan import routing
@@ -12,7 +14,7 @@ from jaxfeed.plan.node import Node, Route
 from jaxfeed.plan.relay import HybridNode
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.traits import Traits
-from jaxfeed.rows import spec
+from jaxfeed.rows import as_given, spec
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import ENDLESS, groups
 from jaxfeed.rows.spec import Array, Schema
@@ -50,7 +52,11 @@ class RowJoin(Join):
 
     @lazy
     def own_traits(self) -> Traits:
-        return Traits(has_python_rows=all(part.traits.has_python_rows for part in self.parts))
+        return Traits(has_python_rows=self._has_python_rows)
+
+    @property
+    def _has_python_rows(self) -> bool:
+        return self.random_access and any(part.traits.has_python_rows for part in self.parts)
 
     def locate(self, index: Array) -> tuple[Array, Array]:
         """Returns the part that each position reads, and the row of that part."""
@@ -65,8 +71,18 @@ class RowJoin(Join):
         ]
 
     def produce(self, request: Request) -> list[Column]:
-        routes = [(part.read, asked, rows) for part, asked, rows in self.routes(request)]
+        routes = [(_reader(part, asked), asked, rows) for part, asked, rows in self.routes(request)]
         return routing.read_rows(routes, request)
+
+
+def _reader(part: Node, request: Request) -> routing.Read:
+    """A part that has only columns answers a request for `python_rows` with rows made of them."""
+
+    def python_rows(request: Request) -> list[Column]:
+        rows = as_given.rows_of(part.schema, part.read(request.as_input()))
+        return [np.fromiter(rows, object, len(rows))]
+
+    return python_rows if request.python_rows and not part.traits.has_python_rows else part.read
 
 
 def common_schema(parts: Sequence[Node], by: str, names: Sequence[str] | None = None) -> Schema:

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -101,6 +102,11 @@ class LaneBatches(Unary, Relay):
     @property
     def builder(self) -> BatchBuilder:
         return self._batch.builder
+
+    @property
+    def common_run(self) -> int:
+        """A number of rows that divides every run. A worker marks its position after so many."""
+        return math.gcd(*(size for _, size, _ in self.grouping.phases)) // self.count
 
     @lazy
     def own_traits(self) -> Traits:
@@ -212,7 +218,7 @@ class _LanesCursor(Cursor):
     def _plan_batch(self) -> bool:
         run = self._node.grouping.size_at(self._batches) // self._node.count
         for lane in () if self._has_begun else self._lanes:
-            lane.expect(run)
+            lane.expect(self._node.common_run)
         self._has_begun, counts = True, self._tally.counts
         gathered: list[list[Items]] = [[] for _ in self._lanes]
         sizes = list(map(gather, self._lanes, itertools.repeat(run), gathered))

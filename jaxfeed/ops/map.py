@@ -11,14 +11,13 @@ import numpy as np
 from jaxfeed.errors import DataError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops import declared_lengths
-from jaxfeed.ops.map_arguments import RowArguments
 from jaxfeed.plan import measuring, sampling
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.contracts.row_op import RowOp
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import blame, each_row
 from jaxfeed.plan.request import Request
-from jaxfeed.rows import collate, columns, leaves
+from jaxfeed.rows import as_given, collate, columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
 
@@ -40,11 +39,7 @@ class Map(RowOp):
 
     def results(self, request: Request, inputs: list[Column] | None) -> Callable[[int], Any]:
         """Returns a function that computes the result for one requested row, by its number."""
-        rows = (
-            self._arguments.read(request)
-            if inputs is None
-            else self._arguments.from_columns(inputs)
-        )
+        rows = self._arguments(request, inputs)
         stage, identities = request.seeds or (0, request.index)
         return self.function.on(rows, stage, request.random_epoch, identities)
 
@@ -63,9 +58,17 @@ class Map(RowOp):
     def has_python_rows(self) -> bool:
         return type(self) is Map and self.function.declared is None
 
-    @lazy
-    def _arguments(self) -> RowArguments:
-        return RowArguments(self.input, self.function)
+    def _arguments(self, request: Request, inputs: list[Column] | None) -> list[Any]:
+        """Returns the rows to call the function with. They become columns only if they must."""
+        if (
+            inputs is None
+            and self.input.traits.has_python_rows
+            and self.function.lengths_from is None
+        ):
+            return list(
+                self.input.read(request.as_input().replace(python_rows=True, columns=(0,)))[0]
+            )
+        return as_given.rows_of(self.input.schema, inputs or self.input.read(request.as_input()))
 
     def _first_result(self, request: Request) -> Any:
         result_of = self.results(request, None)
@@ -73,16 +76,8 @@ class Map(RowOp):
 
     @lazy
     def _schema(self) -> Schema:
-        if self.function.declared:
-            return self.function.declared
-        schema = collate.infer(sampling.probes(self.input, self._first_result, str(self.function)))
-        # A list that passes through as an array may still be a list to the next function.
-        lists = {field.path for field in self.input.schema.fields if field.given_as == "list"}
-        fields = (
-            dataclasses.replace(f, given_as="list") if f.path in lists and f.spec.shape else f
-            for f in schema.fields
-        )
-        return Schema(schema.structure, tuple(fields))
+        firsts = sampling.probes(self.input, self._first_result, str(self.function))
+        return self.function.declared or collate.infer(firsts)
 
     @lazy
     def length_columns(self) -> dict[int, int]:
@@ -113,7 +108,6 @@ class Map(RowOp):
 
     def prepare_for_workers(self) -> None:
         _ = self.length_columns
-        self._arguments.prepare_for_workers()
 
     def knows_lengths(self, column: int) -> bool:
         if column in self.length_columns:
@@ -139,7 +133,7 @@ class Map(RowOp):
         if request.python_rows:
             result_of = self.results(request, None)
             rows = each_row(
-                self.input, request, str(self.function), lambda n: leaves.copied(result_of(n))
+                self.input, request, str(self.function), lambda n: as_given.copied(result_of(n))
             )
             return [np.fromiter(rows, object, len(rows))]
         if request.lengths:

@@ -1,5 +1,8 @@
 """`map` and `random_map` after `batch`: a user's function on each whole batch."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from jaxfeed.ops.map import Map
@@ -7,8 +10,9 @@ from jaxfeed.plan import functions, sampling
 from jaxfeed.plan.functions import static_shapes
 from jaxfeed.plan.node import ItemShapes, each_row
 from jaxfeed.plan.request import Request
-from jaxfeed.rows import collate, columns, leaves
+from jaxfeed.rows import collate, columns, leaves, user_columns
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.marked_arrays import WHOLE_BATCH
 from jaxfeed.rows.spec import Shape
 
 
@@ -32,6 +36,21 @@ class MapBatches(Map):
 
         each_row(self.input, request, str(self.function), visit)
         return request.answer(found)
+
+    def results(self, request: Request, inputs: list[Column] | None) -> Callable[[int], Any]:
+        schema = self.input.schema
+        batches = user_columns.rows_of(schema, inputs or self.input.read(request.as_input()))
+        stage, identities = request.seeds or (0, request.index)
+        result_of = self.function.on(batches, stage, request.random_epoch, identities)
+
+        def marked(number: int) -> Any:
+            token = WHOLE_BATCH.set(schema.structure.flatten(batches[number]))
+            try:
+                return result_of(number)
+            finally:
+                WHOLE_BATCH.reset(token)
+
+        return result_of if self.function.seed is None else marked
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
         """Learns the shapes by calling the function on the first batch, cut or tiled to fit."""

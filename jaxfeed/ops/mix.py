@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from jaxfeed.algorithms import mixing
+from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.mix_changes import MixChanges
 from jaxfeed.ops.mix_cursors import BulkCursor, MixCursor
@@ -40,7 +41,7 @@ class Mix(MixChanges):
             has_named_mix=is_named,
             has_named_stream_that_ends=is_named and may_end,
             has_schedule=len(self.schedule.phases) > 1,
-            has_python_rows=self.random_access and all(part.has_python_rows for part in parts),
+            has_python_rows=self._has_python_rows,
         )
 
     def for_lanes(self, lanes: int) -> Node:
@@ -102,6 +103,24 @@ class Mix(MixChanges):
         used = zip(self.parts, self._timeline.counts(self.length), strict=True)
         unused = sum(part.length - n for part, n in used if ENDLESS not in (part.length, n))
         return super().left_out() + collections.Counter(unmixed_rows=unused)
+
+    def refuse_leftovers(self) -> None:
+        """Raises if the mix may end while a finite part still has rows that its weights ask for."""
+        lengths, phases = [part.length for part in self.parts], self.schedule.phases
+        finite = [n for n, length in enumerate(lengths) if length != ENDLESS]
+        finite = [n for n in finite if any(quotas[n] for _, quotas in phases)]
+        if None not in lengths:
+            used, (start, quotas) = self._timeline.counts(self._timeline.length), phases[-1]
+            left = [n for n in finite if used[n] < lengths[n] and (quotas[n] or sum(used) < start)]
+            loss = f"would leave out {sum(lengths[n] - used[n] for n in left):,} row(s) of"
+        else:
+            left, loss = finite if len(finite) > 1 else [], "may leave out rows of"
+        if named := [self.names[n] if self.names else n for n in left[:8]]:
+            raise SpecError(
+                f"mix {loss} the part(s) {named}, by ending with the first part that ends. Pass "
+                'on_exhausted="continue" to get every row, or "stop" to keep the proportions; or '
+                "repeat() each part."
+            )
 
     def parent_rows_read(self, rows_read: int) -> list[int]:
         return self._timeline.counts(rows_read)

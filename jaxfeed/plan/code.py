@@ -4,10 +4,13 @@ import contextlib
 import dis
 import functools
 import hashlib
+import importlib.util
 import inspect
 import itertools
 import os
+import pathlib
 import pickle
+import sys
 import sysconfig
 import types
 from typing import Any, cast
@@ -20,12 +23,12 @@ _LIBRARIES = (
 )
 
 
-def identity(value: Any, depth: int = 0) -> Any:
+def identity(value: Any, depth: int = 0, with_closures: bool = True) -> Any:
     """Returns, as a JSON value, a function's code and the plain values bound to it.
 
-    Globals and mutable objects are left out: they often change as a side effect of running.
+    Globals and mutable objects are left to `Uses`.
     """
-    inner = functools.partial(identity, depth=depth + 1)
+    inner = functools.partial(identity, depth=depth + 1, with_closures=with_closures)
     if depth > _DEEPEST:
         return None
     if isinstance(value, bool | int | float | str | bytes | os.PathLike | None):
@@ -42,7 +45,8 @@ def identity(value: Any, depth: int = 0) -> Any:
         return inner(value.__func__)
     if isinstance(value, types.FunctionType):
         keywords = sorted((value.__kwdefaults__ or {}).items())
-        return list(map(inner, (value.__code__, value.__defaults__, *keywords, *_closure(value))))
+        closure = _closure(value) if with_closures else []
+        return list(map(inner, (value.__code__, value.__defaults__, *keywords, *closure)))
     return getattr(value, "__name__", type(value).__name__) if callable(value) else None
 
 
@@ -57,79 +61,141 @@ def _closure(function: types.FunctionType) -> list[Any]:
     return values
 
 
-def bound_objects(function: Any, depth: int = 0) -> dict[str, Any]:
-    """Returns, by name, what a function uses that `identity` leaves out, such as a tokenizer."""
+def _used_by(function: Any) -> dict[Any, Any]:
+    """Returns, by name, the values that a function, a partial or a method refers to."""
     if isinstance(function, functools.partial):
-        used: dict[Any, Any] = {
-            "func": function.func,
-            **dict(enumerate(function.args)),
-            **function.keywords,
-        }
-    elif isinstance(function, types.MethodType):
-        used = {"self": function.__self__, "method": function.__func__}
-    elif isinstance(function, types.FunctionType):
-        if depth and not _is_users(function):
-            return {}  # a library's code is taken to keep its results
-        used = {
-            n: function.__globals__[n]
-            for n in _names(function.__code__)
-            if n in function.__globals__
-        }
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            with contextlib.suppress(ValueError):  # not bound yet
-                used[name] = cell.cell_contents
-        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        used |= {f"default {number}": value for number, value in enumerate(defaults)}
-    else:
-        owner = getattr(function, "__self__", function)  # as of a compiled method
-        return (
-            {} if owner is None or isinstance(owner, types.ModuleType | type) else {"self": owner}
-        )
-    objects: dict[str, Any] = {}
-    for key, value in used.items():
+        return {"func": function.func, **dict(enumerate(function.args)), **function.keywords}
+    if isinstance(function, types.MethodType):
+        return {"self": function.__self__, "method": function.__func__}
+    if not isinstance(function, types.FunctionType):
+        return {"self": getattr(function, "__self__", function)}  # as of a compiled method
+    code, known = function.__code__, function.__globals__
+    used = {name: known[name] for name in _names(code, "LOAD_GLOBAL") if name in known}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not bound yet
+            used[name] = cell.cell_contents
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    used |= {f"default {number}": value for number, value in enumerate(defaults)}
+    for name in _names(code, "IMPORT_NAME"):
+        with contextlib.suppress(ImportError, ValueError):
+            origin = getattr(importlib.util.find_spec(name.partition(".")[0]), "origin", None)
+            if origin and os.path.isfile(origin) and not origin.startswith(_LIBRARIES):
+                used[f"import {name}"] = pathlib.Path(origin).read_bytes()
+    attributes, modules = set(_names(code, "LOAD_ATTR", "LOAD_METHOD")), list(used.items())
+    for name, module in modules:
+        if isinstance(module, types.ModuleType) and _is_users(module):
+            own = {
+                f"{name}.{key}": vars(module)[key]
+                for key in sorted(attributes & vars(module).keys())
+            }
+            modules += [pair for pair in own.items() if all(pair[1] is not v for _, v in modules)]
+            used |= own
+    return used
+
+
+def _names(code: types.CodeType, *operations: str) -> list[str]:
+    """Returns the names that some code gives to these operations, nested code included."""
+    nested = (_names(c, *operations) for c in code.co_consts if isinstance(c, types.CodeType))
+    own = (op.argval for op in dis.get_instructions(code) if op.opname in operations)
+    return [*own, *itertools.chain.from_iterable(nested)]
+
+
+class Uses:
+    """Hashes all that a function uses: values, objects, and the user's other code, however deep.
+
+    A library's code is taken to keep its results.
+
+    Attributes:
+        hashes: By name, a hash of each thing, or `None` if it has no pickle.
+        code: The identity of each of the user's functions among them.
+        paths: The strings and paths among them, which may name files.
+    """
+
+    def __init__(self, with_values: bool = True) -> None:
+        self.hashes: dict[str, str | None] = {}
+        self.code: list[Any] = []
+        self.paths: list[str] = []
+        self._with_values, self._seen = with_values, dict[int, Any]()
+
+    def add_function(self, function: Any, prefix: str = "") -> None:
+        if id(function) not in self._seen:
+            self._seen[id(function)] = function
+            for name, value in _used_by(function).items():
+                self.add(f"{prefix}{name}", value)
+
+    def add(self, name: str, value: Any) -> None:
         if isinstance(value, functools.partial | types.MethodType | types.FunctionType):
-            inner = bound_objects(value, depth + 1) if depth < _DEEPEST // 2 else {}
-            objects |= {str(key): identity(value), **{f"{key}.{n}": v for n, v in inner.items()}}
-        elif not isinstance(value, types.ModuleType | type):
-            objects[str(key)] = value
-    return objects
+            self.hashes[name] = self._hash(name, identity(value))
+            if _is_users(value):
+                self.code.append(identity(value.__code__))  # type: ignore[union-attr]
+            if _is_users(value) or not isinstance(value, types.FunctionType):
+                self.add_function(value, f"{name}.")
+            elif _is_users(wrapped := inspect.unwrap(value)):  # a library's decorator
+                self.add(f"{name}.wrapped", wrapped)
+        elif isinstance(value, type):
+            self._add_class(name, value)
+        elif not isinstance(value, types.ModuleType):
+            self.paths += [os.fsdecode(value)] if isinstance(value, str | os.PathLike) else []
+            if self._with_values:
+                self.hashes[name] = self._hash(name, value)
+            self._add_class(name, type(value))
 
+    def _add_class(self, name: str, kind: type) -> None:
+        for base in filter(_is_users, kind.__mro__):
+            if self._seen.setdefault(id(base), mark := [base]) is mark:
+                for key, member in vars(base).items():
+                    member = getattr(member, "__func__", getattr(member, "fget", member))
+                    is_setting = not (key.startswith("_") or hasattr(member, "__get__"))
+                    if is_setting or _is_users(member):
+                        self.add(f"{name}.{base.__name__}.{key}", member)
 
-def _names(code: types.CodeType) -> list[str]:
-    """Returns the global names that some code reads, with those of the code nested in it."""
-    nested = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
-    read = (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
-    return [*read, *itertools.chain.from_iterable(nested)]
-
-
-def content_hash(value: Any) -> str | None:
-    """Hashes an object's pickle and its class's code, or returns `None` if it has no pickle."""
-    # Without a memo, equal objects pickle alike whichever of their parts are shared.
-    for is_without_memo in (True, False):
-        digest = hashlib.blake2b(digest_size=8)
-        pickler = _Describer(cast(Any, types.SimpleNamespace(write=digest.update)), protocol=5)
-        pickler.fast = is_without_memo
-        with contextlib.suppress(Exception):
-            pickler.dump(value)
+    def _hash(self, name: str, value: Any) -> str | None:
+        # Without a memo, equal objects pickle alike whichever of their parts are shared.
+        for is_without_memo in (True, False):
+            digest = hashlib.blake2b(digest_size=8)
+            pickler = _Describer(cast(Any, types.SimpleNamespace(write=digest.update)), protocol=5)
+            pickler.fast, pickler.found = is_without_memo, {}
+            try:
+                pickler.dump(value)
+            except Exception:
+                continue
+            for number, code in enumerate(pickler.found.values()):
+                if id(code) not in self._seen:
+                    self.add(f"{name}.code {number}", code)
             return digest.hexdigest()
-    return None
+        return None
 
 
 class _Describer(pickle.Pickler):
-    """Pickles sets in a fixed order, and a user's functions and classes by their code."""
+    """Pickles sets in a fixed order, and the user's functions and classes (`found`) by code."""
+
+    found: dict[int, Any]
 
     def persistent_id(self, value: Any) -> str | None:
         if isinstance(value, set | frozenset):
             return repr(sorted(map(repr, value)))
-        if callable(value) and _is_users(function := inspect.unwrap(value)):
+        if isinstance(value, type):
+            methods = [
+                m for m in vars(value).values() if type(m) is types.FunctionType and _is_users(m)
+            ]
+            if methods or _is_users(value):
+                self.found[id(value)] = value
+            if methods or (_is_users(value) and "<locals>" in value.__qualname__):
+                return repr([value.__qualname__, *map(identity, methods)])
+        elif callable(value) and _is_users(function := inspect.unwrap(value)):
+            self.found[id(function)] = function
             return repr(identity(function))
-        if isinstance(value, type) and (methods := list(filter(_is_users, vars(value).values()))):
-            return repr([value.__qualname__, *map(identity, methods)])
         return None
 
 
-def _is_users(function: Any) -> bool:
-    is_python = isinstance(function, types.FunctionType)
-    return is_python and not function.__code__.co_filename.startswith(_LIBRARIES)
+def _is_users(value: Any) -> bool:
+    """Whether a function, a class or a module is the user's own, and not a library's."""
+    if isinstance(value, types.FunctionType):
+        return not value.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
+    module = sys.modules.get(value.__module__) if isinstance(value, type) else value
+    if not isinstance(module, types.ModuleType):
+        return False
+    place = vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
+    if place is None:  # it is built in, or was made by the program
+        return module.__name__ == "__main__" or module.__name__ not in sys.modules
+    return not place.startswith(_LIBRARIES)

@@ -14,6 +14,7 @@ from jaxfeed import arguments
 from jaxfeed.algorithms import randomness
 from jaxfeed.plan import code
 from jaxfeed.plan.contracts.operation import Fingerprint
+from jaxfeed.plan.contracts.rows_function import RowsFunction
 from jaxfeed.plan.node import ItemShapes
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
@@ -66,7 +67,9 @@ class Function:
         return Fingerprint(structure=self.operation, versions=self.version, seeds=self.seed)
 
     def value_key(self) -> Any:
-        return code.identity(self.call) if self.version is None else None
+        if self.version is None:
+            return code.identity(self.call)
+        return self.call.variant if isinstance(self.call, RowsFunction) else None
 
     def on(self, rows: list[Any], stage: int, epochs: Array, index: Array) -> Callable[[int], Any]:
         """Returns a function that gives the result for one of `rows`, by its number."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from jaxfeed.errors import NoRowsError
 from jaxfeed.plan.node import Node, each_row
 from jaxfeed.plan.request import Request
-from jaxfeed.rows import columns, probing, user_columns
+from jaxfeed.rows import as_given, columns, probing
 from jaxfeed.rows.spec import loosened
 from jaxfeed.runtime.context import Context
 
@@ -35,7 +35,7 @@ def probe_rows(node: Node, function: Callable[[Any], T], what: str) -> Iterator[
     """Yields the results of `function` on the first rows."""
 
     def compute(request: Request) -> T:
-        (row,) = user_columns.rows_of(node.schema, node.read(request))
+        (row,) = as_given.rows_of(node.schema, node.read(request))
         return each_row(node, request, what, lambda _: function(row))[0]
 
     return probes(node, compute, what)

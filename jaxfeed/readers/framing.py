@@ -90,14 +90,14 @@ class Frames(NamedTuple):
         resume_at: Where framing goes on after them. The first entry is an offset.
         damage: If set, the one row of `table` stands for a stretch that is no record, and why.
         empty_rows: How many records among them held nothing, and were left out.
-        warning: Something about them that the user should be told once.
+        doubt: Why they may not be the records that were meant.
     """
 
     table: Array
     resume_at: list[int]
     damage: str | None = None
     empty_rows: int = 0
-    warning: str | None = None
+    doubt: str | None = None
 
     @classmethod
     def damaged(cls, why: str, start: int, resume_at: list[int], *rest: int) -> Frames:
@@ -169,11 +169,13 @@ class RecordFormat(NamedTuple):
         name: That of the reader.
         decoder: Makes the decoder from samples of a few files, and the headers of all that are
             known. It reads the samples only if it must infer types.
+        minds_doubts: A file is refused if any of its frames have a `doubt`.
     """
 
     name: str
     framing: Framing
     decoder: Callable[[Iterable[Sample], Mapping[str, Header]], Decoder]
+    minds_doubts: bool = True
 
 
 def sampled(files: Sequence[T]) -> list[T]:

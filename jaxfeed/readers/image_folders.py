@@ -21,11 +21,11 @@ from jaxfeed.readers.framing import BadRecordError
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema, Spec
 from jaxfeed.runtime.jobs import thread_map
-from jaxfeed.storage import files, index, limits, names, paths, stores, urls
+from jaxfeed.storage import files, index, limits, names, paths, shard_sets, stores, urls
 from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import Finder, Paths
 
-_EXTENSIONS = "jpg jpeg jpe jfif png ppm pgm pbm pnm tif tiff webp bmp gif"
+_EXTENSIONS = "jpg jpeg jpe jfif png ppm pgm pbm pnm tif tiff webp avif bmp gif"
 SUFFIXES = tuple(f".{extension}" for extension in _EXTENSIONS.split())
 _COLUMNS = {"image": bytes, "label": np.int64, "class_name": str, "path": str}
 _FILES_IN_A_SCAN = 1024
@@ -70,9 +70,9 @@ def _labelled(
                 f"read_images: the folders {splits} in {shown!r} look like splits, not classes. "
                 f"Pass one, such as {os.path.join(shown, splits[-1])!r}; or list them in classes=."
             )
-        finder.warn_of_splits(
-            shown, () if has_classes else {n.split("/")[0] for n, _ in listed if "/" in n}
-        )
+        tops = {name.partition("/")[0] for name, _ in listed if "/" in name}
+        if not has_classes:
+            shard_sets.refuse_splits(f"read_images: {shown!r}", filter(names.is_split, tops))
         loose = [name for name, _ in listed if "/" not in name]
         if not listed:
             raise MissingFileError(f"read_images: {shown!r} holds no file that ends in {SUFFIXES}.")
@@ -90,6 +90,24 @@ def _labelled(
     return found, classes | {name for name, _ in found}
 
 
+def _refuse_other_classes(finder: Finder, given: list[str], present: set[str]) -> None:
+    """A split that lacks a class of the others beside it would number its classes differently."""
+    for entry in given:
+        own = names.literal_folder(entry.rstrip("/") + "/", lambda _: False).rstrip("/")
+        parent, _, split = (own if "://" in own else os.path.abspath(own)).rpartition("/")
+        if not names.is_split(split):
+            continue
+        others = (n for n in finder.folders_in(parent) if names.is_split(n) and n != split)
+        for other in sorted(others):
+            theirs = set(finder.folders_in(f"{parent}/{other}"))
+            if present & theirs and sorted(present | theirs)[: len(present)] != sorted(present):
+                raise DataError(
+                    f"read_images: {urls.redacted(own)!r} lacks the class {min(theirs - present)!r}"
+                    f", which {other!r} beside it has, so their labels would differ. Give both the "
+                    "same classes=, such as sorted(os.listdir(training_folder))."
+                )
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ImageFolders(FileSource):
     """Each row is one file, which is read whole and left encoded."""
@@ -105,12 +123,15 @@ class ImageFolders(FileSource):
         wanted = nested.chosen(
             cls.name, ("image", "label") if columns is None else columns, list(_COLUMNS), "its rows"
         )
+        given = paths.entries(given, finder.reader)
         found, present = _labelled(finder, given, classes is not None)
         if classes is None and (empty := present - {name for name, _ in found}):
             raise DataError(
                 f"read_images: the folder {min(empty)!r} holds no image, so it may or may not be a "
                 "class. Remove it, or list the classes in classes=."
             )
+        if classes is None and "label" in wanted:
+            _refuse_other_classes(finder, given, present)
         classes = sorted(present) if classes is None else list(classes)
         numbers = {name: number for number, name in enumerate(classes)}
         for name, file in found:

@@ -11,13 +11,13 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import logging
 import pathlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from jaxfeed.errors import DataError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import framing
@@ -107,9 +107,7 @@ class Part:
     def header(self) -> Header:
         notes = self.entry.notes
         return {
-            key: notes[key]
-            for key in notes
-            if key not in ("width", "damage", "warning", *_COUNTERS)
+            key: notes[key] for key in notes if key not in ("width", "damage", "doubt", *_COUNTERS)
         }
 
     def table(self, context: Context) -> Array:
@@ -130,16 +128,18 @@ def parts(found: Sequence[File], reader: str, how: Any, scanner: Scanner) -> tup
                 file.check_unchanged()
             return scan.notes
 
-        return index.Job.of(file, how, build, functools.partial(_may_lack_rows, file, how))
+        return index.Job.of(file, how, build, functools.partial(_is_outdated, file, how))
 
     entries = index.entries(list(map(job, found)), f"{reader}: indexing")
-    if warning := next(filter(None, (entry.notes.get("warning") for entry in entries)), None):
-        logging.getLogger("jaxfeed").warning("%s: %s", reader, warning)
     return tuple(map(Part, found, entries))
 
 
-def _may_lack_rows(file: File, how: Any, entry: index.Entry) -> bool:
-    """Entries without checksums come from a release that read only a file's first stream."""
+def _is_outdated(file: File, how: Any, entry: index.Entry) -> bool:
+    """Whether an earlier release may have framed the file wrongly, or only warned of that."""
+    if "warning" in entry.notes:
+        return True
+    if entry.has_checksums:  # the release that wrote none read only a file's first stream
+        return False
     if how == "arrow" or ("data" in entry.files and entry.notes["damage"]):
         return True
     return "data" in entry.files and compression.has_streams(file.read(0, 16))
@@ -197,6 +197,9 @@ class IndexedRecords(IndexedSource):
     def of(cls, files: Sequence[File], form: RecordFormat) -> IndexedRecords:
         scanner = functools.partial(index_frames, framing=form.framing)
         found = parts(files, form.name, form.framing.key(), scanner)
+        for part in found:
+            if form.minds_doubts and (doubt := part.entry.notes.get("doubt")):
+                raise DataError(f"{form.name}: {doubt}")
         samples = map(_sample, framing.sampled([part for part in found if part.count]))
         return cls(found, form.name, form.decoder(samples, {p.file.path: p.header for p in found}))
 
@@ -234,8 +237,8 @@ def index_frames(scan: Scan, framing: Framing) -> None:
     for frames in framing.frames(scan, header, start):
         if frames.damage:
             scan.notes["damage"][str(scan.count)] = frames.damage
-        if frames.warning:
-            scan.notes.setdefault("warning", frames.warning)
+        if frames.doubt:
+            scan.notes.setdefault("doubt", frames.doubt)
         scan.notes["empty_rows"] += frames.empty_rows
         scan.add(frames.table)
 

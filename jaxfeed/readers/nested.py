@@ -96,7 +96,7 @@ def arranged(found: Iterable[Leaf]) -> tuple[Schema, tuple[Leaf, ...]]:
         node = root
         for key in leaf.keys[:-1]:
             node = node.setdefault(key, {})
-        node[leaf.keys[-1]] = Field("", leaf.spec, tag=leaf)
+        node[leaf.keys[-1]] = Field("", leaf.spec, tag=leaf, given_as="stored list")
     schema = Schema.of(root)
     return schema, tuple(field.tag for field in schema.fields)
 

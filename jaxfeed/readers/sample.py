@@ -40,7 +40,9 @@ def fingerprint(source: ColumnSource, rows: int) -> object:
 
 def add_first_row(digest: hashlib.blake2b, found: list[Column]) -> None:
     for column in found:
-        digest.update(_bytes(columns.arrays(column)[0])[:_BYTES_PER_LEAF])
+        row = columns.arrays(column)[0]
+        row = row if (image := getattr(row, "original", None)) is None else np.asarray(image)
+        digest.update(_bytes(row)[:_BYTES_PER_LEAF])
 
 
 def checksum(column: Column) -> int:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxfeed.errors import DataError
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import framing, streamed
 from jaxfeed.readers.framing import Decoder, Frames, Framing, Header, RecordFormat, Sample
@@ -72,13 +72,14 @@ class RecordScanner:
     framing: Framing
     decoder: Decoder
     block_bytes: int = SMALL_BLOCK
+    minds_doubts: bool = True
 
     @classmethod
     def of(cls, files: Sequence[File], form: RecordFormat) -> RecordScanner:
         look = functools.partial(_sample, form.framing)
         samples = streamed.sample_files(form.name, files, look, lambda each: any(each.read(1, 1)))
         decoder = form.decoder(samples, {sample.path: sample.header for sample in samples})
-        return cls(form.name, form.framing, decoder)
+        return cls(form.name, form.framing, decoder, minds_doubts=form.minds_doubts)
 
     @property
     def schema(self) -> Schema:
@@ -90,8 +91,8 @@ class RecordScanner:
     def runs(self, file: File, start: Any, context: Context) -> Iterator[Run]:
         last, scanned = start, ScannedFile.of(file, context)
         for data, header, frames in _frames(scanned, self.framing, start, self.block_bytes):
-            if frames.warning and context.is_first_time((self, "warning")):
-                logging.getLogger("jaxfeed").warning("%s: %s", self.reader, frames.warning)
+            if frames.doubt and self.minds_doubts:
+                raise DataError(f"{self.reader}: {frames.doubt}")
             if len(frames.table) or frames.empty_rows:
                 # Damage at the end of a file frames no bytes, so its place is not a new one.
                 last = AT_END if frames.damage and frames.resume_at == last else frames.resume_at

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from jaxfeed.algorithms.lanes import RowShare
 from jaxfeed.errors import DataError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ReadRequest
@@ -139,6 +140,9 @@ class StreamedFiles(ShardSource):
     def is_local(self, shard: int) -> bool:
         return self.files[shard].store is None
 
+    def sizes(self) -> Sequence[int]:
+        return [file.size for file in self.files]
+
     def alone(self) -> ShardSource:
         if not hasattr(scanner := cast(Any, self.scanner), "block_bytes"):
             return self
@@ -181,6 +185,24 @@ class StreamedFiles(ShardSource):
             yield from map(
                 functools.partial(self._block, context), self.runs(shard, start, context)
             )
+
+    def scan_share(
+        self, shard: int, start: Any, context: Context, share: RowShare, first_row: int
+    ) -> Iterator[ShardBlock]:
+        if self.skips or start == AT_END:  # a row's number then depends on the other lanes' records
+            yield from self.scan(shard, start, context)
+            return
+        paths.refuse_pointer(self.name, self.files[shard])
+        for run in self.runs(shard, start, context):
+            counts = collections.Counter(run.counts if share.is_first else {})
+            own = share.rows(first_row, count := len(run.rows)) + run.rows.start
+            try:
+                found = run.decode(_CountingRequest(own, context, counts)) if len(own) else []
+            except BadRecordError:
+                yield self._block(context, run)
+            else:
+                yield ShardBlock(found, run.resume_at, counts, None, count)
+            first_row += count
 
     def _block(self, context: Context, run: Run) -> ShardBlock:
         """Decodes a run: all the sound records if it `skips`, or else those before a bad one."""

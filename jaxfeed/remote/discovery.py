@@ -154,9 +154,10 @@ def _check_replicas(answers: dict[Target, Any]) -> None:
             differing = [what for k, what in DIGESTS.items() if any(a[k] != b[k] for a, b in pairs)]
             rest = "their specs or later stages"
             if theirs.plan == ours.plan:
-                rest = "the values of their first items"
+                rest = "the code of their functions, or the values of their first items"
             raise WorkerError(
                 f"The workers {first.address} and {target.address} are not replicas: they differ "
-                f"in {'; and in '.join(differing) or rest}. Give them the same config and data. If "
-                "they hold different shards, connect to each apart, and concatenate or mix those."
+                f"in {'; and in '.join(differing) or rest}. Give them the same code, config and "
+                "data. If they hold different shards, connect to each apart, and concatenate or "
+                "mix those."
             )

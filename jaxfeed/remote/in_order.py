@@ -45,6 +45,7 @@ class RemoteStream(Remote, StreamNode):
             "random_epoch": traversal.random_epoch,
             "lane": lane.number,
             "lanes": lane.lanes,
+            "whole_shards": traversal.whole_shards,
             "items_per_mark": min(per_mark, self.summary["most_items"]),
         }
 

@@ -1,15 +1,22 @@
 """Tokens and TLS settings for workers, and the checks on the addresses that they use."""
 
+import contextlib
 import dataclasses
 import hmac
 import ipaddress
 import logging
+import os
 import pathlib
 import re
+import secrets
+import tempfile
 from typing import Any
 
 from jaxfeed.errors import SpecError
 from jaxfeed.storage.paths import Path
+
+_SECRET_BYTES = 32
+_PROCESS_SECRET = secrets.token_bytes(_SECRET_BYTES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,6 +63,40 @@ def read_pem(path: Path | None) -> bytes | None:
 
 def token_metadata(credentials: Credentials) -> tuple[tuple[str, str], ...]:
     return () if credentials.token is None else (("authorization", f"Bearer {credentials.token}"),)
+
+
+def for_own_user(credentials: Credentials, address: str, is_worker: bool) -> Credentials:
+    """Adds, on loopback, a token that only this user's processes can know, unless there is one.
+
+    It depends on the port, so that whoever listens at one port learns nothing about another.
+    """
+    host, port = host_and_port(address)
+    if credentials.token or not ((ip := ip_of(host)) and ip.is_loopback):
+        return credentials
+    token = hmac.new(_own_secret(is_worker), str(port).encode(), "sha256").hexdigest()
+    return dataclasses.replace(credentials, token=token)
+
+
+def _own_secret(may_create: bool) -> bytes:
+    """Without a home folder to keep it in, the secret is known to this process alone."""
+    folder = os.path.expanduser(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
+    path = pathlib.Path(folder, "jaxfeed", "worker-secret")
+    with contextlib.suppress(OSError):
+        if may_create and not path.exists():
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent) as new:  # of mode 0600
+                new.write(secrets.token_bytes(_SECRET_BYTES))
+                new.flush()
+                with contextlib.suppress(FileExistsError):  # another worker was first
+                    os.link(new.name, path)
+        status, secret = path.stat(), path.read_bytes()
+        if (
+            status.st_uid == os.getuid()
+            and not status.st_mode & 0o077
+            and len(secret) == _SECRET_BYTES
+        ):
+            return secret
+    return _PROCESS_SECRET
 
 
 def has_valid_token(credentials: Credentials, metadata: Any) -> bool:

@@ -27,6 +27,7 @@ from jaxfeed.remote.stretches import Stretches
 from jaxfeed.runtime import cores, lifetime
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.executors import Executor
+from jaxfeed.saving import identity
 from jaxfeed.storage.results import ResultCache
 
 STUCK_SECONDS = 60.0
@@ -48,14 +49,16 @@ class Service:
         self, plan: Node, kind: str, executor: Executor, credentials: Credentials, cache_bytes: int
     ) -> None:
         found, whole = description.split(plan)
-        stages, self._credentials = [stage for stage, _ in found], credentials
+        stages, self.credentials = [stage for stage, _ in found], credentials
         self._parts = list(itertools.starmap(Part, found))
         parts = [part.summary for part in self._parts]
         text = json.dumps(
             {"version": description.VERSION, "kind": kind, "parts": parts, "whole": whole}
         )
         samples = "".join(part.sample for part in self._parts)
-        self._identity = hashlib.blake2b((text + samples).encode(), digest_size=8).hexdigest()
+        self._identity = hashlib.blake2b(
+            (text + samples + identity.code_hash(plan)).encode(), digest_size=8
+        ).hexdigest()
         self.concurrency = cores.usable() if executor.n is None else max(executor.n, 1)
         described = messages.Description(
             identity=self._identity, plan=text, concurrency=self.concurrency
@@ -176,8 +179,11 @@ class Service:
     def _check_access(self, metadata: Any) -> None:
         if self._is_closed:
             raise RefusedError(StatusCode.CANCELLED, "The worker has stopped.")
-        if not security.has_valid_token(self._credentials, metadata):
-            raise self._refusal(StatusCode.UNAUTHENTICATED, "The token is missing or wrong.")
+        if not security.has_valid_token(self.credentials, metadata):
+            raise self._refusal(
+                StatusCode.UNAUTHENTICATED,
+                "The token is missing or wrong. A worker that has none admits only its own user.",
+            )
 
     def _refusal(self, code: StatusCode, details: str) -> RefusedError:
         self._count(refusals=1)

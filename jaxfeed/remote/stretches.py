@@ -54,7 +54,7 @@ class Stretches:
         require(0 < asked.items_per_mark <= self._most_items, "its marks are too far apart")
         require(asked.lane < max(asked.lanes, 1) <= _MOST_LANES, "its lane is not among its lanes")
         lane = Lane(asked.lane, asked.lanes) if asked.lanes else None
-        which = lane, asked.order_epoch, asked.random_epoch
+        which = lane, asked.order_epoch, asked.random_epoch, asked.whole_shards
 
         def compute(_: Any) -> list[tuple[Any, int]]:
             paused = self._resume(which, asked.position, run)
@@ -83,10 +83,16 @@ class Stretches:
         with self._lock:
             if paused := (self._paused or {}).pop((*which, text), None):
                 return paused
-        lane, order_epoch, random_epoch = which
+        lane, order_epoch, random_epoch, whole_shards = which
         branch = run.branch(0 if lane else self._threads, self._memory // _MOST_PAUSED_STREAMS)
         traversal = Traversal(
-            branch, Tally(), order_epoch, random_epoch, lane=lane, history=Recipes()
+            branch,
+            Tally(),
+            order_epoch,
+            random_epoch,
+            lane=lane,
+            history=Recipes(),
+            whole_shards=whole_shards,
         )
         try:
             position = parse_position(self._node, json.loads(text))

@@ -91,7 +91,8 @@ class Connection:
 
     def __init__(self, address: str, settings: Settings, name: str | None = None) -> None:
         self.address, self._settings = address, settings
-        self._metadata = security.token_metadata(credentials := settings.credentials)
+        credentials = security.for_own_user(settings.credentials, address, is_worker=False)
+        self._metadata = security.token_metadata(credentials)
         is_tls = bool(credentials.authority or credentials.certificate)
         self._local = None if is_tls else service.BY_ADDRESS.get(address)
         if self._local is not None:

@@ -39,9 +39,9 @@ class Worker:
         plan: The Dataset, Stream or Batches to serve.
         address: The `HOST:PORT` to listen on. Port 0 picks a free port.
         executor: Computes the requests. Use `Processes` for functions that hold the GIL.
-        credentials: The token and TLS files. Any address other than loopback needs a token or
-            mutual TLS.
-        insecure: Allows such an address with neither, so anyone on the network can read the data.
+        credentials: The token and TLS files. Without a token or mutual TLS, it listens only on
+            loopback, and admits only processes of its own user.
+        insecure: With neither, admits anyone who can reach the address, which may be any.
         cache_bytes: The size of the cache of recent batches and windows, which clients share.
 
     Attributes:
@@ -65,7 +65,7 @@ class Worker:
         cache_bytes = arguments.integer("cache_bytes", cache_bytes, 0)
         kind, executor = type(plan).__name__, executors.checked(executor)
         served = Service(node_of(plan), kind, executor, credentials, cache_bytes)
-        self._server = _Server(served, address, credentials)
+        self._server = _Server(served, address, credentials, insecure)
         self.address = self._server.address
         # The guard watches the server, so dropping the last reference to `self` does not stop it.
         self._guard = lifetime.Guard(self._server, self._server.stop)
@@ -133,7 +133,9 @@ class _Health(health.HealthServicer):  # type: ignore[misc]
 class _Server:
     """Exposes a `Service` over gRPC, along with the standard health check."""
 
-    def __init__(self, served: Service, address: str, credentials: Credentials) -> None:
+    def __init__(
+        self, served: Service, address: str, credentials: Credentials, insecure: bool
+    ) -> None:
         self.service, self.stopped = served, threading.Event()
         self._threads, self._health = _ThreadPerCall(), _Health(served)
         self._grpc = grpc.server(
@@ -154,6 +156,8 @@ class _Server:
         except BaseException:
             served.close()
             raise
+        if not (insecure or credentials.authority):
+            served.credentials = security.for_own_user(credentials, self.address, is_worker=True)
         self._grpc.start()
         if not credentials.certificate:  # a direct call would bypass the TLS checks
             service.BY_ADDRESS[self.address] = served

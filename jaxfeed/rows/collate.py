@@ -1,8 +1,5 @@
 """Collects rows that arrive one at a time into columns, and checks each against the schema."""
 
-import dataclasses
-import functools
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -11,10 +8,15 @@ import numpy as np
 from jaxfeed.errors import SpecError
 from jaxfeed.rows import columns, leaves, tree
 from jaxfeed.rows.columns import Allocate, Column
-from jaxfeed.rows.leaves import is_pillow_image
-from jaxfeed.rows.spec import PYTHON_OBJECT, Array, Field, Schema, Spec
+from jaxfeed.rows.marked_arrays import (
+    PALETTE_MODES,
+    GuardedArray,
+    ImageArray,
+    is_pillow_image,
+    pixels_of,
+)
+from jaxfeed.rows.spec import PYTHON_OBJECT, Array, Field, GivenAs, Schema, Spec
 
-_NOT_COLOURS = ("P", "PA", "CMYK", "YCbCr", "LAB", "HSV")  # Pillow's modes
 # NumPy gives up the GIL to copy a row. Up to this size, that costs more than the copy does.
 _SMALL_ROW_BYTES = 1 << 14
 
@@ -36,22 +38,37 @@ def infer(rows: Iterable[Any], noun: str = "row") -> Schema:
     fields = [
         _field(noun + path, value) for path, value in zip(structure.paths(), values, strict=True)
     ]
-    if tree.holds_record(first_row):
-        fields = [dataclasses.replace(f, given_as=f.given_as or "record") for f in fields]
     return Schema.of(structure.build(fields))
 
 
 def _field(name: str, value: Any) -> Field:
+    is_image = is_pillow_image(value)
     try:
-        array, dtype = leaves.to_array(value, name)
+        array, dtype = leaves.to_array(pixels_of(value) if is_image else value, name)
     except SpecError as error:
         if value is None:  # a function that returns nothing
             raise
-        return Field("", PYTHON_OBJECT, is_inferred=True, complaint=str(error))
+        return Field("", PYTHON_OBJECT, True, given_as="array", complaint=str(error))
     spec = Spec([None] * array.ndim, np.int64 if leaves.is_blank(value) else dtype)
-    is_image = is_pillow_image(getattr(value, "original", None) or value)
-    given_as: Any = "list" if type(value) is list else "image" if is_image else None
-    return Field("", spec, is_inferred=True, given_as=given_as)
+    complaint = leaves.palette_complaint(name) if is_image and value.mode in PALETTE_MODES else ""
+    return Field("", spec, True, given_as=_given_as(value), complaint=complaint)
+
+
+def _given_as(value: Any) -> GivenAs:
+    if type(value) is list:
+        return (
+            "list of arrays"
+            if value and np.ndim(value[0]) and type(value[0]) is not list
+            else "list"
+        )
+    if type(value).__module__ == "torch" and "bfloat16" not in str(value.dtype):
+        return "tensor"
+    return "number" if type(value) in (bool, int, float, complex) else "array"
+
+
+def _declared_pixels(image: Any, spec: Spec) -> Any:
+    """A spec that fits an image's own channels, such as a palette's indices, asks for those."""
+    return own if spec.admits((own := np.asarray(image)).shape) else pixels_of(image)
 
 
 def _is_tuple(row: Any) -> bool:
@@ -107,7 +124,7 @@ class Collator:
 
         A flat row that is just like the earlier ones takes a path with no further calls.
         """
-        structure, ndarray = self._schema.structure, np.ndarray
+        structure, arrays = self._schema.structure, (np.ndarray, GuardedArray)
         kind: Any = structure.kind if structure.is_flat else None
         count = len(structure.keys)
         alike: list[Any] = []
@@ -122,7 +139,7 @@ class Collator:
                         if type(value) is scalar_type:
                             dense[row] = value
                         elif not (
-                            type(value) is ndarray and value.shape == shape and value.dtype is dtype
+                            type(value) in arrays and value.shape == shape and value.dtype is dtype
                         ):
                             break
                         elif size:
@@ -172,7 +189,8 @@ class _ColumnBuilder:
         self._scalar_type: type | None = None
 
     def put(self, row: int, value: Any) -> None:
-        kind = type(value)
+        if (kind := type(value)) is GuardedArray:
+            value, kind = value.view(np.ndarray), np.ndarray
         # The fast path skips the checks for a value that is just like the earlier ones.
         if (
             row
@@ -194,15 +212,14 @@ class _ColumnBuilder:
         if row and is_plain and self._dense is None and self._rows is not None:
             self._rows[row:] = [value.copy()]
             return
-        if (
-            is_pillow_image(image := getattr(value, "original", value))
-            and image.mode in _NOT_COLOURS
-        ):
-            _warn_of_mode(image.mode)
+        image = None
+        if spec.dtype is not object and is_pillow_image(value):
+            image = ImageArray.of(value) if self._field.is_inferred else None
+            value = _declared_pixels(value, spec) if image is None else image
         array = leaves.conform(value, spec, "row" + self._field.path, hint(self._field))
         if row == 0:
-            self._start(array)
-        if self._dense is not None and array.shape != self._shape:
+            self._start(array, image is None)
+        if self._dense is not None and (array.shape != self._shape or image is not None):
             self._rows, self._dense = columns.arrays(self._dense[:row]), None
         if self._dense is not None:
             self._dense[row, ...] = array
@@ -210,7 +227,7 @@ class _ColumnBuilder:
                 self._scalar_type = kind
         else:
             assert self._rows is not None
-            self._rows[row:] = [array.copy()]
+            self._rows[row:] = [array.copy() if image is None else image]
 
     def alike(self) -> _Alike | None:
         if (dense := self._dense) is None:
@@ -221,9 +238,9 @@ class _ColumnBuilder:
         raw = dense.reshape(-1).view(np.uint8).data
         return _Alike(dense, self._shape, dtype, self._scalar_type, raw, size)
 
-    def _start(self, first: Array) -> None:
+    def _start(self, first: Array, may_be_dense: bool) -> None:
         self._dense, self._rows, self._shape = None, [], first.shape
-        if self._field.is_inferred or self._field.spec.is_fixed:
+        if may_be_dense and (self._field.is_inferred or self._field.spec.is_fixed):
             self._dense = self._allocate((self._capacity, *first.shape), self._dtype)
 
     def finish(self, count: int) -> Column:
@@ -232,7 +249,8 @@ class _ColumnBuilder:
         if self._dense is not None:
             return self._dense[:count]
         assert self._rows is not None
-        return columns.from_rows(self._rows[:count])
+        rows = self._rows[:count]
+        return rows if ImageArray in map(type, rows) else columns.from_rows(rows)
 
 
 def _always_fits(kind: type, spec: Spec) -> bool:
@@ -240,12 +258,3 @@ def _always_fits(kind: type, spec: Spec) -> bool:
     if kind in (bool, int, float):
         return spec.storage == np.dtype(kind)
     return kind in (str, bytes) or issubclass(kind, np.number | np.bool_)
-
-
-@functools.cache
-def _warn_of_mode(mode: str) -> None:
-    logging.getLogger("jaxfeed").warning(
-        "A Pillow image of mode %s becomes an array of its palette indices or channels, not of "
-        "RGB. For RGB, convert it, or call jf.image.decode in a map straight after from_source.",
-        mode,
-    )

@@ -4,6 +4,7 @@ Nothing here checks bounds, so callers must compute every offset from the arrays
 """
 
 import contextlib
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -23,6 +24,7 @@ _MAX_OPEN_ROWS = 256
 _CACHE_BYTES = 4 << 20  # an output larger than this would not stay in cache
 _GATHERED_ROWS = 2048  # so few that their indices stay in cache for all the columns
 _GROUP_ROWS = 16  # first-fit skips this many rows at once if none of them has room
+_CUT_SHORT = (EOFError, pickle.UnpicklingError)
 
 
 class _FastLoadingCache(caching.FunctionCache):
@@ -33,10 +35,15 @@ class _FastLoadingCache(caching.FunctionCache):
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         rtsys.initialize(target_context)
-        return super().load_overload(sig, _WithoutRefresh(target_context))  # type: ignore[no-untyped-call]
+        try:
+            return super().load_overload(sig, _WithoutRefresh(target_context))  # type: ignore[no-untyped-call]
+        except _CUT_SHORT:  # as after a crash, or on a disk that filled
+            with contextlib.suppress(OSError):
+                self.flush()  # type: ignore[no-untyped-call]
+            return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
-        with contextlib.suppress(OSError):  # as on a full disk; the kernel works without its cache
+        with contextlib.suppress(OSError, *_CUT_SHORT):  # the kernel works without its cache
             super().save_overload(sig, data)  # type: ignore[no-untyped-call]
 
 

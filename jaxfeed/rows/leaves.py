@@ -3,51 +3,19 @@
 import copy
 import reprlib
 import sys
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.marked_arrays import PALETTE_MODES, is_pillow_image, pixels_of
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import PYTHON_OBJECT, Array, DType, Spec, dtype_name
 
 _UNTYPED = (bool, int, float, complex, list, range)
 _KIND_ORDER = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2, "c": 3}  # bfloat16 has kind "V"
-
-
-class ImageArray(np.ndarray[Any, Any]):
-    """The pixels of a Pillow image, with that image. It tells `jf.image` what the channels mean.
-
-    An array that is computed from it has no `original`.
-    """
-
-    original: Any = None
-
-    @classmethod
-    def of(cls, image: Any) -> Self:
-        pixels = np.array(image).view(cls)
-        pixels.original = image
-        return pixels
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array[()] if return_scalar else array.view(np.ndarray)
-
-
-def copied(row: Any) -> Any:
-    """Returns a deep copy of a row, sooner than `copy.deepcopy` would."""
-    if type(row) is dict:
-        return {key: copied(value) for key, value in row.items()}
-    if type(row) is list and set(map(type, row)) <= {int, float, str}:
-        return row.copy()
-    if isinstance(row, ImageArray) and row.original is not None:
-        return row  # it was made for this one call
-    return copy.deepcopy(row)
-
-
-def is_pillow_image(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def is_blank(value: Any) -> bool:
@@ -65,6 +33,8 @@ def to_array(value: Any, name: str) -> tuple[Array, DType]:
             bits = value.view(sys.modules["torch"].int16).numpy()  # `numpy()` refuses bfloat16
             value = bits.view(Spec((), "bfloat16").storage)
         refuse_masked(value, name)
+        if is_pillow_image(value[0] if type(value) is list and value else value):
+            value = _pixels(value, name)
         try:
             # NumPy's own string dtypes cut trailing zero bytes, and turn numbers into text.
             array = np.asarray(value, object if _starts_with_text(value) else None)
@@ -88,6 +58,22 @@ def to_array(value: Any, name: str) -> tuple[Array, DType]:
     return array, array.dtype
 
 
+def _pixels(value: Any, name: str) -> Any:
+    """Returns the pixels of a Pillow image, or of each in a list."""
+    if type(value) is list:
+        return [_pixels(each, name) if is_pillow_image(each) else each for each in value]
+    if value.mode in PALETTE_MODES:
+        raise SpecError(palette_complaint(name))
+    return pixels_of(value)
+
+
+def palette_complaint(name: str) -> str:
+    return (
+        f"{name} is a Pillow image with a palette, which may stand for colours or for labels. In a "
+        'map, call image.convert("RGB") for the colours, or np.asarray(image) for the labels.'
+    )
+
+
 def _restore_integers(values: list[Any], array: Array, name: str) -> Array:
     """NumPy makes floats of a list's integers if it holds a float, or if some fit only uint64."""
     if array.size and (is_large := np.abs(array) >= np.float64(2**53)).any():
@@ -103,7 +89,8 @@ def _without_rounding(value: Any, name: str) -> Array:
     array = np.asarray(value)
     types = [getattr(value, attribute, "") for attribute in ("dtypes", "dtype", "type")]
     if array.dtype.kind == "f" and not isinstance(value, np.ndarray):
-        types = list(types[0]) if array.ndim == 2 and np.ndim(types[0]) else [types]
+        of_columns = getattr(getattr(value, "schema", None), "types", types[0])  # Arrow's table
+        types = list(of_columns) if array.ndim == 2 and np.ndim(of_columns) else [types]
         are_integers = ["int" in str(each).lower() for each in types]
         suspects = (
             array[:, are_integers] if len(types) > 1 else array[: None if are_integers[0] else 0]
@@ -237,6 +224,8 @@ def to_column(value: Any, name: str) -> tuple[Column, Spec]:
             value = list(value)
     if isinstance(value, list) and _holds_conversations(value):
         return np.fromiter(value, object, len(value)), PYTHON_OBJECT
+    if isinstance(value, list) and value and is_pillow_image(value[0]):
+        value = _pixels(value, name)
     if isinstance(value, list) and value and isinstance(value[0], list | np.ndarray):
         return _column_from_list(value, name)
     array, dtype = to_array(value, name)

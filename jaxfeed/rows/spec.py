@@ -15,6 +15,8 @@ from jaxfeed.rows import tree
 
 Array: TypeAlias = npt.NDArray[Any]
 Shape: TypeAlias = tuple[int | None, ...]
+# What a user's code gave, or "stored list" for what was a list in its file and is read as an array.
+GivenAs: TypeAlias = Literal["array", "number", "list", "list of arrays", "tensor", "stored list"]
 DType: TypeAlias = "np.dtype[Any] | type[str] | type[bytes]"
 
 
@@ -118,9 +120,9 @@ class Field:
     Attributes:
         is_inferred: Whether the spec was inferred. Its axes are then free only because nobody
             declared them, and all rows may still have one shape.
-        given_as: What the first row held here in place of an array: a list, a Pillow image, or
-            part of a record such as a dataclass. A function may want that back.
-        complaint: If the spec is `PYTHON_OBJECT`, why the first row's value is no array.
+        given_as: What the first row held here. The next function gets the same kind of value.
+        lists_at: For each list of dicts that it was given in, how many keys lead from there to it.
+        complaint: Why the field cannot be batched or stored, if it cannot.
         tag: A marker by which the node that added or reshaped this field can find it again.
     """
 
@@ -128,9 +130,8 @@ class Field:
     spec: Spec
     is_inferred: bool = False
     tag: Any = dataclasses.field(default=None, compare=False)
-    given_as: Literal["list", "image", "record"] | None = dataclasses.field(
-        default=None, compare=False
-    )
+    given_as: GivenAs | None = dataclasses.field(default=None, compare=False)
+    lists_at: tuple[int, ...] = dataclasses.field(default=(), compare=False)
     complaint: str = dataclasses.field(default="", compare=False)
 
 
@@ -163,7 +164,7 @@ class Schema:
     def require_arrays(self) -> None:
         """Refuses rows that still hold a Python object, which cannot be batched, stored or sent."""
         for field in self.fields:
-            if field.spec.dtype is object:
+            if field.spec.dtype is object or field.complaint:
                 raise SpecError(
                     field.complaint
                     or f"row{field.path} holds Python lists and dicts. Turn it into arrays in a "
@@ -258,11 +259,14 @@ def joined(schemas: dict[str | int, Schema], by: str) -> Schema:
             spec = ours.spec
             if spec.dtype is not object:
                 spec = Spec(loosened(spec.shape, theirs.spec.shape), spec.dtype)
+            is_alike = (ours.given_as, ours.lists_at) == (theirs.given_as, theirs.lists_at)
             fields[column] = dataclasses.replace(
                 ours,
                 spec=spec,
                 is_inferred=ours.is_inferred or theirs.is_inferred,
-                given_as=ours.given_as or theirs.given_as,
+                given_as=ours.given_as if is_alike else "stored list",
+                lists_at=ours.lists_at if is_alike else (),
+                complaint=ours.complaint or theirs.complaint,
             )
     return Schema(result.structure, tuple(fields))
 

@@ -35,14 +35,9 @@ def is_record(kind: Any) -> bool:
 @functools.lru_cache(1024)
 def _namedtuple_of(record: Any) -> Any:
     names = [field.name for field in dataclasses.fields(record)]
-    return collections.namedtuple(record.__name__, names, rename=True)
-
-
-def holds_record(tree: Any) -> bool:
-    children = (
-        tree.values() if isinstance(tree, Mapping) else tree if isinstance(tree, tuple) else ()
-    )
-    return is_record(tree.__class__) or any(map(holds_record, children))
+    kind = cast(Any, collections.namedtuple(record.__name__, names, rename=True))
+    kind._record = record
+    return kind
 
 
 def _as_tuple(tree: Any) -> Any:

@@ -11,23 +11,28 @@ from jaxfeed.rows.spec import Field, Schema, Spec
 
 
 def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
-    """Returns columns as the rows that users see."""
-    if schema.structure.kind is None:
-        return columns.leaves(found[0])
-    if schema.structure.is_flat and schema.structure.kind is dict and found:
-        return _dicts(schema.structure.keys, found)
-    rows = zip(*map(columns.leaves, found), strict=True)
-    if schema.structure.is_flat and schema.structure.kind is tuple:
+    """Returns columns as the rows that iterating a plan gives."""
+    return built(schema.structure, list(map(columns.leaves, found)))
+
+
+def built(structure: tree.Structure, values: list[list[Any]]) -> list[Any]:
+    """Returns rows, given all their values for each field."""
+    if structure.kind is None:
+        return values[0]
+    if structure.is_flat and structure.kind is dict and values:
+        return _dicts(structure.keys, values)
+    rows = zip(*values, strict=True)
+    if structure.is_flat and structure.kind is tuple:
         return list(rows)
-    return list(map(schema.structure.build, rows))
+    return list(map(structure.build, rows))
 
 
-def _dicts(keys: Sequence[Any], found: list[Column]) -> list[dict[Any, Any]]:
+def _dicts(keys: Sequence[Any], values: list[list[Any]]) -> list[dict[Any, Any]]:
     """Fills in one key at a time, which is faster than calling `dict` for each row."""
     first = keys[0]
-    rows = [{first: value} for value in columns.leaves(found[0])]
-    for key, column in zip(keys[1:], found[1:], strict=True):
-        for row, value in zip(rows, columns.leaves(column), strict=True):
+    rows = [{first: value} for value in values[0]]
+    for key, column in zip(keys[1:], values[1:], strict=True):
+        for row, value in zip(rows, column, strict=True):
             row[key] = value
     return rows
 

@@ -43,11 +43,14 @@ def cached(plan: Node, path: Path) -> cache.Cached:
             f"cache was given the URL {urls.redacted(path)!r}, but it maps its files from a disk. "
             "Pass a local or mounted folder."
         )
-    bound = identity.bound_hashes(plan)
+    bound = identity.bound_hashes(plan, "cache")
     key = json.dumps([plan.digests(ENDLESS), identity.value_keys(plan, False)])
     root = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
     folder = root / hashlib.blake2b(key.encode(), digest_size=8).hexdigest()
-    if not folder.exists():
+    if writing.is_whole(folder) and _is_stale(folder, bound):  # other plans may be reading it
+        key += json.dumps(bound)
+        folder = root / hashlib.blake2b(key.encode(), digest_size=8).hexdigest()
+    if not writing.is_whole(folder):
         partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
         with (
             writing.explain_errors(
@@ -57,19 +60,20 @@ def cached(plan: Node, path: Path) -> cache.Cached:
         ):
             (partial / _BOUND).write_text(json.dumps(bound))
             _write(plan, partial)
-    else:
-        _warn_of_changes(folder, bound)
     return cache.Cached.open(folder)
 
 
-def _warn_of_changes(folder: pathlib.Path, bound: Mapping[str, str | None]) -> None:
+def _is_stale(folder: pathlib.Path, bound: Mapping[str, str | None]) -> bool:
+    """A folder from an earlier release is taken to be of this plan, and is marked so."""
     stored = {}
     with contextlib.suppress(OSError, ValueError):
-        if (folder / _BOUND).exists():
-            stored = json.loads((folder / _BOUND).read_bytes())
-        else:  # an older release built it, so this is the first and only chance to warn
-            (folder / _BOUND).write_text(json.dumps(bound))
-    identity.warn_of_changes(f"The cache {str(folder)!r}", stored, bound)
+        stored = json.loads((folder / _BOUND).read_bytes())
+    if identity.changes(stored, bound):
+        return True
+    if identity.INPUTS not in stored:
+        with contextlib.suppress(OSError):
+            writing.replace_file(folder / _BOUND, json.dumps(bound).encode())
+    return False
 
 
 def _write(plan: Node, folder: pathlib.Path) -> None:

@@ -1,15 +1,20 @@
 """What `cache` and `save` share: telling plans apart by their values, and which can be stored."""
 
-import logging
-from collections.abc import Mapping
+import hashlib
+import json
+import os
+import pathlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from jaxfeed.errors import SpecError
 from jaxfeed.plan import code
 from jaxfeed.plan.functions import Function
-from jaxfeed.plan.node import Node, function_of, stages_of
+from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.rows.spec import Schema
 from jaxfeed.sources.indexable import UserSource
+
+INPUTS = "the input files"
 
 
 def value_keys(stage: Node, is_portable: bool) -> list[Any]:
@@ -20,36 +25,71 @@ def value_keys(stage: Node, is_portable: bool) -> list[Any]:
     ]
 
 
-def bound_hashes(plan: Node) -> dict[str, str | None]:
-    return {name: code.content_hash(value) for name, value in _bound_objects(plan).items()}
-
-
-def _bound_objects(plan: Node) -> dict[str, Any]:
-    """Returns, by name, the objects that the plan's functions and sources without a version use."""
-    bound: dict[str, Any] = {}
+def bound_hashes(plan: Node, by: str) -> dict[str, str | None]:
+    """Hashes, by name, all else that the rows depend on: the inputs, and what functions use."""
+    sources = [node.value_key(False) for node in stages_of(plan) if not node.parents]
+    bound: dict[str, str | None] = {INPUTS: hashed(sources)}
+    for where, uses in _uses(plan, with_values=True):
+        for name, value in uses.hashes.items():
+            if value is None:
+                raise SpecError(
+                    f"{by} cannot tell when {name} in {where} changes, since it cannot be hashed. "
+                    "Give that function or source a version=, and change it when its results do."
+                )
+            bound[f"{name} in {where}"] = value
+        if stamps := _stamps(uses.paths):
+            bound[f"the files named in {where}"] = hashed(stamps)
     for number, node in enumerate(stages_of(plan)):
-        owner = function_of(node) or getattr(node, "function", None) or node.op
-        if isinstance(owner, Function):
-            version, objects = owner.version, code.bound_objects(owner.call)
-        elif isinstance(owner, UserSource):
-            version = owner.version or getattr(owner.source, "fingerprint", None)
-            objects = {"the source": getattr(owner.source, "_fingerprint", owner.source)}
-        else:
-            version, objects = getattr(node, "version", ""), code.bound_objects(owner)
-        if version is None:
-            bound |= {f"{name} in stage {number} ({node.name})": v for name, v in objects.items()}
+        if places := node.op and node.op.unseen_inputs():
+            if any("://" in place for place in places):
+                raise SpecError(
+                    f"{by} cannot tell when the URLs that {node.name} reads change. Give it a "
+                    "version=, and change that when they do."
+                )
+            bound[f"the files of stage {number} ({node.name})"] = hashed(_stamps(places, True))
     return bound
 
 
-def warn_of_changes(what: str, stored: Mapping[str, Any], bound: Mapping[str, Any]) -> None:
-    """It does not refuse, because an object may differ only in a counter or a cache of its own."""
-    if changed := [name for name, now in bound.items() if now is None or stored.get(name) != now]:
-        logging.getLogger("jaxfeed").warning(
-            "%s is used as it is, but %s may have changed since it was built. Give that function "
-            "or source a version=, and change it whenever its results change.",
-            what,
-            ", ".join(changed[:5]),
-        )
+def changes(stored: Mapping[str, Any], bound: Mapping[str, Any]) -> list[str]:
+    """Names what differs. Earlier releases stored fewer things, so only those are compared."""
+    names = bound.keys() | stored.keys() if INPUTS in stored else bound.keys() & stored.keys()
+    return sorted(name for name in names if stored.get(name) != bound.get(name))
+
+
+def code_hash(plan: Node) -> str:
+    """Hashes the user's code in a plan, on which hosts and replicas must agree."""
+    return hashed([uses.code for _, uses in _uses(plan, with_values=False)])
+
+
+def _uses(plan: Node, with_values: bool) -> Iterator[tuple[str, code.Uses]]:
+    """Yields what each function or source uses, unless it has a version."""
+    for number, node in enumerate(stages_of(plan)):
+        owner = getattr(node.op, "function", None) or getattr(node, "function", None) or node.op
+        uses, version = code.Uses(with_values), getattr(node, "version", "")
+        if isinstance(owner, UserSource):
+            if (version := owner.version or getattr(owner.source, "fingerprint", None)) is None:
+                uses.add("the source", getattr(owner.source, "_fingerprint", owner.source))
+        elif (version := getattr(owner, "version", version)) is None:
+            call = owner.call if isinstance(owner, Function) else owner
+            uses.code.append(code.identity(call, with_closures=False))
+            uses.add_function(call)
+        if version is None:
+            yield f"stage {number} ({node.name})", uses
+
+
+def _stamps(paths: Iterable[str], with_folders: bool = False) -> list[tuple[int, int]]:
+    """Returns the size and the time of each file that is named, or lies in a folder that is."""
+    files = []
+    for path in paths:
+        if os.path.isfile(path):
+            files.append(pathlib.Path(path))
+        elif with_folders and os.path.isdir(path):
+            files += sorted(filter(os.path.isfile, pathlib.Path(path).rglob("*")))
+    return [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
+
+
+def hashed(value: Any) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).hexdigest()
 
 
 def check_storable(schema: Schema, by: str) -> None:

@@ -65,7 +65,8 @@ def by_task(folder: Folder, sizes: Mapping[str, int], plan: Any) -> list[list[An
     def of_task(task: int) -> list[Any]:
         return finished_shards(folder, sizes, task, plan["identity"])
 
-    return thread_map(of_task, range(plan["tasks"]), stores.CONNECTIONS)
+    most = len(sizes) + _MOST_NAMED  # with more tasks than files, some of these are missing
+    return thread_map(of_task, range(min(plan["tasks"], most)), stores.CONNECTIONS)
 
 
 def _all_shards(folder: Folder, sizes: Mapping[str, int], plan: Any) -> list[Any]:
@@ -80,7 +81,8 @@ def _all_shards(folder: Folder, sizes: Mapping[str, int], plan: Any) -> list[Any
     if missing := [
         save_format.stem(n, len(each)) for n, each in enumerate(tasks) if not is_done(each)
     ]:
-        more = f" and {len(missing) - _MOST_NAMED:,} more" * (len(missing) > _MOST_NAMED)
+        others = len(missing) + plan["tasks"] - len(tasks) - _MOST_NAMED
+        more = f" and {others:,} more" * (others > 0)
         raise DataError(
             f"The save in {folder.path!r} is unfinished: it lacks "
             f"{', '.join(missing[:_MOST_NAMED])}{more}. Wait for its other parts, or run it again: "
@@ -129,7 +131,12 @@ class Saved(ColumnSource):
             Schema.of(cache.structure_from(plan["structure"]).build(fields)),
             ragged.offsets_of([shard["rows"] for shard in shards]),
             tuple(
-                Paged(folder.file(f"{s['name']}.npz", s["bytes"]), s["covered"], s["checksums_at"])
+                Paged(
+                    folder.file(f"{s['name']}.npz", s["bytes"]),
+                    s["covered"],
+                    s["checksums_at"],
+                    s.get("seal"),
+                )
                 for s in shards
             ),
             tuple(functools.reduce(loosened, each) for each in shapes),

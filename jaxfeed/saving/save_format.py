@@ -37,7 +37,7 @@ def sealed(value: dict[str, Any]) -> bytes:
 
 
 def unsealed(file: File) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         value: dict[str, Any] = json.loads(file.read(0, file.size))
         if value.pop("checksum") == zlib.crc32(json.dumps(value).encode()):
             return value
@@ -70,7 +70,11 @@ def encode(schema: Schema, found: Sequence[Column]) -> tuple[bytes, dict[str, An
         checksums_at = add("checksums", sums)
     data = out.getvalue()
     described = {"rows": len(found[0]), "bytes": len(data), "shapes": shapes, "arrays": places}
-    return data, described | {"covered": covered, "checksums_at": checksums_at}
+    return data, described | {
+        "covered": covered,
+        "checksums_at": checksums_at,
+        "seal": zlib.crc32(sums.data),
+    }
 
 
 def _aligned(name: str, start: int) -> zipfile.ZipInfo:

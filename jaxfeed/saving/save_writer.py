@@ -3,9 +3,9 @@
 The tasks depend on the plan alone, so any number of processes can share them without talking.
 """
 
+import contextlib
 import dataclasses
 import functools
-import hashlib
 import itertools
 import json
 import os
@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.errors import SpecError
+from jaxfeed.errors import DataError, SpecError
 from jaxfeed.ops.slice import Slice
 from jaxfeed.plan.contracts.operation import DIGESTS
 from jaxfeed.plan.node import Node, stages_of, varies
@@ -54,7 +54,9 @@ class _Task(NamedTuple):
     done: Sequence[Any] = ()
 
 
-def save(plan: Node, folder: Folder, executor: Executor, part: Any, overwrite: bool) -> None:
+def save(
+    plan: Node, folder: Folder, executor: Executor, part: Any, overwrite: bool, version: str | None
+) -> None:
     if plan.length == ENDLESS:
         raise SpecError("save needs a plan that ends, but this one does not. Save, then repeat.")
     identity.check_storable(plan.schema, "save")
@@ -64,7 +66,7 @@ def save(plan: Node, folder: Folder, executor: Executor, part: Any, overwrite: b
         _check_not_own_input(plan, folder)
         folder.delete([save_format.PLAN])  # first, so that a kill leaves nothing that would load
         folder.delete(list(filter(save_format.OWN_FILE.fullmatch, folder.sizes())))
-    described, sizes = _begin(plan, folder, count)
+    described, sizes = _begin(plan, folder, count, version)
 
     def with_progress(number: int) -> _Task:
         done = finished_shards(folder, sizes, number, described["identity"])
@@ -134,17 +136,18 @@ def _checked_part(plan: Node, part: Any, overwrite: bool) -> tuple[int, int]:
     return index, count
 
 
-def _begin(plan: Node, folder: Folder, tasks: int) -> tuple[dict[str, Any], dict[str, int]]:
+def _begin(
+    plan: Node, folder: Folder, tasks: int, version: str | None
+) -> tuple[dict[str, Any], dict[str, int]]:
     """Describes the plan in the folder, or checks the description that is there."""
     digests = plan.digests(ENDLESS) | ({"data": None} if varies(plan) else {})
-    keys = identity.value_keys(plan, True)
+    keys, bound = identity.value_keys(plan, True), {identity.INPUTS: version}
+    bound = identity.bound_hashes(plan, "save") if version is None else bound
     ours = {
         "version": save_format.FORMAT_VERSION,
-        "identity": hashlib.blake2b(
-            json.dumps([digests, keys]).encode(), digest_size=8
-        ).hexdigest(),
+        "identity": identity.hashed([digests, keys, bound]),
         "digests": digests,
-        "bound": identity.bound_hashes(plan),
+        "bound": bound,
         "tasks": tasks,
         "counts": plan.left_out(),
         "structure": cache.describe_structure(plan.schema.structure),
@@ -156,14 +159,18 @@ def _begin(plan: Node, folder: Folder, tasks: int) -> tuple[dict[str, Any], dict
     if save_format.PLAN not in (sizes := folder.sizes()):
         folder.write(save_format.PLAN, save_format.sealed(ours))
         return ours, sizes
-    if (theirs := read_plan(folder, sizes))["identity"] != ours["identity"]:
+    changed = identity.changes((theirs := read_plan(folder, sizes))["bound"], bound)
+    if changed or theirs["identity"] != identity.hashed(
+        [digests, keys, bound] if identity.INPUTS in theirs["bound"] else [digests, keys]
+    ):
         differing = [DIGESTS[name] for name in DIGESTS if theirs["digests"][name] != digests[name]]
+        differing = differing or changed[:5]
         raise SpecError(
             f"{folder.path!r} holds another plan, which differs in "
             f"{'; and in '.join(differing) or 'the code of a function, or an option'}. Choose "
-            "another path, or pass overwrite=True."
+            "another path, or pass overwrite=True. If machines have their own copies of the input, "
+            "give all parts one version= from the start."
         )
-    identity.warn_of_changes(f"The save in {folder.path!r}", theirs["bound"], ours["bound"])
     return theirs, sizes
 
 
@@ -201,8 +208,9 @@ def _write_task(
 ) -> None:
     run, node, tally = Run(executor, task.node), task.node, Tally()
     position = parse_position(node, json.loads(task.done[-1]["position"])) if task.done else None
+    traversal = Traversal(run, tally, lane=task.lane, merges=False, whole_shards=True)
     try:
-        cursor = open_cursor(node, Traversal(run, tally, lane=task.lane, merges=False), position)
+        cursor = open_cursor(node, traversal, position)
         for number in itertools.count(len(task.done)):
             held, nbytes = list[Items](), 0
             while (ready := cursor.ready(FALLBACK_WINDOW)) and nbytes < SHARD_BYTES:
@@ -212,6 +220,7 @@ def _write_task(
                 if advance:
                     advance(ready)
             shard: dict[str, Any] = {"name": save_format.stem(task.number, number), "rows": 0}
+            _check_still_ours(folder, key)
             if held:
                 rows, held = tables.values(tables.joined(held, np.empty)), []
                 data, described = save_format.encode(node.schema, rows)
@@ -227,6 +236,15 @@ def _write_task(
                 return
     finally:
         run.close(lifetime.deadline())
+
+
+def _check_still_ours(folder: Folder, key: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if key.encode() in folder.head(save_format.PLAN, 64):  # only the version comes before it
+            return
+    raise DataError(
+        f"Another save has replaced this one in {folder.path!r} while it ran. Give each a path."
+    )
 
 
 def _list_all_shards(folder: Folder, plan: dict[str, Any], is_changed: bool) -> None:

@@ -7,7 +7,7 @@ import itertools
 import operator
 import os
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,10 @@ class GeneratedShards(ShardSource):
 
     shards: tuple[Any, ...]
     function: Function
+    given_sizes: tuple[int, ...] | None = None
 
     @classmethod
-    def of(cls, shards: Any, function: Function) -> GeneratedShards:
+    def of(cls, shards: Any, function: Function, sizes: Any = None) -> GeneratedShards:
         arguments.ordered("shards", shards)
         if isinstance(shards, str | bytes | Mapping) or not isinstance(shards, Iterable):
             raise TypeError(f"shards is {reprlib.repr(shards)}. Pass a list of strings or numbers.")
@@ -51,7 +52,14 @@ class GeneratedShards(ShardSource):
                 )
         if not listed:
             raise SpecError("from_shards was given no shards. Pass at least one.")
-        return cls(listed, function)
+        if sizes is not None:
+            arguments.ordered("sizes", sizes)
+            sizes = tuple(arguments.integer("A shard's size", size, 0) for size in sizes)
+            if len(sizes) != len(listed):
+                raise SpecError(
+                    f"from_shards has {len(listed)} shards, but {len(sizes)} sizes. Give one each."
+                )
+        return cls(listed, function, sizes)
 
     @lazy
     def schema(self) -> Schema:
@@ -66,6 +74,9 @@ class GeneratedShards(ShardSource):
     def shard_count(self) -> int:
         return len(self.shards)
 
+    def sizes(self) -> Sequence[int]:
+        return self.given_sizes or super().sizes()
+
     def describe(self, shard: int, row: int) -> str:
         return f"row {row} of the shard {self._shown(shard)!r}"
 
@@ -75,10 +86,14 @@ class GeneratedShards(ShardSource):
         texts = [name for name in names if isinstance(name, str)]
         folder = len(os.path.commonprefix(texts).rpartition("/")[0])  # noqa: RUF071
         relative = [name[folder:] if isinstance(name, str) else name for name in names]
-        return Fingerprint(files=relative, versions=self.function.version)
+        files = relative if self.given_sizes is None else [relative, self.given_sizes]
+        return Fingerprint(files=files, versions=self.function.version)
 
     def value_key(self, is_portable: bool) -> Any:
         return [self.function.value_key(), list(map(self._shown, range(len(self.shards))))]
+
+    def unseen_inputs(self) -> list[str]:
+        return [s for s in self.shards if isinstance(s, str) and self.function.version is None]
 
     def scan(self, shard: int, start: int | None, context: Context) -> Iterator[ShardBlock]:
         rows, passed = self._rows(shard), 0

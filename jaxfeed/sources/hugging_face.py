@@ -14,7 +14,7 @@ from jaxfeed.readers import nested
 from jaxfeed.readers.framing import BadRecordError
 from jaxfeed.readers.nested import Leaf
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Schema
+from jaxfeed.rows.spec import Field, GivenAs, Schema
 from jaxfeed.sources.indexable import UserSource
 
 
@@ -49,13 +49,8 @@ class HuggingFace(UserSource):
         schema, leaves = nested.arranged(
             f for c in fields for f in arrow_values.leaves(c.type, (c.name,))
         )
-        # As Python rows, lists of numbers are lists, and a dict of lists here is a list of dicts.
-        marks: Any = [
-            None if not leaf.spec.shape else "list" if len(leaf.keys) == 1 else "record"
-            for leaf in leaves
-        ]
         marked = (
-            dataclasses.replace(f, given_as=m) for f, m in zip(schema.fields, marks, strict=True)
+            _as_python(field, fields.field(field.tag.keys[0]).type) for field in schema.fields
         )
         schema = Schema(schema.structure, tuple(marked))
         return cls(source.with_format("arrow"), len(source), None, version, schema, leaves)
@@ -75,3 +70,15 @@ class HuggingFace(UserSource):
                 f"{bad.why.partition('. ')[0]}. Mend or remove that column in the dataset."
             )
             raise self.failed(request, bad.row, error) from None
+
+
+def _as_python(field: Field, kind: Any) -> Field:
+    """Notes how the dataset's own rows hold a leaf of a column whose Arrow type is `kind`."""
+    keys, lists_at = list(field.tag.keys[1:]), list[int]()
+    while keys and kind.num_fields:
+        if hasattr(kind, "value_type"):
+            kind, lists_at = kind.value_type, [*lists_at, len(keys)]
+        else:
+            kind = kind.field(keys.pop(0)).type
+    given_as: GivenAs = "list" if field.spec.shape else "array" if field.spec.is_text else "number"
+    return dataclasses.replace(field, given_as=given_as, lists_at=tuple(lists_at))

@@ -43,14 +43,16 @@ class HuggingFaceShards(GeneratedShards):
     name = "from_source"
 
     @classmethod
-    def of_dataset(cls, dataset: Any, declared: Schema | None, version: str | None) -> Any:
+    def of_dataset(
+        cls, dataset: Any, declared: Schema | None, version: str | None, by_shard: bool
+    ) -> Any:
         count = dataset.num_shards
-        if count > 1 and not _can_split(dataset):
+        if count > 1 and not _can_split(dataset, by_shard):
             logging.getLogger("jaxfeed").warning(
                 "from_source reads this IterableDataset as one shard, not %d, since its rows or "
-                "their order would change: it is shuffled, cut, interleaved or numbered. So every "
-                "host reads all of it, and resuming reads it from its start. To avoid that, do "
-                "those steps on the Stream.",
+                "their order would change: it is shuffled, cut, interleaved, numbered or mapped in "
+                "batches. So every host reads all of it, and resuming reads it from its start. To "
+                "avoid that, do those steps on the Stream; for batches, pass by_shard=True.",
                 count,
             )
             count = 1
@@ -91,13 +93,14 @@ def _is_step(value: Any) -> bool:
     return hasattr(value, "shard_data_sources")
 
 
-def _can_split(dataset: Any) -> bool:
+def _can_split(dataset: Any, allows_batches: bool) -> bool:
     def is_by_shard(step: Any) -> bool:
         inputs = getattr(step, "ex_iterables", None) or [getattr(step, "ex_iterable", None)]
         return (
             type(step).__name__ in _STEPS_BY_SHARD
             and not getattr(step, "with_indices", False)
             and not getattr(step, "drop_last_batch", False)
+            and (allows_batches or not getattr(step, "batched", False))
             and all(map(is_by_shard, filter(_is_step, inputs)))
         )
 

@@ -12,7 +12,7 @@ from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.readers import sample
-from jaxfeed.rows import collate, leaves, probing
+from jaxfeed.rows import as_given, collate, probing
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.probing import MOST_PROBES
 from jaxfeed.rows.spec import Schema
@@ -78,7 +78,7 @@ class Indexable(UserSource):
     def read(self, request: ReadRequest) -> list[Column]:
         collator, objects = collate.Collator(self.schema, len(request), request.allocate), []
         add: Callable[[Any], None] = (
-            (lambda row: objects.append(leaves.copied(row)))
+            (lambda row: objects.append(as_given.copied(row)))
             if request.python_rows
             else collator.add
         )

@@ -35,9 +35,10 @@ class LazyArrays(ColumnSource):
     stored: tuple[StoredArray | Column, ...]
     schema: Schema
     length: int
+    version: str | None
 
     @classmethod
-    def of(cls, given: Any) -> ColumnSource:
+    def of(cls, given: Any, version: str | None) -> ColumnSource:
         structure, values = tree.flatten(given)
         if not any(arrays := list(map(stored_arrays.recognise, values))):
             return memory.Arrays.of(given)
@@ -49,7 +50,9 @@ class LazyArrays(ColumnSource):
         stored: tuple[Any, ...] = tuple(column for column, _ in found)
         lengths = [c.shape[0] if isinstance(c, StoredArray) else len(c) for c in stored]
         memory.check_lengths(names, lengths)
-        return cls(stored, Schema.of(structure.build([spec for _, spec in found])), lengths[0])
+        return cls(
+            stored, Schema.of(structure.build([spec for _, spec in found])), lengths[0], version
+        )
 
     def read(self, request: ReadRequest) -> list[Column]:
         return [self._column(number, request) for number in request.wanted(len(self.stored))]
@@ -76,7 +79,7 @@ class LazyArrays(ColumnSource):
         return not is_stored or self.schema.fields[column].spec.is_fixed
 
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint(lengths=self.length, data=self._sample)
+        return Fingerprint(lengths=self.length, versions=self.version, data=self._sample)
 
     @lazy
     def _sample(self) -> object:
@@ -92,6 +95,10 @@ class LazyArrays(ColumnSource):
         ]
         locations = (array.location() for array in self.stored if isinstance(array, StoredArray))
         return key if is_portable else [key, list(locations)]
+
+    def unseen_inputs(self) -> list[str]:
+        arrays = (array for array in self.stored if isinstance(array, StoredArray))
+        return [] if self.version else list(filter(None, (array.place() for array in arrays)))
 
 
 def _spec(array: StoredArray, name: str) -> Spec:

@@ -18,7 +18,7 @@ from jaxfeed.readers import sample
 from jaxfeed.rows import leaves, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import INDEX_LIMIT
-from jaxfeed.rows.spec import Array, Schema, Spec
+from jaxfeed.rows.spec import Array, Field, Schema, Spec
 from jaxfeed.runtime.context import Context
 from jaxfeed.sources import stored_arrays
 
@@ -58,7 +58,11 @@ class Arrays(ColumnSource):
         names = ["arrays" + path for path in structure.paths()]
         _warn_of_large_copy(values)
         found = list(map(leaves.to_column, values, names))
-        schema = Schema.of(structure.build([spec for _, spec in found]))
+        fields = [
+            Field("", spec, given_as="stored list" if type(value) is list else None)
+            for value, (_, spec) in zip(values, found, strict=True)
+        ]
+        schema = Schema.of(structure.build(fields))
         stored = tuple(column for column, _ in found)
         check_lengths(names, list(map(len, stored)))
         return cls(stored, schema)

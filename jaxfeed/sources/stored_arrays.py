@@ -8,12 +8,15 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
+import urllib.parse
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import numpy as np
 
 from jaxfeed.errors import SpecError
+from jaxfeed.rows import tree
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
 
@@ -54,6 +57,13 @@ class StoredArray(abc.ABC):
     def location(self) -> Any:
         """Returns, as a JSON value, what tells this array from others on this machine."""
 
+    def place(self) -> str | None:
+        """Returns the folder or URL of its chunks, if `location` does not change with them."""
+        return None
+
+    def attributes(self) -> Mapping[str, Any]:
+        return {}
+
 
 def recognise(value: Any) -> StoredArray | None:
     """Returns `None` for anything but an array of these libraries that has a first axis."""
@@ -68,14 +78,28 @@ def recognise(value: Any) -> StoredArray | None:
     return None
 
 
-def with_groups_as_dicts(tree: Any) -> Any:
+def with_groups_as_dicts(given: Any) -> Any:
     """Replaces each Zarr group with a dict of its members. An h5py group is a mapping already."""
-    is_group = isinstance(tree, getattr(sys.modules.get("zarr"), "Group", ()))
+    is_group = isinstance(given, getattr(sys.modules.get("zarr"), "Group", ()))
     if is_group:
-        tree = {name: tree[name] for name in sorted(tree)}
-    if type(tree) is dict:
-        return {name: with_groups_as_dicts(value) for name, value in tree.items()}
-    return tuple(map(with_groups_as_dicts, tree)) if type(tree) is tuple else tree
+        given = {name: given[name] for name in sorted(given)}
+    if type(given) is dict:
+        return {name: with_groups_as_dicts(value) for name, value in given.items()}
+    return tuple(map(with_groups_as_dicts, given)) if type(given) is tuple else given
+
+
+def refuse_packed(given: Any) -> None:
+    """NetCDF and the CF conventions store numbers that only give values with their attributes."""
+    structure, values = tree.flatten(given)
+    for path, array in zip(structure.paths(), map(recognise, values), strict=True):
+        notes = array.attributes() if array else {}
+        for name, neutral in (("scale_factor", 1), ("add_offset", 0)):
+            if np.any(notes.get(name, neutral) != neutral):
+                raise SpecError(
+                    f"arrays{path} has the attribute {name}={notes[name]}, so its stored numbers "
+                    "are not its values. Pass raw=True, and apply scale_factor, add_offset and any "
+                    "_FillValue in a map."
+                )
 
 
 class _Zarr(StoredArray):
@@ -115,7 +139,17 @@ class _Zarr(StoredArray):
         return self
 
     def location(self) -> Any:
+        if (held := getattr(self._array.store, "_store_dict", None)) is not None:  # in memory
+            return [[key, zlib.crc32(held[key].to_bytes())] for key in sorted(held)]
         return [str(self._array.store), self._array.path]
+
+    def place(self) -> str | None:
+        if root := getattr(self._array.store, "root", None):
+            return f"{root}/{self._array.path}"
+        return None if hasattr(self._array.store, "_store_dict") else str(self._array.store_path)
+
+    def attributes(self) -> Mapping[str, Any]:
+        return dict(self._array.attrs)
 
 
 class _TensorStore(StoredArray):
@@ -138,6 +172,9 @@ class _TensorStore(StoredArray):
             return self._array.spec().to_json()
         except ValueError:  # a view that is computed by a function has no spec
             return None
+
+    def place(self) -> str | None:
+        return urllib.parse.unquote(getattr(self._array.kvstore, "url", "")).removeprefix("file://")
 
     def __getstate__(self) -> dict[str, Any]:
         if getattr(self._array.kvstore, "url", "").startswith("memory:"):
@@ -188,6 +225,9 @@ class _Hdf5(StoredArray):
 
     def location(self) -> Any:
         return [self._path, self._name, self._path and os.stat(self._path).st_mtime_ns]
+
+    def attributes(self) -> Mapping[str, Any]:
+        return cast(Mapping[str, Any], self._dataset.attrs)
 
     def __getstate__(self) -> dict[str, Any]:
         self._file_path()

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
-from jaxfeed.errors import DataError
+from jaxfeed.errors import DataError, raise_if_out_of_memory
 from jaxfeed.storage import limits
 from jaxfeed.storage.files import File
 from jaxfeed.storage.progress import Advance
@@ -178,6 +178,7 @@ def describe_damage(error: Exception) -> tuple[str, bool]:
     """Says what is wrong with a file, and whether the bytes before that are sound. Or re-raises."""
     if not isinstance(error, _DAMAGE) and str(error) != "Invalid data stream":  # bz2's
         raise error
+    raise_if_out_of_memory(error)
     if isinstance(error, EOFError) or str(error).startswith(_AFTER_THE_END):
         return f"the file is cut short here, or goes on with other data ({error})", True
     return f"the compressed data is damaged, so none of it can be trusted ({error})", False

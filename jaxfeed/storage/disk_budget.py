@@ -7,6 +7,7 @@ until it exits. No entry that a live lease names is deleted.
 import atexit
 import contextlib
 import fcntl
+import itertools
 import json
 import logging
 import os
@@ -27,7 +28,11 @@ _LIMIT = "JAXFEED_CACHE_LIMIT"
 _DEFAULT_BYTES, _DEFAULT_SHARE_OF_DISK = 100 << 30, 0.25
 _FOREIGN_LEASE_SECONDS = 30 * 24 * 3600  # on NFS, another machine's lock may not show here
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+_FOLDERS = ("leases", "v1")
+_ABANDONED_SECONDS, _RECOUNT_SECONDS = 24 * 3600, 10
+_EXITING = 4  # a flag of a Linux process, set before its locks are released
 _lock = threading.Lock()
+_counted: dict[pathlib.Path, tuple[int, float]] = {}  # a cache's bytes, and when to count again
 _leases: dict[pathlib.Path, tuple[IO[str], set[str]]] = {}
 
 
@@ -90,6 +95,8 @@ def prune(root: pathlib.Path, most_bytes: int) -> tuple[list[Stored], list[Store
     """Deletes entries that are not in use until the rest fit. Returns those deleted and left."""
     deleted, left = [], []
     with _locked(root, fcntl.LOCK_EX):
+        for partial in itertools.filterfalse(is_being_built, root.glob("v*/*/partial-*")):
+            shutil.rmtree(partial, ignore_errors=True)  # its process was killed
         stored = entries(root)
         excess = sum(entry.nbytes for entry in stored) - most_bytes
         for entry in stored:
@@ -102,9 +109,15 @@ def prune(root: pathlib.Path, most_bytes: int) -> tuple[list[Stored], list[Store
     return deleted, left
 
 
-def enforce(root: pathlib.Path) -> None:
-    _, left = prune(root, most_bytes := limit(root))
-    if (total := sum(entry.nbytes for entry in left)) > most_bytes:
+def enforce(root: pathlib.Path, added_bytes: int) -> None:
+    """Prunes the cache to its limit. It is not counted again if it had room just now."""
+    most_bytes, (total, due) = limit(root), _counted.get(root, (0, 0.0))
+    if time.monotonic() < due and total + added_bytes < 0.99 * most_bytes:
+        _counted[root] = total + added_bytes, due
+        return
+    total = sum(entry.nbytes for entry in prune(root, most_bytes)[1])
+    _counted[root] = total, time.monotonic() + _RECOUNT_SECONDS
+    if total > most_bytes:
         logging.getLogger("jaxfeed").warning(
             "The cache %r holds %s bytes, over its limit of %s, since all of that is in use. Read "
             "large compressed files with stream=True, or raise %s.",
@@ -113,6 +126,33 @@ def enforce(root: pathlib.Path) -> None:
             f"{most_bytes:,}",
             _LIMIT,
         )
+
+
+def is_being_built(folder: pathlib.Path) -> bool:
+    """Whether another process may be building there. On NFS, a lock may bind only one machine."""
+    if not (builder := re.fullmatch(r"partial-\w+-(\d+)-(.+)", folder.name)):
+        return False
+    try:
+        if builder[2] == socket.gethostname():
+            os.kill(int(builder[1]), 0)
+            stat = pathlib.Path(f"/proc/{builder[1]}/stat")
+            if stat.exists() and int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _EXITING:
+                return False
+        return time.time() - folder.stat().st_mtime < _ABANDONED_SECONDS
+    except OSError as error:
+        return isinstance(error, PermissionError)
+
+
+def _make_private(root: pathlib.Path) -> None:
+    """Closes the cache's folders to other users. A root that holds other things stays open."""
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    for name in _FOLDERS:
+        (root / name).mkdir(0o700, exist_ok=True)
+    is_ours = set(os.listdir(root)) <= {*_FOLDERS, "lock"}
+    for folder in [*[root] * is_ours, *(root / name for name in _FOLDERS)]:
+        if (status := folder.stat()).st_mode & 0o077 and status.st_uid == os.getuid():
+            with contextlib.suppress(OSError):  # some file systems have no modes
+                folder.chmod(0o700)
 
 
 def _name(folder: pathlib.Path) -> str:
@@ -128,7 +168,7 @@ def _end_lease(lease: IO[str], process: int) -> None:
 @contextlib.contextmanager
 def _locked(root: pathlib.Path, kind: int) -> Iterator[None]:
     """Keeps a lease from growing while entries are being deleted."""
-    (root / "leases").mkdir(parents=True, exist_ok=True)
+    _make_private(root)
     with (root / "lock").open("a+") as lock:
         with contextlib.suppress(OSError), watchdog.waiting_for(f"the lock of {str(root)!r}"):
             fcntl.flock(lock, kind)  # some file systems have no locks

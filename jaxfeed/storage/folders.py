@@ -23,8 +23,8 @@ class Folder:
     def __init__(self, path: Path, options: StorageOptions) -> None:
         if isinstance(path, list | tuple):
             raise TypeError(
-                f"The path is {path!r}, but rows are saved in one folder. To read several, load "
-                "each, and join them with jf.concatenate."
+                f"The path is a list of {len(path)}, but rows are saved in one folder. To read "
+                "several, load each, and join them with jf.concatenate."
             )
         path = os.path.expanduser(os.fspath(path).removeprefix("file://"))
         self._store = Store(path, options) if "://" in path else None
@@ -53,6 +53,14 @@ class Folder:
                 with contextlib.suppress(FileNotFoundError):  # another part has just renamed it
                     found[entry.name] = entry.stat().st_size
         return found
+
+    def head(self, name: str, count: int) -> bytes:
+        """Returns the first bytes of a file, as it is now."""
+        if self._store is None:
+            with open(os.path.join(self._root, name), "rb") as file:
+                return file.read(count)
+        self._store.refresh()
+        return bytes(self._request("read", "cat_file", name, 0, count))
 
     def write(self, name: str, data: bytes) -> None:
         if self._store is not None:

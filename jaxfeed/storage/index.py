@@ -15,10 +15,8 @@ import json
 import logging
 import os
 import pathlib
-import re
 import shutil
 import socket
-import time
 import uuid
 import zlib
 from collections.abc import Callable, Sequence
@@ -36,8 +34,6 @@ _MANIFEST = "entry.json"
 _END_BYTES = 4096  # checksummed at each end of a file
 _MAX_THREADS = 32
 _PIECES, _PIECE_BYTES = 16, 1 << 14  # what a checksum covers
-_ABANDONED_SECONDS = 24 * 3600
-_EXITING = 4  # a flag of a Linux process, set before its locks are released
 _log = logging.getLogger("jaxfeed")
 
 # Writes an entry's files into a folder, and returns the JSON notes to store with them.
@@ -52,7 +48,7 @@ class Job:
         subject: A JSON list of the path that is indexed and the options that affect its index.
         version: A JSON value that changes with the contents. Other versions' entries are removed.
         size: The total number of bytes that `build` reports as progress.
-        is_outdated: Whether an entry that has no checksums, and so is old, must be built again.
+        is_outdated: Whether an entry, which an earlier release may have built, must be built again.
     """
 
     subject: Any
@@ -82,6 +78,7 @@ class Entry:
 
     notes: dict[str, Any]
     files: dict[str, File]
+    has_checksums: bool = True
 
 
 def root() -> pathlib.Path:
@@ -93,7 +90,7 @@ def root() -> pathlib.Path:
 def entries(jobs: Sequence[Job], what: str) -> list[Entry]:
     """Opens the entries, building in parallel those that are missing."""
     disk_budget.keep(root(), [job.folder for job in jobs])
-    opened = [_open(job) for job in jobs]
+    opened = before = [_open(job) for job in jobs]
     if missing := [job for job, entry in zip(jobs, opened, strict=True) if entry is None]:
         _log.info("%s: %d file(s), once, into %s", what, len(missing), root())
         with progress(what, sum(job.size for job in missing)) as advance:
@@ -103,7 +100,8 @@ def entries(jobs: Sequence[Job], what: str) -> list[Entry]:
             pairs = zip(missing, first, strict=True)
             built = iter([entry or _build(job, advance, wait=True) for job, entry in pairs])
         opened = [entry or next(built) for entry in opened]
-        disk_budget.enforce(root())
+        made = (entry for entry, was in zip(opened, before, strict=True) if entry and not was)
+        disk_budget.enforce(root(), sum(f.size for entry in made for f in entry.files.values()))
     return [entry for entry in opened if entry is not None]
 
 
@@ -118,10 +116,9 @@ def _open(job: Job) -> Entry | None:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         files = {name: File(str(folder / name), size) for name, size in manifest["files"].items()}
         if all(os.stat(file.path).st_size == file.size for file in files.values()):
-            entry, checksums = Entry(manifest["notes"], files), manifest.get("checksums")
-            if checksums is None:
-                return None if job.is_outdated(entry) else entry
-            return entry if checksums == _checksums(entry) else None
+            entry = Entry(manifest["notes"], files, "checksums" in manifest)
+            is_sound = not entry.has_checksums or manifest["checksums"] == _checksums(entry)
+            return entry if is_sound and not job.is_outdated(entry) else None
     return None
 
 
@@ -138,26 +135,11 @@ def _checksums(entry: Entry) -> dict[str, int]:
     return checksums
 
 
-def _may_be_in_use(folder: pathlib.Path) -> bool:
-    """Whether another process may be building there. On NFS, a lock may bind only one machine."""
-    if not (builder := re.fullmatch(r"partial-\w+-(\d+)-(.+)", folder.name)):
-        return False
-    try:
-        if builder[2] == socket.gethostname():
-            os.kill(int(builder[1]), 0)
-            stat = pathlib.Path(f"/proc/{builder[1]}/stat")
-            if stat.exists() and int(stat.read_bytes().rpartition(b")")[2].split()[6]) & _EXITING:
-                return False
-        return time.time() - folder.stat().st_mtime < _ABANDONED_SECONDS
-    except OSError as error:
-        return isinstance(error, PermissionError)
-
-
 def _build(job: Job, advance: Advance, wait: bool) -> Entry | None:
     """Builds an entry under a file lock. Without `wait`, returns `None` if the lock is taken."""
     folder, what = job.folder, f"indexing {job.subject[0]!r} into {str(root())!r}"
     with writing.explain_errors(what, "set JAXFEED_CACHE"):
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         with (folder.parent / "lock").open("w") as lock:
             try:
                 _lock(lock, wait, job)
@@ -172,7 +154,7 @@ def _build(job: Job, advance: Advance, wait: bool) -> Entry | None:
                 advance(job.size)
                 return entry
             for old in others if is_locked else {folder}.intersection(others):
-                if not _may_be_in_use(old):
+                if not disk_budget.is_being_built(old):
                     shutil.rmtree(old, ignore_errors=True)
             _write(job, folder, advance)
             if entry := _open(job):

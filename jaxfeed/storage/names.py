@@ -24,6 +24,82 @@ _WELL_KNOWN = re.compile(
 )
 # Bookkeeping folders, and the cache files of Hugging Face Datasets.
 _BY_PRODUCT = re.compile(r"(^|/)(_[^/=]*/|cache-[0-9a-f]{16}[^/]*\.arrow$)")
+_MARKED = re.compile(rf"(^|/)({_MARKER}|\.git|\.ipynb_checkpoints)(/|$)", re.IGNORECASE)
+_ABOUT = re.compile(
+    r"((?i:readme|licen[cs]e)([-_.][\w-]+)??|COPYING|NOTICE|CITATION|CHANGELOG)(?i:\.(txt|md|rst))?"
+)
+# The extensions of files that often lie beside data, and of formats that other readers take.
+_OTHER_KINDS = frozenset(
+    [
+        "md",
+        "rst",
+        "txt",
+        "text",
+        "html",
+        "pdf",
+        "tex",
+        "bib",
+        "cff",
+        "py",
+        "pyc",
+        "ipynb",
+        "sh",
+        "yaml",
+        "yml",
+        "toml",
+        "cfg",
+        "ini",
+        "xml",
+        "log",
+        "lock",
+        "bak",
+        "tmp",
+        "md5",
+        "sha1",
+        "sha256",
+        "sha512",
+        "sum",
+        "crc",
+        "sig",
+        "asc",
+        "idx",
+        "index",
+        "meta",
+        "metadata",
+        "db",
+        "sqlite",
+        "avro",
+        "zip",
+        "tar",
+        "tgz",
+        "json",
+        "jsonl",
+        "ndjson",
+        "csv",
+        "tsv",
+        "xlsx",
+        "parquet",
+        "arrow",
+        "feather",
+        "tfrecord",
+        "tfrecords",
+        "array_record",
+        "npy",
+        "npz",
+        "pkl",
+        "pickle",
+        "pt",
+        "bin",
+        "mat",
+        "model",
+        "png",
+        "jpg",
+        "jpeg",
+        "gif",
+        "svg",
+    ]
+)
+_DESCRIPTION = re.compile("meta|manifest|config|stats|schema|info|index|summary|vocab|tokenizer")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=(\.\w+)?$)")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
@@ -39,6 +115,34 @@ def is_junk(relative: str) -> bool:
 def is_well_known(relative: str) -> bool:
     """Whether a path is a marker, a README, or a library's own description of a dataset."""
     return _WELL_KNOWN.search(relative) is not None
+
+
+def is_marked(relative: str) -> bool:
+    """Whether a path lies in a folder of some program's own, such as `__MACOSX` or `.git`."""
+    return _MARKED.search(relative) is not None
+
+
+def is_about_data(relative: str) -> bool:
+    """Whether a path is that of a README, a licence or the like."""
+    return _ABOUT.fullmatch(relative.rpartition("/")[2]) is not None
+
+
+def unpacked(name: str) -> str:
+    """Returns the name that a file would have once it was decompressed."""
+    return re.sub(r"\.(gz|zstd?|bz2|xz)$", "", re.sub(r"\.tgz$", ".tar", name))
+
+
+def may_be_shard(relative: str, suffixes: tuple[str, ...]) -> bool:
+    """Whether a file may be data for a reader of `suffixes`, though it has none of them."""
+    if is_junk(relative) or is_well_known(relative) or is_by_product(relative):
+        return False
+    base = relative.rpartition("/")[2]
+    stem, dot, extension = unpacked(_SHARD_NUMBER.sub("", base).lower()).rpartition(".")
+    if not dot:
+        return not base[0].isupper()  # as Makefile and SHA256SUMS are
+    if extension == "json" and ".jsonl" in suffixes:
+        return not _DESCRIPTION.search(stem)
+    return extension not in _OTHER_KINDS or f".{extension}" in suffixes
 
 
 def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxfeed.errors import DataError
 from jaxfeed.rows import ragged
-from jaxfeed.rows.indices import groups, locate
+from jaxfeed.rows.indices import first, groups, locate
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
 from jaxfeed.runtime.jobs import thread_map
@@ -29,11 +29,16 @@ def checksums(data: memoryview) -> Array:
 
 
 class Paged(NamedTuple):
-    """A file whose first `covered` bytes have `checksums`, which lie at `checksums_at`."""
+    """A file whose first `covered` bytes have `checksums`, which lie at `checksums_at`.
+
+    Attributes:
+        seal: The CRC of those checksums, which tells the file from any other sound one.
+    """
 
     file: File
     covered: int
     checksums_at: int
+    seal: int | None
 
 
 class CheckedPages:
@@ -47,7 +52,13 @@ class CheckedPages:
         self._kept = ResultCache(_KEPT_BYTES)
 
     def fetch(self, file_of: Array, starts: Array, sizes: Array, context: Context) -> Fetched:
-        """The ranges must lie within the covered bytes, and none may end at byte 0."""
+        """None of the ranges may end at byte 0."""
+        is_outside = (starts < 0) | (sizes < 0) | (starts + sizes > self._covered.take(file_of))
+        if (row := first(is_outside)) is not None:
+            raise DataError(
+                f"{self._files[file_of[row]].file.path!r} does not hold what its description says. "
+                "Copy the save again, or delete it and save again."
+            )
         if self._files[0].file.store is not None:
             return self._download(file_of, starts, sizes, context)
         stops = starts + sizes
@@ -58,12 +69,12 @@ class CheckedPages:
 
     def _unchecked(self, first_pages: Array, starts: Array, stops: Array) -> Array:
         last = first_pages + ((stops - 1) >> PAGE_BITS)
-        first = np.minimum(first_pages + (starts >> PAGE_BITS), last)
-        if (last - first).max() <= 1:
-            pages = np.concatenate([first, last])
+        lowest = np.minimum(first_pages + (starts >> PAGE_BITS), last)
+        if (last - lowest).max() <= 1:
+            pages = np.concatenate([lowest, last])
         else:
-            offsets = ragged.offsets_of(counts := last - first + 1)
-            pages = np.repeat(first - offsets[:-1], counts) + np.arange(offsets[-1])
+            offsets = ragged.offsets_of(counts := last - lowest + 1)
+            pages = np.repeat(lowest - offsets[:-1], counts) + np.arange(offsets[-1])
         is_checked = self._is_checked.take(pages)
         return pages[:0] if is_checked.all() else np.unique(pages[~is_checked])
 
@@ -83,6 +94,11 @@ class CheckedPages:
         def load(_: Any) -> list[tuple[Array, int]]:
             size = 4 * -(-paged.covered // PAGE_BYTES)
             data = paged.file.read(paged.checksums_at, paged.checksums_at + size)
+            if paged.seal not in (None, zlib.crc32(data)):
+                raise DataError(
+                    f"{paged.file.path!r} is damaged, or has been replaced by another shard. If "
+                    "it was saved anew, load it again; otherwise delete it and run the save again."
+                )
             return [(np.frombuffer(data, "<u4"), size)]
 
         if len(wrong := pages[self._kept.get([file], load)[0][pages] != found]):

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import glob
 import itertools
+import json
 import logging
 import os
 import re
@@ -15,7 +16,7 @@ from typing import Any, TypeAlias
 
 from jaxfeed.errors import DataError, MissingFileError
 from jaxfeed.runtime.jobs import thread_map
-from jaxfeed.storage import names, stores, urls
+from jaxfeed.storage import names, shard_sets, stores, urls
 from jaxfeed.storage.files import File
 from jaxfeed.storage.stores import Store
 
@@ -26,6 +27,7 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 # Git LFS and git-annex leave a few lines of text in place of a file that has not been fetched.
 _POINTERS = (b"version https://git-lfs.github.com/spec/", b"/annex/objects/")
 _POINTER_SIZES = range(60, 400)
+_SAVED_SHARD = re.compile(r"(|.*/)(data-\d+-of-\d+\.arrow)")
 _FEWEST_TO_LIST = 32  # fewer files of one folder are looked up one by one, in parallel
 
 
@@ -131,7 +133,7 @@ class Finder:
     def mention_passed_over(self) -> int:
         """Logs what has been passed over, and returns how many files and folders that is."""
         if passed := sorted(set(self.passed_over)):
-            logging.getLogger("jaxfeed").warning(
+            logging.getLogger("jaxfeed").info(
                 "%s passes over %d file(s) or folder(s), such as %s. To read one, name it, or a "
                 "pattern for the files in it.",
                 self.reader,
@@ -151,6 +153,20 @@ class Finder:
             return bool(store.request(what, "isdir", store.root))
         except PermissionError:  # reading an object needs no leave to list its bucket
             return False
+
+    def folders_in(self, folder: str) -> list[str]:
+        """Returns the names of a folder's own folders, if it can be listed, but for hidden ones."""
+        found = []
+        with contextlib.suppress(PermissionError, FileNotFoundError, NotADirectoryError):
+            if "://" not in folder:
+                found = [entry.name for entry in os.scandir(folder or "/") if entry.is_dir()]
+            elif not urls.is_http(folder):
+                store, what = self._store(folder), f"the listing of {urls.redacted(folder)!r}"
+                listed = store.request(what, "ls", store.root, detail=True)
+                found = [
+                    i["name"].rstrip("/").rpartition("/")[2] for i in listed if i["type"] != "file"
+                ]
+        return [name for name in found if not names.is_junk(name)]
 
     def list_folder(self, folder: str) -> list[tuple[str, File]]:
         """Returns the files below a folder that have one of the suffixes, by sorted path."""
@@ -173,22 +189,30 @@ class Finder:
         return sorted(files, key=lambda pair: pair[0])
 
     def _takes(self, folder: str, relative: str) -> bool:
-        is_data = not self.suffixes or names.has_suffix(relative, self.suffixes)
-        if not (is_data := is_data and not names.is_junk(relative)):
-            self.pass_over(folder, relative)
-        return is_data
+        if self.suffixes and not names.has_suffix(relative, self.suffixes):
+            if names.may_be_shard(relative, self.suffixes):
+                shown = urls.redacted(folder)
+                raise DataError(
+                    f"{self.reader}: {relative!r} in {shown!r} does not end in {self.suffixes[0]}, "
+                    "so it may or may not be data. Pass a pattern, or a list of them, for just the "
+                    f"data, such as {os.path.join(shown, '**', '*' + self.suffixes[0])!r}."
+                )
+        elif not (names.is_junk(relative) or (self.suffixes and names.is_about_data(relative))):
+            return True
+        self.pass_over(folder, relative)
+        return False
 
     def _walk(
         self, folder: str, prefix: str, ancestors: tuple[str, ...]
     ) -> Iterator[tuple[str, File]]:
-        if (real := os.path.realpath(folder)) in ancestors:  # a symlink cycle
-            return
-        with os.scandir(folder) as listing:
+        if (real := os.path.realpath(inner := os.path.join(folder, prefix))) in ancestors:
+            return  # a symlink cycle
+        with os.scandir(inner) as listing:
             children = list(listing)
         for entry in children:
             if entry.is_dir() and not names.is_junk(entry.name):
-                yield from self._walk(entry.path, f"{prefix}{entry.name}/", (*ancestors, real))
-            elif self._takes(folder, entry.name):
+                yield from self._walk(folder, f"{prefix}{entry.name}/", (*ancestors, real))
+            elif self._takes(folder, prefix + entry.name):
                 yield prefix + entry.name, self._local(entry.path)
 
     def _store(self, url: str) -> Store:
@@ -270,23 +294,28 @@ class Finder:
 
         A folder that is named like a file, as Spark's `data.parquet` is, stands for its files.
         """
-        wants_junk, files = names.is_junk(pattern), list[File]()
+        wants_junk, files, taken = names.is_junk(pattern), list[File](), []
+        last = pattern.rpartition("/")[2]
+        wants_about = names.is_about_data(re.split(r"[*?\[]", last)[0].rstrip("-_."))
         for name in sorted(is_folder):
             relative = name[len(folder) :]
             is_cache = names.is_by_product(os.path.basename(name)) and "cache-" not in pattern
-            if is_cache or (names.is_junk(relative) and not wants_junk):
+            is_about = not (wants_about or is_folder[name]) and names.is_about_data(name)
+            if is_cache or is_about or (names.is_junk(relative) and not wants_junk):
                 self.pass_over(path_of(folder), relative)
             elif not is_folder[name]:
                 files.append(file_of(name))
+                taken.append(relative)
             elif names.has_suffix(name, self.suffixes):
-                with contextlib.suppress(MissingFileError):  # what it holds has been passed over
-                    files += self._in_folder(path_of(name))
+                files += self._in_folder(path_of(name), may_be_empty=True)
+                taken.append(relative)
             elif "**" not in pattern:  # which matches the folder's files too
                 self.pass_over(folder, relative)
-        self.warn_of_splits(folder + pattern, (name[len(folder) :] for name in is_folder))
+        where = f"{self.reader}: {urls.redacted(path_of(folder)) + pattern!r}"
+        shard_sets.check(where, taken, names.any_case(last))
         return list({file.path: file for file in files}.values()) if "**" in pattern else files
 
-    def _in_folder(self, folder: str) -> list[File]:
+    def _in_folder(self, folder: str, may_be_empty: bool = False) -> list[File]:
         shown = urls.redacted(folder)
         pattern = os.path.join(shown, "*")
         if not self.suffixes:
@@ -294,27 +323,30 @@ class Finder:
                 f"{self.reader}: {shown!r} is a directory. Pass a pattern such as {pattern!r}."
             )
         files = dict(self.list_folder(folder))
-        for name in [name for name in files if names.is_by_product(name)]:
+        for name in [name for name in files if names.is_by_product(name)] + self._stale(
+            folder, files
+        ):
             self.pass_over(folder, name)
             del files[name]
-        if not files:
+        if not (files or may_be_empty):
             raise MissingFileError(
                 f"{self.reader}: {shown!r} holds no {self.suffixes[0]} file. For other names, "
                 f"pass a pattern such as {pattern!r}."
             )
-        self.warn_of_splits(shown, files)
+        shard_sets.check(f"{self.reader}: {shown!r}", files)
         return list(files.values())
 
-    def warn_of_splits(self, where: str, relative: Iterable[str]) -> None:
-        found = {frozenset(splits) for splits in map(names.splits_in, relative) if splits}
-        if len(found) > 1 and any("train" in splits for splits in found):
-            logging.getLogger("jaxfeed").warning(
-                "%s: %r has files of the splits %s, and all are read together. For one split, pass "
-                "a pattern that matches only its files.",
-                self.reader,
-                urls.redacted(where),
-                sorted(frozenset().union(*found)),
-            )
+    def _stale(self, folder: str, relative: Iterable[str]) -> list[str]:
+        """Finds the shards that an earlier `save_to_disk` of Hugging Face Datasets left behind."""
+        by_folder, stale = collections.defaultdict(list), []
+        for match in filter(None, map(_SAVED_SHARD.fullmatch, relative)):
+            by_folder[match[1]].append(match[2])
+        for inner, shards in by_folder.items():
+            with contextlib.suppress(ValueError, LookupError, TypeError):  # it is missing, say
+                (state,) = self._expand(f"{folder.rstrip('/')}/{inner}state.json")
+                live = {each["filename"] for each in json.loads(state.read_all())["_data_files"]}
+                stale += [inner + name for name in shards if name not in live]
+        return [name for name in stale if not names.is_by_product(name)]
 
     def _local(self, path: str) -> File:
         try:
@@ -332,4 +364,9 @@ class Finder:
     def _remote(self, store: Store, name: str, info: Mapping[str, Any]) -> File:
         if info.get("size") is None:
             raise DataError(f"{self.reader}: {store.url(name)!r} has no known size. Download it.")
+        if info.get("contentEncoding") == "gzip":
+            raise DataError(
+                f"{self.reader}: {store.url(name)!r} is stored with the encoding gzip, so it "
+                "cannot be read by range. Upload it again, without --gzip-local or -Z."
+            )
         return File(store.url(name), info["size"], store.stamp(name, info), store, name)

@@ -84,12 +84,15 @@ def status_of(error: Exception) -> int | None:
 
 
 def _response(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
-    """Returns the status and the headers in an error of aiohttp, requests, httpx or botocore."""
+    """Returns the status and the headers in an error of an HTTP client, botocore or gcsfs."""
+    if type(error) is OSError and str(error).startswith("Forbidden: "):  # all that gcsfs keeps
+        return 403, {}
     response: Any = getattr(error, "response", error)
     if isinstance(response, Mapping):
         described = response.get("ResponseMetadata", {})
         return described.get("HTTPStatusCode"), described.get("HTTPHeaders", {})
     status = getattr(response, "status", None) or getattr(response, "status_code", None)
+    status = getattr(error, "code", None) if type(error).__name__ == "HttpError" else status
     return status if type(status) is int else None, getattr(response, "headers", None) or {}
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import threading
 from collections.abc import Mapping
@@ -15,8 +16,8 @@ CONNECTIONS = 16  # parallel requests for each thread that reads
 DEADLINE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 60.0, 1 << 17
 _S3_POOL = 8 * CONNECTIONS  # botocore's default of 10 would hold the requests up
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-# These change with the contents. `blob_id` is the Hugging Face Hub's, and `CRC` a zip member's.
-_CONTENT_STAMPS = ("ETag", "etag", "generation", "blob_id", "CRC")
+# These change with the contents. `CRC` is a zip member's, and the two before it the Hub's.
+_CONTENT_STAMPS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "CRC")
 _STAMPS = (
     *_CONTENT_STAMPS,
     "md5Hash",
@@ -92,7 +93,7 @@ class Store:
         def once() -> Any:
             with lock or contextlib.nullcontext():
                 result = getattr(self.fs, method)(*arguments, **options)
-            if method == "cat_file" and len(result) != size:
+            if method == "cat_file" and size not in (None, len(result)):
                 raise OSError(
                     f"{self.url(arguments[0])!r} gave {len(result)} bytes for a range of {size}. "
                     "Either it has changed since the plan was built, or its server ignores ranges."
@@ -104,9 +105,9 @@ class Store:
     def info(self, name: str) -> Mapping[str, Any]:
         return dict(self.request(f"the lookup of {self.url(name)!r}", "info", name, size=0))
 
-    def read(self, name: str, start: int, stop: int) -> bytes:
+    def read(self, name: str, start: int, stop: int, **options: Any) -> bytes:
         what = f"the read of bytes {start} to {stop} of {self.url(name)!r}"
-        options: dict[str, Any] = {"start": start, "end": stop, "size": stop - start}
+        options |= {"start": start, "end": stop, "size": stop - start}
         if self._protocol == "hf":
             options["cache_type"] = "none"  # or it reads 5 MiB ahead
         return self.request(what, "cat_file", name, **options) if stop > start else b""
@@ -116,6 +117,9 @@ class Store:
         try:
             if self._protocol in ("s3", "s3a") and stamp.startswith('"') and _is_s3(self.fs):
                 return self._read_from_s3(name, start, stop, stamp)
+            if name in self._generations and _takes_generation(self.fs.__class__):
+                with contextlib.suppress(FileNotFoundError):  # the lookup below tells why
+                    return self.read(name, start, stop, generation=self._generations[name])
             try:
                 return self.read(name, start, stop)
             finally:  # a change is also the better explanation of a read that failed
@@ -174,9 +178,8 @@ class Store:
         if name in self._generations:
             is_same = info.get("generation") == self._generations[name]
         else:
-            is_same = (
-                not info.keys() & _CONTENT_STAMPS or _stamp(info) + self._archive_stamp == stamp
-            )
+            now = (_stamp(info) + self._archive_stamp).replace('"', "")  # listings may lack quotes
+            is_same = not info.keys() & _CONTENT_STAMPS or now == stamp.replace('"', "")
         if info["size"] != size or not is_same:
             raise self._changed(name)
 
@@ -188,6 +191,13 @@ def _deadline(size: int) -> float:
 def _is_s3(fs: Any) -> bool:
     """Whether it is s3fs itself, and not a cache or an archive on top of it."""
     return type(fs).__name__ == "S3FileSystem"
+
+
+@functools.cache
+def _takes_generation(kind: Any) -> bool:
+    """Whether it is a gcsfs that can read one version of an object, which saves a lookup."""
+    is_gcs = kind.__module__.startswith("gcsfs.")
+    return is_gcs and "generation" in inspect.signature(kind.url).parameters
 
 
 def _stamp(info: Mapping[str, Any]) -> str:

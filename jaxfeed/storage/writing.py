@@ -26,10 +26,27 @@ def atomically(partial: pathlib.Path, folder: pathlib.Path, sync_above: int = -1
         try:
             partial.rename(folder)
         except OSError:
-            if not folder.exists():
-                raise
+            if not is_whole(folder):  # a mounted bucket cannot rename a folder
+                _move_files(partial, folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def is_whole(folder: pathlib.Path) -> bool:
+    """Whether `atomically` has finished a folder."""
+    return folder.exists() and not _mark_of(folder).exists()
+
+
+def _mark_of(folder: pathlib.Path) -> pathlib.Path:
+    return folder.with_name(f".{folder.name}.unfinished")
+
+
+def _move_files(partial: pathlib.Path, folder: pathlib.Path) -> None:
+    _mark_of(folder).touch()
+    folder.mkdir(exist_ok=True)
+    for path in partial.iterdir():
+        path.replace(folder / path.name)
+    _mark_of(folder).unlink(missing_ok=True)
 
 
 def replace_file(path: pathlib.Path, data: bytes) -> None:

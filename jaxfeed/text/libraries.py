@@ -36,8 +36,8 @@ class Library(abc.ABC):
     config: dict[str, Any] | None = None
 
     @abc.abstractmethod
-    def encode(self, texts: list[str], with_markers: bool = False) -> Sequence[Any]:
-        """Returns the ids of each text. `with_markers` says that they come from a chat template."""
+    def encode(self, texts: list[str], with_markers: bool) -> Sequence[Any]:
+        """Returns each text's ids. A special token's spelling is text, unless `with_markers`."""
 
     @abc.abstractmethod
     def decode(self, ids: list[int]) -> str: ...
@@ -50,10 +50,14 @@ class Library(abc.ABC):
         """Returns the texts that always become one token, such as `<|im_end|>`."""
         return []
 
+    def special_ids(self) -> dict[str, int]:
+        """Returns the ids of the markers that no ordinary text should give, by their spelling."""
+        return {}
+
     def digest(self, *options: Any) -> str:
         """Hashes what it does, not how it is stored, so that upgrading its library is no change."""
         try:
-            trial = [list(map(int, ids)) for ids in self.encode([_TRIAL, _TRIAL.strip()])]
+            trial = [list(map(int, ids)) for ids in self.encode([_TRIAL, _TRIAL.strip()], True)]
         except Exception:  # it has no token for unknown words
             trial = []
         described = repr([sorted(self.vocabulary()), trial, options])
@@ -64,6 +68,11 @@ class _Tokenizers(Library):
     """Works on a copy, so the user's settings stay, and later changes to them do not reach it."""
 
     def __init__(self, tokenizer: Any) -> None:
+        if getattr(getattr(tokenizer, "model", None), "dropout", None):
+            raise SpecError(
+                "This tokenizer has dropout, so it cuts a text differently each time, and no run "
+                "could be resumed exactly. Set its model's dropout to None."
+            )
         self._is_old = hasattr(tokenizer, "no_truncation")  # before version 1
         if self._is_old:
             self._splits_markers = tokenizer.encode_special_tokens
@@ -73,14 +82,20 @@ class _Tokenizers(Library):
         else:
             self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
-    def encode(self, texts: list[str], with_markers: bool = False) -> Sequence[Any]:
+    def encode(self, texts: list[str], with_markers: bool) -> Sequence[Any]:
         if self._is_old:
-            if self._splits_markers and not self._tokenizer.encode_special_tokens:
-                self._tokenizer.encode_special_tokens = True  # copies and pickles forget it
+            if self._tokenizer.encode_special_tokens != (
+                splits := self._splits_markers or not with_markers
+            ):
+                self._tokenizer.encode_special_tokens = splits  # copies and pickles forget it
             encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
             return [each.ids for each in encode(texts, add_special_tokens=False)]
         encodings = self._tokenizer.encode_batch(
-            texts, add_special_tokens=False, padding=None, truncation=None
+            texts,
+            add_special_tokens=False,
+            encode_special_tokens=not with_markers,
+            padding=None,
+            truncation=None,
         )
         return list(map(np.from_dlpack, map(operator.attrgetter("ids_dlpack"), encodings)))
 
@@ -91,9 +106,14 @@ class _Tokenizers(Library):
         return list(self._tokenizer.get_vocab().items())
 
     def markers(self) -> list[str]:
+        return [token.content for token in self._added().values()]
+
+    def special_ids(self) -> dict[str, int]:
+        return {token.content: number for number, token in self._added().items() if token.special}
+
+    def _added(self) -> Any:
         own = self._tokenizer
-        added = own.get_added_tokens_decoder() if self._is_old else own.added_tokens
-        return [token.content for token in added.values()]
+        return own.get_added_tokens_decoder() if self._is_old else own.added_tokens
 
 
 class _Transformers(Library):
@@ -102,8 +122,9 @@ class _Transformers(Library):
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
-    def encode(self, texts: list[str], with_markers: bool = False) -> Sequence[Any]:
+    def encode(self, texts: list[str], with_markers: bool) -> Sequence[Any]:
         plainly = {"add_special_tokens": False, "padding": False, "truncation": False}
+        plainly |= {} if with_markers else {"split_special_tokens": True}
         return list(self._tokenizer(texts, **plainly, verbose=False)["input_ids"])
 
     def decode(self, ids: list[int]) -> str:
@@ -115,12 +136,16 @@ class _Transformers(Library):
     def markers(self) -> list[str]:
         return list(self._tokenizer.get_added_vocab())
 
+    def special_ids(self) -> dict[str, int]:
+        own = self._tokenizer
+        return dict(zip(own.all_special_tokens, own.all_special_ids, strict=True))
+
 
 class _SentencePiece(Library):
     def __init__(self, processor: Any) -> None:
         self._processor = processor
 
-    def encode(self, texts: list[str], with_markers: bool = False) -> Sequence[Any]:
+    def encode(self, texts: list[str], with_markers: bool) -> Sequence[Any]:
         plainly = dict.fromkeys(["add_bos", "add_eos", "reverse", "enable_sampling"], False)
         return list(self._processor.encode(texts, out_type=int, num_threads=1, **plainly))
 
@@ -131,6 +156,9 @@ class _SentencePiece(Library):
         ids = list(range(self._processor.get_piece_size()))
         return list(zip(self._processor.id_to_piece(ids), ids, strict=True))
 
+    def special_ids(self) -> dict[str, int]:
+        return {text: n for text, n in self.vocabulary() if self._processor.is_control(n)}
+
 
 class _Tiktoken(Library):
     """Its batched call only starts threads around the call that is used here."""
@@ -138,7 +166,7 @@ class _Tiktoken(Library):
     def __init__(self, encoding: Any) -> None:
         self._encoding = encoding
 
-    def encode(self, texts: list[str], with_markers: bool = False) -> Sequence[Any]:
+    def encode(self, texts: list[str], with_markers: bool) -> Sequence[Any]:
         markers = {"allowed_special": "all" if with_markers else set(), "disallowed_special": ()}
         return [self._encoding.encode_to_numpy(text, **markers) for text in texts]
 
@@ -151,6 +179,9 @@ class _Tiktoken(Library):
 
     def markers(self) -> list[str]:
         return list(self._encoding.special_tokens_set)
+
+    def special_ids(self) -> dict[str, int]:
+        return {text: self._encoding.encode_single_token(text) for text in self.markers()}
 
 
 def wrapped(tokenizer: Any, with_config: bool = False) -> Library:
@@ -181,6 +212,8 @@ def _loaded(name: str, with_config: bool) -> Library:
         raise SpecError(f"{name!r} has no tokenizer.json. Load its tokenizer, and pass that.")
     try:
         library = _Tokenizers(tokenizers.Tokenizer.from_file(str(found)))
+    except SpecError:
+        raise
     except Exception as error:  # the library raises plain Exceptions
         raise DataError(f"{str(found)!r} is not a tokenizer.json ({error}).") from None
     folder = str(path.parent) if path.is_file() else name

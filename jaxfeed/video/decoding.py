@@ -27,6 +27,7 @@ def decode(
     *,
     field: Fields = "video",
     interpolation: str = "bilinear",
+    rotate: bool = True,
 ) -> Any:
     """Decodes frames of a video to uint8 RGB, in the shape `(frames, height, width, 3)`.
 
@@ -40,6 +41,7 @@ def decode(
         field: The name of the video in a dict row, or `{name: interpolation}` for several. Name a
             nested field as `"clip/video"`.
         interpolation: As in `jf.image`.
+        rotate: Whether to turn the frames of a file as it says, as players do.
 
     Raises:
         DataError: If the video is damaged, too large or in an unsupported format, or has no frame
@@ -55,7 +57,7 @@ def decode(
     for name, own in names.items():
         own = arguments.choice("interpolation", own or interpolation, resampling.INTERPOLATIONS)
         if isinstance(value := _video_in(video, name), bytes):
-            pixels = _decode_file(value, frames, wanted, own)
+            pixels = _decode_file(value, frames, wanted, own, rotate)
         else:
             pixels = _decode_images(value, frames, wanted, own, name, several)
         result = named.replaced(result, name, pixels) if isinstance(video, Mapping) else pixels
@@ -80,24 +82,30 @@ def length(video: Video, *, field: Name = "video", into: str = "frames") -> Any:
 
 
 def _decode_file(
-    data: bytes, frames: Array | slice, size: tuple[int, int] | None, interpolation: str
+    data: bytes,
+    frames: Array | slice,
+    size: tuple[int, int] | None,
+    interpolation: str,
+    rotate: bool,
 ) -> Array:
     with files.opened(data) as clip:
-        indices, (height, width) = _indices(frames, clip.length), size or clip.size
-        check_clip(len(indices), height, width)
+        check_clip(len(indices := _indices(frames, clip.length)), *(size or clip.size))
         places: dict[int, list[int]] = {}
         for place, number in enumerate(indices):
             places.setdefault(number, []).append(place)
-        out = np.empty((len(indices), height, width, 3), np.uint8)
-        for number, pixels in clip.frames(sorted(places)):
-            if size is None and pixels.shape[:2] != clip.size:
+        out = None
+        for number, pixels in clip.frames(sorted(places), rotate):
+            height, width = size or pixels.shape[:2]
+            if size is None and sorted((height, width)) != sorted(clip.size):
                 raise DataError(
                     f"Frame {number} has the height and width {pixels.shape[:2]}, but the video "
                     f"states {clip.size}. Give a size."
                 )
+            out = np.empty((len(indices), height, width, 3), np.uint8) if out is None else out
             out[places[number]] = resampling.as_pillow_does(
                 pixels, height, width, False, interpolation
             )
+    assert out is not None
     return out
 
 

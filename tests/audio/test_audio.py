@@ -14,6 +14,8 @@ import jaxfeed as jf
 
 FORMATS = ["WAV", "AIFF", "RF64", "FLAC", "OGG", "OGG/OPUS", "MP3"]
 
+NATIVE = functools.partial(jf.audio.decode, rate=None)
+
 
 def sound(samples, channels=1):
     swell = np.linspace(0, 0.2, samples)[:, None]
@@ -49,7 +51,7 @@ def test_it_gives_what_soundfile_and_soxr_give(format, channels):
     data = encoded(sound(9001, channels), format)
     expected = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0]
     same = functools.partial(np.testing.assert_allclose, atol=1e-6, strict=True)
-    same(jf.audio.decode(data, mono=False), expected)
+    same(jf.audio.decode(data, None, mono=False), expected)
     same(jf.audio.decode(data, 16000), soxr.resample(expected.mean(1), 48000, 16000))
     same(jf.audio.decode(data, 8000, mono=False), soxr.resample(expected, 48000, 8000))
     assert jf.audio.length(data) == 9001
@@ -77,13 +79,13 @@ def test_the_length_from_the_header_is_exact(samples, stored, rate, channels):
 )
 def test_a_file_that_does_not_state_its_length_is_read_to_its_end(format, codec, options, capfd):
     data = piped(format, codec, sound(144_000), **options)
-    found = jf.audio.decode(data)
+    found = jf.audio.decode(data, None)
     assert 144_000 <= len(found) == jf.audio.length(data) < 146_000
     assert found[-9000:].std() > 0.1 and capfd.readouterr().err == ""
 
 
 def test_joined_mp3s_are_read_to_their_end():
-    assert len(jf.audio.decode(encoded(sound(20_000), "MP3") * 2)) >= 40_000
+    assert len(jf.audio.decode(encoded(sound(20_000), "MP3") * 2, None)) >= 40_000
 
 
 def test_rows():
@@ -131,16 +133,16 @@ def test_damage_is_refused_quietly_or_skipped(format, capfd):
         bad.append(whole[:middle] + bytes(900) + whole[middle + 900 :])
     for data in bad:
         with pytest.raises(jf.DataError, match="damaged"):
-            jf.audio.decode(data)
+            jf.audio.decode(data, None)
     assert capfd.readouterr().err == ""
-    rows = jf.from_arrays({"audio": [*bad, whole]}).map(jf.audio.decode, on_error="skip")
+    rows = jf.from_arrays({"audio": [*bad, whole]}).map(NATIVE, on_error="skip")
     assert [len(row["audio"]) for row in rows] == [100_000]
 
 
 def test_too_many_samples_are_refused_from_the_header():
     data = bytearray(encoded(sound(100), "FLAC"))
     struct.pack_into(">I", data, 22, 1 << 30)
-    for function in (jf.audio.decode, jf.audio.length):
+    for function in (NATIVE, jf.audio.length):
         with pytest.raises(jf.DataError, match="1073741824 samples, over the limit"):
             function(data)
         with pytest.raises(jf.DataError, match="over the limit"):

@@ -111,9 +111,11 @@ def as_version_1(iterator):
     }
 
 
-def observed(name):
+def observed(name, version=2):
     """Returns fingerprints of a plan's first 400 items, and of the state after them."""
     with iter(PLANS[name]()) as items:
+        if version == 2:
+            items.set_state(items.get_state() | {"version": 2})
         return fingerprint(listed(itertools.islice(items, 400))), fingerprint(as_version_1(items))
 
 
@@ -167,10 +169,21 @@ GOLDEN = {
     "lanes, long rows": ("7882a1c0f7df6a4a", "fe41f9d328c0353d"),
 }
 
+EQUAL_STRETCHES = {
+    "lanes": ("0a7fa74b9b9017da", "1dafbdee035f01b4"),
+    "lanes, few shards": ("7af709e75883ba3f", "585f2829a1858cfe"),
+}
+
 
 @pytest.mark.parametrize("name", PLANS)
 def test_items_and_state(name):
     assert observed(name) == GOLDEN[name]
+
+
+@pytest.mark.parametrize("name", EQUAL_STRETCHES)
+def test_lanes_that_get_equal_stretches_of_the_shards(name):
+    assert iter(PLANS[name]()).get_state()["version"] == 3
+    assert observed(name, 3) == EQUAL_STRETCHES[name]
 
 
 def test_select():

@@ -25,6 +25,7 @@ def test_state_resumes_and_a_fresh_run_gives_the_same_batches(shards, name, lane
     saved = json.loads((STORED / "streamed_states.json").read_text())[f"{name} {lanes}"]
     plan = samples.plan(shards, name, lanes)
     with iter(plan) as batches:
+        batches.set_state(batches.get_state() | {"version": 2})  # whose lanes take whole shards
         unbroken = [batch["id"] for batch in take(batches, samples.STEPS[-1] + 6)]
     for step, each in zip(samples.STEPS, saved, strict=True):
         with resumed(plan, each["state"]) as batches:

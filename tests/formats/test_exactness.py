@@ -183,14 +183,33 @@ def test_a_column_that_starts_empty(reader, head, empty, late, tmp_path, caplog)
     assert "no value for ['x']" in caplog.text
 
 
-def test_guesses_in_csv_are_mentioned(tmp_path, caplog):
-    assert xs(jf.read_csv(saved(tmp_path / "a", 'n;x\n1;1,5\n2;"3,25"\n'))) == [1.5, 3.25]
-    assert len(jf.read_csv(saved(tmp_path / "b", 'n,x\n1,"two\nlines"\n'))) == 1 and not caplog.text
-    jf.read_csv(saved(tmp_path / "c", "n|x\n1|1,5\n"))
-    assert "decimal marks" in caplog.text
-    path = saved(tmp_path / "d", "n,x\n" + "1,a\n" * 2000 + '2,"b\n3,c\n4,5"\n')
-    assert len(jf.read_csv(path)) == 2001 and "line 2002" in caplog.text
-    assert len(jf.read_csv(path, quoted=False)) == 2003
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_a_csv_leaves_in_doubt_is_refused_until_an_option_settles_it(tmp_path, stream):
+    def read(text, **options):
+        return listed(jf.read_csv(saved(tmp_path / str(len(text)), text), stream=stream, **options))
+
+    assert xs(read('n;x\n1;1,5\n2;"3,25"\n')) == [1.5, 3.25]
+    assert xs(read('n,x\n1,"Dear Bo\nYes, come"\n')) == ["Dear Bo\nYes, come"]
+    lists = "n|x\n1|1,50\n"
+    with pytest.raises(jf.DataError, match="'1,50'.*decimal="):
+        read(lists)
+    assert xs(read(lists, decimal=",")) + xs(read(lists, types={"x": str})) == [1.5, "1,50"]
+    stray = "n,x\n" + "1,a\n" * 2000 + '2,"b\n3,c\n4,5"\n'
+    with pytest.raises(jf.DataError, match="line 2002.*quoted=False"):
+        read(stray)
+    assert [len(read(stray, quoted=quoted)) for quoted in (True, False)] == [2001, 2003]
+    titled = "Notes;\nx;y\nred;blue\n"
+    with pytest.raises(jf.DataError, match="title.*skip_lines="):
+        read(titled)
+    assert xs(read(titled, skip_lines=1)) == ["red"]
+
+
+def test_a_further_column_of_one_streamed_csv_is_refused(tmp_path):
+    for number in range(12):
+        saved(tmp_path / f"{number:02}.csv", "x,late\n1,2\n" if number == 1 else "x\n1\n")
+    with pytest.raises(jf.DataError, match="'late'.*columns="):
+        list(jf.read_csv(tmp_path, stream=True))
+    assert xs(jf.read_csv(tmp_path, ["x"], stream=True)) == [1] * 12
 
 
 def test_a_column_declared_as_text_takes_numbers(tmp_path):

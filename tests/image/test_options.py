@@ -99,10 +99,10 @@ def test_exif_turns_the_image_before_the_box_is_cut(format, orientation):
     (tags := Image.Exif())[0x0112] = orientation
     data = saved(noise(40, 56, 3), format, exif=tags)
     upright = np.asarray(ImageOps.exif_transpose(opened(data)))
-    assert same(jf.image.decode(data, exif=True), upright)
+    assert same(jf.image.decode(data), upright)
     assert same(jf.image.decode(opened(data), exif=True), upright)
     assert same(jf.image.crop(data, (2, 3, 9, 20), exif=True), upright[2:11, 3:23])
-    assert same(jf.image.decode(data), opened(data))
+    assert same(jf.image.decode(data, exif=False), opened(data))
 
 
 @pytest.mark.parametrize("as_file", [palette, saved, lambda mask: mask.astype("i8")])
@@ -235,10 +235,19 @@ def test_a_size_may_be_an_array():
     assert jf.image.resize(picture(), np.array([4, 6])).shape == (4, 6, 3)
 
 
-def test_a_random_crop_of_whole_batches_warns():
-    batches = jf.from_arrays({"image": [encoded(picture())] * 4}).batch(4)
-    with pytest.warns(UserWarning, match="same random draw. Call random_map before batch"):
-        batches.random_map(functools.partial(jf.image.random_resized_crop, size=8), 0)
+@pytest.mark.parametrize("image", [encoded(picture()), np.zeros((9, 9, 3), "u1")], ids=type)
+@pytest.mark.parametrize(
+    "name", ["random_resized_crop", "random_flip", "color_jitter", "rand_augment"]
+)
+def test_one_random_draw_for_a_whole_batch_is_refused(name, image):
+    batches, function = jf.from_arrays({"image": [image] * 4}).batch(4), getattr(jf.image, name)
+    for each in (function, lambda batch, rng: function(batch, rng)):
+        with pytest.raises(jf.SpecError, match="same random draw. Call random_map before batch"):
+            batches.random_map(each, 0)[0]
+    as_clip = batches.random_map(
+        lambda batch, rng: function({"image": batch["image"].copy()}, rng), 0
+    )
+    assert len(as_clip[0]["image"]) == 4
 
 
 def test_a_tuple_of_two_fields_is_explained():

@@ -179,14 +179,14 @@ def live(folder):
     index, count = jf.host_shard(sharding)
     own = [np.arange(4).reshape(count, -1)[index] + 10 * n for n in range(3 + index)]
     found = {"shard": [index, count], "default shard": jf.host_shard()}
-    with jf.Infeed(own, sharding, local=True) as feed:
+    with jf.Infeed(own, sharding, local=True, uneven="drop") as feed:
         found["shape"] = feed.specs[0].shape
         found["local"] = list(map(gathered, feed))
         found["dropped"] = feed.stats()["dropped_batches"]
     generated = jf.from_generator(lambda: range(index * 10, index * 10 + 4)).batch(2)
     found["generator"] = list(map(gathered, jf.Infeed(generated, sharding, local=True)))
     found["whole"] = list(map(gathered, jf.Infeed([np.arange(8)] * 2, local=False)))
-    found["one empty"] = list(jf.Infeed([np.arange(2)] * (host != 2), local=True))
+    found["one empty"] = list(jf.Infeed([np.arange(2)] * (host != 2), local=True, uneven="drop"))
 
     def breaking():
         yield np.arange(2)
@@ -196,6 +196,7 @@ def live(folder):
 
     short = [np.arange(4), np.arange(2 if host == 3 else 4)]
     return found | {
+        "uneven": failure(lambda: list(jf.Infeed(own, sharding, local=True))),
         "unsaid": failure(lambda: jf.Infeed(own)),
         "on a plan": failure(lambda: jf.Infeed(bucketed(), local=True)),
         "not whole": failure(lambda: list(jf.Infeed([np.arange(8) + host], local=False))),
@@ -229,6 +230,7 @@ def differences(folder):
 
     return {
         "seed": failure(lambda: next(jf.Infeed(rows.shuffle(int(odd)).batch(8)))),
+        "code": failure(lambda: next(jf.Infeed(rows.map(np.abs if odd else np.negative).batch(8)))),
         "files": failure(lambda: next(jf.Infeed(jf.read_npy(path).batch(8)))),
         "values": failure(lambda: next(jf.Infeed(jf.from_arrays(np.arange(8) + odd).batch(8)))),
         "empty": failure(lambda: next(jf.Infeed(jf.arange(0 if odd else 8).batch(8)))),

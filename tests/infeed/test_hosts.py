@@ -157,6 +157,8 @@ def test_live_inputs_end_together(four):
 @pytest.mark.parametrize(
     ("group", "name", "words"),
     [
+        ("live", "uneven", "has ended on hosts 0, 1, but other hosts have more"),
+        ("differences", "code", "the code of the plan's functions"),
         ("live", "unsaid", "Pass local=True"),
         ("live", "on a plan", "is for live inputs"),
         ("live", "not whole", "values of batch, which each must supply whole"),

@@ -274,7 +274,7 @@ def test_the_data_check_can_be_waived_and_spares_unsteady_sources():
     [
         (json.dumps, "parse it first"),
         (lambda s: {}, 'no "version"'),
-        (lambda s: s | {"version": 3}, "format version 3"),
+        (lambda s: s | {"version": 4}, "format version 4"),
         (lambda s: s | {"step": -1}, "not a count"),
         (lambda s: s | {"step": 1.5}, "not a count"),
         (lambda s: s | {"step": 4}, "ends at 3"),

@@ -58,10 +58,21 @@ def test_concatenate_counts_past_64_bits():
         ds[2**63]
 
 
-def test_concatenate_warns_of_parts_after_an_endless_one():
-    with pytest.warns(UserWarning, match="part 0 is endless"):
-        ds = jf.concatenate([jf.arange(2).repeat(), jf.arange(9)])
-    assert ds.cardinality == math.inf and listed(ds.take(5)) == [0, 1, 0, 1, 0]
+def test_concatenate_refuses_parts_after_an_endless_one():
+    with pytest.raises(jf.SpecError, match="part 0 is endless"):
+        jf.concatenate([jf.arange(2).repeat(), jf.arange(9)])
+    ds = jf.concatenate([jf.arange(1), jf.arange(2).repeat()])
+    assert ds.cardinality == math.inf and listed(ds.take(5)) == [0, 0, 1, 0, 1]
+
+
+def test_a_mix_that_may_leave_rows_out_must_be_told_how_to_end():
+    long, short = jf.arange(100), jf.arange(10)
+    for parts, loss in (([long, short], "would"), ([long.filter(bool), short], "may")):
+        with pytest.raises(jf.SpecError, match=f"{loss} leave out .*on_exhausted="):
+            jf.mix(parts, [1, 1])
+    assert len(jf.mix([long, short], [10, 1])) == 110
+    assert len(jf.mix([long, short], [0, 1])) == 10
+    assert len(list(jf.mix([long.repeat(), short.filter(bool)], [1, 1]))) >= 18
 
 
 def test_a_deep_pile_of_concatenations_stays_flat():
@@ -75,7 +86,7 @@ def test_a_deep_pile_of_concatenations_stays_flat():
 def test_mix_is_exact_in_every_period_and_keeps_each_part_in_order(weights, seed):
     period = sum(weights) // math.gcd(*weights)
     which, position = columns(
-        jf.mix([part(i) for i in range(len(weights))], weights, seed), 3 * period
+        jf.mix([part(i) for i in range(len(weights))], weights, seed, "stop"), 3 * period
     )
     for number, weight in enumerate(weights):
         chosen = which == number
@@ -90,10 +101,10 @@ def test_mix_is_exact_in_every_period_and_keeps_each_part_in_order(weights, seed
 def test_mix_ends_as_asked(described, seed):
     sizes, weights = zip(*described)
     parts = [part(number, size) for number, size in enumerate(sizes)]
-    endless = jf.mix([part(number) for number in range(len(sizes))], weights, seed)
+    endless = jf.mix([part(number) for number in range(len(sizes))], weights, seed, "stop")
     which, position = columns(endless, sum(sizes) + 1)
     end = int((position >= np.array(sizes)[which]).argmax())
-    assert listed(jf.mix(parts, weights, seed)) == list(zip(which[:end], position[:end]))
+    assert listed(jf.mix(parts, weights, seed, "stop")) == list(zip(which[:end], position[:end]))
     everything = listed(jf.mix(parts, weights, seed, "continue"))
     assert everything[:end] == list(zip(which[:end], position[:end]))
     assert sorted(everything, key=lambda row: row[0]) == [
@@ -103,7 +114,7 @@ def test_mix_ends_as_asked(described, seed):
 
 @pytest.mark.parametrize("weights", [[1, 1], [0.5001, 0.4999], [math.pi, math.e]])
 def test_mix_does_not_alias_with_a_stride(weights):
-    which, _ = columns(jf.mix([part(0), part(1)], weights), 64_000)
+    which, _ = columns(jf.mix([part(0), part(1)], weights, 0, "stop"), 64_000)
     share = weights[1] / sum(weights)
     assert abs(which.mean() - share) < 1e-3
     for stride in (2, 4, 64):
@@ -111,13 +122,13 @@ def test_mix_does_not_alias_with_a_stride(weights):
 
 
 def test_mix_reads_far_positions_at_once():
-    which, position = jf.mix([part(0), part(1)], [0.7, 0.3])[np.arange(10) + 10**14]
+    which, position = jf.mix([part(0), part(1)], [0.7, 0.3], 0, "stop")[np.arange(10) + 10**14]
     assert which.sum() == 3 and position[which == 1][0] == 3 * 10**13
 
 
 def test_a_schedule_changes_the_weights_and_skips_nothing():
     which, position = columns(
-        jf.mix([part(0), part(1)], {0: [3, 1], 101: [0, 1], 150: [1, 1]}), 250
+        jf.mix([part(0), part(1)], {0: [3, 1], 101: [0, 1], 150: [1, 1]}, 0, "stop"), 250
     )
     assert (which[:100].sum(), which[101:150].sum(), which[150:].sum()) == (25, 49, 50)
     for number in (0, 1):
@@ -126,7 +137,7 @@ def test_a_schedule_changes_the_weights_and_skips_nothing():
 
 def test_adding_a_future_phase_keeps_state_valid():
     def batches(weights):
-        return iter(jf.mix([part(0), part(1)], weights).batch(8).take(20))
+        return iter(jf.mix([part(0), part(1)], weights, 0, "stop").batch(8).take(20))
 
     before, after = batches([3, 1]), batches({0: [3, 1], 42: [0, 1]})
     early = listed(itertools.islice(before, 5))
@@ -150,7 +161,7 @@ def test_adding_a_future_phase_keeps_state_valid():
 )
 def test_bad_weights_are_refused(weights, words):
     with pytest.raises(jf.SpecError, match=words):
-        jf.mix([part(0), part(1)], weights)
+        jf.mix([part(0), part(1)], weights, 0, "stop")
 
 
 def as_stream(ds):
@@ -209,7 +220,7 @@ def test_an_endless_part_keeps_its_slot():
 
 def test_what_a_mix_leaves_unread_is_counted_or_read():
     parts = [part(0, 10), part(1, 1000)]
-    stopped = jf.mix(parts, [1, 1])
+    stopped = jf.mix(parts, [1, 1], on_exhausted="stop")
     assert iter(stopped).stats()["unmixed_rows"] == 1010 - len(stopped) > 0
     assert len(jf.mix(parts, {0: [1, 0], 100: [1, 1]}, on_exhausted="continue")) == 1010
 

@@ -28,7 +28,9 @@ def test_earlier_shuffles_are_fixed_and_random_functions_are_not():
 
 def test_state_of_another_selection_or_a_later_phase_is_refused():
     def plan(which, later=(1, 1)):
-        return jf.mix([jf.arange(99), jf.arange(99)], {0: [1, 1], 50: later}).select(which)
+        return jf.mix([jf.arange(99), jf.arange(99)], {0: [1, 1], 50: later}, 0, "stop").select(
+            which
+        )
 
     state = iter(plan([90, 1])).get_state()
     for other in (plan([90, 2]), plan([90, 1], (1, 2))):

@@ -60,39 +60,13 @@ def test_a_row_that_does_not_fit_reaches_the_next_function():
     assert listed(rows.map(lambda row: row.get("x") or 0)) == [1, 0, 0, 4] * 2
 
 
-@pytest.mark.parametrize(
-    ("function", "expected", "warns"),
-    [
-        (lambda ids: ids + [9], [[1, 2, 9], [3, 9]], False),  # noqa: RUF005
-        (lambda ids: [9] + ids, [[9, 1, 2], [9, 3]], False),  # noqa: RUF005
-        (lambda ids: ids.index(ids[-1]), [1, 0], False),
-        (lambda ids: ids.astype("f4") + 1, [[2, 3], [4]], False),
-        (lambda ids: ids * 2, [[2, 4], [6]], True),
-    ],
-)
-def test_a_function_gets_lists_or_arrays_as_it_needs(function, expected, warns, caplog):
-    source = jf.from_source([[1, 2], [3]])
-    assert listed(source.map(function)) == expected and bool(caplog.text) == warns
-    assert listed(source.filter(len).flat_map(lambda ids: [function(ids)])) == expected
-
-
-def test_each_field_is_an_array_unless_the_function_needs_otherwise():
-    def function(row):
-        flipped = row["mask"][:, ::-1] == 7
-        return [*row["ids"], *(row["ids"] + [0])], row["xy"] + [10, 20], row["image"].width, flipped
-
-    row = {"ids": [1], "xy": [[1, 2]], "image": BLUE, "mask": Image.new("L", (1, 1), 7)}
-    passed_on = jf.from_source([row]).map(dict)
-    for rows in (passed_on, passed_on.with_index(), passed_on.filter(len)):
-        assert listed(rows.map(function)) == [([1, 1, 0], [[11, 22]], 2, [[True]])]
-
-
 def test_hugging_face_conversations():
     import datasets
 
     chats = jf.from_source(datasets.Dataset.from_list(CHATS))
     assert listed(chats.map(lambda row: row["turns"][-1]["text"])) == ["0", "1", "2", "3"]
-    assert listed(chats.map(lambda row: row["turns"]["text"][-1])) == ["0", "1", "2", "3"]
+    seen = []
+    assert len(list(chats.filter(lambda row: not seen.append(row)))) == 4 and seen == CHATS
 
 
 def test_pillow_images_of_any_mode_are_decoded_to_rgb():
@@ -111,7 +85,6 @@ def test_pillow_images_of_any_mode_are_decoded_to_rgb():
         20,
         250,
     )
-    assert jf.from_source([BLUE]).map(lambda image: image.astype("f4"))[0].shape == (2, 2, 3)
 
 
 @pytest.mark.parametrize("dtype", ["i4", "f4"])
@@ -129,6 +102,7 @@ def test_pixels_of_unknown_range_are_refused(dtype):
         pd.Series([ODD, None], dtype="Int64"),
         pd.DataFrame({"a": [ODD], "b": [0.5]}),
         pa.array([ODD, None]),
+        pa.table({"a": [ODD], "b": [0.5]}),
         [ODD, 0.5],
         [[ODD], [0.5]],
         np.ma.masked_less([1, -1], 0),

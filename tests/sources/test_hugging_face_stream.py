@@ -47,13 +47,19 @@ def at_epoch(source, epoch):
 STEPS = {
     "plain": (lambda s: s, True),
     "mapped": (lambda s: s.map(lambda r: {"n": r["n"] * 2}).filter(lambda r: r["n"] % 3), True),
-    "batched": (lambda s: s.map(lambda b: {"n": np.add(b["n"], 1)}, batched=True), True),
+    "batched": (lambda s: s.map(lambda b: {"n": np.add(b["n"], 1)}, batched=True), False),
     "numpy": (lambda s: s.select_columns("n").with_format("numpy"), True),
     "shuffled": (lambda s: s.shuffle(seed=0, buffer_size=50), False),
     "second epoch": (lambda s: at_epoch(s, 1), False),
     "cut": (lambda s: s.skip(100).take(450), False),
     "numbered": (lambda s: s.map(lambda r, i: {"n": i}, with_indices=True), False),
 }
+
+
+def test_a_step_that_joins_rows_starts_afresh_in_each_shard_only_if_asked(source):
+    sums = source.map(lambda b: {"n": [sum(b["n"])]}, batched=True, remove_columns=["ids"])
+    assert numbers(jf.from_source(sums)) == numbers(sums) == [sum(range(600))]
+    assert len(numbers(jf.from_source(sums, by_shard=True))) == 4
 
 
 @pytest.mark.parametrize("name", STEPS)

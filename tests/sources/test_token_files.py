@@ -66,14 +66,15 @@ def test_rows_start_every_stride_tokens(tmp_path, files, stride, unused):
         assert batches.stats()["unused_tokens"] == unused * files
 
 
-def test_the_header_of_llm_c_is_skipped_or_mentioned(tmp_path, caplog):
+def test_the_header_of_llm_c_is_skipped_or_refused(tmp_path):
     header = np.zeros(256, "<i4")
     header[:3] = 20240520, 1, 8
     (path := tmp_path / "a.bin").write_bytes(bytes(header) + bytes(np.arange(8, dtype="<u2")))
     assert listed(jf.read_tokens(path, dtype="uint16", length=8, header="llm.c")) == [
         list(range(8))
     ]
-    assert len(jf.read_tokens(path, dtype="uint16", length=8)) == 65
-    assert caplog.text.count('header="llm.c"') == 1
+    assert len(jf.read_tokens(path, dtype="uint16", length=8, header="none")) == 65
+    with pytest.raises(jf.DataError, match='header="llm.c"'):
+        jf.read_tokens(path, dtype="uint16", length=8)
     with pytest.raises(jf.DataError, match="holds uint16, not uint32"):
         jf.read_tokens(path, dtype="uint32", length=2, header="llm.c")

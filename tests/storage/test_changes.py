@@ -141,17 +141,17 @@ def look_up(word):
         lambda version: jf.from_generator(lambda: VOCABULARY.values(), version=version),
     ],
 )
-def test_a_cache_says_when_an_object_behind_it_has_changed(plan, tmp_path, caplog, monkeypatch):
-    for number, version, warnings_so_far in [
-        (1, None, 0),
-        (1, None, 0),
-        (2, None, 1),
-        (3, 1, 1),
-        (4, 1, 1),
+def test_a_cache_is_rebuilt_when_an_object_behind_it_has_changed(plan, tmp_path, monkeypatch):
+    for number, version, expected in [
+        (1, None, 1),
+        (2, None, 2),
+        (1, None, 1),
+        (3, 1, 3),
+        (4, 1, 3),
     ]:
         monkeypatch.setitem(VOCABULARY, "a", number)
-        plan(version).cache(tmp_path)
-        assert caplog.text.count("version=") == warnings_so_far
+        assert list(plan(version).cache(tmp_path))[-1] == expected
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_a_cache_is_not_a_url():
@@ -163,7 +163,8 @@ def test_a_cache_sees_the_code_of_a_class_and_not_the_order_of_a_set():
     def instance(method, words):
         made = type("Tokenizer", (), {"__call__": method})()
         made.words, made.itself = words, made
-        return code.content_hash(made)
+        (uses := code.Uses()).add("it", made)
+        return uses.hashes["it"]
 
     one, other = (lambda self, x: x + 1), (lambda self, x: x + 2)
     assert instance(one, {0, 8}) == instance(one, {8, 0}) not in (None, instance(other, {0, 8}))

@@ -4,7 +4,6 @@ import json
 import os
 import pathlib
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -58,17 +57,63 @@ def test_markers_are_passed_over_in_silence(tmp_path, place, caplog):
     assert not caplog.text
 
 
-def test_anything_else_is_counted_and_mentioned_once(tmp_path, place, caplog):
-    texts(tmp_path, "a.txt", "b.text", ".old/c.txt", "_more/d.txt", "README.md")
-    data = jf.read_text(place())
-    assert list(data) == ["a.txt"] and skipped(data) == 3
-    assert len(caplog.records) == 1 and "b.text" in caplog.text
+def test_what_is_plainly_no_data_is_counted(tmp_path, place):
+    others = "make.py .old/c.txt _more/d.txt README.md LICENSE.txt Makefile"
+    texts(tmp_path, "a.txt", *others.split())
+    assert list(data := jf.read_text(place())) == ["a.txt"] and skipped(data) == 4
+    assert list(jf.read_text(place() + "/*.txt")) == ["a.txt"]
+    assert list(jf.read_text(place() + "/README*")) == ["README.md"]
 
 
-def test_folders_that_a_pattern_matches(tmp_path, place, caplog):
+@pytest.mark.parametrize("name", ["b.json", "b.json.gz", "b.jsonl.lz4", "part-00001", "b.jl"])
+def test_a_file_that_may_be_a_shard_is_not_passed_over(tmp_path, place, name):
+    saved(tmp_path / "a.jsonl", '{"x": 1}'), texts(tmp_path, "stats.json", "notes.txt")
+    assert xs(jf.read_jsonl(place())) == [1]
+    texts(tmp_path, name)
+    with pytest.raises(jf.DataError, match=f"{name}.*may or may not be data"):
+        jf.read_jsonl(place())
+    assert xs(jf.read_jsonl(place() + "/**/*.jsonl")) == [1]
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        ("train-0.txt validation-0.txt", "splits .'train', 'val'."),
+        ("a.txt a.txt.gz", "come twice"),
+        ("a.txt.xz a.txt.gz", "come twice"),
+        ("a-0000-of-0003.txt a-0002-of-0003.txt", "2 of 3 shards.*a-0001-of-0003"),
+        ("a_1_of_3.txt a_3_of_3.txt", "a_2_of_3"),
+        ("a-00-of-99999999999.txt", "a-01-of"),
+        ("a-0-of-1.txt a-0-of-2.txt a-1-of-2.txt", "two sets"),
+        (f"a-0-of-1-{'a' * 16}.txt a-0-of-1-{'b' * 16}.txt", "two sets"),
+    ],
+)
+def test_files_that_are_not_one_whole_set_are_read_only_by_name(tmp_path, place, names, words):
+    texts(tmp_path, *names.split())
+    for given in (folder := place(), folder + "/*"):
+        with pytest.raises(jf.DataError, match=words):
+            jf.read_text(given)
+    assert list(jf.read_text([f"{folder}/{name}" for name in names.split()])) == names.split()
+
+
+def test_a_pattern_may_choose_some_numbered_shards(tmp_path, place):
+    texts(tmp_path, *(f"a-{n}-of-4.txt" for n in range(1, 5)))
+    assert len(jf.read_text(place())) == 4 and len(jf.read_text(place() + "/a-[12]-*")) == 2
+
+
+def test_shards_of_an_earlier_save_to_disk_are_left_out(tmp_path, place):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"x": range(9)})
+    rows.save_to_disk(tmp_path, num_shards=3)
+    rows.select([7, 8]).save_to_disk(tmp_path, num_shards=1)
+    assert xs(jf.read_arrow(place())) == [7, 8]
+
+
+def test_folders_that_a_pattern_matches(tmp_path, place):
     texts(tmp_path, "1.txt", "2.txt/part-0.txt", "3/a.txt", "4.txt/_SUCCESS")
     assert list(data := jf.read_text(place() + "/*")) == ["1.txt", "2.txt/part-0.txt"]
-    assert skipped(data) == 1 and "/3'" in caplog.text
+    assert skipped(data) == 1
     assert len(data := jf.read_text(place() + "/**/*.txt")) == 3 and skipped(data) == 0
 
 
@@ -81,11 +126,15 @@ def test_braces_brackets_and_sets(tmp_path, place):
     assert list(jf.read_text({f"{place()}/{name}" for name in names})) == names
 
 
-def test_splits_that_are_read_together(tmp_path, caplog):
-    texts(tmp_path, "train-0.txt", "validation-0.txt", "latest.txt")
-    jf.read_text(tmp_path / "tr*")
-    assert not caplog.text
-    assert len(jf.read_text(tmp_path)) == 3 and "['train', 'val']" in caplog.text
+def test_a_split_that_would_number_its_classes_differently_is_refused(tmp_path, place):
+    for name in ("train/a", "train/b", "train/c", "val/b", "val/c", "test/a", "test/b"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.new("L", (1, 1)).save(tmp_path / name / "1.png")
+    for given in ("/val", "/val/*/*.png"):
+        with pytest.raises(jf.DataError, match="lacks the class 'a'.*classes="):
+            jf.read_images(place() + given)
+    for split, classes, labels in (("val", ["a", "b", "c"], [1, 2]), ("test", None, [0, 1])):
+        assert [r["label"] for r in jf.read_images(f"{place()}/{split}", classes=classes)] == labels
 
 
 def test_splits_are_not_classes(tmp_path):
@@ -127,20 +176,60 @@ def test_a_delta_table_gives_its_live_files(tmp_path, place):
         jf.read_parquet(place())
 
 
-def test_token_files_with_other_things_in_them(tmp_path, caplog):
-    header = np.array([20240520, 1, 4], "i4").tobytes()
-    assert len(jf.read_tokens(saved(tmp_path / "a", header), dtype="u2", length=2)) == 3
-    assert "llm.c" in caplog.text
-    with pytest.raises(jf.DataError, match="Megatron"):
-        jf.read_tokens(saved(tmp_path / "b", b"MMIDIDX\0\0\0"), dtype="u2", length=2)
+def test_a_delta_checkpoint_counts_only_if_whole_and_mapped_columns_are_refused(tmp_path):
+    (log := tmp_path / "_delta_log").mkdir()
+    adds = [{"path": f"{number}.parquet"} for number in range(3)]
+    for number, add in enumerate(adds):
+        table(tmp_path / add["path"], number)
+        saved(log / f"{number:020}.json", json.dumps({"add": add}))
+    pq.write_table(pa.table({"add": adds[:1]}), log / f"{2:020}.checkpoint.{1:010}.{2:010}.parquet")
+    assert xs(jf.read_parquet(tmp_path)) == [0, 1, 2]
+    mapped = {"metaData": {"configuration": {"delta.columnMapping.mode": "id"}}}
+    saved(log / f"{3:020}.json", json.dumps(mapped))
+    with pytest.raises(jf.DataError, match="column mapping"):
+        jf.read_parquet(tmp_path)
 
 
-def test_tar_members_that_are_passed_over(tmp_path, caplog):
-    members = [("0.a", b"x"), (".set/1.a", b"y"), ("bare", b"z"), ("._0.a", b"")]
-    path = saved(tmp_path / "a.tar", tar(members))
-    for times in (1, 2):  # from the index, too
-        assert len(data := jf.read_webdataset(path)) == 1 and skipped(data) == 2
-        assert caplog.text.count(".set/1.a") == times
+@pytest.mark.parametrize("log", ["metadata/v2.metadata.json", "data/.hoodie/hoodie.properties"])
+def test_iceberg_and_hudi_tables_are_read_only_by_their_files(tmp_path, place, log):
+    table(tmp_path / "data/day=1/a.parquet", 1), texts(tmp_path, log)
+    for given in ("", "/data", "/data/*/*.parquet"):
+        with pytest.raises(jf.DataError, match="Iceberg or Hudi"):
+            jf.read_parquet(place() + given)
+    assert xs(jf.read_parquet([place() + "/data/day=1/a.parquet"])) == [1]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_partition_columns_come_from_the_folders_names(tmp_path, place, stream):
+    written = {"x": [1, 2, 3], "code": ["01", "02", "a/b c"], "year": [2020, 2021, None]}
+    pq.write_to_dataset(pa.table(written), tmp_path, partition_cols=["code", "year"])
+    rows = listed(jf.read_parquet(place(), nulls={"year": -1}, stream=stream))
+    assert pa.Table.from_pylist(rows).to_pydict() == written | {"year": [2020, 2021, -1]}
+    one = place() + "/code=01"
+    assert listed(jf.read_parquet(one, stream=stream)) == [{"x": 1, "year": 2020}]
+    assert listed(jf.read_parquet(one, ["code"], stream=stream)) == [{"code": "01"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "words"),
+    [
+        ("a", b"PAR1", "Parquet"),
+        ("meta.pkl", b"", "another kind"),
+        ("a", b"MMIDIDX\0", "Megatron"),
+    ],
+)
+def test_token_files_with_other_things_in_them(tmp_path, name, head, words):
+    with pytest.raises(jf.DataError, match=words):
+        jf.read_tokens(saved(tmp_path / name, head + bytes(8)), dtype="u2", length=2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_tar_members_in_hidden_folders_are_read_and_hidden_ones_counted(tmp_path, stream):
+    names = ["0.a", "job/.set/1.a", "bare", "._0.a", "__MACOSX/0.a", "2.a"]
+    path = saved(tmp_path / "a.tar", tar([(name, b"x") for name in names]))
+    with iter(jf.read_webdataset(path, stream=stream)) as rows:
+        assert [row["__key__"] for row in rows] == ["0", "job/.set/1", "2"]
+        assert rows.stats()["skipped_files"] == 1
 
 
 def test_tfds_names_with_hyphens_and_a_misspelt_feature(tmp_path, caplog):
@@ -151,5 +240,7 @@ def test_tfds_names_with_hyphens_and_a_misspelt_feature(tmp_path, caplog):
     spec = jf.Spec((None,), "i8")
     assert xs(jf.read_tfrecord(tmp_path, {"x": spec}, split="test-hard")) == [[2]]
     assert xs(jf.read_tfrecord(tmp_path, {"x": spec}, split="test")) == [[1]] and not caplog.text
-    jf.read_tfrecord(tmp_path, {"x": spec, "why": spec}, split="train")
-    assert "['why']" in caplog.text
+    with pytest.raises(jf.SpecError, match="'why'.*defaults="):
+        jf.read_tfrecord(tmp_path, {"x": spec, "why": spec}, split="train")
+    rare = jf.read_tfrecord(tmp_path, {"why": spec}, split="train", defaults={"why": []})
+    assert listed(rare) == [{"why": []}]

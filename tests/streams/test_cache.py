@@ -53,17 +53,11 @@ def test_it_is_built_once_for_each_plan(tmp_path):
 
 
 def test_functions_are_told_apart_by_code_and_bound_values(tmp_path):
-    calls = 0
-
     def rows(start):
-        def generate():
-            nonlocal calls
-            calls += 1
-            yield from range(start, 3)
+        return listed(jf.from_generator(lambda: range(start, 3)).cache(tmp_path))
 
-        return listed(jf.from_generator(generate).cache(tmp_path))
-
-    assert [rows(1), rows(2), rows(1)] == [[1, 2], [2], [1, 2]] and calls == 2
+    assert [rows(1), rows(2), rows(1)] == [[1, 2], [2], [1, 2]]
+    assert len(list(tmp_path.iterdir())) == 2
     functions = [lambda x: x < 1, lambda x: x > 1, partial(np.equal, 1), partial(np.equal, 0)]
     found = [listed(jf.arange(3).filter(function).cache(tmp_path)) for function in functions]
     assert found == [[0], [2], [1], [0]]
@@ -89,7 +83,7 @@ def test_a_generator_becomes_resumable(tmp_path):
 
 def test_racing_builders_agree(tmp_path):
     meeting = threading.Barrier(2, timeout=WAIT)
-    plan = jf.arange(9).filter(lambda i: i != 8 or meeting.wait() >= 0)
+    plan = jf.arange(9).filter(lambda i: i != 8 or meeting.wait() >= 0, version=1)
     builders = [in_thread(plan.cache, tmp_path) for _ in range(2)]
     assert [listed(builder.result(WAIT)) for builder in builders] == [list(range(9))] * 2
     assert len(list(tmp_path.iterdir())) == 1

@@ -104,7 +104,7 @@ def test_a_host_computes_only_its_lanes():
     plan = rows.pack(64, split=True).batch(16, "drop", lanes=8)
     seen.clear()
     list(as_host(plan, 1, 4))
-    assert {i // 400 for i in seen} == {2, 3, 10, 11}
+    assert {i // 400 for i in seen} == {4, 5, 6, 7}
 
 
 def test_the_lanes_of_one_host_run_in_parallel():

@@ -105,10 +105,10 @@ def test_another_plan_is_refused_unless_it_overwrites(pattern, tmp_path):
     assert listed(jf.load(out)) == [0, 1, 2] and len(files(out)) == 5 and "notes.txt" in files(out)
 
 
-def test_a_copy_of_the_data_with_other_times_is_the_same_plan(pattern, tmp_path):
-    built("shards", pattern).save(tmp_path / "out", part=(0, 2))
+def test_with_a_version_a_copy_of_the_data_is_the_same_plan(pattern, tmp_path):
+    built("shards", pattern).save(tmp_path / "out", part=(0, 2), version=1)
     shutil.copytree(tmp_path / "raw", tmp_path / "copy", copy_function=shutil.copy)
-    built("shards", pattern.replace("raw", "copy")).save(tmp_path / "out", part=(1, 2))
+    built("shards", pattern.replace("raw", "copy")).save(tmp_path / "out", part=(1, 2), version=1)
     state = iter(jf.load(tmp_path / "out")).get_state()
     assert (
         len(list(resumed(jf.load(shutil.move(tmp_path / "out", tmp_path / "new")), state))) == 1000

@@ -36,8 +36,9 @@ def test_tokens_are_those_of_tokenizers_whatever_its_truncation(model):
     ]
     tokenizer.truncation = tokenizers.Truncation(max_length=8)
     for given in (tokenizer.compile(), model):
-        assert tokens(jf.text.tokenize(given)) == expected
-    assert tokens(jf.text.tokenize(tokenizer, bos=7, eos=0)) == [[7, *ids, 0] for ids in expected]
+        assert tokens(jf.text.tokenize(given, allow_special=True)) == expected
+    ended = jf.text.tokenize(tokenizer, bos=7, eos=0, allow_special=True)
+    assert tokens(ended) == [[7, *ids, 0] for ids in expected]
 
 
 @pytest.mark.slow
@@ -112,11 +113,41 @@ def test_what_is_no_tokenizer_is_refused(tmp_path):
         jf.text.tokenize(tmp_path / "tokenizer.json")
 
 
-def test_another_models_eos_gets_a_warning(caplog):
-    jf.text.tokenize(letters(), bos=258, eos=259)
-    assert not caplog.records
-    jf.text.tokenize(letters(), eos=50256)
-    assert "id 50256 as bos or eos, but this tokenizer's ids end at 258" in caplog.text
+def test_another_models_eos_is_refused():
+    assert tokens(jf.text.tokenize(letters(), bos=10, eos=259))[1] == [10, 259]
+    with pytest.raises(jf.SpecError, match="eos is 50256, but this tokenizer's ids end at 258"):
+        jf.text.tokenize(letters(), eos=50256)
+    with pytest.raises(jf.SpecError, match="bos is 32000, .* ordinary text .*endoftext"):
+        jf.text.tokenize(file_of(MODELS[0]), bos=32000)
+
+
+@pytest.mark.parametrize("model", [MODELS[0], None])
+def test_the_spelling_of_a_special_token_is_text_unless_it_is_allowed(model, tmp_path):
+    tokenizer, end = (file_of(model), 50256) if model else (letters(), 258)
+    rows = jf.from_arrays(["It ends with <|endoftext|> here."])
+    for allows in (False, True):
+        function = jf.text.tokenize(tokenizer, eos=end, allow_special=allows)
+        assert rows.map(function).cache(tmp_path)[0]["tokens"].tolist().count(end) == 1 + allows
+
+
+def test_a_spelling_that_the_model_itself_makes_special_is_refused():
+    with pytest.raises(jf.DataError, match="'</s>'.*allow_special=True"):
+        tokens(jf.text.tokenize(file_of(MODELS[1])))
+
+
+def test_dropout_is_refused():
+    model = tokenizers.models.BPE({"x": 0, "y": 1, "xy": 2}, [("x", "y")], dropout=0.05)
+    with pytest.raises(jf.SpecError, match="dropout"):
+        jf.text.tokenize(tokenizers.Tokenizer(model))
+
+
+def test_a_huge_document_is_refused_or_skipped_unless_the_limit_is_raised():
+    rows = jf.from_arrays(["a", "b " * 6])
+    with pytest.raises(jf.DataError, match="12 characters, over the limit of 11"):
+        rows.map(jf.text.tokenize(letters(), max_characters=11))[1]
+    assert len(rows.map(jf.text.tokenize(letters(), max_characters=12))[1]["tokens"]) == 12
+    huge = jf.from_arrays(["a", "b " * 10**7]).map(jf.text.tokenize(letters()), on_error="skip")
+    assert listed(huge) == [{"tokens": [97]}]
 
 
 @pytest.mark.parametrize("order", [1, -1])

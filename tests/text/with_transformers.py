@@ -20,16 +20,17 @@ if __name__ == "__main__":
         auto = transformers.AutoTokenizer.from_pretrained(model)
         expected = auto(TEXTS, add_special_tokens=False)["input_ids"]
         auto(TEXTS, truncation=True, max_length=8)  # which leaves its backend set to truncate
-        assert tokens(TEXTS, jf.text.tokenize(auto)) == expected
+        assert tokens(TEXTS, jf.text.tokenize(auto, allow_special=True)) == expected
         bare = tokenizers.Tokenizer.from_pretrained(model)
         expected = [each.ids for each in bare.encode_batch(TEXTS, add_special_tokens=False)]
         bare.enable_truncation(8)
         bare.enable_padding(length=8)
         executor = jf.Processes(1) if model == MODELS[0] else None
-        assert tokens(TEXTS, jf.text.tokenize(bare), executor) == expected
+        assert tokens(TEXTS, jf.text.tokenize(bare, allow_special=True), executor) == expected
         assert bare.truncation["max_length"] == 8
 
     auto = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL)
+    assert auto.eos_token_id not in tokens([auto.eos_token], jf.text.tokenize(auto))[0]
     for name, template in {"own": None, **TEMPLATES}.items():
         chats = CONVERSATIONS + [WITH_TOOLS] * (name == "tools")
         expected = [

@@ -1,13 +1,12 @@
 """Keeps the hosts of a live input in step, so that none waits for a batch that another lacks."""
 
 import collections
-import logging
 import zlib
 from collections.abc import Callable
 
 import jax
 
-from jaxfeed.errors import SpecError
+from jaxfeed.errors import DataError, SpecError
 from jaxfeed.infeed.hosts.group import HostGroup, name_hosts
 from jaxfeed.infeed.hosts.voting import VotingReader
 from jaxfeed.iteration.reader import END, Delivery, Reader
@@ -21,10 +20,14 @@ class Lockstep(VotingReader):
 
     Args:
         check: Called once, when the first batch is at hand or is known not to come.
+        drops: When one host's input ends, the others stop too, and raise no error.
     """
 
-    def __init__(self, batches: Reader, hosts: HostGroup, check: Callable[[], None]) -> None:
+    def __init__(
+        self, batches: Reader, hosts: HostGroup, check: Callable[[], None], drops: bool
+    ) -> None:
         super().__init__(batches, hosts)
+        self._drops = drops
         self._check: Callable[[], None] | None = check
 
     def read(self) -> Delivery:
@@ -42,13 +45,15 @@ class Lockstep(VotingReader):
         shapes = [] if leaves is END else [a.shape for a in leaves if isinstance(a, jax.Array)]
         own = _ENDED if leaves is END else zlib.crc32(repr(shapes).encode()) >> 1 | 1
         votes = self._vote(own)
+        ended = [process for process, vote in votes.items() if vote == _ENDED]
+        if 0 < len(ended) < len(votes) and not self._drops:
+            raise DataError(
+                f"The input has ended on {name_hosts(ended)}, but other hosts have more batches. "
+                'Give every host as many, or pass uneven="drop" to leave the rest out.'
+            )
         if leaves is END:
             return delivery
-        if ended := [process for process, vote in votes.items() if vote == _ENDED]:
-            logging.getLogger("jaxfeed").warning(
-                "The input has ended on %s, so the rest of this host's is left out.",
-                name_hosts(ended),
-            )
+        if ended:
             return END, None, collections.Counter(counts or {}) + _ONE_DROPPED
         if others := [process for process, vote in votes.items() if vote != own]:
             raise SpecError(

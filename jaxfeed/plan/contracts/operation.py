@@ -97,6 +97,10 @@ class Operation(abc.ABC):
         function = getattr(self, "function", None)
         return function.value_key() if function else None
 
+    def unseen_inputs(self) -> list[str]:
+        """Returns the files, folders or URLs that it reads and `value_key` does not vouch for."""
+        return []
+
     def setting(self) -> Setting | None:
         """Returns what may change at a checkpoint."""
         return None

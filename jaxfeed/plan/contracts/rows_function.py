@@ -13,10 +13,12 @@ class RowsFunction(abc.ABC):
 
     Attributes:
         version: Identifies its results in saved state and in caches.
+        variant: A JSON value that tells its results apart in caches, but not in saved state.
         reads_as_written: The fields that it wants as Python lists and dicts, not as columns.
     """
 
     version: str
+    variant: Any = None
     reads_as_written: tuple[str, ...] = ()
 
     @abc.abstractmethod

@@ -1,9 +1,10 @@
 """The contract of a source that is read from the front of each shard to its back."""
 
 import abc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from jaxfeed.algorithms.lanes import RowShare
 from jaxfeed.plan.contracts.operation import Operation
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
@@ -17,12 +18,14 @@ class ShardBlock(NamedTuple):
         resume_at: A JSON value from which `scan` goes on after these rows. Saved state holds it.
         counts: What to add to the counters in `stats()`, such as the bad records skipped.
         error: Why the shard cannot be read past these rows.
+        stands_for: If the columns hold only a lane's share, the number of all the rows.
     """
 
     columns: list[Column]
     resume_at: Any
     counts: Mapping[str, int] = {}
     error: Exception | None = None
+    stands_for: int | None = None
 
 
 class ShardSource(Operation):
@@ -42,6 +45,16 @@ class ShardSource(Operation):
         No two blocks of a shard have the same `resume_at`, and a scan that resumes gives the same
         blocks as one that does not.
         """
+
+    def scan_share(
+        self, shard: int, start: Any, context: Context, share: RowShare, first_row: int
+    ) -> Iterator[ShardBlock]:
+        """Like `scan`, from the shard's row `first_row`. It need not decode other lanes' rows."""
+        return self.scan(shard, start, context)
+
+    def sizes(self) -> Sequence[int]:
+        """Returns numbers in proportion to the shards' rows, by which lanes get equal shares."""
+        return [1] * self.shard_count()
 
     def alone(self) -> "ShardSource":
         """Returns the source to scan if only one shard is open. Its blocks may be larger."""

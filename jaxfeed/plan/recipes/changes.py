@@ -32,6 +32,7 @@ class Saved(NamedTuple):
     is_stream: bool
     root: Any
     compares_data: bool
+    whole_shards: bool
 
 
 def words(allow: Any) -> frozenset[str]:
@@ -67,17 +68,15 @@ def carry(plan: Node, saved: Saved, found: list[Difference]) -> tuple[Node, Posi
     root = parse_position(earlier, saved.root) if saved.is_stream else at_row(saved.step)
     root = carrying.in_form(earlier, old, root, None)
     run = Run(Threads(0), old)
-    traversal = Traversal(run, Tally(), history=handover.Recipes())
+    traversal = Traversal(run, Tally(), history=handover.Recipes(), whole_shards=saved.whole_shards)
 
     def advance(node: Node, position: Position, count: int, lane: Lane | None) -> Position:
         return handover.skipped(traversal.replace(lane=lane), node, position, count)
 
-    # Reading the open windows of many lanes takes long, so that is done only for a lower count.
-    reads = any(each.is_shorter for each in found) or (
-        "duration" in changed and not plan.traits.lanes
-    )
     try:
-        reading = refusals.Reading(saved.compares_data, advance=advance if reads else None)
+        reading = refusals.Reading(
+            saved.compares_data, advance=advance if "duration" in changed else None
+        )
         refusals.check(old, new, root, reading)
     finally:
         run.close(lifetime.deadline())

@@ -94,7 +94,6 @@ class Difference(NamedTuple):
 
     word: Change | None
     text: str
-    is_shorter: bool = False  # a count has been lowered
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -236,8 +235,7 @@ def differences(
         elif (now := each.setting) and (value := now.value_in(was)) != now.value:
             before, after = ("none" if one is None else one for one in (value, now.value))
             text = f"{now.what} in {where} was {before}, and is {after}"
-            is_count = now.word == "duration" and now.value is not None
-            yield Difference(now.word, text, is_count and (value is None or now.value < value))
+            yield Difference(now.word, text)
 
 
 def part_name(name: str, where: str) -> str:

@@ -33,7 +33,7 @@ from jaxfeed.plan.streams.chain import Output, Window
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
 from jaxfeed.plan.traits import Traits
-from jaxfeed.rows import columns, user_columns
+from jaxfeed.rows import as_given, columns
 from jaxfeed.rows.columns import Column, LazyRagged
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime import spans
@@ -220,7 +220,7 @@ class _Block:
         node = self._node
         if not node.needs_values:
             raise TypeError(f"{node.name} reads its rows, so its needs_values() must be true.")
-        rows = user_columns.rows_of(node.parent.schema, self._window.columns)
+        rows = as_given.rows_of(node.parent.schema, self._window.columns)
         what = str(getattr(node.op, "function", node.name))
         each_row(node.rows, self._request, what, lambda number: visit(number, rows[number]))
 

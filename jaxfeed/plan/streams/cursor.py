@@ -80,6 +80,7 @@ class Traversal:
         merges: A job may hold several windows, so what is `ready` at once depends on timing.
         lane: The lane whose share of each source is read, below a batch that has lanes.
         held_lanes: The lanes that this host computes, if not all.
+        whole_shards: Lanes take shards by turns, whatever their sizes, as in state of version 2.
         trace: For `jaxfeed inspect`: sees how each window was computed, and wraps its output.
     """
 
@@ -95,6 +96,7 @@ class Traversal:
     takes_references: bool = False
     is_exact: bool = False
     merges: bool = True
+    whole_shards: bool = False
     history: History | None = None
 
     @property

@@ -11,23 +11,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxfeed.algorithms.lanes import ShardShare
+from jaxfeed.algorithms.lanes import RowShare
 from jaxfeed.errors import ClosedError
+from jaxfeed.plan.contracts.shard_source import ShardBlock
 from jaxfeed.plan.streams.cursor import Cursor, Traversal
 from jaxfeed.plan.streams.shared_scans import SharedScans
 from jaxfeed.plan.streams.tables import Table
+from jaxfeed.rows.indices import up_to
 from jaxfeed.runtime import spans
 from jaxfeed.runtime.jobs import Job
 from jaxfeed.runtime.totals import Sampler
 from jaxfeed.storage import read_ahead
-from jaxfeed.storage.results import ResultCache
 
 if TYPE_CHECKING:
     from jaxfeed.plan.streams.shard_node import ShardNode
 
 _ROWS_AT_ONCE = 4096
+_FEW_SHARERS = 2  # if more lanes than this read each shard, one scan serves those on this host
 _READER_BYTES = 1 << 20  # about what the buffers of a reader and its decompressor hold
-_SHARED_BYTES = 1 << 26  # of the blocks that are kept for the other lanes that share a shard
 
 
 class ShardPosition(NamedTuple):
@@ -48,22 +49,18 @@ class _Piece(NamedTuple):
 
 
 def _pieces(
-    node: ShardNode, shard: int, share: ShardShare, start: ShardPosition, traversal: Traversal
+    node: ShardNode, shard: int, share: RowShare, start: ShardPosition, traversal: Traversal
 ) -> Iterator[_Piece]:
     resume_at, before, _ = start
-    context, is_alone = traversal.run.context, node.seed is None and traversal.lane is None
-    scan = (node.alone if is_alone and not traversal.sampling else node.op).scan
-    if share.sharers > 1:
-        shared = context.resource(SharedScans, _shared_scans, lasting=True)
-        scan = functools.partial(shared.scan, node.op)
     try:
-        for block in scan(shard, resume_at, context):
-            count = len(table := Table(block.columns))
-            rows = np.arange((share.turn - before) % share.sharers, count, share.sharers)
-            table = table.picked(rows, np.empty) if share.sharers > 1 else table
+        for block in _blocks(node, shard, share, start, traversal):
+            table, counts = Table(block.columns), block.counts
+            count = len(table) if block.stands_for is None else block.stands_for
+            rows = up_to(count) if share.fraction == 1 else share.rows(before, count)
+            if block.stands_for is None and share.fraction < 1:
+                table, counts = table.picked(rows, np.empty), counts if share.is_first else {}
             table.places = places = np.empty((len(rows), 3), np.int64)
             places[:, 0], places[:, 1], places[:, 2] = node.key, shard, rows + before
-            counts = {} if share.turn else block.counts
             yield _Piece(table, ShardPosition(resume_at, before, 0), counts, block.error)
             if block.error is not None:
                 return
@@ -75,8 +72,17 @@ def _pieces(
         yield _Piece(Table([]), ShardPosition(resume_at, before, 0), {}, error)
 
 
-def _shared_scans() -> SharedScans:
-    return SharedScans(ResultCache(_SHARED_BYTES))
+def _blocks(
+    node: ShardNode, shard: int, share: RowShare, start: ShardPosition, traversal: Traversal
+) -> Iterator[ShardBlock]:
+    context, (resume_at, before, _) = traversal.run.context, start
+    if share.fraction == 1:
+        is_alone = node.seed is None and traversal.lane is None and not traversal.sampling
+        return (node.alone if is_alone else node.op).scan(shard, resume_at, context)
+    if traversal.lane and traversal.lane.lanes > _FEW_SHARERS * node.op.shard_count():
+        shared = context.resource(SharedScans, SharedScans, lasting=True)
+        return shared.scan(node.op, shard, resume_at, before, context)
+    return node.op.scan_share(shard, resume_at, context, share, before)
 
 
 def _next_pieces(
@@ -105,7 +111,7 @@ class OpenShard(Cursor):
         self,
         node: ShardNode,
         shard: int,
-        share: ShardShare,
+        share: RowShare,
         traversal: Traversal,
         position: ShardPosition | None,
         read: Callable[..., Any],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import time
 import zlib
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.algorithms import randomness
-from jaxfeed.algorithms.lanes import Lane
+from jaxfeed.algorithms.lanes import Lane, RowShare, ShardShare
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.adapters import OperationNode
 from jaxfeed.plan.contracts.operation import Fingerprint
@@ -23,8 +24,9 @@ from jaxfeed.plan.streams.in_turn import InterleaveCursor, InterleavePosition, r
 from jaxfeed.plan.streams.open_shard import OpenShard, ShardPosition, metered_reading
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.plan.traits import Traits
+from jaxfeed.rows import ragged
 from jaxfeed.rows.indices import up_to
-from jaxfeed.rows.spec import Schema
+from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime import cores
 from jaxfeed.storage import read_ahead
 
@@ -65,6 +67,25 @@ class ShardNode(OperationNode, StreamNode):
     def alone(self) -> ShardSource:
         return self.op.alone()
 
+    def share_of(self, traversal: Traversal) -> ShardShare:
+        """Returns the shards that a lane reads in one epoch."""
+        lane, count = traversal.lane or Lane(0, 1), self.op.shard_count()
+        if traversal.whole_shards or lane.lanes == 1:
+            return lane.whole_shards(count, traversal.random_epoch)
+
+        def edges(epoch: int) -> Array:
+            order = self.shards_at(np.arange(count), epoch)
+            return ragged.offsets_of(np.maximum(self.op.sizes(), 1)[order])
+
+        for_all_lanes = traversal.run.context.resource(self, lambda: functools.lru_cache(4)(edges))
+        return lane.stretch(for_all_lanes(traversal.order_epoch), traversal.random_epoch)
+
+    def shards_at(self, places: Array, epoch: int) -> Array:
+        if self.seed is None:
+            return places
+        key = randomness.fold(randomness.key("shards", self.seed), np.array([epoch]))
+        return randomness.permute(places, self.op.shard_count(), key)
+
     def knows_lengths(self, column: int) -> bool:
         return True  # the rows are always at hand
 
@@ -94,7 +115,7 @@ class _Opener:
     def __init__(self, node: ShardNode, traversal: Traversal) -> None:
         self.node, self._traversal = node, traversal
         lane = traversal.lane or Lane(0, 1)
-        self._share = lane.shards(node.op.shard_count(), traversal.random_epoch)
+        self._share = node.share_of(traversal)
         self.count, self.at_once = len(self._share.places), 1
         if node.seed is not None:
             self.at_once = node.open_shards or max(_OPEN_SHARDS // lane.lanes, 1)
@@ -137,12 +158,10 @@ class _Opener:
                     self._ahead[number] = self._new(number, None)
 
     def _new(self, number: int, position: ShardPosition | None) -> OpenShard:
-        node, shard = self.node, self._share.places[number]
-        if node.seed is not None:
-            epoch = np.array([self._traversal.order_epoch])
-            key = randomness.fold(randomness.key("shards", node.seed), epoch)
-            shard = int(randomness.permute(np.array([shard]), node.op.shard_count(), key)[0])
-        return OpenShard(node, shard, self._share, self._traversal, position, self._read)
+        node, place = self.node, self._share.places[number]
+        shard = int(node.shards_at(np.array([place]), self._traversal.order_epoch)[0])
+        rows = self._share.partial.get(place, RowShare())
+        return OpenShard(node, shard, rows, self._traversal, position, self._read)
 
     def close(self) -> None:
         while self._ahead:

@@ -1,4 +1,4 @@
-"""Answers requests for single blocks of shards, from readers that may ask for the same ones."""
+"""Lets the lanes that share a shard read it once, for as long as they keep pace."""
 
 import json
 import threading
@@ -10,42 +10,54 @@ from jaxfeed.rows import columns
 from jaxfeed.runtime.context import Context
 from jaxfeed.storage.results import ResultCache
 
-_MOST_PAUSED = 1024
+_KEPT_BYTES, _MOST_PAUSED = 1 << 26, 1024
 
 
 class SharedScans:
     """Keeps recent blocks, and pauses each scan after a block so that the next request goes on.
 
-    A request that finds neither starts a scan, which may mean unpacking the shard up to there.
+    A lane that has fallen behind the kept blocks takes up the nearest scan before its place. Only
+    if there is none does it start one, which may mean unpacking the shard up to there.
     """
 
-    def __init__(self, blocks: ResultCache) -> None:
-        self._blocks, self._lock = blocks, threading.Lock()
-        self._paused: dict[Any, Iterator[ShardBlock]] = {}
+    def __init__(self) -> None:
+        self._blocks, self._lock = ResultCache(_KEPT_BYTES), threading.Lock()
+        # By source, shard, the rows before the scan's place, and that place.
+        self._paused: dict[tuple[ShardSource, int, int, str], Iterator[ShardBlock]] = {}
 
-    def block(
-        self, source: ShardSource, shard: int, start: Any, context: Context
-    ) -> ShardBlock | None:
-        """Returns the block at `start`, or `None` at the shard's end."""
+    def scan(
+        self, source: ShardSource, shard: int, start: Any, row: int, context: Context
+    ) -> Iterator[ShardBlock]:
+        """Like `source.scan`, from the shard's row `row`. The blocks must not be written to."""
 
-        def read(keys: list[Any]) -> list[tuple[ShardBlock | None, int]]:
-            with self._lock:
-                scan = self._paused.pop(keys[0], None)
-            block = next(scan := scan or source.scan(shard, start, context), None)
-            if block is not None and block.error is None:
+        def read(keys: Any) -> list[tuple[ShardBlock | None, int]]:
+            scan = self._taken_up(*keys[0]) or source.scan(shard, start, context)
+            if (block := next(scan, None)) is not None and block.error is None:
                 with self._lock:
-                    self._paused[source, shard, json.dumps(block.resume_at)] = scan
+                    self._paused[source, shard, row + _rows(block), json.dumps(block.resume_at)] = (
+                        scan
+                    )
                     if len(self._paused) > _MOST_PAUSED:
                         del self._paused[next(iter(self._paused))]
             return [(block, 1024 + (columns.nbytes(block.columns) if block else 0))]
 
-        found: ShardBlock | None = self._blocks.get([(source, shard, json.dumps(start))], read)[0]
-        return found
-
-    def scan(
-        self, source: ShardSource, shard: int, start: Any, context: Context
-    ) -> Iterator[ShardBlock]:
-        """Like `source.scan`, but the blocks are shared, and so must not be written to."""
-        while (block := self.block(source, shard, start, context)) is not None:
+        while block := self._blocks.get([(source, shard, row, json.dumps(start))], read)[0]:
             yield block
-            start = block.resume_at
+            start, row = block.resume_at, row + _rows(block)
+
+    def _taken_up(
+        self, source: ShardSource, shard: int, row: int, place: str
+    ) -> Iterator[ShardBlock] | None:
+        """Returns a paused scan that has been moved on to `place`, if any can be."""
+        with self._lock:
+            if scan := self._paused.pop((source, shard, row, place), None):
+                return scan
+            earlier = [key for key in self._paused if key[:2] == (source, shard) and key[2] < row]
+            if not earlier:
+                return None
+            scan = self._paused.pop(max(earlier, key=lambda key: key[2]))
+        return scan if any(json.dumps(block.resume_at) == place for block in scan) else None
+
+
+def _rows(block: ShardBlock) -> int:
+    return len(block.columns[0]) if block.columns else 0

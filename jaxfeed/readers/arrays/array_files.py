@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import math
 import tokenize
 from collections.abc import Callable
@@ -26,7 +25,23 @@ from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import Finder, Paths
 
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".zip", ".npz")
-_OTHER_FILES = (".idx", ".index", ".json", ".jsonl", ".txt", ".md", ".pkl", ".csv", ".safetensors")
+_OTHER_FILES = (
+    ".idx",
+    ".index",
+    ".json",
+    ".jsonl",
+    ".txt",
+    ".md",
+    ".pkl",
+    ".csv",
+    ".safetensors",
+    ".pickle",
+    ".yaml",
+    ".yml",
+    ".model",
+    ".pt",
+    ".py",
+)
 _LLM_C = {(20240520).to_bytes(4, "little"): "uint16", (20240801).to_bytes(4, "little"): "uint32"}
 _LLM_C_HEADER = 1024
 _HEADERS = {
@@ -203,14 +218,10 @@ def tokens(
             f"read_tokens: astype={astype!r} cannot hold every {np.dtype(dtype)}. Choose a wider "
             "type, or narrow the rows in a map."
         )
-    doubts: list[str] = []
     found = finder.files(paths)
-    run_of = _after_llm_c_header if header else functools.partial(_token_run, doubts=doubts)
+    plainly = functools.partial(_token_run, is_sure=header == "none")
+    run_of = _after_llm_c_header if header == "llm.c" else plainly
     runs = _each(lambda file: run_of(file, np.dtype(dtype)), found, "read_tokens")
-    if doubts:
-        logging.getLogger("jaxfeed").warning(
-            "%s, but all its bytes are read as tokens.", min(doubts)
-        )
     for run in runs:
         if run.shape[0] < length:
             raise DataError(
@@ -250,8 +261,8 @@ def _after_llm_c_header(file: File, dtype: np.dtype[Any]) -> Shard:
     return Shard(file, _LLM_C_HEADER, (count,), dtype)
 
 
-def _token_run(file: File, dtype: np.dtype[Any], doubts: list[str]) -> Shard:
-    """Returns all of a file's tokens as one vector. Adds to `doubts` if they may be no tokens."""
+def _token_run(file: File, dtype: np.dtype[Any], is_sure: bool) -> Shard:
+    """Returns all of a file's tokens as one vector. Unless `is_sure`, it must look like tokens."""
     where = f"read_tokens: {file.path!r}"
     if file.path.lower().endswith(_COMPRESSED):
         raise DataError(f"{where} is compressed, so it cannot be mapped. Unpack it first.")
@@ -261,10 +272,15 @@ def _token_run(file: File, dtype: np.dtype[Any], doubts: list[str]) -> Shard:
             f"{where} is the index of a Megatron-LM dataset. Pass only the .bin files, or use "
             "read_megatron."
         )
-    if kinds := [kind for magic, kind in _HEADERS.items() if head.startswith(magic)]:
-        doubts.append(f"{where} starts with the header of {kinds[0]}")
-    elif compression.is_compressed(head) or file.path.lower().endswith(_OTHER_FILES):
-        doubts.append(f"{where} looks like a file of another kind")
+    kinds = [kind for magic, kind in _HEADERS.items() if head.startswith(magic)]
+    is_odd = compression.is_compressed(head) or file.path.lower().endswith(_OTHER_FILES)
+    if (kinds or is_odd) and not is_sure:
+        why = (
+            f"starts with the header of {kinds[0]}" if kinds else "looks like another kind of file"
+        )
+        raise DataError(
+            f'{where} {why}. Leave it out; or, if all its bytes are tokens, pass header="none".'
+        )
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         shard = _npy_shard(file, "read_tokens")
         if shard.dtype != dtype:

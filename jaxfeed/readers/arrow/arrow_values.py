@@ -141,6 +141,21 @@ def is_column(stored: Any) -> bool:
     return isinstance(stored, np.ndarray | Ragged | list)
 
 
+def expanded_bytes(array: Any) -> int:
+    """Returns the bytes of text that an array's dictionaries stand for."""
+    if not (array.type.num_fields or isinstance(array.type, pa.DictionaryType)):
+        return 0
+    if isinstance(array, pa.ChunkedArray):
+        return sum(map(expanded_bytes, array.chunks))
+    if isinstance(array, pa.StructArray):
+        return sum(expanded_bytes(array.field(number)) for number in range(array.type.num_fields))
+    if not isinstance(array, pa.DictionaryArray):
+        return expanded_bytes(array.values) if isinstance(array.type, _LISTS) else 0
+    with contextlib.suppress(pa.ArrowNotImplementedError):  # it holds numbers
+        return int(pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0)
+    return 0
+
+
 def read(stored: Sequence[Any], leaves: Sequence[Leaf], request: ReadRequest) -> list[Column]:
     """Returns a copy of the requested rows of what `held` gave, or raises `BadRecordError`."""
     found, filled = list[Column](), list[Array]()

@@ -1,9 +1,9 @@
 """Finds the live files of a Delta table. Its folder also holds those that it has since removed."""
 
+import collections
 import io
 import itertools
 import json
-import logging
 import os
 import re
 import urllib.parse
@@ -17,6 +17,8 @@ from jaxfeed.storage.paths import Finder, Paths
 
 _COMMIT = re.compile(r"(\d{20})\.(json|checkpoint(\.\d{10}\.\d{10})?\.parquet)")
 _PARTITIONS = re.compile(r"(/[^/=]+=[^/]*)*$")
+
+_OTHER_LOG = re.compile(r"\.metadata\.json(\.gz)?$|/\.hoodie(/|$)")
 _MOST_FOLDERS = 64  # that are asked whether they are tables
 
 
@@ -28,10 +30,10 @@ def live_files(finder: Finder, given: Paths) -> list[File]:
     listed_whole = set(finder.delta_tables)
     found = (file.path for file in files if file.path not in named and "::" not in file.path)
     folders = dict.fromkeys(_PARTITIONS.sub("", os.path.dirname(path)) for path in found)
-    if len(origins := {e.rpartition("/")[0] for e in entries if "@" in e}) == 0:
-        logs = [f"{folder}/_delta_log" for folder in itertools.islice(folders, _MOST_FOLDERS)]
-    else:  # the files' own URLs have lost the password
-        logs = [f"{_PARTITIONS.sub('', origin)}/_delta_log" for origin in origins]
+    origins = {_PARTITIONS.sub("", e.rpartition("/")[0]) for e in entries if "@" in e}
+    roots = list(origins or itertools.islice(folders, _MOST_FOLDERS))  # files lose any password
+    _refuse_other_tables(finder, roots)
+    logs = [f"{root}/_delta_log" for root in roots]
     are_logs = thread_map(finder.is_folder, logs, stores.CONNECTIONS)
     tables = listed_whole | {os.path.dirname(log) for log in itertools.compress(logs, are_logs)}
     for table in sorted(tables):
@@ -44,27 +46,44 @@ def live_files(finder: Finder, given: Paths) -> list[File]:
         files = [
             f for f in files if f.path in live or f.path in named or not f.path.startswith(root)
         ]
-    if logs_of_others := [
-        p for p in finder.passed_over if re.search(r"\.metadata\.json$|\.hoodie", p)
-    ]:
-        logging.getLogger("jaxfeed").warning(
-            "read_parquet: %r belongs to an Iceberg or Hudi table, whose removed files are read "
-            "too. Pass the list of live files that its own library gives.",
-            logs_of_others[0],
-        )
     if not files:
         raise MissingFileError("read_parquet: the Delta table has no live file. Check the path.")
     return files
+
+
+def _refuse_other_tables(finder: Finder, roots: list[str]) -> None:
+    """The folders of Iceberg and Hudi tables hold removed files too, and only their logs tell."""
+
+    def log_beside(root: str) -> str | None:
+        if root.endswith("/data") and finder.is_folder(
+            log := root.removesuffix("data") + "metadata"
+        ):
+            listed = Finder(finder.reader, finder.options).list_folder(log)
+            return next((file.path for _, file in listed if _OTHER_LOG.search(file.path)), None)
+        return log if finder.is_folder(log := f"{root}/.hoodie") else None
+
+    passed = filter(_OTHER_LOG.search, finder.passed_over)
+    for log in filter(None, [*passed, *thread_map(log_beside, roots, stores.CONNECTIONS)]):
+        raise DataError(
+            f"read_parquet: {urls.redacted(log)!r} belongs to an Iceberg or Hudi table, whose "
+            "folder also holds removed rows. Pass the list of live files that its library gives."
+        )
 
 
 def _replay(finder: Finder, log: str) -> tuple[str, set[str]]:
     """Returns the table's folder, and the live files' paths."""
     listed = dict(Finder(finder.reader, finder.options).list_folder(log))
     commits = [(int(m[1]), m[2], listed[m[0]]) for m in map(_COMMIT.fullmatch, listed) if m]
-    start = max((number for number, kind, _ in commits if kind != "json"), default=-1)
-    replayed = [c for c in commits if (c[0] > start if c[1] == "json" else c[0] == start)]
+    checkpoints = collections.defaultdict(list)
+    for commit in commits:
+        if commit[1] != "json":
+            parts = re.findall(r"\d+", commit[1])
+            checkpoints[commit[0], int(parts[1]) if parts else 1].append(commit)
+    whole = (key for key, parts in checkpoints.items() if len(parts) == key[1])
+    start, count = max(whole, default=(-1, 0))
+    replayed = checkpoints[start, count] + [c for c in commits if c[1] == "json" and c[0] > start]
     live: dict[str, Any] = {}
-    obstacle = None
+    obstacle = mapping = None
     if not replayed or sorted({c[0] for c in replayed}) != list(
         range(max(start, 0), replayed[-1][0] + 1)
     ):
@@ -78,10 +97,13 @@ def _replay(finder: Finder, log: str) -> tuple[str, set[str]]:
             live.pop(removed["path"], None)
         elif action.get("sidecar"):
             obstacle = "sidecar files"
+        elif described := action.get("metaData"):
+            mapping = dict(described.get("configuration") or ()).get("delta.columnMapping.mode")
+    obstacle = obstacle if mapping in (None, "none") else "column mapping"
     if obstacle := "deletion vectors" if any(live.values()) else obstacle:
         raise DataError(
             f"read_parquet: {urls.redacted(log)!r} is the log of a Delta table with {obstacle}, so "
-            "its live rows cannot be told. Export the table with Delta's own library."
+            "its files alone do not give its rows. Export the table with Delta's own library."
         )
     root = replayed[0][2].path.rpartition("_delta_log")[0]
     named = (urllib.parse.unquote(path).removeprefix("file://") for path in live)

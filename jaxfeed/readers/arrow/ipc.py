@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.errors import DataError
+from jaxfeed.errors import DataError, raise_if_out_of_memory
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import indexed
@@ -90,6 +90,7 @@ def _scan(scan: Scan) -> None:
     try:
         schema, batches = _open(mapped.bytes)
     except (pa.ArrowException, OSError) as error:
+        raise_if_out_of_memory(error)
         raise not_arrow(scan.file, error) from None
     within, is_compressed = range(mapped.address, mapped.address + scan.data.size + 1), False
     unpacked, end = 0, mapped.address
@@ -99,6 +100,7 @@ def _scan(scan: Scan) -> None:
                 break
             batch.validate(full=True)  # the copies that follow its offsets do not check bounds
         except (pa.ArrowException, OSError) as error:
+            raise_if_out_of_memory(error)
             scan.cut = scan.cut or f"the file is cut short or damaged here ({error})"
             break
         buffers = [b for column in batch.columns for b in column.buffers() if b is not None]

@@ -13,6 +13,7 @@ import numpy as np
 from jaxfeed.errors import DataError
 from jaxfeed.lazy import lazy
 from jaxfeed.readers.arrow import row_groups
+from jaxfeed.readers.arrow.partitions import NO_PARTITIONS, Partitions
 from jaxfeed.readers.arrow.row_groups import Group, RowGroups, UnreadableError
 from jaxfeed.readers.damage import is_damage
 from jaxfeed.readers.nested import NestedColumn
@@ -63,17 +64,24 @@ class Parquet(RowGroups):
 
     name = "read_parquet"
     footers: tuple[Any, ...]
+    partitions: Partitions = NO_PARTITIONS
 
     @classmethod
-    def of(cls, files: list[File], columns: Any, nulls: Any) -> Parquet:
+    def of(
+        cls, files: list[File], columns: Any, nulls: Any, partitions: Partitions = NO_PARTITIONS
+    ) -> Parquet:
         footers, schemas = zip(*thread_map(read_footer, files, stores.CONNECTIONS), strict=True)
         groups = (
             Group(file, number, footer.row_group(number).num_rows)
             for file, footer in enumerate(footers)
             for number in range(footer.num_row_groups)
         )
-        described = row_groups.describe(cls.name, files, schemas, columns, nulls)
-        return cls(tuple(files), tuple(g for g in groups if g.rows > 0), *described, footers)
+        described = row_groups.describe(
+            cls.name, files, list(map(partitions.added_to, schemas)), columns, nulls
+        )
+        return cls(
+            tuple(files), tuple(g for g in groups if g.rows > 0), *described, footers, partitions
+        )
 
     @lazy
     def is_remote(self) -> bool:
@@ -106,7 +114,7 @@ class Parquet(RowGroups):
             source = OSFile(os.fsencode(file.path))  # any name
         else:
             spans = np.array([(_start(c), _start(c) + c.total_compressed_size) for c in chunks])
-            source = RangeReader(file, download(file, spans, context))
+            source = RangeReader(file, download(file, spans, context) if chunks else ())
         options = {"metadata": self.footers[group.file], "page_checksum_verification": True}
         options["read_dictionary"] = [c.path_in_schema for c in chunks if _may_balloon(c)] or None
         try:
@@ -125,6 +133,7 @@ class Parquet(RowGroups):
             if not is_damage(error):
                 raise
             raise UnreadableError(f"its row group is damaged ({str(error).strip()})") from None
+        table = self.partitions.filled(table, file, self._names, group.rows)
         if len(table) != group.rows:
             raise UnreadableError(f"its row group holds {len(table)} rows, not {group.rows}")
         return table, table.get_total_buffer_size()
@@ -132,7 +141,8 @@ class Parquet(RowGroups):
     def position(self, file: int, row: int) -> str:
         (number,), _ = locate(self._group_starts, self.starts[file : file + 1] + row)
         group = self.groups[number]
-        return f"row group {group.number}, offset {min(map(_start, self._column_chunks(group)))}"
+        offset = min(map(_start, self._column_chunks(group)), default=0)
+        return f"row group {group.number}, offset {offset}"
 
 
 def _start(chunk: Any) -> int:

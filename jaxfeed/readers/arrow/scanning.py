@@ -13,6 +13,7 @@ from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import nested, streamed
 from jaxfeed.readers.arrow import ipc, row_groups
 from jaxfeed.readers.arrow.parquet import Parquet, read_footer
+from jaxfeed.readers.arrow.partitions import NO_PARTITIONS, Partitions
 from jaxfeed.readers.arrow.row_groups import Group, UnreadableError
 from jaxfeed.readers.damage import is_damage
 from jaxfeed.readers.nested import Leaf
@@ -44,6 +45,7 @@ class GroupScanner:
         chosen: The `columns=` argument.
         sampled: Some of the files, with the Arrow schemas that `schema` was made from.
         as_written: The columns that are given as Python lists and dicts.
+        partitions: The columns that the files' folders name.
     """
 
     reader: ClassVar[str]
@@ -51,13 +53,17 @@ class GroupScanner:
     nulls: Any
     sampled: tuple[tuple[File, Any], ...]
     as_written: tuple[str, ...] = ()
+    partitions: Partitions = NO_PARTITIONS
 
     @classmethod
-    def of(cls, files: Sequence[File], chosen: Any, nulls: Any) -> Self:
+    def of(
+        cls, files: Sequence[File], chosen: Any, nulls: Any, partitions: Partitions = NO_PARTITIONS
+    ) -> Self:
         def look(file: File) -> tuple[File, Any]:
-            return file, cls(chosen, nulls, ()).groups(file, 0, Context())[0]
+            return file, cls(chosen, nulls, (), (), partitions).groups(file, 0, Context())[0]
 
-        scanner = cls(chosen, nulls, tuple(streamed.sample_files(cls.reader, files, look, bool)))
+        sampled = tuple(streamed.sample_files(cls.reader, files, look, bool))
+        scanner = cls(chosen, nulls, sampled, (), partitions)
         _ = scanner.schema  # refuses now the columns that are not there
         return scanner
 
@@ -110,6 +116,7 @@ class GroupScanner:
                     table = None
                 if table is not None:
                     held, nbytes = arrow_values.held(table, leaves), table.get_total_buffer_size()
+                    nbytes += sum(map(arrow_values.expanded_bytes, table.columns))
                     room = _VIEW_BYTES if all(map(arrow_values.is_column, held)) else _BLOCK_BYTES
                     step, decode = (
                         max(room * count // max(nbytes, 1), 1),
@@ -129,7 +136,7 @@ def _decode(leaves: Sequence[Leaf], held: Sequence[Any], request: ReadRequest) -
     from jaxfeed.readers.arrow import arrow_values
 
     start, stop = request.index.item(0), request.index.item(-1) + 1
-    is_view = list(map(arrow_values.is_column, held))
+    is_view = [stop - start == len(request) and arrow_values.is_column(each) for each in held]
     others = tuple(number for number, each in enumerate(is_view) if not each)
     copies = iter(arrow_values.read(held, leaves, request.replace(columns=others)))
     return [
@@ -145,10 +152,16 @@ class ParquetScanner(GroupScanner):
 
     def groups(self, file: File, first: int, context: Context) -> tuple[Any, Iterator[_Group]]:
         footer, arrow_schema = read_footer(file := ScannedFile.of(file, context, in_order=False))
+        arrow_schema = self.partitions.added_to(arrow_schema)
 
         def groups() -> Iterator[_Group]:
             source = Parquet(
-                (file,), (), self.schema, self._leaves_of(file, arrow_schema), (footer,)
+                (file,),
+                (),
+                self.schema,
+                self._leaves_of(file, arrow_schema),
+                (footer,),
+                self.partitions,
             )
             for number in range(first, footer.num_row_groups):
                 group = Group(0, number, footer.row_group(number).num_rows)

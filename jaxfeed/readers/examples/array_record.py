@@ -158,7 +158,7 @@ class ArrayRecords(FileSource):
         counted = tuple(zip(files, counts, strict=True))
         if parser is not None:
             chosen = framing.sampled([pair for pair in counted if pair[1]])
-            parser.warn_of_absent(itertools.starmap(_first_records, chosen))
+            parser.refuse_absent(itertools.starmap(_first_records, chosen))
         return cls(counted, parser)
 
     def contents(self) -> tuple[tuple[File, int], ...]:
@@ -199,7 +199,7 @@ class ArrayRecordScanner(TFRecordDecoder):
 
         counted = sample_files(ArrayRecords.name, files, look, lambda pair: pair[1])
         if parser is not None:
-            parser.warn_of_absent(itertools.starmap(_first_records, counted))
+            parser.refuse_absent(itertools.starmap(_first_records, counted))
         return cls(parser)
 
     def runs(self, file: File, start: int | None, context: Context) -> Iterator[Run]:

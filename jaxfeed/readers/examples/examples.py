@@ -1,7 +1,6 @@
 """Parses `tf.train.Example` and `SequenceExample` records straight into columns."""
 
 import itertools
-import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -74,21 +73,19 @@ class Parser:
             raise leaves.wrong_shape(f"defaults[{name!r}]", array.shape, spec, "")
         return array
 
-    def warn_of_absent(self, samples: Iterable[Iterable[bytes]]) -> None:
-        """Warns of a feature that no sampled record has. It would give empty rows, not an error."""
+    def refuse_absent(self, samples: Iterable[Iterable[bytes]]) -> None:
+        """Refuses a feature that no sampled record has. It would give empty rows, not an error."""
         may_be_empty = (
             f for f in self._leaves if f.keys[0] in self._sequences or not f.spec.is_fixed
         )
         absent = {leaf.keys[0] for leaf in may_be_empty} - self._defaults.keys()
         records, count = itertools.chain.from_iterable(samples), 0
         while absent and (record := next(records, None)) is not None:
-            absent, count = {name for name in absent if name.encode() not in record}, count + 1
+            absent, count = {name for name in absent if _key_of(name) not in record}, count + 1
         if absent and count:
-            logging.getLogger("jaxfeed").warning(
-                "None of the %d records sampled has the feature(s) %s, so their rows are empty. "
-                "Check the spelling.",
-                count,
-                sorted(absent),
+            raise SpecError(
+                f"None of the {count} records sampled has the feature(s) {sorted(absent)}. Check "
+                "the spelling; if a feature is rare, give it a value in defaults=, such as []."
             )
 
     def options(self) -> Any:
@@ -148,6 +145,11 @@ class Parser:
             return lists.column(values)
         except BadRecordError as error:
             raise BadRecordError(error.row, error.why.replace("nulls=", "defaults=")) from None
+
+
+def _key_of(name: str) -> bytes:
+    """Returns a feature's name as a record holds it, after its length if that takes one byte."""
+    return bytes([len(key)]) + key if len(key := name.encode()) < 128 else key
 
 
 def _specs(option: str, given: Any) -> dict[str, Spec]:

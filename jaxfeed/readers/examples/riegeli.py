@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfeed.errors import DataError
+from jaxfeed.errors import DataError, raise_if_out_of_memory
 from jaxfeed.readers.damage import is_damage
 from jaxfeed.rows import ragged
 from jaxfeed.rows.spec import Array
@@ -65,6 +65,7 @@ def read_directory(file: File) -> Directory:
     ) as error:
         if isinstance(error, DataError) or (isinstance(error, OSError) and not is_damage(error)):
             raise
+        raise_if_out_of_memory(error)
         raise not_array_record(file, str(error)) from None
     tail = [(start, footer.rstrip(b"\0")), (last, postscript)]
     return Directory(np.array([*offsets, start]), ragged.offsets_of(counts), tail)

@@ -129,7 +129,7 @@ def checked(records: Fetched, allocate: Allocate) -> tuple[Array, Array]:
 def tfrecord_format(parser: Parser | None) -> RecordFormat:
     def decoder(samples: Iterable[Sample], headers: Any) -> TFRecordDecoder:
         if parser is not None:  # the first record of all nearly always settles it
-            parser.warn_of_absent(_growing(sample) for sample in samples)
+            parser.refuse_absent(_growing(sample) for sample in samples)
         return TFRecordDecoder(parser)
 
     return RecordFormat("read_tfrecord", TFRecordFraming(), decoder)

@@ -67,7 +67,7 @@ class Walk:
 
     Attributes:
         end: The offset after the last member that has been passed.
-        passed_over: The members that are hidden or have no extension.
+        passed_over: The members that are hidden files or have no extension.
         damage: Why the tar ends early, once the walk is over.
     """
 
@@ -135,7 +135,7 @@ class Walk:
             folder, base = posixpath.split(name)
             stem, dot, field = base.partition(".")
             key, is_metadata = posixpath.join(folder, stem), re.match(r"__[^/]*__(/|$)", name)
-            if is_metadata or not dot or names.is_junk(name):
+            if is_metadata or not dot or names.is_junk(base) or names.is_marked(name):
                 self.passed_over += [name] * (not (is_metadata or names.is_well_known(name)))
                 key = field = ""
         fault = None

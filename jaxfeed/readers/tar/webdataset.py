@@ -69,10 +69,6 @@ def _scan(scan: Scan) -> None:
     samples, passed_over = _samples(scan)
     if passed_over:
         scan.notes["skipped_files"] = len(passed_over)
-        scan.notes["warning"] = (
-            f"{scan.path!r} has {len(passed_over)} member(s) that are hidden or have no extension, "
-            f"such as {passed_over[0]!r}. They are passed over. To read them, rename them."
-        )
     fields = sorted({field for sample in samples for field in sample.members})
     if len(fields) > _MOST_FIELDS:
         raise DataError(

@@ -1,6 +1,5 @@
 """What the text of a CSV cell stands for."""
 
-import logging
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -56,11 +55,9 @@ def decimal_mark(columns: Sequence[Sequence[str]], delimiters: set[str], where: 
     sure = [m for m, found in marked.items() if not all(map(_THOUSANDS.fullmatch, found))]
     if sure == [","] and "," not in delimiters and not marked["."]:
         if ";" not in delimiters:
-            logging.getLogger("jaxfeed").warning(
-                "%s holds cells such as %r, whose commas are read as decimal marks. To confirm "
-                'that, pass decimal=","; for text, pass types={column: str}.',
-                where,
-                marked[","][0],
+            raise DataError(
+                f"{where} holds {marked[','][0]!r}, in which the comma may mark decimals or part a "
+                'list. For numbers, pass decimal=","; for text, pass types={column: str}.'
             )
         return ","
     if "." not in sure and marked["."] and ";" in delimiters:

@@ -45,10 +45,8 @@ class Layout(lines.Text):
 
     def frames(self, data: PlainBytes, header: Header, start: list[int]) -> Iterator[Frames]:
         quote = ord('"') if self.quoted else -1
-        warning = None
         for frames in lines.find(data, start, (ord(header["delimiter"]), quote, header["spaced"])):
-            warning = warning or _swallowed_rows(data, header, frames)
-            yield frames._replace(warning=warning)
+            yield frames._replace(doubt=_swallowed_rows(data, header, frames))
 
     def read_header(self, data: PlainBytes) -> tuple[Header, list[int]]:
         """Finds the `delimiter`, the `names`, and whether a space follows each delimiter."""
@@ -87,7 +85,10 @@ class Layout(lines.Text):
         overhangs = any(
             any(map(str.strip, row[len(head) :])) for row, _ in rows if len(row) == usual
         )
-        if overhangs or (self.header is None and filled == 1 and len(head) > 2):
+        is_alone = len(head) > 2 or (
+            head[0].strip() and any("".join(r[1:]).strip() for r, _ in rows)
+        )
+        if overhangs or (self.header is None and filled == 1 and is_alone):
             raise DataError(
                 f"{where}, {head[:8]}, names {filled} column(s), but most lines have {usual}. If "
                 "it is a title or a comment, pass skip_lines=; otherwise pass names= or delimiter=."
@@ -152,11 +153,22 @@ def _swallowed_rows(data: PlainBytes, header: Header, frames: Frames) -> str | N
     if not table or (separators := len(header["names"]) - 1) < 1:
         return None
     text, delimiter = data.read(base := table[0][0], table[-1][1]), header["delimiter"].encode()
+    in_prose = delimiter + b" " if delimiter in b",;" and not header["spaced"] else b"\n"
     for start, stop, line in table:
-        inner = text[start - base : stop - base].splitlines()
-        if len(inner) > 1 and all(each.count(delimiter) == separators for each in inner):
+        inner = list(filter(None, text[start - base : stop - base].splitlines()))
+        counts = {each.count(delimiter) - each.count(in_prose) for each in inner}
+        if len(inner) > 1 and counts == {separators} and _are_alike(inner, delimiter):
             return (
-                f"A quote on line {line} of {data.path!r} makes one record of {len(inner)} lines "
-                "that each look like a record. If quotes are only text there, pass quoted=False."
+                f"A quote on line {line} of {data.path!r} makes one record of {len(inner)} "
+                "lines that each look like a record. If quotes are only text there, pass "
+                "quoted=False; if they enclose cells, pass quoted=True."
             )
     return None
+
+
+def _are_alike(lines: list[bytes], delimiter: bytes) -> bool:
+    """Whether lines have numbers in the same places. Two lines must show more than many need."""
+    rows = [[cell.strip(b'"') for cell in line.split(delimiter)] for line in lines]
+    if len(rows) > 2:
+        return len({row[0].isdigit() for row in rows}) == 1
+    return all(map(all, rows)) and len({tuple(map(bytes.isdigit, row)) for row in rows}) == 1

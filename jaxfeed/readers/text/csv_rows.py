@@ -97,13 +97,19 @@ def _fitted(row: list[str], names: list[str], number: int) -> list[str]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CsvDecoder:
-    """Gives each record as a dict. `guessed` has the columns whose types were inferred."""
+    """Gives each record as a dict.
+
+    Attributes:
+        guessed: The columns whose types were inferred.
+        reads_all: No columns were named, so a file that has further ones is refused.
+    """
 
     layout: Layout
     decimal: str
     guessed: tuple[str, ...]
     schema: Schema
     leaves: tuple[Leaf, ...]
+    reads_all: bool
 
     def options(self) -> Any:
         fills = [repr(leaf.fill) for leaf in self.leaves]
@@ -135,6 +141,9 @@ class CsvDecoder:
         wanted = [leaf.keys[0] for leaf in self.leaves]
         if missing := set(wanted).difference(header["names"]):
             raise BadRecordError(0, f"its file has no column {min(missing)!r}. Pass columns=")
+        if self.reads_all and (others := set(header["names"]) - {"", *wanted}):
+            why = f"its file has the column {min(others)!r}, which the first files lack"
+            raise BadRecordError(0, f"{why}. List the shared ones in columns=")
         is_long = len(records.sizes) >= _FEWEST_FOR_ARROW
         if is_long and (cells := _split_regular(header, records, wanted, scratch)):
             return cells
@@ -203,7 +212,7 @@ def csv_format(
         for name in guessed:
             typed[name] = Leaf((name,), csv_cells.infer(name, cells[name], mark, where))
         described = nested.arranged(nested.with_fills(typed.values(), nulls))
-        return CsvDecoder(layout, mark, tuple(guessed), *described)
+        return CsvDecoder(layout, mark, tuple(guessed), *described, names is None)
 
     return RecordFormat("read_csv", layout, decoder)
 

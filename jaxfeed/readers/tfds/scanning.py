@@ -64,6 +64,9 @@ class StreamedTfds(StreamedFiles):
         ranges = [[shard.rows.start, shard.rows.stop] for shard in self.shards]
         return super().fingerprint()._replace(structure=["stream", self.skips, ranges])
 
+    def sizes(self) -> Sequence[int]:
+        return [len(shard.rows) for shard in self.shards]
+
     def describe(self, shard: int, row: int) -> str:
         return super().describe(shard, row + self.shards[shard].rows.start)
 

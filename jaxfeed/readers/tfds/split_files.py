@@ -45,10 +45,11 @@ def _shards(finder: Finder, folder: str, split: str | None) -> list[File]:
             f"{os.path.join(urls.redacted(folder), sets[0])!r}."
         )
     (first, _), *_ = found
-    if missing := set(range(int(first[4]))) - {int(match[3]) for match, _ in found}:
+    present = {int(match[3]) for match, _ in found}
+    if (missing := next(n for n in itertools.count() if n not in present)) < int(first[4]):
         raise MissingFileError(
-            f"{where} lacks shard {min(missing)} of {int(first[4])}. Prepare or copy it again; to "
-            f"read the others, pass {os.path.join(urls.redacted(folder), sets[0])!r}."
+            f"{where} lacks shard {missing} of {int(first[4])}. Prepare or copy it again; to read "
+            "the others, pass a list of them."
         )
     return [file for _, file in found]
 

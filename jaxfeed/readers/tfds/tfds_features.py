@@ -6,6 +6,7 @@ feature has a key that names its kind. The older one gives a class under `type`,
 
 import dataclasses
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -34,6 +35,8 @@ _KINDS = {
     "TranslationVariableLanguages": "translation",
     "Video": "video",
 }
+
+_MOST_FILLED = 1 << 24  # entries of a feature that a record may lack
 _ENCODINGS = ("none", "bytes", "zlib")
 _BYTES, _TEXT, _INTEGERS = Spec((), bytes), Spec((), str), Spec((), np.int64)
 
@@ -170,6 +173,8 @@ def _walk(described: Any, keys: tuple[str, ...], axes: Shape, depth: int) -> Ite
         yield leaf(Spec((4,), options.get("dtype", "float32")))
     elif kind in ("tensor", "audio"):
         spec, encoding, complaint = _tensor(options)
+        if options.get("optional") and math.prod(n or 1 for n in spec.shape or ()) > _MOST_FILLED:
+            complaint = f"is optional, and its shape {spec.shape} has over {_MOST_FILLED:,} entries"
         default = _lowest(spec) if options.get("optional") and not complaint else None
         yield leaf(spec, encoding=encoding, default=default, complaint=complaint)
     else:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from jaxfeed.errors import DataError, MissingFileError, SpecError
 from jaxfeed.readers.tfds import tfds_splits
-from jaxfeed.storage import paths, urls
+from jaxfeed.storage import limits, paths, urls
 from jaxfeed.storage.files import File
 from jaxfeed.storage.folders import Folder
 from jaxfeed.storage.paths import Finder, Path
@@ -24,6 +24,8 @@ from jaxfeed.storage.paths import Finder, Path
 FORMATS = ("tfrecord", "array_record", "parquet")
 _INFO, _FEATURES = "dataset_info.json", "features.json"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+
+_MOST_UNCHECKED = 1 << 24  # records in a shard; a file that is cut short may lack so many
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 _NO_DATASETS = ("downloads", "manual", "extracted")
 _MOST_SEARCHED, _JSON_BYTES = 256, 1 << 28
@@ -107,8 +109,14 @@ class Prepared:
             raise MissingFileError(
                 f"{cause}, but it is a shard of split={split!r}. Prepare or copy the dataset again."
             ) from None
-        pairs = zip(named, pieces, strict=True)
-        return form, [Shard(files[n], lengths[p.split][p.shard], p.rows) for n, p in pairs]
+        shards = []
+        for path, piece in zip(named, pieces, strict=True):
+            file, count = files[path], lengths[piece.split][piece.shard]
+            if count > max(_MOST_UNCHECKED, limits.UNPACKED_RATIO * file.size):
+                why = f"{file.path!r} cannot hold {count:,} records in {file.size:,} bytes"
+                raise self._malformed(ValueError(why))
+            shards.append(Shard(file, count, piece.rows))
+        return form, shards
 
     def _malformed(self, error: Exception) -> DataError:
         return DataError(

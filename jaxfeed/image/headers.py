@@ -1,0 +1,79 @@
+"""Reads what image files say of themselves, where Pillow or libjpeg would pass over it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jaxfeed.errors import DataError
+
+REMEDY = 'Replace it, or leave such rows out with on_error="skip".'
+_START_OF_SCAN, _SEQUENTIAL_FRAMES, _APP_1 = 0xDA, (0xC0, 0xC1), 0xE1  # JPEG markers
+_BITS, _SAMPLES, _PLANAR = 258, 277, 284  # TIFF tags
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_USE_TIFFFILE = "Read it in a map, with tifffile.imread(io.BytesIO(data))."
+_OTHER_FORMATS = {  # by an offset and the bytes there
+    **dict.fromkeys([(4, b"ftyphei"), (4, b"ftyphev"), (4, b"ftypmif1")], "HEIC"),
+    **dict.fromkeys([(0, b"\xff\x0a"), (4, b"JXL ")], "JPEG XL"),
+    **dict.fromkeys([(0, b"\xff\x4f\xff\x51"), (4, b"jP  ")], "JPEG 2000"),
+    (0, b"v/1\x01"): "OpenEXR",
+    (0, b"8BPS"): "Photoshop",
+    (0, b"\0\0\1\0"): "ICO",
+    (128, b"DICM"): "DICOM",
+}
+
+
+def _jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Yields the marker, start and end of each segment before the pixels."""
+    at = 2
+    while at + 9 < len(data) and data[at] == 0xFF and (marker := data[at + 1]) != _START_OF_SCAN:
+        end = at + 1 if marker == 0xFF else at + 2 + (data[at + 2] << 8 | data[at + 3])
+        yield marker, at, end
+        at = end
+
+
+def jpeg_height_at(data: bytes) -> int | None:
+    """Returns the offset of the height in a JPEG's header, if the JPEG is sequential."""
+    return next(
+        (at + 5 for kind, at, _ in _jpeg_segments(data) if kind in _SEQUENTIAL_FRAMES), None
+    )
+
+
+def jpeg_exif(data: bytes) -> bytes | None:
+    for marker, at, end in _jpeg_segments(data):
+        if marker == _APP_1 and data.startswith(b"Exif\0\0", at + 4):
+            return data[at + 4 : end]
+    return None
+
+
+def check_tiff(opened: Any, keeps_bands: bool) -> None:
+    """Refuses a TIFF of which Pillow would give only a part, or wrong values."""
+    tags, size = opened.tag_v2, opened.size
+    bands, problem = tags.get(_SAMPLES, 1), None
+    if bands > 1 and tags.get(_PLANAR) == 2 and max(tags.get(_BITS, (1,))) > 8:
+        problem = f"stores its {bands} bands as planes of over 8 bits"
+    elif keeps_bands and (bands > len(opened.mode) or opened.mode == "RGBX"):
+        problem = f"has {bands} bands, of which only the colours could be read"
+    elif opened.is_animated:
+        opened.seek(1)  # a smaller second page is a preview
+        problem = "has several pages" if opened.size == size else None
+        opened.seek(0)
+    if problem:
+        raise DataError(f"The image is a TIFF that {problem}. {_USE_TIFFFILE}")
+
+
+def unreadable(data: bytes) -> DataError:
+    """Says why Pillow does not know a file."""
+    if data.startswith(_TIFF):
+        return DataError(
+            "The image is a TIFF that is damaged, or has more bands or other samples than a photo "
+            f"has. {_USE_TIFFFILE} If that fails too: {REMEDY}"
+        )
+    for (at, magic), name in _OTHER_FORMATS.items():
+        if data.startswith(magic, at):
+            return DataError(
+                f"The image is in the format {name}, which jf.image does not read. Decode it in a "
+                'map, or leave such rows out with on_error="skip".'
+            )
+    return DataError(
+        "The image is no JPEG, PNG, WebP, AVIF, BMP, GIF, PPM or TIFF, or is damaged: its "
+        f"{len(data)} bytes start with {data[:16]!r}. {REMEDY}"
+    )

@@ -1,0 +1,89 @@
+"""Gives a function its rows as the code before it gave them, though rows travel as columns."""
+
+import copy
+import dataclasses
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.rows import columns, user_columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.marked_arrays import GuardedArray, ImageArray, guarded
+from jaxfeed.rows.spec import Field, Schema
+from jaxfeed.rows.tree import Structure
+
+
+def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
+    """Returns columns as the rows that a user's function is called with."""
+    values, fields = list(map(_values, schema.fields, found)), schema.fields
+    are_users = any(field.given_as not in (None, "stored list") for field in fields)
+    if not (are_users and (_has_record(schema.structure) or any(f.lists_at for f in fields))):
+        return user_columns.built(schema.structure, values)
+    lists_at = [field.lists_at for field in fields]
+    return [_built(schema.structure, row, lists_at) for row in zip(*values, strict=True)]
+
+
+def _values(field: Field, column: Column) -> list[Any]:
+    kind, shape = field.given_as, field.spec.shape
+    if kind in ("number", "list") and isinstance(column, np.ndarray):
+        return list(column.tolist())
+    values = columns.leaves(column)
+    if kind in ("number", "list"):
+        return [value.tolist() for value in values]
+    if kind == "list of arrays":
+        return list(map(list, values))
+    if kind == "tensor":
+        return list(map(importlib.import_module("torch").as_tensor, values))
+    if isinstance(column, list):
+        values = [
+            copy.deepcopy(v.original) if type(v) is ImageArray and v.original else v for v in values
+        ]
+    if shape in (None, (None,)) or (kind == "stored list" and len(shape or ()) == 1):
+        return list(map(guarded, values))
+    return values
+
+
+def _has_record(structure: Structure) -> bool:
+    return hasattr(structure.kind, "_record") or any(map(_has_record, structure.children))
+
+
+def _built(structure: Structure, values: Sequence[Any], lists_at: list[tuple[int, ...]]) -> Any:
+    """Builds a row, with its dataclasses, and with lists of dicts in place of dicts of lists."""
+    if (kind := structure.kind) is None:
+        return values[0]
+    if values and all(lists_at) and lists_at[0][0] == _height(structure):
+        inner = [each[1:] for each in lists_at]
+        return [_built(structure, entry, inner) for entry in zip(*values, strict=True)]
+    children, start = [], 0
+    for child in structure.children:
+        own = slice(start, start := start + len(child.paths()))
+        children.append(_built(child, values[own], lists_at[own]))
+    if record := getattr(kind, "_record", None):
+        row = object.__new__(record)  # its `__post_init__` has run already
+        for field, child in zip(dataclasses.fields(record), children, strict=True):
+            object.__setattr__(row, field.name, child)
+        return row
+    if kind is dict:
+        return dict(zip(structure.keys, children, strict=True))
+    return tuple(children) if kind is tuple else kind(*children)
+
+
+def _height(structure: Structure) -> int:
+    """Returns the number of keys on the way to the first leaf."""
+    return 1 + _height(structure.children[0]) if structure.children else 0
+
+
+def copied(row: Any) -> Any:
+    """Returns a deep copy of a user's row for the next function, sooner than `copy.deepcopy`."""
+    if (kind := type(row)) in (bytes, str, int, float):
+        return row
+    if kind is dict:
+        return {key: copied(value) for key, value in row.items()}
+    if kind is tuple:
+        return tuple(map(copied, row))
+    if kind is list and set(map(type, row)) <= {int, float, str}:
+        return row.copy()
+    is_plain = kind in (np.ndarray, GuardedArray) and not row.dtype.hasobject
+    return guarded(row.copy("K") if is_plain else copy.deepcopy(row))
