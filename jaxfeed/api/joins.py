@@ -85,9 +85,8 @@ def mix(
     nodes = _nodes(parts, "mix", names)
     schedule = mixing.Schedule.of(weights, len(nodes), seed, on_exhausted or "stop", names)
     check_parts(nodes, "mix", names)
-    node = Mix(nodes, schedule, names=names, listed=listed)
-    if on_exhausted is None:
-        node.refuse_leftovers()
+    node = Mix(nodes, schedule, names=names, listed=listed, may_leave_rows=on_exhausted is not None)
+    node.refuse_leftovers(in_lanes=False)
     return _plan_of(node)
 
 

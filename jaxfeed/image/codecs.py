@@ -33,6 +33,7 @@ _PILLOW_ERRORS = (
 _DATA_LOST = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.I)
 # libjpeg gives this warning after it has decoded every row, if data is left. It is harmless.
 _ROWS_LEFT_OVER = re.compile("extraneous bytes before marker 0xd9")
+_ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
 _MCU_ROWS = 16  # libjpeg decodes up to this many rows together
 _ORIENTATION = 0x0112  # the EXIF tag
 _UPSIDE_DOWN, _MIRRORED = (3, 4, 7, 8), (2, 3, 6, 7)  # its values, of which 5 to 8 first transpose
@@ -141,6 +142,8 @@ class Source(NamedTuple):
             return _upright(pixels, self.orientation)
         if self.data and getattr(self.content, "format", None) == "TIFF":
             self._check_tiff(mode == "native")
+        elif mode == "native" and self.data and getattr(self.content, "format", "") in _ANIMATED:
+            headers.check_still(self.content)
         if mode == "native" and not isinstance(self.content, bytes):
             return _within(self._native(), box)
         pixels = self._rgb(box, shrink, fast)

@@ -60,6 +60,14 @@ def check_tiff(opened: Any, keeps_bands: bool) -> None:
         raise DataError(f"The image is a TIFF that {problem}. {_USE_TIFFFILE}")
 
 
+def check_still(opened: Any) -> None:
+    if opened.is_animated:
+        raise DataError(
+            f'The image is an animated {opened.format}, and mode="native" would give one '
+            'frame. For the first, pass mode="RGB"; for all those of a GIF, use jf.video.decode.'
+        )
+
+
 def unreadable(data: bytes) -> DataError:
     """Says why Pillow does not know a file."""
     if data.startswith(_TIFF):

@@ -45,6 +45,7 @@ class Mix(MixChanges):
         )
 
     def for_lanes(self, lanes: int) -> Node:
+        self.refuse_leftovers(in_lanes=lanes > 1)
         return (
             super()
             .for_lanes(lanes)
@@ -104,12 +105,14 @@ class Mix(MixChanges):
         unused = sum(part.length - n for part, n in used if ENDLESS not in (part.length, n))
         return super().left_out() + collections.Counter(unmixed_rows=unused)
 
-    def refuse_leftovers(self) -> None:
+    def refuse_leftovers(self, in_lanes: bool) -> None:
         """Raises if the mix may end while a finite part still has rows that its weights ask for."""
+        if self.may_leave_rows:
+            return
         lengths, phases = [part.length for part in self.parts], self.schedule.phases
         finite = [n for n, length in enumerate(lengths) if length != ENDLESS]
         finite = [n for n in finite if any(quotas[n] for _, quotas in phases)]
-        if None not in lengths:
+        if None not in lengths and not in_lanes:  # a lane's parts need not be in proportion
             used, (start, quotas) = self._timeline.counts(self._timeline.length), phases[-1]
             left = [n for n in finite if used[n] < lengths[n] and (quotas[n] or sum(used) < start)]
             loss = f"would leave out {sum(lengths[n] - used[n] for n in left):,} row(s) of"

@@ -56,6 +56,7 @@ class MixChanges(RowJoin, Compound):
         earlier_random_stages: In a plan that is rebuilt from saved state, what its traits had,
             which a part that has been dropped no longer tells.
         is_stream: It is a stream even if its parts are Datasets, so each has a position of its own.
+        may_leave_rows: The user has said how it ends.
         names: The name of each part, if they have names. They are sorted.
         listed: The names in the user's order, which is that of the same mix without names.
     """
@@ -64,6 +65,7 @@ class MixChanges(RowJoin, Compound):
     _: dataclasses.KW_ONLY
     earlier_random_stages: int = 0
     is_stream: bool = False
+    may_leave_rows: bool = True
     names: tuple[str, ...] | None = None
     listed: tuple[str, ...] | None = None
 

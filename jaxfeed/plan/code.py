@@ -120,6 +120,8 @@ class Uses:
     def add_function(self, function: Any, prefix: str = "") -> None:
         if id(function) not in self._seen:
             self._seen[id(function)] = function
+            constants = getattr(getattr(function, "__code__", None), "co_consts", ())
+            self.paths += [each for each in constants if isinstance(each, str)]
             for name, value in _used_by(function).items():
                 self.add(f"{prefix}{name}", value)
 

@@ -212,6 +212,15 @@ def test_a_further_column_of_one_streamed_csv_is_refused(tmp_path):
     assert xs(jf.read_csv(tmp_path, ["x"], stream=True)) == [1] * 12
 
 
+def test_a_decimal_that_a_float_would_round_is_a_bad_record():
+    rows = jf.from_table(
+        pa.table({"x": pa.array([2**60, None, ODD], pa.decimal128(38))}), nulls="zero"
+    )
+    assert rows[0]["x"] == 2**60 and rows[1]["x"] == 0
+    with pytest.raises(jf.DataError, match=f"{ODD}, which float64 would round"):
+        rows[2]
+
+
 def test_a_column_declared_as_text_takes_numbers(tmp_path):
     path = saved(tmp_path / "a", '{"x": "a"}\n{"x": 3}\n{"x": true}\n')
     assert xs(jf.read_jsonl(path, types={"x": str})) == ["a", "3", "true"]

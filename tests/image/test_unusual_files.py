@@ -17,6 +17,12 @@ def tiff(pixels, **options):
     return file.getvalue()
 
 
+def animation(kind):
+    first, second = (Image.fromarray(PIXELS[..., n]) for n in range(2))
+    first.save(file := io.BytesIO(), kind, save_all=True, append_images=[second])
+    return file.getvalue()
+
+
 @pytest.mark.parametrize(
     ("data", "words"),
     [
@@ -24,6 +30,8 @@ def tiff(pixels, **options):
         (tiff(PIXELS.T[:3].astype("u2"), photometric="rgb", planarconfig="separate"), "planes"),
         (tiff(PIXELS, photometric="minisblack"), "several pages"),
         (tiff(PIXELS, photometric="minisblack", planarconfig="contig"), "more bands"),
+        (animation("GIF"), "animated GIF"),
+        (animation("PNG"), "animated PNG"),
         (b"\0\0\0\x18ftypheic" + bytes(99), "format HEIC"),
     ],
 )

@@ -71,6 +71,8 @@ def test_a_mix_that_may_leave_rows_out_must_be_told_how_to_end():
         with pytest.raises(jf.SpecError, match=f"{loss} leave out .*on_exhausted="):
             jf.mix(parts, [1, 1])
     assert len(jf.mix([long, short], [10, 1])) == 110
+    with pytest.raises(jf.SpecError, match="may leave out"):
+        jf.mix([long, short], [10, 1]).batch(4, "pad", lanes=4)
     assert len(jf.mix([long, short], [0, 1])) == 10
     assert len(list(jf.mix([long.repeat(), short.filter(bool)], [1, 1]))) >= 18
 

@@ -45,7 +45,14 @@ def in_file(factor):
     return lambda n: n * int(path.read_text())
 
 
-@pytest.mark.parametrize("scaling", [in_module, in_helper, in_object, in_array, in_file])
+def in_named_file(factor):
+    in_file(factor)
+    return lambda n: n * int(pathlib.Path("factor.txt").read_text())
+
+
+@pytest.mark.parametrize(
+    "scaling", [in_module, in_helper, in_object, in_array, in_file, in_named_file]
+)
 def test_a_cache_is_rebuilt_and_a_save_refused(scaling, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (rows := jf.arange(3).map(scaling(2))).save("saved")

@@ -235,7 +235,11 @@ def _scalars(array: Any, lists: NestedColumn) -> Array:
     if pa.types.is_null(array.type):
         array = array.cast(pa.float64())
     elif pa.types.is_decimal(array.type):
-        array = array.cast(pa.string()).cast(pa.float64())  # a direct cast rounds twice
+        exact, array = array, array.cast(pa.string()).cast(pa.float64())  # one cast rounds twice
+        for place in np.flatnonzero(np.abs(array.to_numpy(zero_copy_only=False)) >= 2**53).tolist():
+            if (value := exact[place].as_py()) != array[place].as_py():
+                why = f"holds {value}, which float64 would round. Write it as int64 or as a string"
+                raise lists.refuse(place, why)
     elif pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type):
         array = array.cast(_large(array.type))
     elif pa.types.is_time(array.type):
