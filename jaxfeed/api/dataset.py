@@ -200,13 +200,18 @@ class Rows(Plan):
         node = BlockNode.of(self._node, Pack, length, bool(split), fill, overlong, window, **later)
         return Stream(checked(node))
 
-    def cache(self, path: Path) -> Dataset:
+    def cache(self, path: Path, *, version: Version = None) -> Dataset:
         """Computes the rows now, stores them under the folder `path`, and returns them mapped.
 
         A later call with the same plan opens what is stored. It computes the rows again if an
         input has changed, or anything that a function uses, unless that has a `version=`.
+
+        Args:
+            version: Stands for all the objects and files that the plan's functions use.
         """
-        return Dataset(SourceNode(cache_writer.cached(self._node, path)))
+        return Dataset(
+            SourceNode(cache_writer.cached(self._node, path, arguments.version(version)))
+        )
 
     def save(
         self,

@@ -22,7 +22,7 @@ _FORMATS = {
         "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,ivf,ogg,gif,h264,hevc",
         "MP4, MOV, WebM, Matroska, AVI, MPEG, FLV, Ogg or GIF",
     ),
-    "audio": ("mov,matroska,aac", "M4A, AAC, WebM or Matroska"),
+    "audio": ("mov,matroska,aac,ogg,wav", "M4A, AAC, WebM, Matroska, Ogg or WAV"),
 }
 
 

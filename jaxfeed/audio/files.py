@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxfeed import extras
-from jaxfeed.audio import ffmpeg, mp3, ogg
+from jaxfeed.audio import ffmpeg, mp3, ogg, wav
 from jaxfeed.audio.ffmpeg import REMEDY, check_samples, damaged_error
 from jaxfeed.errors import DataError
 from jaxfeed.rows.spec import Array
@@ -20,9 +20,12 @@ _STREAMED_SIZES = range(0x7F00_0000, 1 << 32)  # what a program writes when it c
 _UNKNOWN_LENGTH = (1 << 63) - 1
 _UNRECOGNISED = 1  # libsndfile's error code
 _BLOCK = 1 << 16
-_FOR_FFMPEG = re.compile(rb"....ftyp|\x1aE\xdf\xa3|\xff[\xf0\xf1\xf8\xf9]", re.DOTALL)  # or AAC
-# A WAV's samples are said to be 0 bytes, yet what follows is no further chunk.
-_NO_SIZE = re.compile(rb"data\0\0\0\0(?!LIST|id3 |ID3 |cue |JUNK|smpl)(?=.)", re.DOTALL)
+# MP4, Matroska, bare AAC, FLAC in Ogg, and MP3 in WAV.
+_FOR_FFMPEG = re.compile(
+    rb"....ftyp|\x1aE\xdf\xa3|\xff[\xf0\xf1\xf8\xf9]|OggS.{24}\x7fFLAC|RIFF....WAVEfmt ....U\0",
+    re.DOTALL,
+)
+_FLAC = b"fLaC\0\0\0\x22"  # with the header of its first block
 
 
 @functools.cache
@@ -66,7 +69,10 @@ class Decoded(NamedTuple):
 def opened(data: bytes) -> "contextlib.AbstractContextManager[Clip | Decoded]":
     if _FOR_FFMPEG.match(data, mp3.after_tags(data, 0, over_zeros=False)):
         return contextlib.nullcontext(Decoded(*ffmpeg.sound(data)))
-    if not data.startswith(b"OggS") or len(links := ogg.links(data)) == 1:
+    links = ogg.links(data) if data.startswith(b"OggS") else [data]
+    if data.startswith(_FLAC) and data.find(_FLAC, 1) > 0:  # files that were joined end to end
+        links = [_FLAC + link for link in data.split(_FLAC)[1:]]
+    if len(links) == 1:
         return Clip(data)
     parts, forms, count = [], set(), 0
     for link in links:
@@ -78,14 +84,6 @@ def opened(data: bytes) -> "contextlib.AbstractContextManager[Clip | Decoded]":
     return contextlib.nullcontext(Decoded(np.concatenate(parts), clip.rate))
 
 
-def _with_sizes(data: bytes) -> bytes:
-    """Marks as streamed a WAV whose recorder stopped before it filled in the sizes."""
-    if not data.startswith(b"RIFF") or not (found := _NO_SIZE.match(data, data.find(b"data"))):
-        return data
-    unknown = b"\xff" * 4
-    return b"".join([b"RIFF", unknown, data[8 : found.start() + 4], unknown, data[found.end() :]])
-
-
 class Clip:
     """A sound file whose header has been read."""
 
@@ -93,7 +91,7 @@ class Clip:
         if (stated := ogg.stated_size(data)) > len(data):
             raise damaged_error("audio", f"it has {len(data)} of its {stated} bytes")
         try:
-            self._file = file = _reader()(_Bytes(mp3.with_true_length(_with_sizes(data))))
+            self._file = file = _reader()(_Bytes(mp3.with_true_length(wav.with_true_size(data))))
         except ValueError as error:
             raise damaged_error("audio", error) from None
         except library("soundfile").LibsndfileError as error:

@@ -1,5 +1,7 @@
 """Reads what image files say of themselves, where Pillow or libjpeg would pass over it."""
 
+import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +9,7 @@ from jaxfeed.errors import DataError
 
 REMEDY = 'Replace it, or leave such rows out with on_error="skip".'
 _START_OF_SCAN, _SEQUENTIAL_FRAMES, _APP_1 = 0xDA, (0xC0, 0xC1), 0xE1  # JPEG markers
-_BITS, _SAMPLES, _PLANAR = 258, 277, 284  # TIFF tags
+_BITS, _COLOURS, _DESCRIPTION, _SAMPLES, _PLANAR, _SIGNED = 258, 262, 270, 277, 284, 339  # TIFF's
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _USE_TIFFFILE = "Read it in a map, with tifffile.imread(io.BytesIO(data))."
 _OTHER_FORMATS = {  # by an offset and the bytes there
@@ -47,14 +49,20 @@ def jpeg_exif(data: bytes) -> bytes | None:
 def check_tiff(opened: Any, keeps_bands: bool) -> None:
     """Refuses a TIFF of which Pillow would give only a part, or wrong values."""
     tags, size = opened.tag_v2, opened.size
-    bands, problem = tags.get(_SAMPLES, 1), None
-    if bands > 1 and tags.get(_PLANAR) == 2 and max(tags.get(_BITS, (1,))) > 8:
+    bands, bits, problem = tags.get(_SAMPLES, 1), max(tags.get(_BITS, (1,))), None
+    if (kind := (max(tags.get(_SIGNED, (1,))), bits)) in ((2, 8), (1, 32)):
+        problem = f"holds {'int8' if kind == (2, 8) else 'uint32'}"
+    elif bits > 8 and tags.get(_COLOURS) == 0:
+        problem = "has over 8 bits, with 0 for white"
+    elif re.match(r"(?s)ImageJ=.*\nimages=(?!1\n)", str(tags.get(_DESCRIPTION))):
+        problem = "has several pages"
+    elif bands > 1 and tags.get(_PLANAR) == 2 and bits > 8:
         problem = f"stores its {bands} bands as planes of over 8 bits"
     elif keeps_bands and (bands > len(opened.mode) or opened.mode == "RGBX"):
         problem = f"has {bands} bands, of which only the colours could be read"
     elif opened.is_animated:
-        opened.seek(1)  # a smaller second page is a preview
-        problem = "has several pages" if opened.size == size else None
+        opened.seek(1)  # a much smaller second page is a preview
+        problem = "has several pages" if 2 * math.prod(opened.size) > math.prod(size) else None
         opened.seek(0)
     if problem:
         raise DataError(f"The image is a TIFF that {problem}. {_USE_TIFFFILE}")

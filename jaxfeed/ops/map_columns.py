@@ -13,7 +13,7 @@ from jaxfeed.ops.map import SPOT_CHECK_ROWS, Map
 from jaxfeed.plan import functions, sampling
 from jaxfeed.plan.contracts.row_op import RowOp
 from jaxfeed.plan.request import Request
-from jaxfeed.rows import collate, columns, user_columns
+from jaxfeed.rows import as_given, collate, columns, user_columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
 from jaxfeed.runtime.context import Context
@@ -62,7 +62,7 @@ class MapColumns(Map):
         return self._columns(request, self._schema, inputs or self.input.read(request.as_input()))
 
     def _columns(self, request: Request, schema: Schema, inputs: list[Column]) -> list[Column]:
-        argument = user_columns.columns_tree(self._input_schema, inputs)
+        argument = as_given.columns_tree(self._input_schema, inputs)
         with self._noting(request):
             values = collate.flatten_row(schema, self.function.call(argument))
             functions.copy_shared(values, functions.owners(inputs), request.allocate)
@@ -80,7 +80,7 @@ class MapColumns(Map):
         def infer(request: Request) -> Schema:
             # Two rows, so that a function which squeezes its input keeps the rows' axis.
             twice = request.select(np.zeros(2, np.int64))
-            argument = user_columns.columns_tree(self._input_schema, self.input.read(twice))
+            argument = as_given.columns_tree(self._input_schema, self.input.read(twice))
             with self._noting(request):
                 return user_columns.infer_from_columns(self.function.call(argument))
 

@@ -54,13 +54,19 @@ class _Files(Sequence[File]):
 
 
 def _labelled(
-    finder: Finder, given: Paths, has_classes: bool
+    finder: Finder, given: Paths, has_classes: bool, needs_classes: bool
 ) -> tuple[list[tuple[str, File]], set[str]]:
     """Returns each image with its class, and the classes that have a folder."""
     found, classes = [], set()
     for entry in paths.entries(given, finder.reader):
         if not finder.is_folder(entry):
             named = finder.files(entry)
+            folders = {os.path.dirname(file.path) for file in named}
+            if needs_classes and len(folders) > 1 == len(set(map(os.path.basename, folders))):
+                raise DataError(
+                    f"read_images: {min(folders)!r} and {max(folders)!r} have the same name, so "
+                    "there is one label. Pass the folder that holds the classes, or pass classes=."
+                )
             found += [(os.path.basename(os.path.dirname(file.path)), file) for file in named]
             continue
         listed, shown = finder.list_folder(entry), urls.redacted(entry)
@@ -71,8 +77,10 @@ def _labelled(
                 f"Pass one, such as {os.path.join(shown, splits[-1])!r}; or list them in classes=."
             )
         tops = {name.partition("/")[0] for name, _ in listed if "/" in name}
-        if not has_classes:
-            shard_sets.refuse_splits(f"read_images: {shown!r}", filter(names.is_split, tops))
+        if not has_classes:  # a class may have such a word in its name, but not most of them
+            splits = list(filter(names.splits_in, tops))
+            splits = splits if 2 * len(splits) > len(tops) else list(filter(names.is_split, tops))
+            shard_sets.refuse_splits(f"read_images: {shown!r}", splits)
         loose = [name for name, _ in listed if "/" not in name]
         if not listed:
             raise MissingFileError(f"read_images: {shown!r} holds no file that ends in {SUFFIXES}.")
@@ -95,9 +103,9 @@ def _refuse_other_classes(finder: Finder, given: list[str], present: set[str]) -
     for entry in given:
         own = names.literal_folder(entry.rstrip("/") + "/", lambda _: False).rstrip("/")
         parent, _, split = (own if "://" in own else os.path.abspath(own)).rpartition("/")
-        if not names.is_split(split):
+        if not names.splits_in(split):
             continue
-        others = (n for n in finder.folders_in(parent) if names.is_split(n) and n != split)
+        others = (n for n in finder.folders_in(parent) if _is_other_split(n, split))
         for other in sorted(others):
             theirs = set(finder.folders_in(f"{parent}/{other}"))
             if present & theirs and sorted(present | theirs)[: len(present)] != sorted(present):
@@ -106,6 +114,10 @@ def _refuse_other_classes(finder: Finder, given: list[str], present: set[str]) -
                     f", which {other!r} beside it has, so their labels would differ. Give both the "
                     "same classes=, such as sorted(os.listdir(training_folder))."
                 )
+
+
+def _is_other_split(name: str, own: str) -> bool:
+    return names.splits_in(name) not in (set(), names.splits_in(own))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -124,13 +136,14 @@ class ImageFolders(FileSource):
             cls.name, ("image", "label") if columns is None else columns, list(_COLUMNS), "its rows"
         )
         given = paths.entries(given, finder.reader)
-        found, present = _labelled(finder, given, classes is not None)
+        needs_classes = classes is None and "label" in wanted
+        found, present = _labelled(finder, given, classes is not None, needs_classes)
         if classes is None and (empty := present - {name for name, _ in found}):
             raise DataError(
                 f"read_images: the folder {min(empty)!r} holds no image, so it may or may not be a "
                 "class. Remove it, or list the classes in classes=."
             )
-        if classes is None and "label" in wanted:
+        if needs_classes:
             _refuse_other_classes(finder, given, present)
         classes = sorted(present) if classes is None else list(classes)
         numbers = {name: number for number, name in enumerate(classes)}

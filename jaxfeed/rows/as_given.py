@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.rows import columns, user_columns
+from jaxfeed.rows import columns, ragged, user_columns
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.marked_arrays import GuardedArray, ImageArray, guarded
+from jaxfeed.rows.marked_arrays import GUARDED_KINDS, GuardedArray, ImageArray, guarded
+from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Field, Schema
 from jaxfeed.rows.tree import Structure
 
@@ -34,15 +35,32 @@ def _values(field: Field, column: Column) -> list[Any]:
         return [value.tolist() for value in values]
     if kind == "list of arrays":
         return list(map(list, values))
+    if kind == "list of images":
+        return [list(map(importlib.import_module("PIL.Image").fromarray, v)) for v in values]
     if kind == "tensor":
         return list(map(importlib.import_module("torch").as_tensor, values))
     if isinstance(column, list):
         values = [
             copy.deepcopy(v.original) if type(v) is ImageArray and v.original else v for v in values
         ]
-    if shape in (None, (None,)) or (kind == "stored list" and len(shape or ()) == 1):
-        return list(map(guarded, values))
-    return values
+    if kind == "stored list" and shape and field.spec.storage.kind in GUARDED_KINDS:
+        return [value.view(GuardedArray) for value in values]  # so are the lists within it
+    return list(map(guarded, values)) if shape in (None, (None,)) else values
+
+
+def columns_tree(schema: Schema, found: list[Column]) -> Any:
+    """Returns columns as the tree that a batched function is called with."""
+
+    def column_of(column: Any, field: Field) -> Any:
+        column, shape = columns.for_user(column, field), field.spec.shape
+        is_list = shape == (None,) or (shape and field.given_as == "stored list")
+        if not is_list or column.dtype.kind not in GUARDED_KINDS:
+            return column
+        if isinstance(column, Ragged):
+            return ragged.unchecked(column.values.view(GuardedArray), column.offsets)
+        return column.view(GuardedArray)
+
+    return schema.structure.build(list(map(column_of, found, schema.fields)))
 
 
 def _has_record(structure: Structure) -> bool:

@@ -56,14 +56,13 @@ def _field(name: str, value: Any) -> Field:
 
 def _given_as(value: Any) -> GivenAs:
     if type(value) is list:
-        return (
-            "list of arrays"
-            if value and np.ndim(value[0]) and type(value[0]) is not list
-            else "list"
-        )
+        if value and is_pillow_image(value[0]):
+            return "list of images"
+        return "list of arrays" if value and isinstance(value[0], np.ndarray) else "list"
     if type(value).__module__ == "torch" and "bfloat16" not in str(value.dtype):
         return "tensor"
-    return "number" if type(value) in (bool, int, float, complex) else "array"
+    is_number = isinstance(value, int | float | complex) and not isinstance(value, np.generic)
+    return "number" if is_number else "array"
 
 
 def _declared_pixels(image: Any, spec: Spec) -> Any:
@@ -216,7 +215,10 @@ class _ColumnBuilder:
         if spec.dtype is not object and is_pillow_image(value):
             image = ImageArray.of(value) if self._field.is_inferred else None
             value = _declared_pixels(value, spec) if image is None else image
-        array = leaves.conform(value, spec, "row" + self._field.path, hint(self._field))
+        if image is not None and image.dtype == spec.dtype:  # a function may yet convert it
+            array: Array = image
+        else:
+            array = leaves.conform(value, spec, "row" + self._field.path, hint(self._field))
         if row == 0:
             self._start(array, image is None)
         if self._dense is not None and (array.shape != self._shape or image is not None):

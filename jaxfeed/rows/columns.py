@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jaxfeed.errors import SpecError
 from jaxfeed.rows import ragged, streaming
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Field, Spec
@@ -260,6 +261,11 @@ def lengths(column: Column, index: Array | None = None) -> Array:
 def shapes(column: Column, rank: int) -> Array:
     """Returns the shape of each row, all of which have `rank` axes."""
     if isinstance(column, list):
+        if (odd := next((row for row in column if row.ndim != rank), None)) is not None:
+            raise SpecError(
+                f"A row has shape {odd.shape}, but the first has {rank} axes. If they are images, "
+                "convert them all to one mode in a map."
+            )
         return np.array([row.shape for row in column], np.int64).reshape(len(column), rank)
     result = np.empty((len(column), rank), np.int64)
     if isinstance(column, Ragged):

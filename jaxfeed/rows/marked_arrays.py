@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+GUARDED_KINDS = "iubO"  # of dtypes: integers, truths and strings
 PALETTE_MODES = ("P", "PA")
 _OTHER_COLOURS = ("CMYK", "YCbCr", "LAB", "HSV")
 
@@ -61,7 +62,7 @@ def _with_original(pixels: Any, image: Any) -> Any:
 
 def guarded(value: Any) -> Any:
     """Returns vectors of integers, truths or strings as `GuardedArray`s, and the rest as is."""
-    is_vector = type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iubO"
+    is_vector = type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in GUARDED_KINDS
     return value.view(GuardedArray) if is_vector else value
 
 
@@ -69,7 +70,7 @@ class GuardedArray(np.ndarray[Any, Any]):
     """A vector that refuses `ids + [eos]`, which NumPy would take for adding `eos` to every id."""
 
     def _check(self, other: Any) -> None:
-        is_guarded = self.ndim == 1 and self.dtype.kind in "iubO"
+        is_guarded = self.ndim == 1 and self.dtype.kind in GUARDED_KINDS
         is_unlike = type(other) is GuardedArray and other.ndim == 1 and other.shape != self.shape
         if is_guarded and (isinstance(other, list) or is_unlike):
             raise TypeError(

@@ -16,7 +16,9 @@ from jaxfeed.rows import tree
 Array: TypeAlias = npt.NDArray[Any]
 Shape: TypeAlias = tuple[int | None, ...]
 # What a user's code gave, or "stored list" for what was a list in its file and is read as an array.
-GivenAs: TypeAlias = Literal["array", "number", "list", "list of arrays", "tensor", "stored list"]
+GivenAs: TypeAlias = Literal[
+    "array", "number", "list", "list of arrays", "list of images", "tensor", "stored list"
+]
 DType: TypeAlias = "np.dtype[Any] | type[str] | type[bytes]"
 
 

@@ -34,7 +34,7 @@ _BOUND = "bound.json"  # hashes of the objects that the folder's name does not c
 _ROWS_AT_ONCE = 1 << 20
 
 
-def cached(plan: Node, path: Path) -> cache.Cached:
+def cached(plan: Node, path: Path, version: str | None) -> cache.Cached:
     """Opens the plan's folder under `path`, building it first if it is not there."""
     if plan.length == ENDLESS:
         raise SpecError("cache needs a plan that ends, but this one does not. Cache, then repeat.")
@@ -43,7 +43,7 @@ def cached(plan: Node, path: Path) -> cache.Cached:
             f"cache was given the URL {urls.redacted(path)!r}, but it maps its files from a disk. "
             "Pass a local or mounted folder."
         )
-    bound = identity.bound_hashes(plan, "cache")
+    bound = identity.bound_hashes(plan, "cache", version)
     key = json.dumps([plan.digests(ENDLESS), identity.value_keys(plan, False)])
     root = pathlib.Path(os.path.abspath(os.path.expanduser(path)))
     folder = root / hashlib.blake2b(key.encode(), digest_size=8).hexdigest()

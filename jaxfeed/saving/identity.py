@@ -1,6 +1,7 @@
 """What `cache` and `save` share: telling plans apart by their values, and which can be stored."""
 
 import hashlib
+import itertools
 import json
 import os
 import pathlib
@@ -25,8 +26,13 @@ def value_keys(stage: Node, is_portable: bool) -> list[Any]:
     ]
 
 
-def bound_hashes(plan: Node, by: str) -> dict[str, str | None]:
-    """Hashes, by name, all else that the rows depend on: the inputs, and what functions use."""
+def bound_hashes(plan: Node, by: str, version: str | None) -> dict[str, str | None]:
+    """Hashes, by name, all else that the rows depend on: the inputs, and what functions use.
+
+    A `version` stands for all of that.
+    """
+    if version is not None:
+        return {INPUTS: version}
     sources = [node.value_key(False) for node in stages_of(plan) if not node.parents]
     bound: dict[str, str | None] = {INPUTS: hashed(sources)}
     for where, uses in _uses(plan, with_values=True):
@@ -34,11 +40,15 @@ def bound_hashes(plan: Node, by: str) -> dict[str, str | None]:
             if value is None:
                 raise SpecError(
                     f"{by} cannot tell when {name} in {where} changes, since it cannot be hashed. "
-                    "Give that function or source a version=, and change it when its results do."
+                    f"Give {by} a version=, or that function or source, and change it as needed."
                 )
             bound[f"{name} in {where}"] = value
-        if stamps := _stamps(uses.paths):
-            bound[f"the files named in {where}"] = hashed(stamps)
+        folders = list(itertools.islice(filter(os.path.isdir, uses.paths[:1024]), 16))
+        joined = (os.path.join(folder, name) for folder in folders for name in uses.constants)
+        named = dict.fromkeys([*uses.paths, *uses.constants, *joined])
+        if files := [path for path in named if not path.endswith(".log") and os.path.isfile(path)]:
+            first = os.path.basename(files[0])
+            bound[f"the files named in {where}, such as {first!r}"] = hashed(_stamps(files))
     for number, node in enumerate(stages_of(plan)):
         if places := node.op and node.op.unseen_inputs():
             if any("://" in place for place in places):
@@ -58,7 +68,9 @@ def changes(stored: Mapping[str, Any], bound: Mapping[str, Any]) -> list[str]:
 
 def code_hash(plan: Node) -> str:
     """Hashes the user's code in a plan, on which hosts and replicas must agree."""
-    return hashed([uses.code for _, uses in _uses(plan, with_values=False)])
+    return hashed(
+        [sorted(set(map(hashed, uses.code))) for _, uses in _uses(plan, with_values=False)]
+    )
 
 
 def _uses(plan: Node, with_values: bool) -> Iterator[tuple[str, code.Uses]]:

@@ -141,8 +141,7 @@ def _begin(
 ) -> tuple[dict[str, Any], dict[str, int]]:
     """Describes the plan in the folder, or checks the description that is there."""
     digests = plan.digests(ENDLESS) | ({"data": None} if varies(plan) else {})
-    keys, bound = identity.value_keys(plan, True), {identity.INPUTS: version}
-    bound = identity.bound_hashes(plan, "save") if version is None else bound
+    keys, bound = identity.value_keys(plan, True), identity.bound_hashes(plan, "save", version)
     ours = {
         "version": save_format.FORMAT_VERSION,
         "identity": identity.hashed([digests, keys, bound]),

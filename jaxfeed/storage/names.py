@@ -3,7 +3,7 @@
 import glob
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from jaxfeed.errors import DataError
 from jaxfeed.storage import urls
@@ -26,7 +26,8 @@ _WELL_KNOWN = re.compile(
 _BY_PRODUCT = re.compile(r"(^|/)(_[^/=]*/|cache-[0-9a-f]{16}[^/]*\.arrow$)")
 _MARKED = re.compile(rf"(^|/)({_MARKER}|\.git|\.ipynb_checkpoints)(/|$)", re.IGNORECASE)
 _ABOUT = re.compile(
-    r"((?i:readme|licen[cs]e)([-_.][\w-]+)??|COPYING|NOTICE|CITATION|CHANGELOG)(?i:\.(txt|md|rst))?"
+    r"((?i:readme|licen[cs]e)([-_.][A-Za-z]{2})?|(README|LICEN[CS]E)[-_.][A-Za-z_-]+"
+    r"|COPYING|NOTICE|CITATION|CHANGELOG)(?i:\.(txt|md|rst))?"
 )
 # The extensions of files that often lie beside data, and of formats that other readers take.
 _OTHER_KINDS = frozenset(
@@ -99,11 +100,16 @@ _OTHER_KINDS = frozenset(
         "svg",
     ]
 )
-_DESCRIPTION = re.compile("meta|manifest|config|stats|schema|info|index|summary|vocab|tokenizer")
-_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
+_DESCRIPTION = re.compile(
+    "(?<![a-z])(meta(data)?|manifest|config|stats|schema|infos?|index|summary|vocab|tokenizer)"
+    "(?![a-z])"
+)
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?:set|data)?(?![a-z])")
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=(\.\w+)?$)")
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _EXTENSION = re.compile(r"(\.[A-Za-z]\w*)+$")
+
+_ENDING = re.compile(r"\.[^.]+?(\.(gz|zstd?|bz2|xz|lz4))?$")
 _MAX_EXPANSIONS = 1 << 20
 
 
@@ -155,8 +161,16 @@ def is_by_product(relative: str) -> bool:
 
 
 def splits_in(relative: str) -> set[str]:
-    """Returns the first name of a split, such as `train`, among the words of a path, if any."""
-    return set(_SPLIT.findall(relative.lower())[:1])
+    """Returns the split, such as `train`, that the first part of a path to name just one names."""
+    named = (set(_SPLIT.findall(part)) for part in relative.lower().split("/"))
+    return next((splits for splits in named if len(splits) == 1), set())
+
+
+def patterns_for(folder: str, relative: Iterable[str]) -> list[str]:
+    """Returns patterns that match these files of a folder, one for each extension."""
+    bases = {name.rpartition("/")[2].lower() for name in relative}
+    endings = {match[0] if (match := _ENDING.search(base)) else base for base in bases}
+    return [f"{folder.rstrip('/')}/**/*{re.sub(r'[0-9]{2,}', '*', end)}" for end in sorted(endings)]
 
 
 def is_split(name: str) -> bool:

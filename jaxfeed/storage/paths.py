@@ -186,21 +186,31 @@ class Finder:
                 )  # their markers
                 and self._takes(folder, name[prefix:])
             ]
+        self._refuse_doubtful(folder, [name for name, _ in files])
         return sorted(files, key=lambda pair: pair[0])
 
     def _takes(self, folder: str, relative: str) -> bool:
+        """Whether a file is data, or may be."""
         if self.suffixes and not names.has_suffix(relative, self.suffixes):
-            if names.may_be_shard(relative, self.suffixes):
-                shown = urls.redacted(folder)
-                raise DataError(
-                    f"{self.reader}: {relative!r} in {shown!r} does not end in {self.suffixes[0]}, "
-                    "so it may or may not be data. Pass a pattern, or a list of them, for just the "
-                    f"data, such as {os.path.join(shown, '**', '*' + self.suffixes[0])!r}."
-                )
-        elif not (names.is_junk(relative) or (self.suffixes and names.is_about_data(relative))):
-            return True
-        self.pass_over(folder, relative)
-        return False
+            is_taken = names.may_be_shard(relative, self.suffixes)
+        else:
+            is_taken = not (
+                names.is_junk(relative) or (self.suffixes and names.is_about_data(relative))
+            )
+        if not is_taken:
+            self.pass_over(folder, relative)
+        return is_taken
+
+    def _refuse_doubtful(self, folder: str, relative: list[str]) -> None:
+        if self.suffixes and (
+            odd := [n for n in relative if not names.has_suffix(n, self.suffixes)]
+        ):
+            sure = names.patterns_for(shown := urls.redacted(folder), set(relative) - set(odd))
+            raise DataError(
+                f"{self.reader}: {min(odd)!r} in {shown!r} does not end in {self.suffixes[0]}, so "
+                f"it may or may not be data. Pass a list of patterns: {sure} without such files, "
+                f"and also {names.patterns_for(shown, odd)[:8]} with them."
+            )
 
     def _walk(
         self, folder: str, prefix: str, ancestors: tuple[str, ...]
@@ -341,6 +351,11 @@ class Finder:
         by_folder, stale = collections.defaultdict(list), []
         for match in filter(None, map(_SAVED_SHARD.fullmatch, relative)):
             by_folder[match[1]].append(match[2])
+        if len(by_folder) > 1 and self._exists(f"{folder.rstrip('/')}/dataset_dict.json"):
+            raise DataError(
+                f"{self.reader}: {urls.redacted(folder)!r} has the splits {sorted(by_folder)}. "
+                "Pass the folder of one, or a list of those to read together."
+            )
         for inner, shards in by_folder.items():
             with contextlib.suppress(ValueError, LookupError, TypeError):  # it is missing, say
                 (state,) = self._expand(f"{folder.rstrip('/')}/{inner}state.json")

@@ -24,7 +24,7 @@ def check(where: str, relative: Collection[str], pattern: str = "*") -> None:
 
 def refuse_splits(where: str, relative: Iterable[str]) -> None:
     found = set[str]().union(*map(names.splits_in, relative))
-    if len(found) > 1 and "train" in found:
+    if len(found) > 1 and found & {"train", "val"}:
         raise DataError(
             f"{where} has files of the splits {sorted(found)}. For one split, pass a pattern that "
             f"matches only its files; to read them together, {_BY_NAME}."

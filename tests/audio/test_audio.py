@@ -142,9 +142,9 @@ def test_damage_is_refused_quietly_or_skipped(format, capfd):
 def test_too_many_samples_are_refused_from_the_header():
     data = bytearray(encoded(sound(100), "FLAC"))
     struct.pack_into(">I", data, 22, 1 << 30)
-    for function in (NATIVE, jf.audio.length):
+    for function in (jf.audio.decode, jf.audio.length):
         with pytest.raises(jf.DataError, match="1073741824 samples, over the limit"):
-            function(data)
+            function(data, None)
         with pytest.raises(jf.DataError, match="over the limit"):
             function(encoded(sound(9000), rate=1), 48000)
 

@@ -198,6 +198,8 @@ def test_what_a_csv_leaves_in_doubt_is_refused_until_an_option_settles_it(tmp_pa
     with pytest.raises(jf.DataError, match="line 2002.*quoted=False"):
         read(stray)
     assert [len(read(stray, quoted=quoted)) for quoted in (True, False)] == [2001, 2003]
+    with pytest.raises(jf.DataError, match="quoted=False"):
+        read('x\tn\n"It was\t\n1984\t1\nhe left."\t0\n')
     titled = "Notes;\nx;y\nred;blue\n"
     with pytest.raises(jf.DataError, match="title.*skip_lines="):
         read(titled)

@@ -116,6 +116,25 @@ def test_adding_a_list_to_ids_is_refused(name, tmp_path):
     assert listed(cures) == [([5, 6, 2], [7, 8], 13)]
 
 
+def test_so_it_is_in_nested_lists_and_in_a_batched_function(tmp_path):
+    rows = jf.read_jsonl(saved(tmp_path / "a", '{"x": [5, 6], "nested": [[1, 2]]}'))
+    with pytest.raises(TypeError, match="np.concatenate"):
+        rows.map(lambda row: row["nested"][0] + [2])[0]
+    with pytest.raises(TypeError, match="np.concatenate"):
+        rows.map(lambda columns: [x + [2] for x in columns["x"]], batched=True)[0]
+
+
+@pytest.mark.parametrize("modes", [("RGB", "L"), ("L", "RGB")])
+def test_images_of_other_modes_reach_a_function_but_no_batch(modes, tmp_path):
+    rows = jf.from_shards([0], lambda _: [RED.convert(mode) for mode in modes])
+    assert [b.shape for b in rows.map(lambda image: image.convert("RGB")).batch(2)] == [
+        (2, 2, 2, 3)
+    ]
+    for use in (rows.batch, rows.padded_batch, lambda _: rows.cache(tmp_path)):
+        with pytest.raises(jf.SpecError, match="shape"):
+            list(use(2))
+
+
 def test_fixed_arrays_and_floats_still_add():
     assert jf.from_arrays(np.ones((1, 2), int)).map(lambda x: np.sum(x + [1]))[0] == 4
     assert jf.from_arrays([[0.5], [1, 2]]).map(lambda x: np.sum(x + [1]))[0] == 1.5

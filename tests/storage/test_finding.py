@@ -1,8 +1,11 @@
 """Which files a reader takes, and what it says of the others."""
 
+import ast
+import gzip
 import json
 import os
 import pathlib
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -65,20 +68,27 @@ def test_what_is_plainly_no_data_is_counted(tmp_path, place):
     assert list(jf.read_text(place() + "/README*")) == ["README.md"]
 
 
-@pytest.mark.parametrize("name", ["b.json", "b.json.gz", "b.jsonl.lz4", "part-00001", "b.jl"])
+@pytest.mark.parametrize(
+    "name", ["b.json", "b.json.gz", "b.jsonl.lz4", "part-00001", "b.jl", "metamath.json"]
+)
 def test_a_file_that_may_be_a_shard_is_not_passed_over(tmp_path, place, name):
     saved(tmp_path / "a.jsonl", '{"x": 1}'), texts(tmp_path, "stats.json", "notes.txt")
     assert xs(jf.read_jsonl(place())) == [1]
     texts(tmp_path, name)
-    with pytest.raises(jf.DataError, match=f"{name}.*may or may not be data"):
+    saved(tmp_path / "c.jsonl.gz", gzip.compress(b'{"x": 2}'))
+    with pytest.raises(jf.DataError, match=f"{name}.*may or may not be data") as caught:
         jf.read_jsonl(place())
-    assert xs(jf.read_jsonl(place() + "/**/*.jsonl")) == [1]
+    without, others = map(ast.literal_eval, re.findall(r"\[.*?\]", str(caught.value)))
+    assert xs(jf.read_jsonl(without)) == [1, 2] and name in list(jf.read_text(others))
 
 
 @pytest.mark.parametrize(
     ("names", "words"),
     [
         ("train-0.txt validation-0.txt", "splits .'train', 'val'."),
+        ("valid.txt test.txt", "splits"),
+        ("TrainData.txt testset.txt", "splits"),
+        ("train_test_split/train.txt train_test_split/test.txt", "splits"),
         ("a.txt a.txt.gz", "come twice"),
         ("a.txt.xz a.txt.gz", "come twice"),
         ("a-0000-of-0003.txt a-0002-of-0003.txt", "2 of 3 shards.*a-0001-of-0003"),
@@ -90,7 +100,7 @@ def test_a_file_that_may_be_a_shard_is_not_passed_over(tmp_path, place, name):
 )
 def test_files_that_are_not_one_whole_set_are_read_only_by_name(tmp_path, place, names, words):
     texts(tmp_path, *names.split())
-    for given in (folder := place(), folder + "/*"):
+    for given in (folder := place(), folder + "/**/*"):
         with pytest.raises(jf.DataError, match=words):
             jf.read_text(given)
     assert list(jf.read_text([f"{folder}/{name}" for name in names.split()])) == names.split()
@@ -108,6 +118,25 @@ def test_shards_of_an_earlier_save_to_disk_are_left_out(tmp_path, place):
     rows.save_to_disk(tmp_path, num_shards=3)
     rows.select([7, 8]).save_to_disk(tmp_path, num_shards=1)
     assert xs(jf.read_arrow(place())) == [7, 8]
+    datasets.DatasetDict(fit=rows, holdout=rows).save_to_disk(tmp_path / "both")
+    with pytest.raises(jf.DataError, match="has the splits"):
+        jf.read_arrow(place() + "/both")
+
+
+def test_data_that_is_named_a_little_like_a_licence_is_read(tmp_path):
+    texts(tmp_path, "license_plates.txt", "readme_0001.txt", "LICENSE-MIT.txt", "readme.de.txt")
+    assert list(jf.read_text(tmp_path)) == ["license_plates.txt", "readme_0001.txt"]
+
+
+def test_image_folders_that_would_give_wrong_labels_are_refused(tmp_path):
+    for name in ("seg_train/a", "seg_train/b", "seg_test/b"):
+        (tmp_path / name / "images").mkdir(parents=True)
+        Image.new("L", (1, 1)).save(tmp_path / name / "images/1.png")
+    cases = {"": "splits", "seg_test": "lacks the class", "seg_train/**/*.png": "one label"}
+    for given, words in cases.items():
+        with pytest.raises(jf.DataError, match=words):
+            jf.read_images(tmp_path / given)
+    assert [row["label"] for row in jf.read_images(tmp_path / "seg_train")] == [0, 1]
 
 
 def test_folders_that_a_pattern_matches(tmp_path, place):
@@ -208,6 +237,9 @@ def test_partition_columns_come_from_the_folders_names(tmp_path, place, stream):
     one = place() + "/code=01"
     assert listed(jf.read_parquet(one, stream=stream)) == [{"x": 1, "year": 2020}]
     assert listed(jf.read_parquet(one, ["code"], stream=stream)) == [{"code": "01"}]
+    table(tmp_path / "code=01/old.parquet", 0)
+    with pytest.raises(jf.DataError, match="'year' is null"):
+        list(jf.read_parquet(place() + "/code=01", stream=stream))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import zlib
 
 import numpy as np
 import pytest
+from absl import flags
 
 import jaxfeed as jf
 from tests.support import listed
@@ -36,6 +37,40 @@ def in_object(factor):
     return scale
 
 
+def in_class(factor):
+    class Scale:
+        _FACTOR = factor
+
+        def __call__(self, n):
+            return n * self._FACTOR
+
+    return Scale()
+
+
+def in_cached_method(factor):
+    module = {"__name__": "cleaning", "functools": functools}
+    exec(f"@functools.cache\ndef factor(): return {factor}", module)
+    steps = [module["factor"]]
+    return lambda n: n * steps[0]()
+
+
+def in_flags(factor):
+    flags.DEFINE_integer("factor", factor, "", flag_values=(values := flags.FlagValues()))
+    values.mark_as_parsed()
+    return lambda n: n * values.factor
+
+
+def in_environment(factor):
+    os.environ["JAXFEED_TEST_FACTOR"] = str(factor)
+    return lambda n: n * int(os.environ["JAXFEED_TEST_FACTOR"])
+
+
+def in_file_of_config(factor):
+    in_file(factor)
+    config = {"paths": ["factor.txt"]}
+    return lambda n: n * int(pathlib.Path(config["paths"][0]).read_text())
+
+
 def in_array(factor):
     return functools.partial(np.dot, np.array(factor))
 
@@ -51,10 +86,11 @@ def in_named_file(factor):
 
 
 @pytest.mark.parametrize(
-    "scaling", [in_module, in_helper, in_object, in_array, in_file, in_named_file]
+    "scaling", [function for name, function in globals().items() if name.startswith("in_")]
 )
 def test_a_cache_is_rebuilt_and_a_save_refused(scaling, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAXFEED_TEST_FACTOR", "")
     (rows := jf.arange(3).map(scaling(2))).save("saved")
     rows.save("saved")
     assert listed(rows.cache("cache")) == [0, 2, 4]
@@ -71,6 +107,11 @@ def test_what_cannot_be_hashed_needs_a_version(tmp_path):
     with pytest.raises(jf.SpecError, match="lock in stage 1 .*version="):
         jf.arange(2).map(lambda n: n + lock.locked()).cache(tmp_path)
     assert len(jf.arange(2).map(lambda n: n + lock.locked(), version=1).cache(tmp_path)) == 2
+    for version in (1, 2):
+        assert (
+            len(jf.arange(2).map(lambda n: n + lock.locked()).cache(tmp_path, version=version)) == 2
+        )
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 @pytest.mark.parametrize(
@@ -143,9 +184,9 @@ def test_a_cache_is_built_on_a_mount_that_cannot_rename_folders(tmp_path, monkey
     assert len(list(tmp_path.iterdir())) == 1
 
 
-@pytest.mark.parametrize("other", [lambda n: min(n, np.int64(300)), in_helper(1)])
-def test_workers_whose_code_differs_are_no_replicas(other):
-    plans = [jf.arange(400).map(function).batch(4) for function in (lambda n: n, other)]
+@pytest.mark.parametrize("scaling", [in_helper, in_cached_method])
+def test_workers_whose_code_differs_are_no_replicas(scaling):
+    plans = [jf.from_arrays(np.zeros(8, int)).map(scaling(n)).batch(4) for n in (2, 3)]
     with jf.Worker(plans[0]) as one, jf.Worker(plans[1]) as two:
         with pytest.raises(jf.WorkerError, match="the code of their functions"):
             jf.connect([one.address, two.address])

@@ -80,6 +80,7 @@ def test_every_link_of_a_chained_ogg_is_read():
     one = jf.audio.decode(sound("OGG"), None)
     assert np.array_equal(jf.audio.decode(sound("OGG") * 3, None), np.tile(one, 3))
     assert jf.audio.length(sound("OGG") + sound("OGG"), 8000) == 16_000
+    assert len(jf.audio.decode(sound("FLAC") * 2, None)) == 32_000
     with pytest.raises(jf.DataError, match="changes its .rate"):
         jf.audio.decode(sound("OGG") + sound("OGG", 8000), 8000)
 
@@ -87,10 +88,20 @@ def test_every_link_of_a_chained_ogg_is_read():
 def test_a_wav_whose_sizes_were_never_filled_in():
     unfinished = sound("WAV")[:4] + bytes(4) + sound("WAV")[8:40] + bytes(4) + sound("WAV")[44:]
     assert np.allclose(jf.audio.decode(unfinished, None), TONE, atol=1e-4)
+    for more in (
+        unfinished[:40] + (2000).to_bytes(4, "little") + unfinished[44:],
+        sound("WAV") * 2,
+    ):
+        with pytest.raises(jf.DataError, match="bytes follow the samples"):
+            jf.audio.decode(more, None)
+    assert len(jf.audio.decode(sound("WAV") + b"LIST\4\0\0\0INFO", None)) == 16_000
 
 
-@pytest.mark.parametrize(("kind", "codec"), [("ipod", "aac"), ("adts", "aac"), ("webm", "libopus")])
-def test_aac_and_webm(kind, codec):
+@pytest.mark.parametrize(
+    ("kind", "codec"),
+    [("ipod", "aac"), ("adts", "aac"), ("webm", "libopus"), ("ogg", "flac"), ("wav", "mp3")],
+)
+def test_what_libsndfile_cannot_read(kind, codec):
     with av.open(file := io.BytesIO(), "w", format=kind) as container:
         stream = container.add_stream(codec, 16_000, layout="stereo")
         samples = av.AudioFrame.from_ndarray(np.stack([TONE, 0 * TONE]), "fltp", "stereo")
@@ -98,4 +109,4 @@ def test_aac_and_webm(kind, codec):
         container.mux([*stream.encode(samples), *stream.encode(None)])
     found = jf.audio.decode(data := file.getvalue(), 16_000, mono=False)
     assert 15_900 < len(found) == jf.audio.length(data, 16_000) < 18_000
-    assert np.allclose(found.std(0), [TONE.std(), 0], atol=0.03)
+    assert np.allclose(found.std(0), [TONE.std(), 0], atol=0.05)

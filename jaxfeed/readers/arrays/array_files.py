@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import tokenize
 from collections.abc import Callable
 from typing import Any, Literal
@@ -25,28 +26,16 @@ from jaxfeed.storage.files import File
 from jaxfeed.storage.paths import Finder, Paths
 
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".zip", ".npz")
-_OTHER_FILES = (
-    ".idx",
-    ".index",
-    ".json",
-    ".jsonl",
-    ".txt",
-    ".md",
-    ".pkl",
-    ".csv",
-    ".safetensors",
-    ".pickle",
-    ".yaml",
-    ".yml",
-    ".model",
-    ".pt",
-    ".py",
+_OTHER_FILES = re.compile(
+    r"\.(idx|index|jsonl?|txt|md|csv|ya?ml|py|pkl|pickle|pth?|ckpt|model|safetensors)$", re.I
 )
 _LLM_C = {(20240520).to_bytes(4, "little"): "uint16", (20240801).to_bytes(4, "little"): "uint32"}
 _LLM_C_HEADER = 1024
 _HEADERS = {
     **dict.fromkeys(_LLM_C, 'an llm.c shard (header="llm.c" skips it)'),
     b"PK\3\4": "a zip or PyTorch file",
+    b"LITPKDS": "a packed dataset of LitGPT",
+    **dict.fromkeys([b"\x80\x04\x95", b"\x80\x05\x95"], "a pickle"),
     b"PAR1": "a Parquet file",
     b"ARROW1": "an Arrow file",
     b"\x89HDF": "an HDF5 file",
@@ -273,7 +262,7 @@ def _token_run(file: File, dtype: np.dtype[Any], is_sure: bool) -> Shard:
             "read_megatron."
         )
     kinds = [kind for magic, kind in _HEADERS.items() if head.startswith(magic)]
-    is_odd = compression.is_compressed(head) or file.path.lower().endswith(_OTHER_FILES)
+    is_odd = compression.is_compressed(head) or _OTHER_FILES.search(file.path)
     if (kinds or is_odd) and not is_sure:
         why = (
             f"starts with the header of {kinds[0]}" if kinds else "looks like another kind of file"

@@ -1,5 +1,6 @@
 """The columns that Hive, Spark and pyarrow keep in the names of folders, as in `lang=fr/`."""
 
+import itertools
 import os
 import re
 import urllib.parse
@@ -28,13 +29,13 @@ class Partitions(NamedTuple):
     ) -> Self:
         """Unless it is `wanted`, it leaves out a column whose one value the user's path spells."""
         found, columns = list(map(_values, files)), []
-        for name, first in found[0].items():
-            if any(name not in each for each in found):
-                continue
-            values = {each[name] for each in found}
-            is_implied = len(values) == 1 and f"/{name}={first}/" in _whole(given[0])
+        spelled = set(_FOLDER.findall(" ".join(map(_whole, given))))
+        for name in dict.fromkeys(itertools.chain.from_iterable(found)):
+            values = {each.get(name, _NULL) for each in found}
+            named = values - {_NULL}
+            is_implied = len(named) == 1 and (name, *named) in spelled
             if not is_implied or name in (wanted or ()):
-                is_integer = all(map(_INTEGER.fullmatch, values - {_NULL}))
+                is_integer = all(map(_INTEGER.fullmatch, named))
                 columns.append((name, is_integer))
         return cls(tuple(columns))
 
@@ -55,7 +56,7 @@ class Partitions(NamedTuple):
         arrays = dict(zip(table.column_names, table.columns, strict=True))
         for name, is_integer in self.columns:
             if (own := urllib.parse.unquote(name)) in names and own not in arrays:
-                text = _values(file)[name]
+                text = _values(file).get(name, _NULL)
                 value = pa.scalar(
                     None if text == _NULL else urllib.parse.unquote(text), pa.string()
                 )

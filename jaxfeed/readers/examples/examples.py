@@ -85,7 +85,8 @@ class Parser:
         if absent and count:
             raise SpecError(
                 f"None of the {count} records sampled has the feature(s) {sorted(absent)}. Check "
-                "the spelling; if a feature is rare, give it a value in defaults=, such as []."
+                "the spelling. If one is rare, give it a value in defaults=: [] for a feature, or "
+                "what to pad with for a sequence."
             )
 
     def options(self) -> Any:
@@ -148,8 +149,8 @@ class Parser:
 
 
 def _key_of(name: str) -> bytes:
-    """Returns a feature's name as a record holds it, after its length if that takes one byte."""
-    return bytes([len(key)]) + key if len(key := name.encode()) < 128 else key
+    """Returns a feature's name as a record holds it, between its length and its value's tag."""
+    return b"%c%s\x12" % (len(key), key) if len(key := name.encode()) < 128 else key
 
 
 def _specs(option: str, given: Any) -> dict[str, Spec]:

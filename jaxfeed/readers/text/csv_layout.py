@@ -157,7 +157,8 @@ def _swallowed_rows(data: PlainBytes, header: Header, frames: Frames) -> str | N
     for start, stop, line in table:
         inner = list(filter(None, text[start - base : stop - base].splitlines()))
         counts = {each.count(delimiter) - each.count(in_prose) for each in inner}
-        if len(inner) > 1 and counts == {separators} and _are_alike(inner, delimiter):
+        are_records = counts == {separators} and (len(inner) > 2 or _are_alike(inner, delimiter))
+        if len(inner) > 1 and (min(counts) >= separators if delimiter == b"\t" else are_records):
             return (
                 f"A quote on line {line} of {data.path!r} makes one record of {len(inner)} "
                 "lines that each look like a record. If quotes are only text there, pass "
@@ -167,8 +168,6 @@ def _swallowed_rows(data: PlainBytes, header: Header, frames: Frames) -> str | N
 
 
 def _are_alike(lines: list[bytes], delimiter: bytes) -> bool:
-    """Whether lines have numbers in the same places. Two lines must show more than many need."""
+    """Whether lines have no empty cell, and numbers in the same places."""
     rows = [[cell.strip(b'"') for cell in line.split(delimiter)] for line in lines]
-    if len(rows) > 2:
-        return len({row[0].isdigit() for row in rows}) == 1
     return all(map(all, rows)) and len({tuple(map(bytes.isdigit, row)) for row in rows}) == 1
