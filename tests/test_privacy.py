@@ -35,7 +35,7 @@ def test_a_worker_admits_only_its_own_user_unless_it_is_insecure(tmp_path, monke
         if insecure:
             assert jf.connect(worker.address)[2] == 2
         else:
-            assert (tmp_path / "owner/jaxfeed/worker-secret").stat().st_mode & 0o777 == 0o600
+            assert (tmp_path / "owner/jaxfeed/worker-token").stat().st_mode & 0o777 == 0o600
             with pytest.raises(jf.WorkerError, match="only its own user"):
                 jf.connect(worker.address, timeout=2)
         monkeypatch.undo()

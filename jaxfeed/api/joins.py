@@ -1,5 +1,6 @@
 """The functions that join plans. Datasets give a Dataset; any Stream among them gives a Stream."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, overload
 
@@ -34,10 +35,12 @@ def concatenate(parts: Iterable[Rows]) -> Rows:
     nodes = _nodes(parts, "concatenate")
     for number, node in enumerate(nodes[:-1]):
         if node.length == ENDLESS:
-            raise SpecError(
+            warnings.warn(
                 f"concatenate: part {number} is endless, so the parts after it are never reached. "
-                "Bound it with take(n), or use mix."
+                "Bound it with take(n), or use mix.",
+                stacklevel=2,
             )
+            break
     check_parts(nodes, "concatenate")
     return _plan_of(Concatenate.of(nodes))
 

@@ -15,8 +15,7 @@ from typing import Any
 from jaxfeed.errors import SpecError
 from jaxfeed.storage.paths import Path
 
-_SECRET_BYTES = 32
-_PROCESS_SECRET = secrets.token_bytes(_SECRET_BYTES)
+_PROCESS_TOKEN = secrets.token_hex()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,37 +65,28 @@ def token_metadata(credentials: Credentials) -> tuple[tuple[str, str], ...]:
 
 
 def for_own_user(credentials: Credentials, address: str, is_worker: bool) -> Credentials:
-    """Adds, on loopback, a token that only this user's processes can know, unless there is one.
-
-    It depends on the port, so that whoever listens at one port learns nothing about another.
-    """
-    host, port = host_and_port(address)
-    if credentials.token or not ((ip := ip_of(host)) and ip.is_loopback):
+    """Adds, on loopback, the token that only this user's processes know, unless there is one."""
+    if credentials.token or not ((ip := ip_of(host_and_port(address)[0])) and ip.is_loopback):
         return credentials
-    token = hmac.new(_own_secret(is_worker), str(port).encode(), "sha256").hexdigest()
-    return dataclasses.replace(credentials, token=token)
+    return dataclasses.replace(credentials, token=_own_token(is_worker))
 
 
-def _own_secret(may_create: bool) -> bytes:
-    """Without a home folder to keep it in, the secret is known to this process alone."""
+def _own_token(may_create: bool) -> str:
+    """Without a home folder to keep it in, the token is known to this process alone."""
     folder = os.path.expanduser(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
-    path = pathlib.Path(folder, "jaxfeed", "worker-secret")
+    path = pathlib.Path(folder, "jaxfeed", "worker-token")
     with contextlib.suppress(OSError):
         if may_create and not path.exists():
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent) as new:  # of mode 0600
-                new.write(secrets.token_bytes(_SECRET_BYTES))
-                new.flush()
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as new:  # of mode 0600
+                print(secrets.token_hex(), file=new, flush=True)
                 with contextlib.suppress(FileExistsError):  # another worker was first
                     os.link(new.name, path)
-        status, secret = path.stat(), path.read_bytes()
-        if (
-            status.st_uid == os.getuid()
-            and not status.st_mode & 0o077
-            and len(secret) == _SECRET_BYTES
-        ):
-            return secret
-    return _PROCESS_SECRET
+        status, token = path.stat(), path.read_text("latin-1").strip()
+        is_private = status.st_uid == os.getuid() and not status.st_mode & 0o077
+        if is_private and re.fullmatch("[0-9a-f]{32,}", token):
+            return token
+    return _PROCESS_TOKEN
 
 
 def has_valid_token(credentials: Credentials, metadata: Any) -> bool:

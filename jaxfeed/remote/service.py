@@ -49,7 +49,7 @@ class Service:
         self, plan: Node, kind: str, executor: Executor, credentials: Credentials, cache_bytes: int
     ) -> None:
         found, whole = description.split(plan)
-        stages, self.credentials = [stage for stage, _ in found], credentials
+        stages, self._credentials = [stage for stage, _ in found], credentials
         self._parts = list(itertools.starmap(Part, found))
         parts = [part.summary for part in self._parts]
         text = json.dumps(
@@ -179,7 +179,7 @@ class Service:
     def _check_access(self, metadata: Any) -> None:
         if self._is_closed:
             raise RefusedError(StatusCode.CANCELLED, "The worker has stopped.")
-        if not security.has_valid_token(self.credentials, metadata):
+        if not security.has_valid_token(self._credentials, metadata):
             raise self._refusal(
                 StatusCode.UNAUTHENTICATED,
                 "The token is missing or wrong. A worker that has none admits only its own user.",

@@ -62,10 +62,12 @@ class Worker:
             raise TypeError(f"Worker serves a Dataset, a Stream or Batches, not {plan!r}.")
         credentials = security.checked(credentials)
         security.check_may_listen(address, credentials, insecure)
+        if not (insecure or credentials.authority):
+            credentials = security.for_own_user(credentials, address, is_worker=True)
         cache_bytes = arguments.integer("cache_bytes", cache_bytes, 0)
         kind, executor = type(plan).__name__, executors.checked(executor)
         served = Service(node_of(plan), kind, executor, credentials, cache_bytes)
-        self._server = _Server(served, address, credentials, insecure)
+        self._server = _Server(served, address, credentials)
         self.address = self._server.address
         # The guard watches the server, so dropping the last reference to `self` does not stop it.
         self._guard = lifetime.Guard(self._server, self._server.stop)
@@ -133,9 +135,7 @@ class _Health(health.HealthServicer):  # type: ignore[misc]
 class _Server:
     """Exposes a `Service` over gRPC, along with the standard health check."""
 
-    def __init__(
-        self, served: Service, address: str, credentials: Credentials, insecure: bool
-    ) -> None:
+    def __init__(self, served: Service, address: str, credentials: Credentials) -> None:
         self.service, self.stopped = served, threading.Event()
         self._threads, self._health = _ThreadPerCall(), _Health(served)
         self._grpc = grpc.server(
@@ -156,8 +156,6 @@ class _Server:
         except BaseException:
             served.close()
             raise
-        if not (insecure or credentials.authority):
-            served.credentials = security.for_own_user(credentials, self.address, is_worker=True)
         self._grpc.start()
         if not credentials.certificate:  # a direct call would bypass the TLS checks
             service.BY_ADDRESS[self.address] = served

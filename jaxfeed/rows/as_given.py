@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.rows import columns, ragged, user_columns
+from jaxfeed.rows import columns, ragged, tree, user_columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.marked_arrays import GUARDED_KINDS, GuardedArray, ImageArray, guarded
 from jaxfeed.rows.ragged import Ragged
@@ -98,7 +98,7 @@ def copied(row: Any) -> Any:
     if (kind := type(row)) in (bytes, str, int, float):
         return row
     if kind is dict:
-        return {key: copied(value) for key, value in row.items()}
+        return {key: copied(row[key]) for key in tree.sorted_keys(row)}
     if kind is tuple:
         return tuple(map(copied, row))
     if kind is list and set(map(type, row)) <= {int, float, str}:

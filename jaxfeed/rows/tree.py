@@ -49,6 +49,13 @@ def _as_tuple(tree: Any) -> Any:
     return tree
 
 
+def sorted_keys(mapping: Mapping[Any, Any]) -> list[Any]:
+    try:
+        return sorted(mapping)
+    except TypeError:  # numbers come before strings
+        return sorted(mapping, key=lambda key: (isinstance(key, str), key))
+
+
 def subscript(key: Any) -> str:
     """Returns the text that selects `key`, such as `["image"]` or `[0]`."""
     return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else key}]"
@@ -68,7 +75,7 @@ class Structure:
         if not _is_branch(tree):
             return cls()
         if isinstance(tree, Mapping):
-            keys = tuple(sorted(tree, key=lambda key: (isinstance(key, str), key)))
+            keys = tuple(sorted_keys(tree))
             return cls(dict, "dict", keys, tuple(cls._of_child(tree[key]) for key in keys))
         children = tuple(map(cls._of_child, tree := _as_tuple(tree)))
         if hasattr(tree, "_fields"):

@@ -60,7 +60,7 @@ class Folder:
             with open(os.path.join(self._root, name), "rb") as file:
                 return file.read(count)
         self._store.refresh()
-        return bytes(self._request("read", "cat_file", name, 0, count))
+        return bytes(self._request("read", "cat_file", name, start=0, end=count))
 
     def write(self, name: str, data: bytes) -> None:
         if self._store is not None:

@@ -80,7 +80,7 @@ class _Tokenizers(Library):
             self._tokenizer.no_truncation()
             self._tokenizer.no_padding()
         else:
-            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+            self._tokenizer = _compiled(tokenizer) if hasattr(tokenizer, "compile") else tokenizer
 
     def encode(self, texts: list[str], with_markers: bool) -> Sequence[Any]:
         if self._is_old:
@@ -114,6 +114,13 @@ class _Tokenizers(Library):
     def _added(self) -> Any:
         own = self._tokenizer
         return own.get_added_tokens_decoder() if self._is_old else own.added_tokens
+
+
+def _compiled(tokenizer: Any) -> Any:
+    try:
+        return tokenizer.compile()
+    except ValueError as error:  # version 1 does not show its dropout, but refuses it here
+        raise SpecError(f"The tokenizer cannot be compiled ({error}). Turn that off.") from None
 
 
 class _Transformers(Library):

@@ -134,3 +134,9 @@ def test_kernels_work_with_no_room_for_their_cache(tmp_path, monkeypatch):
 def test_a_step_that_is_no_integer_is_refused(step):
     with iter(jf.arange(9)) as rows, pytest.raises(jf.StateError, match="not a count"):
         rows.set_state(rows.get_state() | {"step": step})
+
+
+def test_a_skip_that_is_stuck_says_so(logged, caplog):
+    with iter(jf.arange(2000).filter(lambda n: n != 700 or logged.wait(WAIT)).batch(9)) as batches:
+        batches.skip(99)
+    assert "an iterator to skip" in caplog.text

@@ -351,6 +351,18 @@ def lone_get_state(folder):
         return [found, feed.get_state()["step"]]
 
 
+def two_feeds(folder):
+    """Returns, for each of two feeds at one step, whether its state is its own plan's."""
+    plans = [in_lanes(folder), jf.from_shards(range(8), range).repeat().batch(8, lanes=4)]
+    with jf.Infeed(plans[0]) as first, jf.Infeed(plans[1]) as second:
+        found = []
+        for feed, plan in zip((first, second), plans):
+            with iter(plan) as alone:
+                feed.skip(3), alone.skip(3)
+                found.append(feed.get_state() == alone.get_state())
+        return found
+
+
 def repeated_work(folder):
     def warnings(batches):
         logging.getLogger("jaxfeed").addHandler(handler := logging.handlers.BufferingHandler(9))

@@ -51,7 +51,7 @@ def test_a_mixed_packed_run_resumes_on_any_number_of_hosts(four, folder):
 @pytest.fixture(scope="module")
 def lanes(folder):
     corpora.write(folder / "corpus", [2000] * 16)
-    return run(folder, 4, 2, "save_lanes,ending_lanes,lone_get_state,repeated_work")
+    return run(folder, 4, 2, "save_lanes,ending_lanes,lone_get_state,two_feeds,repeated_work")
 
 
 @pytest.mark.timeout(300)
@@ -108,6 +108,10 @@ def test_get_state_on_one_host_alone_raises_and_says_why(lanes):
     (error, _), *_ = lanes["lone_get_state"]
     assert error.startswith("TimeoutError: get_state() at step 1 waited 0.5 s for hosts 1, 2, 3")
     assert "every host must call" in error and {step for _, step in lanes["lone_get_state"]} == {2}
+
+
+def test_two_feeds_at_the_same_step_keep_their_own_states(lanes):
+    assert lanes["two_feeds"] == [[True, True]] * 4
 
 
 def test_computing_other_hosts_rows_warns_once(lanes):

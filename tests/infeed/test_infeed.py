@@ -311,3 +311,10 @@ def test_exit_with_open_feeds_is_silent():
 def test_a_function_that_takes_a_key_needs_a_seed():
     with pytest.raises(jf.SpecError, match="Pass seed="):
         jf.Infeed(jf.arange(8).batch(8), on_device=lambda batch, key: batch)
+
+
+def test_a_sharding_with_a_reduced_axis():
+    mesh = jax.make_mesh((4, 2), ("data", "model"))
+    sharding = jax.NamedSharding(mesh, jax.P("data", reduced={"model"}))
+    with jf.Infeed(jf.from_arrays(np.ones((4000, 2), "f4")).batch(4), sharding) as feed:
+        assert {batch.sharding for batch in feed} == {sharding}

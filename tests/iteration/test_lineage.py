@@ -25,7 +25,9 @@ PLANS = {
     "bucketed": ROWS.map(dict).bucket([3, 7], 8, window=32),
     "packed": ROWS.pack(16, window=40).shuffle(1, window=9).batch(3),
     "split": ROWS.filter(odd).pack(5, split=True, window=40).batch(3).map(dict),
-    "mixed": jf.mix([ROWS[:300].filter(odd), ROWS[300:]], [1, 2]).pack(16, window=30).batch(2),
+    "mixed": jf.mix([ROWS[:300].filter(odd), ROWS[300:]], [1, 2], on_exhausted="stop")
+    .pack(16, window=30)
+    .batch(2),
     "repeated": ROWS[:20].filter(odd).repeat().padded_batch(4).skip(2),
 }
 

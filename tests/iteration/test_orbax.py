@@ -66,7 +66,7 @@ def test_a_bad_checkpoint_is_named(api, damage, seed, words, tmp_path):
 
 def mixed(size, **weights):
     parts = {name: jf.arange(ord(name) * 1000 + 1000)[-1000:] for name in weights}
-    return jf.Infeed(jf.mix(parts, weights).batch(size, "drop"))
+    return jf.Infeed(jf.mix(parts, weights, on_exhausted="stop").batch(size, "drop"))
 
 
 @pytest.mark.parametrize("saver", ["manager", "v1"])

@@ -58,11 +58,10 @@ def test_concatenate_counts_past_64_bits():
         ds[2**63]
 
 
-def test_concatenate_refuses_parts_after_an_endless_one():
-    with pytest.raises(jf.SpecError, match="part 0 is endless"):
-        jf.concatenate([jf.arange(2).repeat(), jf.arange(9)])
-    ds = jf.concatenate([jf.arange(1), jf.arange(2).repeat()])
-    assert ds.cardinality == math.inf and listed(ds.take(5)) == [0, 0, 1, 0, 1]
+def test_concatenate_warns_of_parts_after_an_endless_one():
+    with pytest.warns(UserWarning, match="part 0 is endless"):
+        ds = jf.concatenate([jf.arange(2).repeat(), jf.arange(9)])
+    assert ds.cardinality == math.inf and listed(ds.take(5)) == [0, 1, 0, 1, 0]
 
 
 def test_a_mix_that_may_leave_rows_out_must_be_told_how_to_end():

@@ -196,7 +196,7 @@ def test_the_batches_after_a_change_do_not_depend_on_who_computes_them(executor,
 
 def ranges(**weights):
     parts = {name: jf.arange(10**9)[ord(name) * 10**6 :][: 10**6] for name in weights}
-    return jf.mix(parts, weights)
+    return jf.mix(parts, weights, on_exhausted="stop")
 
 
 def test_a_dataset_takes_new_weights_at_once_and_counts_each_part():

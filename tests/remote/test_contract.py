@@ -39,7 +39,7 @@ def test_no_message_class_is_left_to_the_garbage_collector():
 def raw():
     """A channel to a worker whose rows are of 1 MB, and that worker's identity."""
     rows = jf.arange(10**6).map(lambda i: np.full(1 << 20, i, "u1"))
-    with serving(rows) as worker, grpc.insecure_channel(worker.address) as channel:
+    with serving(rows, insecure=True) as worker, grpc.insecure_channel(worker.address) as channel:
         described = channel.unary_unary(f"/{messages.SERVICE}/Describe")(b"")
         yield channel, messages.Description.FromString(described).identity
 

@@ -15,9 +15,9 @@ def packed(rows):
 PLANS = {
     "rows": lambda rows: rows,
     "batches": lambda rows: packed(rows).batch(8).take(300),
-    "mapped after a mix": lambda rows: jf.mix([rows, rows.shuffle(1)], [1, 2]).map(
-        corpora.tokenise
-    ),
+    "mapped after a mix": lambda rows: jf.mix(
+        [rows, rows.shuffle(1)], [1, 2], on_exhausted="stop"
+    ).map(corpora.tokenise),
     "lanes": lambda rows: packed(rows).batch(8, lanes=4).take(300),
     "lanes that end": lambda rows: rows.batch(8, "pad", lanes=4).stack(2, "pad"),
     "lanes, mapped": lambda rows: rows.batch(8, "drop", lanes=2).map(lambda batch: batch["id"]),
@@ -78,3 +78,14 @@ def test_an_error_comes_after_the_good_rows(rows):
         found, error = until_error(iter(jf.connect([worker.address])))
     assert len(found) == 412 and isinstance(error, ZeroDivisionError)
     assert "record 112 of" in described(error)
+
+
+def test_state_from_workers_with_a_batch_schedule_restores_locally():
+    plan = (
+        jf.from_shards(range(4), lambda n: range(99 * n, 99 * n + 50))
+        .repeat()
+        .batch({0: 12, 2: 8}, lanes=2)
+    )
+    with jf.Worker(plan) as worker, iter(jf.connect(worker.address)) as far:
+        take(far, 3)
+        assert take(resumed(plan, far.get_state()), 5) == take(far, 5)

@@ -91,3 +91,12 @@ def test_a_save_takes_one_source(configured, tmp_path):
     config = configured("shards", sources="a=web b=code")
     with pytest.raises(jf.SpecError, match=r"\['a', 'b'\], but a save holds one"):
         config.make_rows(config, tmp_path)
+
+
+def test_tokens_that_another_tokenizer_saved_are_refused(configured, tmp_path):
+    saving = configured("shards", data=str(write(tmp_path / "a", "one")))
+    saving.make_rows(saving, tmp_path).save(tmp_path / "saved")
+    Tokenizer(models.WordLevel({"?": 0, "one": 1}, "?")).save(str(path := tmp_path / "other.json"))
+    config = configured("shards", saved=f"a={tmp_path}/saved", tokenizer=str(path))
+    with pytest.raises(jf.SpecError, match="saved with another tokenizer"):
+        config.make_batches(config, tmp_path)

@@ -93,3 +93,13 @@ def test_a_short_soak_finds_every_batch_alike():
     done = run_python("scripts/soak.py", "--minutes=0", "--cycles=8", "--interrupts=0")
     assert "15 restores" in done.stdout and "Over 8 cycles" in done.stdout, done.stderr
     assert re.search(r"[1-9] changes of recipe", done.stdout)
+
+
+@pytest.mark.slow
+def test_a_loss_that_is_not_finite_stops_the_run_and_is_not_saved(tmp_path):
+    flags = "--config.learning_rate=1e30", f"--checkpoint_dir={tmp_path}", "--checkpoint_every=20"
+    done = run_python("scripts/train.py", *SMALL, *flags)
+    assert done.returncode == 1 and re.search(
+        "Error: The loss at step .* is (nan|inf)", done.stderr
+    )
+    assert not {"20", "40"} & {path.name for path in tmp_path.iterdir()}

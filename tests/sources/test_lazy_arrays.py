@@ -184,3 +184,11 @@ def test_a_zarr_group_is_a_dict_of_its_members(tmp_path, lazy):
     group.create_group("inner").create_array("y", data=np.arange(5) * 2)
     assert jf.from_arrays(group, lazy=lazy)[3] == {"x": 3, "inner": {"y": 6}}
     assert jf.from_arrays((group["inner"], np.arange(5)), lazy=lazy)[3] == ({"y": 6}, 3)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_packed_numbers_are_read_only_as_raw_ones(lazy):
+    air = zarr.create_array({}, data=np.int16([5, 7]), attributes={"scale_factor": 0.1})
+    with pytest.raises(jf.SpecError, match="scale_factor=0.1.*raw=True"):
+        jf.from_arrays({"air": air}, lazy=lazy)
+    assert list(jf.from_arrays(air, lazy=lazy, raw=True)) == [5, 7]

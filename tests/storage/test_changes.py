@@ -1,5 +1,6 @@
 """Files, indexes and objects that change under a plan or a cache."""
 
+import contextlib
 import itertools
 import json
 import lzma
@@ -12,6 +13,7 @@ import pytest
 import jaxfeed as jf
 from jaxfeed.plan import code
 from jaxfeed.storage import bus_errors, mapping
+from jaxfeed.storage.stores import Store
 from tests.formats.writing import saved
 from tests.support import listed, run_python
 
@@ -168,3 +170,18 @@ def test_a_cache_sees_the_code_of_a_class_and_not_the_order_of_a_set():
 
     one, other = (lambda self, x: x + 1), (lambda self, x: x + 2)
     assert instance(one, {0, 8}) == instance(one, {8, 0}) not in (None, instance(other, {0, 8}))
+
+
+@pytest.mark.parametrize(
+    ("in_listing", "looked_up", "is_same"),
+    [
+        ({"etag": "0x1"}, {"etag": '"0x1"'}, True),  # as on Azure
+        ({"etag": "0x1"}, {"etag": '"0x2"'}, False),
+        ({"xet_hash": "a", "mtime": 1}, {"xet_hash": "b", "mtime": 1}, False),  # the Hub's buckets
+    ],
+)
+def test_how_stores_mark_a_version(in_listing, looked_up, is_same, monkeypatch):
+    store = Store("memory://a", None)
+    monkeypatch.setattr(store, "info", lambda name: looked_up | {"size": 1})
+    with contextlib.nullcontext() if is_same else pytest.raises(jf.DataError, match="has changed"):
+        store.check_unchanged("a", 1, store.stamp("a", in_listing))

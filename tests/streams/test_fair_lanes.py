@@ -67,3 +67,18 @@ def test_a_run_from_older_state_keeps_whole_shards_through_later_checkpoints(tmp
 def test_sizes_that_do_not_fit_are_refused(sizes):
     with pytest.raises((jf.SpecError, TypeError), match="size"):
         jf.from_shards(range(2), range, sizes=sizes)
+
+
+def test_a_count_that_an_open_window_has_passed_cannot_be_raised():
+    def plan(count):
+        return numbered([10] * 4).repeat(count).repeat(2).shuffle(0).batch(4, "pad", lanes=2)
+
+    with iter(plan(1)) as batches, pytest.raises(jf.StateError):
+        next(batches)
+        resumed(plan(2), batches.get_state(), allow={"duration"})
+
+
+def test_lanes_that_share_a_shard_do_not_start_it_again_and_again():
+    opened = collections.Counter()
+    assert len(list(numbered([50_000] * 2, opened).batch(1000, "drop", lanes=20))) == 100
+    assert max(opened.values()) <= 2

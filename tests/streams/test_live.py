@@ -96,7 +96,9 @@ def test_ctrl_c_in_a_generator_does_not_pass_for_its_end():
 
 
 def test_there_is_no_state():
-    plan = jf.mix([jf.from_generator(itertools.count), jf.arange(5)], [1, 1]).batch(2)
+    plan = jf.mix(
+        [jf.from_generator(itertools.count), jf.arange(5)], [1, 1], on_exhausted="stop"
+    ).batch(2)
     with pytest.raises(jf.StateError, match="live"):
         iter(plan).get_state()
 

@@ -75,7 +75,7 @@ def test_a_later_part_is_opened_only_when_it_is_due():
         lambda ds, fn: ds.map(lambda x: x * fn(x)).filter(everything),
         lambda ds, fn: ds.filter(everything).map(lambda x: x * fn(x)),
         lambda ds, fn: ds.filter(everything).map(lambda x: x * fn(x), batched=True),
-        lambda ds, fn: jf.mix([ds[::2].filter(everything), ds[1::2].filter(fn)], [1, 1]),
+        lambda ds, fn: jf.mix([ds[::2].filter(everything), ds[1::2].filter(fn)], [1, 1], 0, "stop"),
     ],
 )
 def test_an_error_follows_the_good_batches_and_the_state_survives_it(stage, threads):
@@ -136,7 +136,7 @@ def test_what_is_left_out_is_counted():
     assert (batches.stats()["filtered_rows"], batches.stats()["dropped_rows"]) == (495, 5)
     for rows in (jf.arange(24), jf.arange(24).filter(everything)):
         stacks = iter(rows.batch(4).stack(4, "drop"))
-        mixture = iter(jf.mix([rows, jf.arange(100)], [1, 1]))
+        mixture = iter(jf.mix([rows, jf.arange(100)], [1, 1], on_exhausted="stop"))
         assert len(list(stacks)) == 1 and stacks.stats()["dropped_batches"] == 2
         assert len(list(mixture)) + mixture.stats()["unmixed_rows"] == 124
 
@@ -196,7 +196,7 @@ def test_a_future_phase_keeps_a_streams_state_valid():
 
 def test_threads_do_not_grow_with_the_number_of_streams():
     parts = [jf.arange(999).filter(everything) for _ in range(60)]
-    with jf.mix(parts, [1] * 60).batch(500).iterate(jf.Threads(2)) as batches:
+    with jf.mix(parts, [1] * 60, on_exhausted="stop").batch(500).iterate(jf.Threads(2)) as batches:
         batches.skip(5)
         assert len(library_threads()) <= 2
 
