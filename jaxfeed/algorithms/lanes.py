@@ -5,7 +5,7 @@ These rules decide the order of users' data: never change them.
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from jaxfeed.rows.spec import Array
 
 _ROUND_KEY = randomness.key("lanes")
 _LONGEST_PERIOD = 1 << 30
+_MOST_EXCESS = 100  # whole shards serve if at most one part in so many lies beyond equal stretches
 _SLIVERS = 400  # no shard is unpacked for less than one part in so many of a stretch
 
 
@@ -63,6 +64,29 @@ class ShardShare(NamedTuple):
     partial: Mapping[int, RowShare] = {}
 
 
+def stretch_starts(edges: Array, lanes: int) -> list[int]:
+    """Cuts shards that lie end to end between `edges` into equal stretches.
+
+    Returns where each stretch starts and where the last ends, times `lanes`. A cut shard is
+    unpacked twice, so a cut moves to the nearest edge where that makes little difference.
+    """
+    total = int(edges[-1])
+    exact = [share * total for share in range(lanes + 1)]
+
+    def nearest_edge(at: int) -> int:
+        after = int(edges.searchsorted(-(-at // lanes)))
+        near = (int(edge) * lanes for edge in edges[max(after - 1, 0) : after + 1])
+        return min(near, key=lambda edge: abs(edge - at))
+
+    whole = list(map(nearest_edge, exact))
+    excess = [stop - start - total for start, stop in itertools.pairwise(whole)]
+    is_even = sum(max(each, 0) for each in excess) * _MOST_EXCESS <= total * lanes
+    if is_even and 4 * max(map(abs, excess)) <= total:
+        return whole
+    pairs = zip(whole, exact, strict=True)
+    return [edge if abs(edge - at) * _SLIVERS <= total else at for edge, at in pairs]
+
+
 class Lane(NamedTuple):
     """Lane `number` of `lanes`. Its share moves on to another lane in each epoch."""
 
@@ -73,10 +97,10 @@ class Lane(NamedTuple):
         """Turns a seed or an index of this lane into one that no other lane has."""
         return value * self.lanes + self.number
 
-    def stretch(self, edges: Array, epoch: int) -> ShardShare:
-        """Gives an equal stretch of the shards, which lie end to end between `edges`."""
+    def stretch(self, edges: Array, starts: Sequence[int], epoch: int) -> ShardShare:
+        """Gives a stretch of the shards between `edges`. `starts` comes from `stretch_starts`."""
         share, total = (self.number + epoch) % self.lanes, int(edges[-1])
-        start, stop = self._boundary(edges, share), self._boundary(edges, share + 1)
+        start, stop = starts[share : share + 2]
         first = int(edges.searchsorted(start // self.lanes, "right")) - 1
         places, partial = range(first, int(edges.searchsorted(-(-stop // self.lanes)))), {}
         for place in {places[0], places[-1]}:
@@ -86,14 +110,6 @@ class Lane(NamedTuple):
             if own[1] - own[0] < (high - low) // unit:
                 partial[place] = RowShare.of(*own, (high - low) // unit)
         return ShardShare(places, partial)
-
-    def _boundary(self, edges: Array, share: int) -> int:
-        """Returns where a stretch starts, times `lanes`. Very near a shard's edge, it is that."""
-        at, total = share * int(edges[-1]), int(edges[-1])
-        after = int(edges.searchsorted(-(-at // self.lanes)))
-        near = (int(edge) * self.lanes for edge in edges[max(after - 1, 0) : after + 1])
-        nearest = min(near, key=lambda edge: abs(edge - at))
-        return nearest if abs(nearest - at) * _SLIVERS <= total else at
 
     def whole_shards(self, count: int, epoch: int) -> ShardShare:
         """Gives every `lanes`-th shard, whatever its size. A few lanes share each, if need be."""

@@ -14,6 +14,7 @@ SIZES = {
     "equal": [640] * 100,
     "uneven": np.random.default_rng(0).lognormal(6, 1, 100).astype(int).tolist(),
     "one large": [40_000, *[240] * 99],
+    "nearly equal": np.random.default_rng(0).integers(480, 520, 128).tolist(),
     "few": [9000, 20_000, 3000],
 }
 
@@ -38,6 +39,12 @@ def test_an_epoch_misses_under_one_row_in_a_hundred_and_opens_few_shards_again(n
     with batches.iterate(jf.Threads(0)) as iterator:
         assert len(set(ids(take(iterator, sum(sizes) // 64)))) > 0.99 * sum(sizes)
     assert opened.total() <= 2 * (len(sizes) + 64)  # a lane may have begun its second epoch
+
+
+def test_shards_that_are_nearly_equal_are_not_cut():
+    sizes, opened = SIZES["nearly equal"], collections.Counter()
+    batches = numbered(sizes, opened, sizes=sizes).shuffle(0).batch(6400, "pad", lanes=64)
+    assert len(ids(batches)) == sum(sizes) and set(opened.values()) == {1}
 
 
 def test_files_are_dealt_by_their_bytes(tmp_path):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxfeed.algorithms import randomness
-from jaxfeed.algorithms.lanes import Lane, RowShare, ShardShare
+from jaxfeed.algorithms.lanes import Lane, RowShare, ShardShare, stretch_starts
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.adapters import OperationNode
 from jaxfeed.plan.contracts.operation import Fingerprint
@@ -73,12 +73,16 @@ class ShardNode(OperationNode, StreamNode):
         if traversal.whole_shards or lane.lanes == 1:
             return lane.whole_shards(count, traversal.random_epoch)
 
-        def edges(epoch: int) -> Array:
+        def stretches(epoch: int) -> tuple[Array, list[int]]:
             order = self.shards_at(np.arange(count), epoch)
-            return ragged.offsets_of(np.maximum(self.op.sizes(), 1)[order])
+            edges = ragged.offsets_of(np.maximum(self.op.sizes(), 1)[order])
+            return edges, stretch_starts(edges, lane.lanes)
 
-        for_all_lanes = traversal.run.context.resource(self, lambda: functools.lru_cache(4)(edges))
-        return lane.stretch(for_all_lanes(traversal.order_epoch), traversal.random_epoch)
+        context = traversal.run.context
+        for_all_lanes = context.resource(
+            (self, lane.lanes), lambda: functools.lru_cache(4)(stretches)
+        )
+        return lane.stretch(*for_all_lanes(traversal.order_epoch), traversal.random_epoch)
 
     def shards_at(self, places: Array, epoch: int) -> Array:
         if self.seed is None:
