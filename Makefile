@@ -23,7 +23,7 @@ lint: $(VENV)/.dev
 docs: $(VENV)/.docs
 	PATH="$(abspath $(BIN)):$$PATH" zensical build --clean --strict
 
-bench: $(VENV)/.peers
+bench: $(VENV)/.peers $(VENV)/transformers
 	$(BIN)/python scripts/benchmark.py --chart=.bench-data/chart.svg $(ARGS)
 
 soak: $(VENV)/.dev

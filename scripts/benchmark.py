@@ -22,6 +22,7 @@ import sys
 
 from absl import app, flags
 from bench import (
+    chats,
     chunked,
     corpora,
     device,
@@ -55,6 +56,7 @@ WORKLOADS = (
     | tables.WORKLOADS
     | python.WORKLOADS
     | language.WORKLOADS
+    | chats.WORKLOADS
     | tfds.WORKLOADS
     | media.WORKLOADS
     | chunked.WORKLOADS

@@ -201,8 +201,11 @@ class BatchBuilder:
             raise RowError(row, SpecError(message))
 
     def overlong(self, measured: Sequence[Array | None], refuse: bool) -> Array:
-        """Returns the rows that are too long to pad or, with `refuse`, raises for the first."""
-        too_long: list[tuple[Array, SpecError]] = []
+        """Returns the rows that are too long to pad or, with `refuse`, raises for the first.
+
+        A field that is to be truncated is never refused.
+        """
+        too_long, refused = list[Array](), list[tuple[int, SpecError]]()
         for rule, shapes in zip(self.rules, measured, strict=True):
             if shapes is None:
                 continue
@@ -212,11 +215,11 @@ class BatchBuilder:
                     rows = np.flatnonzero(shapes[:, axis] > limit)
                     size = int(shapes[rows[0], axis])
                     error = options.overlong_error(rule.field, size, limit, axis, option)
-                    too_long.append((rows, error))
-        if too_long and refuse:
-            rows, error = min(too_long, key=lambda pair: int(pair[0][0]))
-            raise RowError(int(rows[0]), error)
-        return functools.reduce(np.union1d, (rows for rows, _ in too_long), np.empty(0, np.int64))
+                    too_long.append(rows)
+                    refused += [] if rule.truncates else [(int(rows[0]), error)]
+        if refused and refuse:
+            raise RowError(*min(refused, key=lambda pair: pair[0]))
+        return functools.reduce(np.union1d, too_long, np.empty(0, np.int64))
 
     def bucket_lengths(self, measured: Sequence[Array | None]) -> Array:
         """Returns the width that each row needs, capped at the largest width."""
@@ -250,7 +253,7 @@ class BatchBuilder:
         `wanted` selects fields of the batch by number. Columns that they do not need may be `None`.
         """
         measured = self.measure(row_columns) if measured is None else measured
-        truncated = self.overlong(measured, refuse=self.padding.overlong != "truncate")
+        truncated = self.overlong(measured, refuse=True)
         layout = self.complete_layout(layout, measured) if self.sized_by_batch else layout
         by_tag: dict[Any, Column] = {}
         for number, (rule, column) in enumerate(zip(self.rules, row_columns, strict=True)):
@@ -262,9 +265,7 @@ class BatchBuilder:
                 by_tag[number, ""] = _stack(dense, layout, rule.fill, allocate)
                 continue
             targets = self._targets(number, layout)
-            by_tag[number, ""] = _pad(
-                column, shapes, targets, rule, layout, allocate, self.padding.side == "left"
-            )
+            by_tag[number, ""] = _pad(column, shapes, targets, rule, layout, allocate)
             if self.padding.lengths:
                 assert rule.axis is not None and rule.target is not None
                 lengths, limit = shapes[:, rule.axis].astype(np.int32), rule.target[rule.axis]
@@ -325,12 +326,8 @@ def _pad(
     rule: Rule,
     layout: BatchLayout,
     allocate: Allocate,
-    on_left: bool,
 ) -> Column:
-    """Returns the padded batches, which are stored end to end in one allocation.
-
-    With `on_left`, the axis that counts as the row's length is padded before the values.
-    """
+    """Returns the padded batches, which are stored end to end in one allocation."""
     out_shapes = [
         (n, *t) for n, t in zip(layout.batch_sizes.tolist(), targets.tolist(), strict=True)
     ]
@@ -350,35 +347,33 @@ def _pad(
         spans.note(slots=out.size, real_slots=int(real))
     trailing = None if flat is None else columns.runs(flat)[0].shape[1:]
     if out.size and flat is not None and (targets[:, 1:] == trailing).all():
-        _pad_first_axis(
-            flat,
-            targets[:, 0],
-            layout,
-            out.reshape(-1, *(trailing or ())),
-            rule.fill,
-            on_left and rule.axis == 0,
-        )
+        _pad_first_axis(flat, targets[:, 0], layout, out.reshape(-1, *(trailing or ())), rule)
     elif out.size:
         out.fill(rule.fill)
         rows = iter(layout.ordered(np.arange(len(column))).tolist())
         for batch, size in zip(batches, layout.sizes.tolist(), strict=True):
             for slot in batch[:size]:
                 row = next(rows)
-                corner = tuple(map(slice, np.minimum(shapes[row], slot.shape).tolist()))
-                place = list(corner)
-                if on_left and rule.axis is not None:
-                    place[rule.axis] = slice(slot.shape[rule.axis] - corner[rule.axis].stop, None)
-                slot[tuple(place)] = column[row][corner]
+                kept = list(map(slice, np.minimum(shapes[row], slot.shape).tolist()))
+                place, axis = list(kept), rule.axis or 0
+                if rule.pads_left:
+                    place[axis] = slice(slot.shape[axis] - kept[axis].stop, None)
+                if rule.overlong == "truncate_left":
+                    kept[axis] = slice(shapes[row, axis] - kept[axis].stop, None)
+                slot[tuple(place)] = column[row][tuple(kept)]
     result: Column = batches
     return result
 
 
 def _pad_first_axis(
-    rows: Ragged, widths: Array, layout: BatchLayout, out: Array, fill: Any, on_left: bool
+    rows: Ragged, widths: Array, layout: BatchLayout, out: Array, rule: Rule
 ) -> None:
     places = layout.places(ragged.offsets_of(layout.batch_sizes * widths)[:-1], widths)
     sizes = np.minimum(layout.ordered(rows.lengths), np.repeat(widths, layout.sizes))
-    if on_left:
+    if rule.pads_left and rule.axis == 0:
         places += np.repeat(widths, layout.sizes) - sizes
     source, starts = columns.runs(rows)
-    columns.pad_runs(source, layout.ordered(starts), out, places, sizes, fill)
+    starts = layout.ordered(starts)
+    if rule.overlong == "truncate_left" and rule.axis == 0:
+        starts = starts + layout.ordered(rows.lengths) - sizes
+    columns.pad_runs(source, starts, out, places, sizes, rule.fill)

@@ -17,7 +17,12 @@ Remainder: TypeAlias = Literal["keep", "drop", "pad"]
 Overlong: TypeAlias = Literal["error", "truncate", "drop"]
 PackOverlong: TypeAlias = Literal[Overlong, "split"]
 Fit: TypeAlias = Literal["first", "best"]
-Side: TypeAlias = Literal["right", "left"]
+OneSide: TypeAlias = Literal["right", "left"]
+Side: TypeAlias = OneSide | Mapping[Any, "Side"] | tuple["Side", ...]
+Cut: TypeAlias = Literal["error", "truncate", "truncate_left"]
+PadOverlong: TypeAlias = (
+    Literal[Cut, "drop"] | Mapping[Any, "PadOverlong"] | tuple["PadOverlong", ...]
+)
 # A length, a shape, or `None` for the longest in the batch; or a dict or tuple of those, by field.
 PadTo: TypeAlias = int | Sequence["PadTo"] | Mapping[Any, "PadTo"] | None
 # A scalar, or `None` for the default; or a dict or tuple of those, by field.
@@ -27,7 +32,7 @@ Fill: TypeAlias = (
 # A dict key, a namedtuple's attribute, a position in a tuple, or a path such as '["a"][0]'.
 FieldName: TypeAlias = str | int
 
-REMAINDERS, OVERLONG = get_args(Remainder), get_args(Overlong)
+REMAINDERS = get_args(Remainder)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +47,11 @@ class Padding:
     pad_to: PadTo = None
     fill: Fill = 0
     lengths: bool = False
-    overlong: str = "error"
+    overlong: PadOverlong = "error"
     pad_multiple: int = 1
     widths: tuple[int, ...] | None = None
     by: FieldName | Sequence[FieldName] | None = None
-    side: str = dataclasses.field(default="right", kw_only=True)
+    side: Side = dataclasses.field(default="right", kw_only=True)
 
     @classmethod
     def of(
@@ -54,18 +59,20 @@ class Padding:
         pad_to: PadTo,
         fill: Fill,
         lengths: bool,
-        overlong: str,
+        overlong: PadOverlong,
         multiple: int,
         widths: Iterable[int] | None,
         by: FieldName | Sequence[FieldName] | None = None,
-        side: str = "right",
+        side: Side = "right",
     ) -> Self:
-        overlong = arguments.choice("overlong", overlong, OVERLONG)
+        for each in tree.flatten(overlong)[1]:  # a row is dropped whole, so not by field
+            arguments.choice("overlong", each, get_args(Cut) + ("drop",) * (each is overlong))
         multiple = arguments.integer("pad_multiple", multiple, 1)
         widths = None if widths is None else _checked_widths(widths)
         if not isinstance(lengths, int | np.bool_):
             raise SpecError(f"lengths is {lengths!r}. Give True or False; it covers every field.")
-        side = arguments.choice("side", side, get_args(Side))
+        for each in tree.flatten(side)[1]:
+            arguments.choice("side", each, get_args(OneSide))
         return cls(pad_to, fill, bool(lengths), overlong, multiple, widths, by, side=side)
 
 

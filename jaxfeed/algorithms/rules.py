@@ -27,6 +27,8 @@ class Rule:
         exact: The axes that are not padded, on which every row must already have the target's size.
         axis: The axis that counts as the row's length, or `None` if the field is not padded.
         bucketed: Whether `axis` is padded to one of the widths. `target` then holds the largest.
+        pads_left: Whether `axis` is padded before the values.
+        overlong: What happens to a row that is too long.
     """
 
     field: Field
@@ -35,6 +37,12 @@ class Rule:
     fill: Any
     axis: int | None = None
     bucketed: bool = False
+    pads_left: bool = False
+    overlong: str = "error"
+
+    @property
+    def truncates(self) -> bool:
+        return self.overlong.startswith("truncate")
 
 
 def unpadded(schema: Schema, first_shapes: FirstShapes) -> list[Rule]:
@@ -52,6 +60,8 @@ def padded(schema: Schema, padding: Padding, first_shapes: FirstShapes) -> list[
     """Returns the rules of a padded or bucketed batch."""
     targets = options.per_field("pad_to", padding.pad_to, schema.structure)
     fills = options.per_field("fill", padding.fill, schema.structure)
+    sides = options.per_field("side", padding.side, schema.structure)
+    cuts = options.per_field("overlong", padding.overlong, schema.structure)
     varying = [n for n, field in enumerate(schema.fields) if not field.spec.is_fixed]
     constant = _constant_shapes(schema, padding, varying, targets, first_shapes)
     varying = [number for number in varying if number not in constant]
@@ -70,8 +80,9 @@ def padded(schema: Schema, padding: Padding, first_shapes: FirstShapes) -> list[
             rules.append(_unpadded_rule(field, constant.get(number, field.spec.shape)))
             continue
         first_shape = functools.partial(_first_shape, first_shapes, number)
-        rule = _padded_rule(field, target, padding.overlong, first_shape)
+        rule = _padded_rule(field, target, cuts[number][0] or "error", first_shape)
         fill = options.filler(field, *fills[number])
+        rule = dataclasses.replace(rule, pads_left=sides[number][0] == "left")
         rules.append(dataclasses.replace(rule, fill=fill, bucketed=number in bucketed))
     return rules
 
@@ -153,7 +164,7 @@ def _padded_rule(
         )
     wanted = [None if n in (None, -1) else arguments.integer("pad_to", n, 0) for n in wanted]
     for number, (size, limit) in enumerate(zip(shape, wanted, strict=True)):
-        if overlong != "truncate" and size is not None and limit is not None and size > limit:
+        if "truncate" not in overlong and size is not None and limit is not None and size > limit:
             raise options.overlong_error(field, size, limit, number, "the padded size")
     target = [size if limit is None else limit for size, limit in zip(shape, wanted, strict=True)]
     exact: tuple[int, ...] = ()
@@ -162,4 +173,4 @@ def _padded_rule(
         first = first_shape() or target
         exact = tuple(number for number, size in enumerate(target) if size is None)
         target = [first[n] if size is None else size for n, size in enumerate(target)]
-    return Rule(field, tuple(target), exact, None, axis)
+    return Rule(field, tuple(target), exact, None, axis, overlong=overlong)

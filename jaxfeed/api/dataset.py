@@ -14,15 +14,14 @@ from jaxfeed.algorithms.options import (
     FieldName,
     Fill,
     Fit,
-    Overlong,
     PackOverlong,
     Padding,
+    PadOverlong,
     PadTo,
     Remainder,
     Side,
 )
 from jaxfeed.api import batching
-from jaxfeed.api.as_written import with_fields_as_written
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
 from jaxfeed.api.types import BatchSize, LengthsFrom, OnError, Version
@@ -41,6 +40,7 @@ from jaxfeed.ops.select import Select
 from jaxfeed.ops.sliding_steps import sliding
 from jaxfeed.ops.with_index import WithIndex
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
+from jaxfeed.plan.as_written import as_written
 from jaxfeed.plan.contracts.rows_function import RowsFunction
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import checked
@@ -100,7 +100,8 @@ class Rows(Plan):
         """
         if isinstance(fn, RowsFunction):
             version = fn.version if version is None else version
-            rows = type(self)(with_fields_as_written(self._node, fn.reads_as_written))
+            names = frozenset(fn.reads_as_written)
+            rows = type(self)(as_written(self._node, names)) if names else self
             return rows._applied(
                 MapRows, Function.of("map", fn, spec, version, lengths_from), on_error
             )
@@ -264,7 +265,7 @@ class Rows(Plan):
         lengths: bool = False,
         remainder: Remainder = "keep",
         *,
-        overlong: Overlong = "error",
+        overlong: PadOverlong = "error",
         pad_multiple: int = 1,
         widths: Iterable[int] | None = None,
         lanes: int | None = None,
@@ -279,11 +280,13 @@ class Rows(Plan):
             fill: The value to pad with, or a dict of them.
             lengths: Add `<name>_length`, the true length, for each padded field.
             remainder: As for `batch`.
-            overlong: `"error"`, `"truncate"` or `"drop"`, for a row that does not fit.
+            overlong: For a row that does not fit: `"error"`, `"truncate"`, `"truncate_left"`, which
+                keeps its tail, or `"drop"`. A dict gives any of the first three by field.
             pad_multiple: Round the longest length up to a multiple of this.
             widths: Pad the fields that have no `pad_to` to the smallest of these that fits.
             lanes: As for `batch`. Every free axis then needs a size in `pad_to`.
-            side: `"left"` pads the first free axis before the values, as generation needs.
+            side: `"left"` pads the first free axis before the values, as generation needs. A dict
+                gives a side by field.
         """
         padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths, side=side)
         return Batches(batching.grouped(self._node, size, remainder, padding, lanes))
@@ -301,7 +304,7 @@ class Rows(Plan):
         fill: Fill = 0,
         lengths: bool = False,
         remainder: Remainder = "keep",
-        overlong: Overlong = "error",
+        overlong: PadOverlong = "error",
         pad_multiple: int = 1,
         window: int | None = None,
         side: Side = "right",

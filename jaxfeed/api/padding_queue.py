@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxfeed import arguments
 from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
-from jaxfeed.algorithms.options import Fill, Overlong, Padding, PadTo, Remainder
+from jaxfeed.algorithms.options import Fill, Padding, PadOverlong, PadTo, Remainder
 from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.errors import ExhaustedError, SpecError
@@ -142,7 +142,7 @@ class PaddingQueue:
         lengths: bool = False,
         remainder: Remainder = "keep",
         *,
-        overlong: Overlong = "error",
+        overlong: PadOverlong = "error",
         pad_multiple: int = 1,
         widths: Iterable[int] | None = None,
     ) -> Batches:

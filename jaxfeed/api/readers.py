@@ -5,6 +5,8 @@ They share these arguments:
     paths: A path, a folder, a pattern or a URL, or a list of them.
     columns: The names of the columns to read, if not all.
     nulls: `"error"`; `"zero"`, for 0, False or the empty string; or `{column: value}`.
+    objects: Columns that are to reach functions as the Python values that were written: lists of
+        dicts, mixed types and nulls. They cannot be batched until a `map` makes arrays of them.
     on_error: `"raise"` at a bad record, or `"skip"`: check all records now, and leave those out.
     stream: Read each file from its front to its back when it is due, with no index and no local
         copy. The result is a Stream, and `"skip"` leaves bad records out as they are met.
@@ -61,17 +63,24 @@ class ColumnOptions(_FileOptions, total=False):
     nulls: Nulls
 
 
+class _NestedOptions(ColumnOptions, total=False):
+    objects: Names
+
+
 class _TextOptions(_FileOptions, total=False):
     skip_blank: bool
     encoding: str
 
 
-class _JsonOptions(ColumnOptions, total=False):
+class _TypeOptions(ColumnOptions, total=False):
     types: Types
     encoding: str
 
 
-class _CsvOptions(_JsonOptions, total=False):
+class _JsonOptions(_TypeOptions, _NestedOptions): ...
+
+
+class _CsvOptions(_TypeOptions, total=False):
     delimiter: str | None
     decimal: Literal[".", ","] | None
     header: bool | None
@@ -185,6 +194,7 @@ def read_jsonl(
     *,
     types: Types = None,
     nulls: Nulls = "error",
+    objects: Names = None,
     encoding: str = "utf-8",
     on_error: OnBadRecord = "raise",
     stream: bool = False,
@@ -198,7 +208,9 @@ def read_jsonl(
     """
     finder = Finder("read_jsonl", storage_options, _with_compression(".jsonl", ".ndjson"), stream)
     skips, files = arguments.skips_errors(on_error), finder.files(paths)
-    form = jsonl.jsonl_format(files, encoding, _listed(columns), types, nulls)
+    form = jsonl.jsonl_format(
+        files, encoding, _listed(columns), types, nulls, _listed(objects) or ()
+    )
     return _read_records(files, form, finder, skips)
 
 
@@ -276,17 +288,18 @@ def read_parquet(
     columns: Names = None,
     *,
     stream: Literal[False] = False,
-    **options: Unpack[ColumnOptions],
+    **options: Unpack[_NestedOptions],
 ) -> Dataset: ...
 @overload
 def read_parquet(
-    paths: Paths, columns: Names = None, *, stream: Literal[True], **options: Unpack[ColumnOptions]
+    paths: Paths, columns: Names = None, *, stream: Literal[True], **options: Unpack[_NestedOptions]
 ) -> Stream: ...
 def read_parquet(
     paths: Paths,
     columns: Names = None,
     *,
     nulls: Nulls = "error",
+    objects: Names = None,
     on_error: OnBadRecord = "raise",
     stream: bool = False,
     storage_options: StorageOptions = None,
@@ -295,7 +308,7 @@ def read_parquet(
     finder = Finder("read_parquet", storage_options, (".parquet", ".parq", ".pq"), stream)
     skips, given = arguments.skips_errors(on_error), entries(paths, finder.reader)
     files, names = delta.live_files(finder, given), _listed(columns)
-    options = names, nulls, Partitions.of(files, given, names)
+    options = names, nulls, _listed(objects) or (), Partitions.of(files, given, names)
     return _read(parquet.Parquet.of, ParquetScanner.of, files, options, finder, skips)
 
 
@@ -305,17 +318,18 @@ def read_arrow(
     columns: Names = None,
     *,
     stream: Literal[False] = False,
-    **options: Unpack[ColumnOptions],
+    **options: Unpack[_NestedOptions],
 ) -> Dataset: ...
 @overload
 def read_arrow(
-    paths: Paths, columns: Names = None, *, stream: Literal[True], **options: Unpack[ColumnOptions]
+    paths: Paths, columns: Names = None, *, stream: Literal[True], **options: Unpack[_NestedOptions]
 ) -> Stream: ...
 def read_arrow(
     paths: Paths,
     columns: Names = None,
     *,
     nulls: Nulls = "error",
+    objects: Names = None,
     on_error: OnBadRecord = "raise",
     stream: bool = False,
     storage_options: StorageOptions = None,
@@ -325,7 +339,8 @@ def read_arrow(
         "read_arrow", storage_options, _with_compression(".arrow", ".arrows", ".feather"), stream
     )
     skips, files = arguments.skips_errors(on_error), finder.files(paths)
-    return _read(ipc.Arrow.of, ArrowScanner.of, files, (_listed(columns), nulls), finder, skips)
+    options = _listed(columns), nulls, _listed(objects) or ()
+    return _read(ipc.Arrow.of, ArrowScanner.of, files, options, finder, skips)
 
 
 @overload

@@ -8,7 +8,7 @@ from typing import Any
 from absl import flags
 
 from jaxfeed.api.plan import Plan, node_of
-from jaxfeed.cli import configs, contact_sheet, tables
+from jaxfeed.cli import configs, contact_sheet, tables, texts
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.iteration import checkpoints, lineage
 from jaxfeed.plan.node import Node
@@ -21,6 +21,7 @@ _STATE = flags.DEFINE_string(
     "state", None, "Start from this saved state: a JSON file, or its folder in an Orbax checkpoint."
 )
 
+_ROWS = flags.DEFINE_integer("rows", 4, "How many rows to show as text.", 0)
 _IMAGES = flags.DEFINE_string(
     "images", None, "Write the images of that step, or of the first, to this PNG or JPEG file."
 )
@@ -33,8 +34,8 @@ def _inspect() -> None:
         with contextlib.suppress(NoRowsError):
             _show_shapes(root)
         state = None if _STATE.value is None else checkpoints.read_path(_STATE.value)
-        if _IMAGES.value is not None:
-            _write_images(plan, state, _IMAGES.value)
+        if _IMAGES.value is not None or (_ROWS.value and texts.decoders(root)):
+            _show_item(plan, state)
         if _STEP.value is None and state is None:
             return
         source_rows = lineage.source_rows(root, _STEP.value, state)
@@ -50,7 +51,8 @@ def _inspect() -> None:
             print(f"  [{source_numbers[source]}] {row}" if source in source_numbers else f"  {row}")
 
 
-def _write_images(plan: Plan, state: Any, path: str) -> None:
+def _show_item(plan: Plan, state: Any) -> None:
+    """Prints the text of the chosen step, and writes its images if they are asked for."""
     with iter(plan) as iterator:
         if state is not None:
             iterator.set_state(state)
@@ -61,12 +63,16 @@ def _write_images(plan: Plan, state: Any, path: str) -> None:
         if (item := next(iterator, None)) is None:
             raise SpecError(f"The plan ends before step {step}. Give a lower --step.")
     root = node_of(plan)
-    names = [
-        ("batch" if root.traits.batch_axes else "row") + field.path for field in root.schema.fields
-    ]
-    leaves = dict(zip(names, root.schema.structure.flatten(item), strict=True))
-    shown = contact_sheet.write(path, leaves, root.traits.batch_axes)
-    print(f"\nWrote the images of step {step} to {path}:", *shown, sep="\n  ")
+    noun, paths = "batch" if root.traits.batch_axes else "row", root.schema.structure.paths()
+    values = root.schema.structure.flatten(item)
+    leaves = {noun + path: value for path, value in zip(paths, values, strict=True)}
+    if lines := list(texts.lines(root, leaves, _ROWS.value)):
+        marks = f" What is learned lies between {texts.OPEN} and {texts.CLOSE}."
+        has_mask = any("loss_mask" in path for path in paths)
+        print(f"\nThe text of step {step}.{marks * has_mask}", *lines, sep="\n")
+    if _IMAGES.value is not None:
+        shown = contact_sheet.write(_IMAGES.value, leaves, root.traits.batch_axes)
+        print(f"\nWrote the images of step {step} to {_IMAGES.value}:", *shown, sep="\n  ")
 
 
 def _show_sources(step: int, sources: dict[str, dict[str, Any]]) -> None:

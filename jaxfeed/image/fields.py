@@ -8,7 +8,6 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.image.codecs import Source
-from jaxfeed.image.headers import REMEDY
 from jaxfeed.image.resampling import INTERPOLATIONS
 from jaxfeed.rows import named
 from jaxfeed.rows.marked_arrays import WHOLE_BATCH
@@ -35,11 +34,20 @@ class Field(NamedTuple):
     has_frames: bool
     is_flat: bool  # it is an array with no axis of channels, and stays so
     is_batch: bool = False
+    blanks: int | None = None  # if it has only frames of padding, how many; `sources` has a pixel
 
     def computed(self, compute: Callable[[Source, "Field"], Array]) -> Array:
         if not self.has_frames:
             pixels = compute(self.sources[0], self)  # type: ignore[arg-type]
             return pixels[..., 0] if self.is_flat else pixels
+        if self.blanks is not None:
+            pixels = compute(self.sources[0], self)  # type: ignore[arg-type]
+            if pixels.shape[:2] == (1, 1):
+                raise DataError(
+                    f"{self.name!r} has no frames, or only empty ones, so their size is unknown. "
+                    "Use a function that takes a size, such as jf.image.resize."
+                )
+            return np.zeros((self.blanks, *pixels.shape), pixels.dtype)
         out = None
         for number, source in enumerate(self.sources):
             if source is None:
@@ -110,7 +118,8 @@ class Images(NamedTuple):
         first = self.fields[0].sources[0]
         if first is not None and len(self.fields) == 1 and not self.fields[0].has_frames:
             return first.height, first.width
-        sizes = {s[:2]: field.name for field in self.fields for s in field.sources if s is not None}
+        real = [field for field in self.fields if field.blanks is None] or self.fields
+        sizes = {s[:2]: field.name for field in real for s in field.sources if s is not None}
         if len(sizes) > 1:
             (one, name), (other, other_name), *_ = sizes.items()
             raise DataError(
@@ -171,7 +180,8 @@ def _opened(
     else:
         sources = [Source.of(value, exif)]
     if (first := next(filter(None, sources), None)) is None:
-        raise DataError(f"{name!r} has no frames, or only empty ones. {REMEDY}")
+        pixel = Source.of(np.zeros((1, 1, 1 if mode == "L" else 3), np.uint8))
+        return Field(name, [pixel], interpolation, mode or "RGB", True, False, False, len(sources))
     if mode is None:
         mode = "native" if several and (interpolation == "nearest" or first.is_deep) else "RGB"
     if arguments.choice("mode", mode, _MODES) != "RGB":

@@ -53,7 +53,8 @@ class Infeed(Iterator):
     Args:
         batches: `Batches`, or any iterable of trees of arrays, such as a PyTorch `DataLoader`.
         sharding: A `Sharding`, `Format`, `Device` or `jf.HOST`, or a tree prefix of them. By
-            default, rows are split over all devices and scalars are replicated.
+            default, rows are split over all devices and scalars are replicated. One for several
+            fields is cut to each one's rank, and strings stay on the host.
         executor: Computes `Batches`.
         prefetch: How many batches to keep on the devices ahead of the consumer. Small ones
             may be moved several at a time, and then count as one.
@@ -291,7 +292,10 @@ class Infeed(Iterator):
             return
         if self._host_rows is HostRows.SHARE:
             self._shares = shares
-        if not self._has_warned and (warning := advice_on_repeated_work(self._plan)):
+        warning = advice_on_repeated_work(self._plan) or self._placement.advice_on_whole_fields(
+            self._plan.traits.lanes
+        )
+        if warning and not self._has_warned:
             self._has_warned = True
             logging.getLogger("jaxfeed").warning("%s", warning)
 

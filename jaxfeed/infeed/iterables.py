@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxfeed.errors import ClosedError, NoRowsError, SpecError
-from jaxfeed.infeed import HOST
 from jaxfeed.infeed.placement import Placement
 from jaxfeed.infeed.shardings import KeyPath, Shardings, path_text
 from jaxfeed.iteration.reader import END, Delivery
@@ -148,13 +147,13 @@ class IterableReader:
             raise NoRowsError("The input has no batches to take a spec from. Pass spec=.")
         values, treedef = _flatten(first, self._shardings)
         paths = _paths(treedef)
-        entries, specs = self._shardings.entries_for(paths), []
-        for path, value, entry in zip(paths, values, entries, strict=True):
+        specs = []
+        for path, value in zip(paths, values, strict=True):
             try:
                 array, dtype = leaves.to_array(value, "batch" + path_text(path))
                 specs.append(Spec(array.shape, dtype))
             except SpecError:
-                if entry is not HOST:
+                if not any(self._shardings.stays_on_host(path[:n]) for n in range(len(path) + 1)):
                     raise
                 specs.append(_OPAQUE)
         return self._placement_of(treedef, specs)

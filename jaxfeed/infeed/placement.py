@@ -77,7 +77,7 @@ class Placement:
         self.row_axis, self._host_rows = row_axis, host_rows
         self.first_checksums: dict[str, int] | None = {} if with_checksums else None
         self.leaves = [Leaf("batch" + path_text(path), path, spec.dtype) for path, spec in pairs]
-        entries = shardings.entries_for([leaf.path for leaf in self.leaves])
+        entries = shardings.entries_for([path for path, _ in pairs], [spec for _, spec in pairs])
         for number, (leaf, entry) in enumerate(zip(self.leaves, entries, strict=True)):
             if entry is not HOST:
                 options = [shapes[number] for shapes in batch_shapes] or [pairs[number][1].shape]
@@ -129,6 +129,17 @@ class Placement:
         pairs = zip(self.leaves, shapes, strict=True)
         return tuple(
             shape and leaf.share.local_shape(shape, self.row_axis) for leaf, shape in pairs
+        )
+
+    def advice_on_whole_fields(self, lanes: int) -> str | None:
+        """Returns what to change, if a field with all rows makes this host compute every lane."""
+        whole = [self.leaves[n].name for n in self._placed if self.leaves[n].share == WHOLE]
+        if not (lanes and whole):
+            return None
+        return (
+            f"Every host computes all {lanes} lanes, because each needs every row of {whole[0]}. "
+            "Split that field's rows like the others'; one sharding for all fields is cut to "
+            "each one's rank."
         )
 
     def structs(self) -> list[list[Any]]:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jaxfeed.errors import SpecError
 from jaxfeed.infeed import HOST
 from jaxfeed.rows import tree
-from jaxfeed.rows.spec import Shape
+from jaxfeed.rows.spec import Shape, Spec
 
 KeyPath: TypeAlias = tuple[Any, ...]
 
@@ -95,10 +95,14 @@ class Shardings:
         ):
             yield
 
-    def entries_for(self, paths: Sequence[KeyPath]) -> list[Any]:
-        """Returns the entry that covers each leaf. A list matches a tuple, and the reverse."""
-        entries, used = [], set()
-        for path in paths:
+    def entries_for(self, paths: Sequence[KeyPath], specs: Sequence[Spec]) -> list[Any]:
+        """Returns the entry that covers each leaf. A list matches a tuple, and the reverse.
+
+        An entry for several leaves is fitted to each: it is cut to the leaf's rank, and it leaves
+        text on the host.
+        """
+        entries, used = list[Any](), set()
+        for path, spec in zip(paths, specs, strict=True):
             node, depth = self._tree, 0
             while not _is_entry(node):
                 try:
@@ -106,13 +110,18 @@ class Shardings:
                     is_indexed = isinstance(node, Mapping) or isinstance(key, int)
                     node = node[key] if is_indexed else getattr(node, key)
                 except (LookupError, AttributeError, TypeError):
+                    if spec.is_text:
+                        break
                     raise SpecError(
                         f"sharding has no entry for batch{path_text(path)}. Add one (jf.HOST "
                         "leaves it on the host), or pass one sharding for the whole batch."
                     ) from None
                 depth += 1
-            entries.append(node)
-            used.add(path[:depth])
+            used |= {path[:depth]} if _is_entry(node) else set()
+            is_own = (
+                depth == len(path) and _is_entry(node) and (node is not None or not spec.is_text)
+            )
+            entries.append(node if is_own else _fitted(node, spec))
         if len(used) < sum(entry is not None for _, entry in self._entries):
             covered = {path_text(path) for path in used}
             unused = [path_text(p) for p, _ in self._entries if path_text(p) not in covered]
@@ -138,6 +147,18 @@ class Shardings:
         return NamedSharding(mesh, PartitionSpec(*axes)), None
 
 
+def _fitted(entry: Any, spec: Spec) -> Any:
+    if spec.is_text:
+        return HOST
+    if spec.shape is None:
+        return entry
+    if isinstance(entry, NamedSharding):
+        return entry.update(spec=_fitted(entry.spec, spec))
+    if isinstance(entry, PartitionSpec) and len(entry.partitions) > len(spec.shape):
+        return entry.update(partitions=entry.partitions[: len(spec.shape)])
+    return entry
+
+
 def describe_sharding(sharding: Any) -> str:
     """Returns a description that hosts can compare to check that they use the same sharding."""
     mesh = getattr(sharding, "mesh", None)
@@ -159,8 +180,8 @@ def check_fits(name: str, shape: Shape, sharding: Sharding, row_axis: int) -> No
     if len(sharding.spec.partitions) > len(shape):
         what = f"has shape {shape}, too few axes" if shape else "is a scalar, with no axis"
         raise SpecError(
-            f"{name} {what} for {sharding.spec}. Give this field a sharding of its own, such as "
-            "NamedSharding(mesh, P()) to replicate it."
+            f"{name} {what} for {sharding.spec}. Give it a PartitionSpec with at most "
+            f"{len(shape)} entries."
         )
     for axis, (size, entry) in enumerate(zip(shape, sharding.spec.partitions, strict=False)):
         names = () if entry is None else entry if isinstance(entry, tuple) else (entry,)

@@ -1,10 +1,11 @@
 """`flat_map`: a user's function turns each row into any number of rows."""
 
+import dataclasses
 import itertools
 import numbers
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -45,8 +46,11 @@ class FlatMap(CallsEachRow):
         )
         rows = itertools.chain.from_iterable(results)
         for first_row in rows:
-            return collate.infer(itertools.chain([first_row], rows))
+            return self.function.inferred(itertools.chain([first_row], rows), self.input.schema)
         raise NoRowsError(f"{self.function} gave nothing for the first rows. Pass spec=.")
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        return dataclasses.replace(self, function=self.function.with_objects(names))
 
     def schema(self) -> Schema:
         return self.function.declared or self._schema

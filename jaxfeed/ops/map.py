@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -33,6 +33,9 @@ class Map(RowOp):
 
     def fingerprint(self) -> Fingerprint:
         return self.function.fingerprint()
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        return dataclasses.replace(self, function=self.function.with_objects(names))
 
     def schema(self) -> Schema:
         return self._schema
@@ -77,7 +80,7 @@ class Map(RowOp):
     @lazy
     def _schema(self) -> Schema:
         firsts = sampling.probes(self.input, self._first_result, str(self.function))
-        return self.function.declared or collate.infer(firsts)
+        return self.function.declared or self.function.inferred(firsts, self.input.schema)
 
     @lazy
     def length_columns(self) -> dict[int, int]:

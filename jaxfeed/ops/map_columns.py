@@ -22,6 +22,8 @@ from jaxfeed.runtime.context import Context
 class MapColumns(Map):
     """Calls a row-wise function on many rows at once."""
 
+    takes_columns = True
+
     @lazy
     def _input_schema(self) -> Schema:
         """The input's schema, with each field whose first rows differ in shape marked as free.

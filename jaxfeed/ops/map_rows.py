@@ -1,7 +1,7 @@
 """`map` with a `RowsFunction`, such as a tokenizer."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
@@ -16,6 +16,9 @@ from jaxfeed.rows.spec import Schema
 
 class MapRows(Map):
     """Gives the function the fields that it reads, and passes the others through."""
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        return self
 
     @lazy
     def _call(self) -> RowsFunction:

@@ -102,7 +102,7 @@ class UnreadBatches:
         request = self._request()
         with blaming(self.rows, request, self.what):
             measured = measuring.shapes(builder, self.rows, request, builder.sized_by_batch)
-            builder.overlong(measured, refuse=builder.padding.overlong != "truncate")
+            builder.overlong(measured, refuse=True)
         return builder.complete_layout(self.layout, measured)
 
     def _fetch(self, places: list[Array], inputs: list[list[int]]) -> list[list[Column | None]]:

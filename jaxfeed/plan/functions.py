@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from jaxfeed.plan import code
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.contracts.rows_function import RowsFunction
 from jaxfeed.plan.node import ItemShapes
-from jaxfeed.rows import columns
+from jaxfeed.rows import collate, columns
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.spec import Array, Schema
 
@@ -30,6 +31,7 @@ class Function:
         declared: The schema from `spec=`.
         seed: Set if the function takes a generator as its second argument.
         lengths_from: Names the input field, or one for each result, that tells the lengths.
+        objects: The fields of its results that stay Python objects.
     """
 
     operation: str
@@ -38,6 +40,7 @@ class Function:
     version: str | None
     seed: int | None = None
     lengths_from: Any = None
+    objects: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -49,6 +52,20 @@ class Function:
 
     def seeded(self, seed: Any) -> Function:
         return dataclasses.replace(self, seed=arguments.integer("seed", seed))
+
+    def with_objects(self, names: tuple[str, ...]) -> Function:
+        return dataclasses.replace(self, objects=tuple(sorted({*self.objects, *names})))
+
+    def inferred(self, results: Iterable[Any], given: Schema | None = None) -> Schema:
+        """Returns the schema of its first results. Python objects that it is `given` stay so."""
+        rows = iter(results)
+        row = next(rows)
+        kept = [
+            name
+            for name in (given.objects if given and isinstance(row, Mapping) else ())
+            if isinstance(row.get(name, ...), dict | list | None)
+        ]
+        return collate.infer(itertools.chain([row], rows)).with_objects([*self.objects, *kept])
 
     def __str__(self) -> str:
         inner = getattr(self.call, "func", self.call)  # looks inside functools.partial

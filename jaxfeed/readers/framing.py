@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -160,6 +160,18 @@ class Decoder(Protocol):
         Args:
             headers: Each header among the records' files, with the records that it applies to.
         """
+
+
+@runtime_checkable
+class _NestingDecoder(Protocol):
+    """The decoder of a format whose values may nest."""
+
+    def with_objects(self, names: tuple[str, ...]) -> Decoder: ...
+
+
+def with_objects(decoder: Decoder, names: tuple[str, ...]) -> Decoder:
+    """Returns a decoder that gives the named columns as Python lists and dicts, if it has any."""
+    return decoder.with_objects(names) if isinstance(decoder, _NestingDecoder) else decoder
 
 
 class RecordFormat(NamedTuple):

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import pathlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -210,6 +210,9 @@ class IndexedRecords(IndexedSource):
     @lazy
     def schema(self) -> Schema:
         return self.decoder.schema
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        return dataclasses.replace(self, decoder=framing.with_objects(self.decoder, names))
 
     def options(self) -> Any:
         return self.decoder.options()

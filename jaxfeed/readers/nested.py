@@ -55,6 +55,14 @@ def chosen(reader: str, columns: Any, available: Sequence[str], where: str) -> l
     return names
 
 
+def chosen_objects(reader: str, objects: Sequence[str], read: Collection[str]) -> None:
+    """Checks an `objects=` argument."""
+    for name in (name for name in objects if name not in read):
+        raise SpecError(
+            f"{reader}: objects names {name!r}, but the columns read are {list(read)[:100]}."
+        )
+
+
 def with_fills(found: Iterable[Leaf], nulls: Any) -> list[Leaf]:
     """Applies a `nulls=` argument. A name covers all the leaves under it."""
     found = list(found)
@@ -62,7 +70,12 @@ def with_fills(found: Iterable[Leaf], nulls: Any) -> list[Leaf]:
         if not isinstance(nulls, str) or nulls not in ("error", "zero"):
             raise SpecError(f'nulls is {nulls!r}. Use "error", "zero", or {{column: value}}.')
         return (
-            found if nulls == "error" else [dataclasses.replace(f, fill=f.spec.zero) for f in found]
+            found
+            if nulls == "error"
+            else [
+                dataclasses.replace(f, fill=f.spec.zero) if f.spec.dtype is not object else f
+                for f in found
+            ]
         )
     under = finder_of(found)
     for name, value in sorted(nulls.items(), key=lambda pair: len(pair[0])):
@@ -107,13 +120,6 @@ def as_written(found: Iterable[Leaf], names: Collection[str]) -> tuple[Schema, t
     return arranged(
         Leaf(keys, PYTHON_OBJECT) if keys[0] in names else leaf for keys, leaf in leaves.items()
     )
-
-
-def without_nulls(value: Any) -> Any:
-    """Undoes what Arrow does to dicts: it gives each one every key that any of them had."""
-    if isinstance(value, dict):
-        return {key: without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def is_real(spec: Spec) -> bool:

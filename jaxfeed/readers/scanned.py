@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,12 +13,12 @@ from jaxfeed.errors import DataError
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import framing, streamed
 from jaxfeed.readers.framing import Decoder, Frames, Framing, Header, RecordFormat, Sample
-from jaxfeed.readers.streamed import AT_END, Run
+from jaxfeed.readers.streamed import AT_END, Run, Scanner
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime.context import Context
 from jaxfeed.storage.files import File
-from jaxfeed.storage.plain_bytes import SMALL_BLOCK, PlainBuffer
+from jaxfeed.storage.plain_bytes import LARGE_BLOCK, SMALL_BLOCK, PlainBuffer
 from jaxfeed.storage.ranges import Fetched
 from jaxfeed.storage.read_ahead import ScannedFile
 
@@ -65,7 +65,7 @@ def _sample(framing: Framing, file: File) -> Sample:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class RecordScanner:
+class RecordScanner(Scanner):
     """Decodes each run of records as soon as it is framed. A scan resumes where framing does."""
 
     reader: str
@@ -87,6 +87,12 @@ class RecordScanner:
 
     def options(self) -> Any:
         return self.decoder.options()
+
+    def alone(self) -> Self:
+        return dataclasses.replace(self, block_bytes=LARGE_BLOCK)
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        return dataclasses.replace(self, decoder=framing.with_objects(self.decoder, names))
 
     def runs(self, file: File, start: Any, context: Context) -> Iterator[Run]:
         last, scanned = start, ScannedFile.of(file, context)

@@ -6,7 +6,7 @@ import functools
 import logging
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -26,7 +26,6 @@ from jaxfeed.runtime.jobs import thread_map
 from jaxfeed.storage import files as storage_files
 from jaxfeed.storage import paths
 from jaxfeed.storage.files import File
-from jaxfeed.storage.plain_bytes import LARGE_BLOCK
 
 T = TypeVar("T")
 Decode: TypeAlias = Callable[[ReadRequest], list[Column]]
@@ -99,17 +98,28 @@ class Run(NamedTuple):
         return cls(rows, refuse, where, resume_at)
 
 
-class Scanner(Protocol):
+class Scanner:
     """Reads the files of one format from front to back."""
 
-    @property
-    def schema(self) -> Schema: ...
+    if TYPE_CHECKING:  # a subclass has it as a field or as a property
+
+        @property
+        def schema(self) -> Schema: ...
+
+    def alone(self) -> Self:
+        """Returns a form that may hold more, for when few other shards are open."""
+        return self
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        """See `Operation.with_objects`."""
+        return self
 
     def options(self) -> Any:
         """Returns, as a JSON value, whatever besides the files and the spec decides the values."""
 
     def runs(self, file: File, start: Any, context: Context) -> Iterator[Run]:
         """Yields a file's records from `start`: a run's `resume_at`, or `None` for the front."""
+        raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -144,11 +154,10 @@ class StreamedFiles(ShardSource):
         return [file.size for file in self.files]
 
     def alone(self) -> ShardSource:
-        if not hasattr(scanner := cast(Any, self.scanner), "block_bytes"):
-            return self
-        return dataclasses.replace(
-            self, scanner=dataclasses.replace(scanner, block_bytes=LARGE_BLOCK)
-        )
+        return dataclasses.replace(self, scanner=self.scanner.alone())
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        return dataclasses.replace(self, scanner=self.scanner.with_objects(names))
 
     def describe(self, shard: int, row: int) -> str:
         return f"{'sound ' * self.skips}record {row} of {self.files[shard].path!r}"

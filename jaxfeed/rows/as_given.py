@@ -16,6 +16,10 @@ from jaxfeed.rows.spec import Field, Schema
 from jaxfeed.rows.tree import Structure
 
 
+class StoredStruct(dict[str, Any]):
+    """A dict from Arrow, which cannot tell a key that was missing from one that was null."""
+
+
 def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
     """Returns columns as the rows that a user's function is called with."""
     values, fields = list(map(_values, schema.fields, found)), schema.fields
@@ -105,3 +109,10 @@ def copied(row: Any) -> Any:
         return row.copy()
     is_plain = kind in (np.ndarray, GuardedArray) and not row.dtype.hasobject
     return guarded(row.copy("K") if is_plain else copy.deepcopy(row))
+
+
+def stored_structs(value: Any) -> Any:
+    """Marks each dict within a value as one that has come from Arrow."""
+    if isinstance(value, dict):
+        return StoredStruct({key: stored_structs(each) for key, each in value.items()})
+    return list(map(stored_structs, value)) if isinstance(value, list) else value

@@ -29,16 +29,26 @@ def infer(rows: Iterable[Any], noun: str = "row") -> Schema:
     rows = iter(rows)
     first_row = next(rows)
     structure, values = tree.flatten(tuple(first_row) if _is_tuple(first_row) else first_row)
-    while any(map(leaves.is_blank, values)):
+    while any(map(_has_no_type, values)):
         try:
             later = structure.flatten(next(rows))
         except (StopIteration, tree.StructureMismatchError):
             break
-        values = [b if leaves.is_blank(a) else a for a, b in zip(values, later, strict=True)]
+        values = [
+            b if _has_no_type(a) and not _has_no_type(b) else a
+            for a, b in zip(values, later, strict=True)
+        ]
     fields = [
         _field(noun + path, value) for path, value in zip(structure.paths(), values, strict=True)
     ]
     return Schema.of(structure.build(fields))
+
+
+def _has_no_type(value: Any) -> bool:
+    """An empty array of objects may be one of `str` or of `bytes`."""
+    return leaves.is_blank(value) or (
+        isinstance(value, np.ndarray) and not value.size and value.dtype == object
+    )
 
 
 def _field(name: str, value: Any) -> Field:

@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from jaxfeed import arguments
 from jaxfeed.errors import SpecError
+from jaxfeed.lazy import lazy
 from jaxfeed.rows import tree
 
 Array: TypeAlias = npt.NDArray[Any]
@@ -161,7 +162,21 @@ class Schema:
                 )
         if not fields:
             raise SpecError(f"A row needs at least one field, but {described!r} has none.")
+        if any(field.spec.dtype is object for field in fields):
+            structure = structure.with_objects(field.spec.dtype is object for field in fields)
         return cls(structure, tuple(fields))
+
+    @lazy
+    def objects(self) -> list[str]:
+        """The top-level fields that hold Python objects."""
+        fields = self.field_tree().items() if self.structure.kind is dict else ()
+        return [name for name, f in fields if isinstance(f, Field) and f.spec.dtype is object]
+
+    def with_objects(self, names: Iterable[str]) -> Schema:
+        """Returns this schema with those of the named top-level fields that it has as objects."""
+        if not (own := [name for name in names if name in self.structure.keys]):
+            return self
+        return Schema.of(self.field_tree() | dict.fromkeys(own, PYTHON_OBJECT))
 
     def require_arrays(self) -> None:
         """Refuses rows that still hold a Python object, which cannot be batched, stored or sent."""
@@ -170,7 +185,7 @@ class Schema:
                 raise SpecError(
                     field.complaint
                     or f"row{field.path} holds Python lists and dicts. Turn it into arrays in a "
-                    "map, such as jf.text.chat."
+                    "map, such as jf.text.chat, or into a string with json.dumps, or leave it out."
                 )
 
     def spec_tree(self) -> Any:

@@ -69,6 +69,7 @@ class Structure:
     family: str = "leaf"
     keys: tuple[Any, ...] = ()
     children: tuple[Structure, ...] = ()
+    is_object: bool = dataclasses.field(default=False, compare=False)  # a leaf that may be a dict
 
     @classmethod
     def of(cls, tree: Any) -> Structure:
@@ -87,6 +88,14 @@ class Structure:
         """As in JAX, a `None` within a tree is a branch with no leaves."""
         return cls(type(None), "none") if tree is None else cls.of(tree)
 
+    def with_objects(self, flags: Iterator[bool]) -> Structure:
+        """Returns the same nesting, with each leaf's `is_object` taken from `flags`."""
+        if self.kind is None:
+            return Structure(is_object=next(flags))
+        return dataclasses.replace(
+            self, children=tuple(c.with_objects(flags) for c in self.children)
+        )
+
     @lazy
     def is_flat(self) -> bool:
         """Whether it is a branch whose children are all leaves."""
@@ -99,7 +108,7 @@ class Structure:
 
     def _collect(self, tree: Any, leaves: list[Any]) -> None:
         if self.kind is None:
-            if _is_branch(tree):
+            if not self.is_object and _is_branch(tree):
                 raise StructureMismatchError
             leaves.append(tree)
         elif self.kind is dict:

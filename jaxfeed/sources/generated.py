@@ -8,7 +8,7 @@ import operator
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -68,8 +68,11 @@ class GeneratedShards(ShardSource):
         every_row = itertools.chain.from_iterable(map(self._rows, range(len(self.shards))))
         rows = itertools.islice(every_row, _ROWS_SAMPLED)
         for first in rows:
-            return collate.infer(itertools.chain([first], rows))
+            return self.function.inferred(itertools.chain([first], rows))
         raise NoRowsError(f"{self.name} has no rows to take a spec from. Pass spec=.")
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        return dataclasses.replace(self, function=self.function.with_objects(names))
 
     def shard_count(self) -> int:
         return len(self.shards)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -55,12 +55,24 @@ class HuggingFace(UserSource):
         schema = Schema(schema.structure, tuple(marked))
         return cls(source.with_format("arrow"), len(source), None, version, schema, leaves)
 
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        schema, leaves = nested.as_written(self.leaves, names)
+        given = {
+            field.path: field for field in self.schema.fields if field.tag.keys[0] not in names
+        }
+        schema = Schema(schema.structure, tuple(given.get(f.path, f) for f in schema.fields))
+        return dataclasses.replace(self, schema=schema, leaves=leaves)
+
     def read(self, request: ReadRequest) -> list[Column]:
         from jaxfeed.readers.arrow import arrow_values
 
         table = self.source[request.index.tolist()]
         if request.python_rows:
-            return [nested.objects(table.to_pylist(), len(request))]
+            rows = table.to_pylist()
+            for name in self.schema.objects:
+                for row, value in zip(rows, arrow_values.python_values(table[name]), strict=True):
+                    row[name] = value
+            return [nested.objects(rows, len(request))]
         wanted = [self.leaves[number] for number in request.wanted(len(self.leaves))]
         asked = request.replace(index=np.arange(len(request)), columns=None, borrows=False)
         try:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import logging
 import sys
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.operation import UNKNOWN, Fingerprint
 from jaxfeed.plan.functions import Function
 from jaxfeed.readers import sample
-from jaxfeed.rows import collate
+from jaxfeed.rows import as_given, collate
 from jaxfeed.rows.spec import Schema
 from jaxfeed.sources.generated import GeneratedShards
 
@@ -59,6 +61,11 @@ class HuggingFaceShards(GeneratedShards):
         rows = _ShardRows(_independent(dataset), count)
         return cls(tuple(range(max(count, 1))), Function(cls.name, rows, declared, version))
 
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        call = functools.partial(_with_stored_structs, self.function.call, names)
+        function = dataclasses.replace(self.function.with_objects(names), call=call)
+        return dataclasses.replace(self, function=function)
+
     def fingerprint(self) -> Fingerprint:
         version = self.function.version
         data = self._first_row if version is None else None
@@ -87,6 +94,13 @@ class _ShardRows:
         if self.count <= 1:
             return _independent(self.dataset)
         return self.dataset.shard(self.count, shard)
+
+
+def _with_stored_structs(
+    rows_of: Callable[[int], Any], names: tuple[str, ...], shard: int
+) -> Iterator[Any]:
+    for row in rows_of(shard):
+        yield row | {name: as_given.stored_structs(row[name]) for name in names}
 
 
 def _is_step(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from jaxfeed.readers import sample
 from jaxfeed.rows import as_given, collate, probing
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.probing import MOST_PROBES
-from jaxfeed.rows.spec import Schema
+from jaxfeed.rows.spec import Schema, Spec
 
 _READS_TO_SEE_VARIATION = 64
 
@@ -49,8 +49,17 @@ class UserSource(ColumnSource):
         return RowError(row, error)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Indexable(UserSource):
-    """Gathers the rows one at a time."""
+    """Gathers the rows one at a time. The fields in `objects` stay Python objects."""
+
+    objects: tuple[str, ...] = ()
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        kinds = self.schema.field_tree()
+        # Text needs no change, and saved state has a sample of the fields as they were.
+        names = tuple(n for n in names if not getattr(kinds[n], "spec", Spec((), int)).is_text)
+        return dataclasses.replace(self, objects=(*self.objects, *names)) if names else self
 
     @lazy
     def has_python_rows(self) -> bool:
@@ -73,7 +82,8 @@ class Indexable(UserSource):
     @lazy
     def schema(self) -> Schema:
         rows = iter(range(min(self.length, MOST_PROBES)))
-        return self.declared or collate.infer(probing.probe(rows, self._first_row, self.name))
+        found = self.declared or collate.infer(probing.probe(rows, self._first_row, self.name))
+        return found.with_objects(self.objects)
 
     def read(self, request: ReadRequest) -> list[Column]:
         collator, objects = collate.Collator(self.schema, len(request), request.allocate), []

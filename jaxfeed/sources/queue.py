@@ -52,7 +52,7 @@ class Rows(Live):
     def _checked(self, rows: list[Any]) -> Table:
         found = as_columns(rows)
         try:
-            if self.builder.padding.overlong == "error" and self.builder.limited:
+            if self.builder.padding.overlong != "drop" and self.builder.limited:
                 self.builder.overlong(self.builder.measure(found), refuse=True)
         except RowError as wrapper:
             wrapper.error.add_note(f"jaxfeed: it is still in the queue, behind {wrapper.row} rows.")

@@ -106,7 +106,7 @@ class _Tokenize(RowsFunction):
         self._bos, self._eos, self._longest = bos, eos, longest
         self._allows_special, self.variant = allows_special, allows_special or None
         self._unspellable = [] if allows_special else _unspellable(library)
-        self.version = library.digest(field, into, bos, eos)
+        self.version, self.decode = library.digest(field, into, bos, eos), library.decode
 
     def fields(self, schema: Schema) -> tuple[list[int], Schema]:
         read = fields.under(schema, self._field, "tokenize")

@@ -5,18 +5,20 @@ from __future__ import annotations
 import abc
 import copy
 import hashlib
-import json
+import itertools
 import operator
 import os
-import pathlib
+import re
 import reprlib
-from collections.abc import Sequence
+import types
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxfeed import extras
-from jaxfeed.errors import DataError, SpecError
+from jaxfeed.errors import SpecError
+from jaxfeed.text import model_files
+from jaxfeed.text.markers import TAG, any_of
 
 # Two tokenizers with one vocabulary are told apart by what they make of this. Never change it.
 _TRIAL = (
@@ -30,10 +32,14 @@ class Library(abc.ABC):
     """A tokenizer that adds no special tokens, pads nothing and cuts nothing.
 
     Attributes:
-        config: The model's `chat_template` and its special tokens by role, if they are known.
+        variables: The model's special tokens by their names in templates, such as `bos_token`.
+        templates: Its chat template, or several by name.
+        stops: The markers at which its generation ends, apart from `eos_token`.
     """
 
-    config: dict[str, Any] | None = None
+    variables: Mapping[str, str] = types.MappingProxyType({})
+    templates: Any = None
+    stops: Sequence[str] = ()
 
     @abc.abstractmethod
     def encode(self, texts: list[str], with_markers: bool) -> Sequence[Any]:
@@ -46,13 +52,13 @@ class Library(abc.ABC):
     def vocabulary(self) -> list[tuple[Any, int]]:
         """Returns each token with its id."""
 
-    def markers(self) -> list[str]:
-        """Returns the texts that always become one token, such as `<|im_end|>`."""
-        return []
+    @abc.abstractmethod
+    def markers(self) -> dict[str, int]:
+        """Returns the texts that always become one token, such as `<|im_end|>`, with their ids."""
 
+    @abc.abstractmethod
     def special_ids(self) -> dict[str, int]:
-        """Returns the ids of the markers that no ordinary text should give, by their spelling."""
-        return {}
+        """Returns those of the markers that no ordinary text should give."""
 
     def digest(self, *options: Any) -> str:
         """Hashes what it does, not how it is stored, so that upgrading its library is no change."""
@@ -105,8 +111,8 @@ class _Tokenizers(Library):
     def vocabulary(self) -> list[tuple[Any, int]]:
         return list(self._tokenizer.get_vocab().items())
 
-    def markers(self) -> list[str]:
-        return [token.content for token in self._added().values()]
+    def markers(self) -> dict[str, int]:
+        return {token.content: number for number, token in self._added().items()}
 
     def special_ids(self) -> dict[str, int]:
         return {token.content: number for number, token in self._added().items() if token.special}
@@ -140,8 +146,8 @@ class _Transformers(Library):
     def vocabulary(self) -> list[tuple[Any, int]]:
         return list(self._tokenizer.get_vocab().items())
 
-    def markers(self) -> list[str]:
-        return list(self._tokenizer.get_added_vocab())
+    def markers(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_added_vocab()) | self.special_ids()
 
     def special_ids(self) -> dict[str, int]:
         own = self._tokenizer
@@ -149,22 +155,48 @@ class _Transformers(Library):
 
 
 class _SentencePiece(Library):
+    """The library never gives a control symbol for text, so the text is cut where it spells one."""
+
     def __init__(self, processor: Any) -> None:
         self._processor = processor
+        self._controls = {text: n for text, n in self.vocabulary() if processor.is_control(n)}
+        self._control = re.compile(f"({any_of(self._controls)})")
+        named = {"bos_token": processor.bos_id(), "eos_token": processor.eos_id()}
+        self.variables = {name: processor.id_to_piece(n) for name, n in named.items() if n >= 0}
 
     def encode(self, texts: list[str], with_markers: bool) -> Sequence[Any]:
+        if with_markers:
+            return list(map(self._with_controls, texts))
         plainly = dict.fromkeys(["add_bos", "add_eos", "reverse", "enable_sampling"], False)
         return list(self._processor.encode(texts, out_type=int, num_threads=1, **plainly))
 
+    def _with_controls(self, text: str) -> list[int]:
+        parts = self._control.split(text)
+        ids, *others = self.encode(parts[::2], False)
+        for control, following in zip(parts[1::2], others, strict=True):
+            ids += [self._controls[control], *following]
+        return list(ids)
+
     def decode(self, ids: list[int]) -> str:
-        return str(self._processor.decode(ids))
+        own = self._processor
+        runs = itertools.groupby(ids, own.is_control)
+        return "".join(
+            "".join(map(own.id_to_piece, run)) if is_control else own.decode(list(run))
+            for is_control, run in runs
+        )
 
     def vocabulary(self) -> list[tuple[Any, int]]:
         ids = list(range(self._processor.get_piece_size()))
         return list(zip(self._processor.id_to_piece(ids), ids, strict=True))
 
+    def markers(self) -> dict[str, int]:
+        """Gemma's `<start_of_turn>`, for one, is not a control symbol but a user-defined one."""
+        own = self._processor
+        tags = {text: n for text, n in self.vocabulary() if re.fullmatch(TAG, text)}
+        return {text: n for text, n in tags.items() if not own.is_byte(n)} | self._controls
+
     def special_ids(self) -> dict[str, int]:
-        return {text: n for text, n in self.vocabulary() if self._processor.is_control(n)}
+        return self._controls
 
 
 class _Tiktoken(Library):
@@ -184,21 +216,22 @@ class _Tiktoken(Library):
         tokens = [*self._encoding.token_byte_values(), *map(str.encode, self.markers())]
         return [(token, self._encoding.encode_single_token(token)) for token in tokens]
 
-    def markers(self) -> list[str]:
-        return list(self._encoding.special_tokens_set)
+    def markers(self) -> dict[str, int]:
+        return self.special_ids()
 
     def special_ids(self) -> dict[str, int]:
-        return {text: self._encoding.encode_single_token(text) for text in self.markers()}
+        own = self._encoding
+        return {text: own.encode_single_token(text) for text in own.special_tokens_set}
 
 
 def wrapped(tokenizer: Any, with_config: bool = False) -> Library:
     if isinstance(tokenizer, str | os.PathLike):
-        return _loaded(os.fspath(tokenizer), with_config)
+        return _loaded(model_files.ModelFiles(os.fspath(tokenizer)), with_config)
     packages = {kind.__module__.partition(".")[0] for kind in type(tokenizer).__mro__}
     if "transformers" in packages and hasattr(tokenizer, "special_tokens_map"):
         backend = getattr(tokenizer, "backend_tokenizer", None)
         library = _Transformers(tokenizer) if backend is None else _Tokenizers(backend)
-        library.config = {**tokenizer.special_tokens_map, "chat_template": tokenizer.chat_template}
+        library.variables, library.templates = tokenizer.special_tokens_map, tokenizer.chat_template
         return library
     if "tokenizers" in packages and {"to_str", "encode_batch"} & set(dir(tokenizer)):
         return _Tokenizers(getattr(tokenizer, "_tokenizer", tokenizer))
@@ -212,44 +245,19 @@ def wrapped(tokenizer: Any, with_config: bool = False) -> Library:
     )
 
 
-def _loaded(name: str, with_config: bool) -> Library:
-    tokenizers = extras.load("tokenizers", "text", "Loading a tokenizer by its name")
-    path = pathlib.Path(name).expanduser()
-    if (found := path if path.is_file() else _model_file(name, "tokenizer.json")) is None:
-        raise SpecError(f"{name!r} has no tokenizer.json. Load its tokenizer, and pass that.")
-    try:
-        library = _Tokenizers(tokenizers.Tokenizer.from_file(str(found)))
-    except SpecError:
-        raise
-    except Exception as error:  # the library raises plain Exceptions
-        raise DataError(f"{str(found)!r} is not a tokenizer.json ({error}).") from None
-    folder = str(path.parent) if path.is_file() else name
-    if with_config and (stored := _model_file(folder, "tokenizer_config.json")):
-        config = json.loads(stored.read_bytes())
-        library.config = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in config.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
-        template = _model_file(folder, "chat_template.jinja")
-        library.config["chat_template"] = (
-            template.read_text("utf-8") if template else config.get("chat_template")
+def _loaded(files: model_files.ModelFiles, with_config: bool) -> Library:
+    library = _Tokenizers(tokenizer := files.tokenizer())
+    if not with_config:
+        return library
+    config, known = files.config(), set(library.markers())
+    promised = model_files.add_tokens(tokenizer, known, config)
+    ids = (library := _Tokenizers(tokenizer)).markers()
+    for text in (text for text, number in promised.items() if ids.get(text, number) != number):
+        raise SpecError(
+            f"The tokenizer's config gives {text!r} the id {promised[text]}, but after "
+            f"tokenizer.json it would be {ids[text]}. Take both files from one model."
         )
+    library.variables, library.templates = model_files.named_tokens(config), files.templates(config)
+    stop_ids = files.stop_ids()
+    library.stops = [text for text, number in ids.items() if number in stop_ids]
     return library
-
-
-def _model_file(model: str, file: str) -> pathlib.Path | None:
-    """Returns a file of a folder, or of a model on the Hugging Face Hub, if it has that file."""
-    if (folder := pathlib.Path(model).expanduser()).is_dir():
-        return folder / file if (folder / file).is_file() else None
-    if model.startswith(("/", ".", "~")) or model.endswith(".json"):
-        raise FileNotFoundError(f"There is no tokenizer at {model!r}. Check the path.")
-    hub = extras.load("huggingface_hub", "text", "Loading a tokenizer by its name")
-    try:
-        return pathlib.Path(hub.hf_hub_download(model, file))
-    except hub.errors.LocalEntryNotFoundError:  # the Hub cannot be reached
-        if file == "tokenizer.json":
-            raise
-    except hub.errors.EntryNotFoundError:
-        pass
-    return None

@@ -130,3 +130,38 @@ def test_a_stack_may_be_padded_but_its_batches_must_agree():
         list(jf.arange(5).batch(2).stack(3))
     with pytest.raises(jf.SpecError, match="in place of several widths"):
         LONG.bucket([2, 9], 4).stack(2)
+
+
+@pytest.mark.parametrize("form", ["dataset", "stream", "lanes", "two free axes"])
+@given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6)), min_size=2, max_size=2))
+def test_each_field_has_its_own_side_and_truncation(form, lengths):
+    values = [[np.arange(1, n + 1) for n in each] for each in zip(*lengths)]
+    is_wide = form == "two free axes"
+    rows = jf.from_source(
+        [
+            {
+                name: np.stack([v] * (n + 1), 1) if is_wide else v
+                for name, v in zip(["prompt", "answer"], pair)
+            }
+            for n, pair in enumerate(zip(*values))
+        ]
+    )
+    (batch,) = (rows.filter(lambda row: True) if form == "stream" else rows).padded_batch(
+        2,
+        pad_to=dict.fromkeys(["prompt", "answer"], [4, 2] if is_wide else 4),
+        remainder="drop",
+        side={"prompt": "left"},
+        overlong={"prompt": "truncate_left", "answer": "truncate"},
+        lanes=2 if form == "lanes" else None,
+    )
+    found = {name: each.reshape(2, 4, -1)[..., 0].tolist() for name, each in batch.items()}
+    assert found["prompt"] == [([0] * 4 + v.tolist())[-4:] for v in values[0]]
+    assert found["answer"] == [(v.tolist() + [0] * 4)[:4] for v in values[1]]
+
+
+def test_a_field_that_is_not_truncated_is_still_refused():
+    rows = jf.from_arrays({"a": [[1], [1, 2, 3]], "b": [[1], [1, 2, 3]]})
+    with pytest.raises(jf.SpecError, match='row\\["b"\\] has length 3'):
+        list(rows.bucket([2], batch_size=2, overlong={"a": "truncate_left"}))
+    with pytest.raises(jf.SpecError, match="overlong is 'drop'"):
+        rows.padded_batch(2, overlong={"a": "drop"})

@@ -84,3 +84,15 @@ def test_an_incomplete_config_gets_a_message(tmp_path, source, message):
     (tmp_path / "own.py").write_text(source)
     done = run_python("-m", "jaxfeed", "inspect", f"--config={tmp_path / 'own.py'}")
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_inspect_marks_the_learned_tokens():
+    lines = run_python(
+        "-m", "jaxfeed", "inspect", "--config=tests/cli/chats.py"
+    ).stdout.splitlines()
+    assert lines[-4:] == [
+        'batch["tokens"][0]',
+        "  <turn>user:Well?<end><turn>assistant:⟦Yes<end>⟧",
+        "  <turn>user:\\x0cNo<end><turn>assistant:⟦Yes<end>⟧",
+        "  (12 slots of padding)",
+    ]

@@ -227,9 +227,17 @@ def test_64_bit_mode_reaches_the_background_thread():
         ),
         (jf.arange(9).batch(8), None, 'remainder="drop" or "pad"'),
         (batches().map(lambda b: b["tokens"]), on(None, "data"), "6 entries of axis 1"),
-        (batches(), on("data", "seq"), r'batch\["label"\] has shape \(8,\), too few axes'),
+        (
+            batches(),
+            dict.fromkeys(DATA, on("data", "seq")),
+            r'"label"\] has shape \(8,\), too few axes',
+        ),
         (batches().map(lambda b: b["label"][0]), on("data"), "is a scalar"),
-        (batches(name=["a"] * 64), None, r'batch\["name"\] has dtype str.*jf.HOST'),
+        (
+            batches(name=["a"] * 64),
+            dict.fromkeys([*DATA, "name"], on()),
+            r'batch\["name"\] has dtype str.*jf.HOST',
+        ),
         (batches(), {"tokens": on()}, r'no entry for batch\["label"\]'),
         (batches(), dict.fromkeys([*DATA, "typo"], on()), r'sharding\["typo"\] matches no field'),
         (batches(), P("data"), "names no mesh"),
@@ -318,3 +326,16 @@ def test_a_sharding_with_a_reduced_axis():
     sharding = jax.NamedSharding(mesh, jax.P("data", reduced={"model"}))
     with jf.Infeed(jf.from_arrays(np.ones((4000, 2), "f4")).batch(4), sharding) as feed:
         assert {batch.sharding for batch in feed} == {sharding}
+
+
+def test_one_sharding_is_cut_to_each_fields_rank_and_leaves_strings_on_the_host():
+    rows = {"tokens": np.ones((12, 4), np.int32), "name": list("abcdefghijkl")}
+    plan = jf.from_arrays(rows).batch(8, remainder="pad")
+    for sharding in (on("data", "seq"), {"tokens": on("data", "seq"), "valid": on("data")}):
+        with jf.Infeed(plan, sharding) as feed:
+            batch = next(feed)
+        assert batch["tokens"].sharding.spec == P("data", "seq")
+        assert batch["valid"].sharding.spec == P("data")
+        assert batch["name"].tolist() == list("abcdefgh")
+    with jf.Infeed([{"x": np.ones(8), "name": list("abcdefgh")}]) as feed:
+        assert list(next(feed)["name"]) == list("abcdefgh")

@@ -80,3 +80,14 @@ def test_maxtext_targets_stay_within_their_documents():
     assert "inputs [1, 3, 4, 5, 2, 1, 6, 7, 8, 2, 0, 0]" in lines
     assert "targets [3, 4, 5, 2, 0, 6, 7, 8, 2, 0, 0, 0]" in lines
     assert "targets_segmentation [1, 1, 1, 1, 0, 2, 2, 2, 2, 0, 0, 0]" in lines
+
+
+def test_rollouts_learn_from_rewards_that_are_worked_out_on_the_host():
+    rewards = list(map(float, re.findall(r"reward (\S+)", run_example("rollout_prompts").stdout)))
+    assert rewards[0] < 0.2 and rewards[-1] > 0.8
+
+
+def test_packed_chats_keep_every_image():
+    # Every four chats have six images, seven words of answer and four end marks.
+    found = run_example("image_chats").stdout
+    assert "120 images and 220 answer tokens, as (4, 6, 16, 16, 3)" in found

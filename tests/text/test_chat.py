@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 
 import jaxfeed as jf
+import jaxfeed.testing
 from tests.support import described, listed, until_error
 from tests.text.models import CHAT_MODEL, file_of
 
@@ -45,8 +46,8 @@ TEMPLATES = {
     "{% endif %}{% endfor %}",
     "tools": "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}"
     "{% generation %}{{ m.tool_calls | tojson if m.tool_calls is defined else m.content }}"
-    "{% endgeneration %}{% else %}{{ m.name + ': ' if m.name is defined }}{{ m.content }}"
-    "{% endif %}<|im_end|>{{ '\n' }}{% endfor %}",
+    "<|im_end|>{% endgeneration %}{% else %}{{ m.name + ': ' if m.name is defined }}"
+    "{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}{% endfor %}",
 }
 ENDINGS = {"llama": "<|eot_id|>", "gemma": "<end_of_turn>"}
 NAMES = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
@@ -128,7 +129,7 @@ def test_a_bad_conversation_is_named_or_skipped(tokenizer, messages, message):
     ("template", "message"),
     [
         ("{{ messages | map(attribute='content') | join(' ') }}", "nothing marks the end"),
-        ("{{ messages[-1].content }}<|im_end|>", "messages once"),
+        ("{{ messages[-1].content }}<|im_end|>", "both once"),
         ("{% for m in messages | reverse %}{{ m.content }}<|im_end|>{% endfor %}", "in order"),
         ("{{ messages.__class__.__mro__ }}", "reaches beyond its sandbox"),
         ("{{ messages.append(1) }}", "reaches beyond its sandbox"),
@@ -199,23 +200,41 @@ def test_conversations_reach_the_template_as_they_were_written(tokenizer, tmp_pa
     assert sorted(listed(plan), key=lambda row: row["n"]) == listed(map(function, rows))
 
 
-def test_a_function_before_chat_gets_columns(tokenizer, tmp_path):
-    rows = [{"messages": each} for each in CONVERSATIONS]
-    function = jf.text.chat(tokenizer, template=TEMPLATES["gemma"])
-    long = jf.read_jsonl(_lines(rows, tmp_path / "a.jsonl")).filter(
-        lambda row: len(row["messages"]["role"]) > 2
-    )
-    with long.map(function).padded_batch(1).iterate(jf.Processes(1)) as batches:
-        assert [batch["tokens"][0] for batch in listed(batches)] == [
-            function(row)["tokens"].tolist() for row in rows[1:]
-        ]
+@pytest.mark.parametrize("reader", READERS)
+def test_functions_before_chat_get_messages_as_they_were_written(tokenizer, tmp_path, reader):
+    rows = [{"messages": each, "n": n} for n, each in enumerate([*CONVERSATIONS, WITH_TOOLS] * 2)]
+    function = jf.text.chat(tokenizer, template=TEMPLATES["tools"])
+
+    def is_long(row):
+        return len(row["messages"]) > 2 and row["messages"][-1]["role"] != "system"
+
+    def thanked(row):
+        return row | {"messages": [*row["messages"], *turns("Thanks", "Sure")]}
+
+    plan = READERS[reader](rows, tmp_path / "a.jsonl").filter(is_long).shuffle(0).map(thanked)
+    found = listed(plan.flat_map(lambda row: [row]).map(function))
+    expected = listed(function(thanked(row)) for row in rows if is_long(row))
+    assert sorted(found, key=lambda row: row["n"]) == expected
 
 
-@pytest.mark.parametrize("nulls", ["error", "zero"])
-def test_tool_calls_that_come_as_columns_are_refused(tokenizer, tmp_path, nulls):
+def test_chats_in_the_flagship_plan(tokenizer, tmp_path):
+    rows = [{"said": each} for each in [*CONVERSATIONS, WITH_TOOLS] * 6]
+    for shard in range(4):
+        _lines(rows[shard * 6 : shard * 6 + 6], tmp_path / f"{shard}.jsonl")
+    function = jf.text.chat(tokenizer, template=TEMPLATES["tools"])
+    chats = jf.read_jsonl(tmp_path, stream=True).shuffle(0, window=8)
+    chats = chats.map(lambda row: {"messages": row["said"]}).map(function)
+    batches = chats.pack(160, window=4).batch(4, remainder="pad", lanes=2)
+    jaxfeed.testing.check_plan(batches)
+    with batches.iterate(jf.Processes(1)) as iterator:
+        count = sum(int(batch["loss_mask"].sum()) for batch in iterator)
+    assert count == sum(function({"messages": row["said"]})["loss_mask"].sum() for row in rows)
+
+
+def test_tool_calls_that_come_as_columns_are_refused(tokenizer, tmp_path):
     rows = [{"messages": each, "tools": [CALL]} for each in (turns("Hi", "Yo"), WITH_TOOLS)]
     path = _lines(rows, tmp_path / "a.jsonl")
     for file, tools in ((path, None), (_lines(rows[:1], tmp_path / "b.jsonl"), "tools")):
         function = jf.text.chat(tokenizer, template=TEMPLATES["tools"], tools=tools)
-        with pytest.raises(jf.SpecError, match="Put chat straight after the reader"):
-            list(jf.read_jsonl(file, nulls=nulls).filter(lambda row: True).map(function))
+        with pytest.raises(jf.SpecError, match="objects="):
+            list(jf.read_jsonl(file, nulls="zero").map(lambda c: c, batched=True).map(function))

@@ -5,7 +5,7 @@ import dataclasses
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -80,6 +80,7 @@ class Operation(abc.ABC):
     """The base of the library's contracts. Each subclass is a frozen dataclass of its options."""
 
     name: ClassVar[str]  # for messages, statistics, digests and the wire
+    takes_columns: ClassVar[bool] = False  # it needs its input as arrays, never as Python objects
 
     def fingerprint(self) -> Fingerprint:
         """Returns what identifies the operation in saved state: by default, all its options."""
@@ -104,6 +105,13 @@ class Operation(abc.ABC):
     def setting(self) -> Setting | None:
         """Returns what may change at a checkpoint."""
         return None
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        """Returns a form that makes the named fields as Python lists and dicts.
+
+        It returns itself if it makes no fields, or cannot.
+        """
+        return self
 
     def varies(self) -> bool:
         """Whether reading a row again gives other values, so that a sample identifies nothing."""

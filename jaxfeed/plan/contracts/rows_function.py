@@ -1,7 +1,7 @@
 """The contract of a function for `map` that brings its own batching, spec and version."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxfeed.rows.columns import Column
@@ -15,11 +15,13 @@ class RowsFunction(abc.ABC):
         version: Identifies its results in saved state and in caches.
         variant: A JSON value that tells its results apart in caches, but not in saved state.
         reads_as_written: The fields that it wants as Python lists and dicts, not as columns.
+        decode: Turns the tokens that it makes back into text, if it makes any.
     """
 
     version: str
     variant: Any = None
     reads_as_written: tuple[str, ...] = ()
+    decode: Callable[[list[int]], str] | None = None
 
     @abc.abstractmethod
     def fields(self, schema: Schema) -> tuple[list[int], Schema]:

@@ -189,7 +189,7 @@ class BlockNode(OperationNode, WindowNode):
         firsts = layout.ordered(window.all_rows)[layout.edges[:-1]]
         if window.defers and self.can_share:
             if shapes is not None:  # every host then meets the error, at the same step
-                builder.overlong(shapes, refuse=builder.padding.overlong != "truncate")
+                builder.overlong(shapes, refuse=True)
             timed = functools.partial(self._timed, read)
             return Output(
                 Deferred.of(timed, len(firsts), window.items), firsts, None, layout.rows_of

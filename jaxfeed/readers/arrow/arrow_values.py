@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from jaxfeed.readers import nested
 from jaxfeed.readers.framing import BadRecordError
 from jaxfeed.readers.nested import Leaf, NestedColumn
 from jaxfeed.rows import columns
+from jaxfeed.rows.as_given import StoredStruct
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Spec
@@ -172,7 +174,7 @@ def read(stored: Sequence[Any], leaves: Sequence[Leaf], request: ReadRequest) ->
 def column(array: Any, lists: NestedColumn) -> Column:
     """Returns a leaf of the rows in `array`, which is its top-level column."""
     if lists.leaf.spec.dtype is object:
-        return nested.objects(map(nested.without_nulls, array.to_pylist()), len(array))
+        return nested.objects(python_values(array), len(array))
     keys = list(lists.leaf.keys[1:])
     if (
         len(array)
@@ -221,6 +223,32 @@ def column(array: Any, lists: NestedColumn) -> Column:
             array = array.flatten()
         else:
             return lists.column(_scalars(array, lists))
+
+
+def python_values(array: Any) -> list[Any]:
+    """Returns the rows as Python's lists and dicts, with what has Arrow's JSON type parsed."""
+    found, convert = array.to_pylist(), _converter(array.type)
+    for row, value in enumerate(found):
+        try:
+            found[row] = convert(value)
+        except (ValueError, RecursionError) as error:
+            raise BadRecordError(row, f"a value of the JSON type is not JSON ({error})") from None
+    return list(found)
+
+
+def _converter(kind: Any) -> Callable[[Any], Any]:
+    if isinstance(kind, pa.JsonType):
+        return lambda text: None if text is None else json.loads(text)
+    if isinstance(kind, pa.StructType):
+        fields = {field.name: _converter(field.type) for field in kind}
+        return lambda row: row and StoredStruct({k: fields[k](each) for k, each in row.items()})
+    if isinstance(kind, pa.MapType):
+        item = _converter(kind.item_type)
+        return lambda pairs: None if pairs is None else {key: item(each) for key, each in pairs}
+    if isinstance(kind, _LISTS):
+        entry = _converter(kind.value_type)
+        return lambda entries: entries and list(map(entry, entries))
+    return lambda value: value
 
 
 def _note_nulls(array: Any, lists: NestedColumn) -> Array | None:

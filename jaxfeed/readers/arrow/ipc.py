@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -177,7 +177,7 @@ class Arrow(RowGroups):
     parts: tuple[Part, ...]
 
     @classmethod
-    def of(cls, files: list[File], columns: Any, nulls: Any) -> Arrow:
+    def of(cls, files: list[File], columns: Any, nulls: Any, objects: Sequence[str] = ()) -> Arrow:
         local = iter(indexed.parts([f for f in files if not f.store], cls.name, "arrow", _scan))
         on_stores = [file for file in files if file.store]
         remote = iter(indexed.parts(on_stores, cls.name, "arrow by range", _scan_remote))
@@ -189,7 +189,7 @@ class Arrow(RowGroups):
             for number, rows in enumerate(part.table(Context())[:, 1].tolist())
             if rows
         )
-        described = row_groups.describe(cls.name, files, schemas, columns, nulls)
+        described = row_groups.describe(cls.name, files, schemas, columns, nulls, objects)
         return cls(tuple(files), tuple(groups), *described, parts)
 
     @lazy

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,12 @@ class Parquet(RowGroups):
 
     @classmethod
     def of(
-        cls, files: list[File], columns: Any, nulls: Any, partitions: Partitions = NO_PARTITIONS
+        cls,
+        files: list[File],
+        columns: Any,
+        nulls: Any,
+        objects: Sequence[str] = (),
+        partitions: Partitions = NO_PARTITIONS,
     ) -> Parquet:
         footers, schemas = zip(*thread_map(read_footer, files, stores.CONNECTIONS), strict=True)
         groups = (
@@ -77,7 +83,7 @@ class Parquet(RowGroups):
             for number in range(footer.num_row_groups)
         )
         described = row_groups.describe(
-            cls.name, files, list(map(partitions.added_to, schemas)), columns, nulls
+            cls.name, files, list(map(partitions.added_to, schemas)), columns, nulls, objects
         )
         return cls(
             tuple(files), tuple(g for g in groups if g.rows > 0), *described, footers, partitions

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from jaxfeed.readers.nested import Leaf, NestedColumn
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
-from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.rows.spec import PYTHON_OBJECT, Array, Schema
 from jaxfeed.runtime.context import Context
 from jaxfeed.storage.chunks import Chunk, ChunkCache
 from jaxfeed.storage.files import File
@@ -51,7 +51,12 @@ class UnreadableError(Exception):
 
 
 def describe(
-    reader: str, files: Sequence[File], schemas: Sequence[Any], names: Any, nulls: Any
+    reader: str,
+    files: Sequence[File],
+    schemas: Sequence[Any],
+    names: Any,
+    nulls: Any,
+    objects: Sequence[str],
 ) -> tuple[Schema, tuple[Leaf, ...]]:
     """Returns the schema and the leaves of the named columns, which every file must have."""
     kinds: dict[str, dict[Any, File]] = {}  # each column's types, with the first file to have each
@@ -74,7 +79,10 @@ def describe(
             )
         for name in own:
             kinds.setdefault(name, {}).setdefault(_Type(schema.field(name).type), file)
-    leaves = [leaf for name, types in kinds.items() for leaf in _common_leaves(reader, name, types)]
+    nested.chosen_objects(reader, objects, kinds)
+    leaves = [Leaf((name,), PYTHON_OBJECT) for name in objects]
+    for name, types in kinds.items():
+        leaves += [] if name in objects else _common_leaves(reader, name, types)
     return nested.arranged(nested.with_fills(leaves, nulls))
 
 
@@ -149,6 +157,10 @@ class RowGroups(FileSource):
 
     def options(self) -> Any:
         return [repr(leaf.fill) for leaf in self.leaves]
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        schema, leaves = nested.as_written(self.leaves, names)
+        return dataclasses.replace(self, schema=schema, leaves=leaves)
 
     def knows_lengths(self, column: int) -> bool:
         return True  # it loads only groups that the host needs for its own rows anyway

@@ -10,14 +10,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 from jaxfeed.errors import DataError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ReadRequest
-from jaxfeed.readers import nested, streamed
+from jaxfeed.readers import streamed
 from jaxfeed.readers.arrow import ipc, row_groups
 from jaxfeed.readers.arrow.parquet import Parquet, read_footer
 from jaxfeed.readers.arrow.partitions import NO_PARTITIONS, Partitions
 from jaxfeed.readers.arrow.row_groups import Group, UnreadableError
 from jaxfeed.readers.damage import is_damage
 from jaxfeed.readers.nested import Leaf
-from jaxfeed.readers.streamed import AT_END, Run
+from jaxfeed.readers.streamed import AT_END, Run, Scanner
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema
@@ -38,13 +38,13 @@ class _Group(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class GroupScanner:
+class GroupScanner(Scanner):
     """A scan resumes at `[group, row]`. A subclass finds the groups of one file.
 
     Attributes:
         chosen: The `columns=` argument.
         sampled: Some of the files, with the Arrow schemas that `schema` was made from.
-        as_written: The columns that are given as Python lists and dicts.
+        objects: The columns that are given as Python lists and dicts.
         partitions: The columns that the files' folders name.
     """
 
@@ -52,18 +52,23 @@ class GroupScanner:
     chosen: Any
     nulls: Any
     sampled: tuple[tuple[File, Any], ...]
-    as_written: tuple[str, ...] = ()
+    objects: tuple[str, ...] = ()
     partitions: Partitions = NO_PARTITIONS
 
     @classmethod
     def of(
-        cls, files: Sequence[File], chosen: Any, nulls: Any, partitions: Partitions = NO_PARTITIONS
+        cls,
+        files: Sequence[File],
+        chosen: Any,
+        nulls: Any,
+        objects: tuple[str, ...] = (),
+        partitions: Partitions = NO_PARTITIONS,
     ) -> Self:
         def look(file: File) -> tuple[File, Any]:
             return file, cls(chosen, nulls, (), (), partitions).groups(file, 0, Context())[0]
 
         sampled = tuple(streamed.sample_files(cls.reader, files, look, bool))
-        scanner = cls(chosen, nulls, sampled, (), partitions)
+        scanner = cls(chosen, nulls, sampled, objects, partitions)
         _ = scanner.schema  # refuses now the columns that are not there
         return scanner
 
@@ -84,8 +89,10 @@ class GroupScanner:
 
     def _described(self, schemas: Sequence[tuple[File, Any]]) -> tuple[Schema, tuple[Leaf, ...]]:
         files, types = zip(*schemas, strict=True)
-        _, leaves = row_groups.describe(self.reader, files, types, self.chosen, self.nulls)
-        return nested.as_written(leaves, self.as_written)
+        return row_groups.describe(self.reader, files, types, self.chosen, self.nulls, self.objects)
+
+    def with_objects(self, names: tuple[str, ...]) -> Self:
+        return dataclasses.replace(self, objects=tuple({*self.objects, *names}))
 
     def _leaves_of(self, file: File, arrow_schema: Any) -> tuple[Leaf, ...]:
         """Returns how to read a file's columns as `schema`, or raises if they do not fit it."""

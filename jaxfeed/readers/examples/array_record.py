@@ -27,7 +27,7 @@ from jaxfeed.readers.examples.riegeli import Directory
 from jaxfeed.readers.examples.tfrecord import TFRecordDecoder
 from jaxfeed.readers.files import FileSource
 from jaxfeed.readers.framing import BadRecordError
-from jaxfeed.readers.streamed import Run, sample_files
+from jaxfeed.readers.streamed import Run, Scanner, sample_files
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
 from jaxfeed.rows.spec import Array, Schema
@@ -189,7 +189,7 @@ class ArrayRecords(FileSource):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ArrayRecordScanner(TFRecordDecoder):
+class ArrayRecordScanner(TFRecordDecoder, Scanner):
     """A scan resumes by seeking to a record's number."""
 
     @classmethod

@@ -15,7 +15,7 @@ from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import nested, streamed
 from jaxfeed.readers.framing import BadRecordError
 from jaxfeed.readers.nested import Leaf, NestedColumn
-from jaxfeed.readers.streamed import AT_END, Run
+from jaxfeed.readers.streamed import AT_END, Run, Scanner
 from jaxfeed.readers.tar.members import TarSample, Walk
 from jaxfeed.readers.tar.webdataset import KEY, describe_fields
 from jaxfeed.rows.columns import Column
@@ -62,7 +62,7 @@ def _samples(file: File, start: int) -> Iterator[tuple[TarSample, int, int]]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class TarScanner:
+class TarScanner(Scanner):
     """A scan resumes at the offset of a sample. Unless `reads_all`, it ignores other fields."""
 
     schema: Schema

@@ -38,6 +38,9 @@ _decode = json.JSONDecoder().decode
 _TOO_DEEP = f"it nests deeper than the limit of {limits.NESTING}"
 
 
+_OBJECT = values.Observed({str: 1})  # stands for a column in which anything may be
+
+
 def _objects(raw: list[bytes]) -> list[dict[str, Any]]:
     found: list[dict[str, Any]] = []
     for line in lines.decoded(raw):
@@ -76,12 +79,12 @@ class JsonDecoder:
     def options(self) -> Any:
         return [self.encoding, self.known is None, [repr(leaf.fill) for leaf in self.leaves]]
 
-    def as_written(self, names: Sequence[str]) -> "JsonDecoder":
+    def with_objects(self, names: Sequence[str]) -> "JsonDecoder":
         """Returns a decoder that gives the named columns as Python lists and dicts."""
         schema, leaves = nested.as_written(self.leaves, names)
         steps = self.steps | {(name,): (name,) for name in names}
         known = self.known and dataclasses.replace(
-            self.known, fields=self.known.fields | {name: values.Observed() for name in names}
+            self.known, fields=self.known.fields | dict.fromkeys(names, _OBJECT)
         )
         return JsonDecoder(self.encoding, schema, leaves, steps, known)
 
@@ -191,6 +194,8 @@ def _unknown_key(value: Any, known: values.Observed) -> str | None:
         for key, entry in value.items():
             if (shape := known.fields.get(key)) is None:
                 return str(key)
+            if shape.counts == _OBJECT.counts:  # an object, or a string, which decoding checks
+                continue
             if shape.kind is dict and not shape.fields and type(entry) not in (dict, type(None)):
                 return str(key)
             if type(entry) in (dict, list) and (inner := _unknown_key(entry, shape)) is not None:
@@ -202,10 +207,16 @@ def _unknown_key(value: Any, known: values.Observed) -> str | None:
 
 
 def jsonl_format(
-    files: Sequence[File], encoding: str, wanted: Any, types: Any, nulls: Any
+    files: Sequence[File],
+    encoding: str,
+    wanted: Any,
+    types: Any,
+    nulls: Any,
+    objects: Sequence[str] = (),
 ) -> RecordFormat:
     def decoder(samples: Iterable[Sample], headers: Mapping[str, Header]) -> JsonDecoder:
-        seen = _observe(samples := list(samples), path := next(iter(headers)))
+        seen = _observe(samples := list(samples), path := next(iter(headers)), objects)
+        seen.fields |= {name: _OBJECT for name in objects if name in seen.fields}
         if _untyped(seen, wanted, types):
             _observe_untyped(seen, samples)
             framing.warn_of_empty(f"read_jsonl: {path!r}", _untyped(seen, wanted, types), "float64")
@@ -222,7 +233,9 @@ def jsonl_format(
                 raise SpecError(f"types gives {leaf} {leaf.spec}, but it has more levels of lists.")
             steps[leaf.keys] += (None,) * extra
         schema, ordered = nested.arranged(nested.with_fills(leaves, nulls))
-        return JsonDecoder(encoding, schema, ordered, steps, seen if wanted is None else None)
+        nested.chosen_objects("read_jsonl", objects, names)
+        made = JsonDecoder(encoding, schema, ordered, steps, seen if wanted is None else None)
+        return made.with_objects(objects) if objects else made
 
     encoding = lines.checked_encoding(encoding)
     likely = [file for file in files if file.store is None and file.path.endswith(".json")]
@@ -233,7 +246,7 @@ def jsonl_format(
     )
 
 
-def _observe(samples: Iterable[Sample], first_path: str) -> values.Observed:
+def _observe(samples: Iterable[Sample], first_path: str, objects: Sequence[str]) -> values.Observed:
     """Bad lines are passed over, so that their errors arrive when they are due."""
     seen, complaint = values.Observed(), None
     for sample in samples:
@@ -244,7 +257,7 @@ def _observe(samples: Iterable[Sample], first_path: str) -> values.Observed:
             except (BadRecordError, RecursionError) as error:
                 why = sample.damage.get(str(row), getattr(error, "why", _TOO_DEEP))
                 complaint = complaint or f"Record {row} of {sample.path!r}: {why}."
-    if not any(seen.leaves()) or not seen.fields:
+    if not seen.fields or not (objects or any(seen.leaves())):
         complaint = complaint or f"{first_path!r} is empty, or holds only empty objects."
         raise DataError(f"read_jsonl found no columns, so this may not be JSON Lines. {complaint}")
     return seen

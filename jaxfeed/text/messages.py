@@ -1,0 +1,177 @@
+"""Brings conversations, in the forms that people store them in, into one form of plain values.
+
+In that form no key is null. A message's `content` is a string, a list of parts or a tool's value;
+its reasoning is under `reasoning_content`; and each call is `{"function": {"name", "arguments"}}`,
+with the arguments as a dict.
+"""
+
+import dataclasses
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jaxfeed.errors import DataError
+from jaxfeed.rows.as_given import StoredStruct
+
+Message: TypeAlias = dict[str, Any]
+
+CURE = 'Mend it in a map, or pass on_error="skip".'
+REASONING = "reasoning_content"
+REASONING_NAMES = (REASONING, "thinking", "reasoning", "tool_plan")
+TOOL_ROLES = ("tool", "ipython", "function")
+ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+def plain(value: Any) -> Any:
+    """Returns a value as JSON's types. An image becomes a stand-in, since it has methods."""
+    if (kind := type(value)) in _SCALARS:
+        return value
+    if kind is StoredStruct:
+        return {key: plain(each) for key, each in value.items() if each is not None}
+    if kind is dict or isinstance(value, Mapping):
+        return {str(key): plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim < 3):
+        return plain(value.tolist())
+    if base := next((each for each in (str, int, float) if isinstance(value, each)), None):
+        return str.__str__(value) if base is str else base(value)
+    if dataclasses.is_dataclass(value):
+        return {each.name: plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
+    if hasattr(value, "isoformat"):  # Arrow takes text such as "2024-05-01" for a time
+        return value.isoformat()
+    return plain(value.model_dump()) if hasattr(value, "model_dump") else f"<{kind.__name__}>"
+
+
+def _entries(value: Any) -> Any:
+    """Columns hold a list of dicts as a dict of lists, and a string may hold one as JSON."""
+    if isinstance(value, dict) and value and all(type(each) is list for each in value.values()):
+        return [dict(zip(value, each, strict=True)) for each in zip(*value.values(), strict=True)]
+    return value
+
+
+def _parsed(value: Any, what: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{what} is {reprlib.repr(value)}, not JSON ({error}). {CURE}") from None
+
+
+def _without_nulls(value: dict[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in value.items() if each is not None}
+
+
+def tools_of(value: Any) -> list[Any] | None:
+    """Returns the descriptions of the tools on offer, or `None` if there are none."""
+    tools = _entries(_parsed(plain(value) or None, "The list of tools"))
+    if tools is None or tools == []:
+        return None
+    tools = [_parsed(each, "A tool") for each in tools] if isinstance(tools, list) else [None]
+    if not all(isinstance(each, dict) for each in tools):
+        raise DataError(f"The tools are {reprlib.repr(value)}, not a list of dicts. {CURE}")
+    return tools
+
+
+def messages_of(value: Any, role: str | None = None, first: int = 0) -> list[Message]:
+    """Returns a conversation's messages. If a `role` is given, a bare string is what it says.
+
+    `first` is the number of the first message, for errors.
+    """
+    messages = _entries(plain(value))
+    if isinstance(messages, str) and role:
+        return [{"role": role, "content": messages}]
+    if type(messages) is not list or not all(type(each) is dict for each in messages):
+        raise DataError(
+            f"The conversation is {reprlib.repr(messages)}, but must be a list of dicts, each with "
+            f"a role and a content. {CURE}"
+        )
+    return [_message(each, number) for number, each in enumerate(messages, first)]
+
+
+def _message(given: Message, number: int) -> Message:
+    if len(given) == 2 and type(given.get("content")) is str and given.get("role") in ROLES:
+        return given
+    message = _without_nulls(given)
+    if "role" not in message and isinstance(speaker := message.pop("from", None), str):
+        message["role"], said = _SHAREGPT_ROLES.get(speaker, speaker), message.pop("value", None)
+        if speaker == "function_call":
+            message |= {"role": "assistant", "tool_calls": said}
+        elif said is not None:
+            message["content"] = said
+    if (role := message.get("role")) not in ROLES:
+        raise DataError(
+            f"Message {number} has the role {role!r}, among the keys {list(given)}. The roles are "
+            f"{list(ROLES)}: rename it to one of them in a map."
+        )
+    if message.get("weight", 1) not in (0, 1):
+        raise DataError(
+            f"Message {number} has the weight {message['weight']!r}, not 0 or 1. {CURE}"
+        )
+    thoughts = [each for name in REASONING_NAMES if (each := message.pop(name, None))]
+    if any(each != thoughts[0] or type(each) is not str for each in thoughts):
+        shown = reprlib.repr(thoughts)
+        raise DataError(f"The reasoning of message {number} is {shown}, not one text. {CURE}")
+    message |= {REASONING: thoughts[0]} if thoughts else {}
+    given_calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if calls := _parsed(given_calls or None, f"The call in message {number}"):
+        calls = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = [_call(each, f"A call in message {number}") for each in calls]
+    message["content"] = _content(message, number)
+    return message
+
+
+def _call(given: Any, what: str) -> dict[str, Any]:
+    call = _without_nulls(given) if isinstance(given := _parsed(given, what), dict) else {}
+    if "function" not in call:
+        call["function"] = {key: call.pop(key) for key in ("name", "arguments") if key in call}
+    if not isinstance(function := call["function"], dict) or type(function.get("name")) is not str:
+        raise DataError(f"{what} is {reprlib.repr(given)}, which names no function. {CURE}")
+    function = _without_nulls(function)
+    arguments = function.pop("parameters", None) if "arguments" not in function else None
+    arguments = _parsed(arguments or function.get("arguments") or {}, f"{what}'s arguments")
+    if not isinstance(arguments, dict):
+        raise DataError(f"{what} has the arguments {reprlib.repr(arguments)}, not a dict. {CURE}")
+    call.setdefault("type", "function")
+    return call | {"function": function | {"arguments": arguments}}
+
+
+def _content(message: Message, number: int) -> Any:
+    content = message.get("content")
+    if content in (None, []) and ("tool_calls" in message or REASONING in message):
+        return ""
+    if message["role"] in TOOL_ROLES and not has_parts(content):
+        return "" if content is None else content
+    if isinstance(content, list):
+        content = [{"type": "text", "text": p} if type(p) is str else p for p in content]
+        if has_parts(content):
+            return [_part(_without_nulls(each), number) for each in content]
+    if not isinstance(content, str):
+        shown = reprlib.repr(content)
+        raise DataError(f"The content of message {number} is {shown}, not text. {CURE}")
+    return content
+
+
+def _part(part: dict[str, Any], number: int) -> dict[str, Any]:
+    if not part["type"].endswith("text"):
+        return part
+    if not isinstance(part.get("text"), str):
+        raise DataError(f"Message {number} has the part {reprlib.repr(part)}, with no text. {CURE}")
+    return part | {"type": "text"}
+
+
+def has_parts(content: Any) -> bool:
+    """Whether `content` is a list such as `[{"type": "image"}, {"type": "text", "text": "Hi"}]`."""
+    kinds = ("text", "image", "audio", "video", "thinking", "file", "document")
+    return (
+        type(content) is list
+        and bool(content)
+        and all(
+            type(part) is dict and any(kind in str(part.get("type")) for kind in kinds)
+            for part in content
+        )
+    )
