@@ -56,7 +56,7 @@ def make_batches(path: pathlib.Path) -> jf.Batches:
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     rows = jf.read_parquet(path).shuffle(seed=0).map(jf.text.chat(tokenizer, template=TEMPLATE))
     budgets = {"tokens": TOKENS, "loss_mask": TOKENS, "images": IMAGES}
-    return rows.map(with_patches).pack(budgets, fit="best").map(decoded).batch(4, remainder="pad")
+    return rows.map(with_patches).pack(budgets, fit="best").map(decoded).batch(8, remainder="pad")
 
 
 def main() -> None:

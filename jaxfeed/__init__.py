@@ -43,6 +43,7 @@ from jaxfeed.errors import (
 )
 from jaxfeed.infeed import HOST
 from jaxfeed.iteration.iterator import Iterator
+from jaxfeed.iteration.states import merge_states
 from jaxfeed.plan.contracts.source import Source
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Spec
@@ -89,6 +90,7 @@ __all__ = [
     "image",
     "interleave",
     "load",
+    "merge_states",
     "mix",
     "ray_workers",
     "read_array_record",

@@ -14,11 +14,13 @@ from jaxfeed.plan.contracts.operation import Change
 
 ocp = extras.load("orbax.checkpoint", "orbax", "jaxfeed.orbax")
 
-__all__ = ["Restore", "Save"]
+__all__ = ["IteratorHandler", "Restore", "Save"]
 
 
 class IteratorHandler(ocp.JsonCheckpointHandler):  # type: ignore[misc, name-defined]
     """The Orbax handler behind `Save` and `Restore`. It stores the position as JSON.
+
+    Give one to a `CheckpointManager` that takes `item_handlers=`, under the iterator's name.
 
     Checkpoints record this class's name, so it must not be moved or renamed.
     """

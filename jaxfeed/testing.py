@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from jaxfeed import arguments
-from jaxfeed.algorithms.share import Share
+from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.api.sources import from_source
 from jaxfeed.errors import DataError, StateError
-from jaxfeed.iteration.iterator import Iterator
+from jaxfeed.iteration.states import merge_states
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
 from jaxfeed.plan.contracts.column_source import SCATTERED
 from jaxfeed.plan.contracts.index_map import IndexMap
@@ -86,7 +86,7 @@ def check_plan(
             raise AssertionError(f"The plan refuses its own state. {error}") from error
         compare(found, f"after a restore at step {step}", _IMPURE, step, 2)
     if hosts > 1 and first.can_share:
-        compare(_joined(build, hosts, steps), f"when {hosts} hosts each read their rows", _IMPURE)
+        _check_shares(build, hosts, steps, compare, states)
     compare(_run(build(), Threads(4), steps)[0], "on threads", "Share no file handle or buffer.")
     if processes:
         cure = "Workers import modules afresh: bind what a function needs in a closure."
@@ -155,12 +155,11 @@ def _check_index_map(op: IndexMap) -> None:
 
 
 def _run(
-    plan: Node, executor: Executor, steps: int, state: Any = None, share: Share | None = None
+    plan: Node, executor: Executor, steps: int, state: Any = None, share: Any = None
 ) -> tuple[list[_Item], list[Any]]:
-    """Returns some items, and the state before each."""
+    """Returns some items, and the state before each and after the last."""
     items, states = list[_Item](), []
-    shares = None if share is None else (share,) * len(plan.schema.fields)
-    with Iterator(plan, executor, shares) as iterator:
+    with Batches(plan).iterate(executor, share=share) as iterator:
         if state is not None:
             iterator.set_state(state)
         states.append(json.loads(json.dumps(iterator.get_state())))
@@ -174,14 +173,22 @@ def _as_array(leaf: Any) -> Array:
     return np.array(leaf, object if isinstance(leaf, str | bytes) else None)
 
 
-def _joined(build: Callable[[], Node], hosts: int, steps: int) -> list[_Item]:
-    shares = (Share.of(hosts, [host]) for host in range(hosts))
-    parts = [_run(build(), Threads(0), steps, share=share)[0] for share in shares]
-    axis = build().traits.batch_axes - 1
-    return [
-        [np.concatenate(leaves, axis) for leaves in zip(*items, strict=True)]
+def _check_shares(
+    build: Callable[[], Node], hosts: int, steps: int, compare: "_Comparison", states: list[Any]
+) -> None:
+    """Checks that the hosts' rows and states join into those of the whole batches."""
+    shares = (_run(build(), Threads(0), steps, share=(host, hosts)) for host in range(hosts))
+    (parts, own_states), traits = zip(*shares, strict=True), build().traits
+    joined = [
+        [np.concatenate(leaves, traits.batch_axes - 1) for leaves in zip(*items, strict=True)]
         for items in zip(*parts, strict=False)
     ]
+    # A share ends with its own lanes, which may be before or after the whole plan does.
+    most = min(len(joined), len(states) - 1) if traits.ends_by_lane else None
+    compare(joined[:most], f"when {hosts} hosts each read their rows", _IMPURE, most=most)
+    for step, (whole, *own) in enumerate(zip(states, *own_states, strict=False)):
+        if merge_states(own) != whole:
+            raise AssertionError(f"The state of step {step} changes on {hosts} hosts. {_IMPURE}")
 
 
 class _Comparison:

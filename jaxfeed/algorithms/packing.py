@@ -98,6 +98,7 @@ class Packer:
         fit: str = "first",
         max_segments: int | None = None,
         segments: Any = None,
+        labels: Sequence[str] = (),
     ) -> None:
         self._fit, self._max_segments = fit, max_segments
         self._fields, self._split, self._overlong = schema.fields, split, overlong
@@ -120,10 +121,15 @@ class Packer:
         if any(None in shape for shape in self._trailing) and (first := first_shapes(1)):
             self._trailing = [shape[1:] for shape in first]
         shapes = [(n, *rest) for n, rest in zip(self.capacity, self._trailing, strict=True)]
+        unmarked = [schema.find(name, "label") for name in labels]
         added = {
             number: dict.fromkeys((SEGMENT_IDS, POSITIONS), Spec((size,), _INT32))
             for number, size in enumerate(self.capacity)
-            if segments is None or number == schema.find(segments, "segments")
+            if (
+                number not in unmarked
+                if segments is None
+                else number == schema.find(segments, "segments")
+            )
         }
         self.schema = schema.with_shapes(shapes).with_siblings(added, "pack")
 

@@ -13,6 +13,7 @@ from jaxfeed.api import batching
 from jaxfeed.api.plan import Plan
 from jaxfeed.api.types import Version
 from jaxfeed.iteration.iterator import Iterator
+from jaxfeed.iteration.share_iterator import ShareIterator
 from jaxfeed.ops.map_batches import MapBatches
 from jaxfeed.plan.functions import Function
 from jaxfeed.rows.spec import SpecTree
@@ -25,9 +26,19 @@ class Batches(Plan):
     def __iter__(self) -> Iterator:
         return self.iterate()
 
-    def iterate(self, executor: executors.Executor | None = None) -> Iterator:
-        """Returns an iterator that computes ahead on `executor`, which never changes the data."""
-        return Iterator(self._node, executors.checked(executor))
+    def iterate(
+        self, executor: executors.Executor | None = None, *, share: tuple[int, int] | None = None
+    ) -> Iterator:
+        """Returns an iterator that computes ahead on `executor`, which never changes the data.
+
+        Args:
+            share: `(index, count)`: give only this run of each batch's rows, as one of `count`
+                hosts would hold it. Join the shares' states with `jf.merge_states`. If a plan with
+                lanes ends, each share ends with its own lanes.
+        """
+        if share is None:
+            return Iterator(self._node, executors.checked(executor))
+        return ShareIterator(self._node, executors.checked(executor), share)
 
     @overload
     def __getitem__(self, index: slice) -> Batches: ...

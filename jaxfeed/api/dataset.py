@@ -31,6 +31,7 @@ from jaxfeed.ops import shuffle
 from jaxfeed.ops.bucket import Bucket
 from jaxfeed.ops.filter import Filter
 from jaxfeed.ops.flat_map import FlatMap
+from jaxfeed.ops.label import with_labelled_tokens
 from jaxfeed.ops.map import Map
 from jaxfeed.ops.map_columns import MapColumns
 from jaxfeed.ops.map_rows import MapRows
@@ -197,8 +198,9 @@ class Rows(Plan):
         window = arguments.integer("window", window, 1)
         if max_segments is not None:
             max_segments = arguments.integer("max_segments", max_segments, 1)
-        later = {"fit": fit, "max_segments": max_segments, "segments": segments}
-        node = BlockNode.of(self._node, Pack, length, bool(split), fill, overlong, window, **later)
+        later: dict[str, Any] = {"fit": fit, "max_segments": max_segments, "segments": segments}
+        rows, length, later["labels"] = with_labelled_tokens(self._node, length, segments)
+        node = BlockNode.of(rows, Pack, length, bool(split), fill, overlong, window, **later)
         return Stream(checked(node))
 
     def cache(self, path: Path, *, version: Version = None) -> Dataset:

@@ -13,9 +13,11 @@ from jaxfeed.errors import SpecError
 from jaxfeed.ops.concatenate import Concatenate
 from jaxfeed.ops.interleave import Interleave
 from jaxfeed.ops.join import check_parts
+from jaxfeed.ops.label import Label
 from jaxfeed.ops.mix import Mix
 from jaxfeed.ops.zip import Zip
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.row_node import row_node
 from jaxfeed.rows import tree
 from jaxfeed.rows.indices import ENDLESS
 
@@ -51,6 +53,8 @@ def mix(  # type: ignore[overload-overlap]
     weights: Weights,
     seed: int = 0,
     on_exhausted: OnExhausted | None = None,
+    *,
+    label: str | None = None,
 ) -> Dataset: ...
 @overload
 def mix(
@@ -58,12 +62,16 @@ def mix(
     weights: Weights,
     seed: int = 0,
     on_exhausted: OnExhausted | None = None,
+    *,
+    label: str | None = None,
 ) -> Stream: ...
 def mix(
     parts: Iterable[Rows] | Mapping[str, Rows],
     weights: Weights,
     seed: int = 0,
     on_exhausted: OnExhausted | None = None,
+    *,
+    label: str | None = None,
 ) -> Rows:
     """Interleaves parts in exact proportions, keeping each part's rows in order.
 
@@ -77,6 +85,8 @@ def mix(
         on_exhausted: `"stop"` ends the mix when a part has no row for its turn. `"continue"`
             goes on with the others, so every row appears once. It must be given if the choice
             matters: that is, if `"stop"` might leave out rows of a part that ends.
+        label: The name of an int32 field to add: the part's place among the sorted names, or in
+            the list. If a `pack` follows, each token has it.
     """
     names = listed = None
     if isinstance(parts, Mapping):
@@ -87,6 +97,10 @@ def mix(
         parts = [parts[name] for name in names]
     nodes = _nodes(parts, "mix", names)
     schedule = mixing.Schedule.of(weights, len(nodes), seed, on_exhausted or "stop", names)
+    if label is not None:
+        if not isinstance(label, str):
+            raise TypeError(f'mix: label is {label!r}. Give the name of a field, such as "source".')
+        nodes = tuple(row_node(part, Label, label, n) for n, part in enumerate(nodes))
     check_parts(nodes, "mix", names)
     node = Mix(nodes, schedule, names=names, listed=listed, may_leave_rows=on_exhausted is not None)
     node.refuse_leftovers(in_lanes=False)

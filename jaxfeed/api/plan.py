@@ -9,6 +9,7 @@ from jaxfeed import arguments
 from jaxfeed.errors import NoRowsError
 from jaxfeed.iteration import lineage
 from jaxfeed.iteration.iterator import Iterator
+from jaxfeed.iteration.lineage import SourceRow
 from jaxfeed.ops.map import Map
 from jaxfeed.ops.repeat import Repeat
 from jaxfeed.ops.slice import Slice
@@ -79,14 +80,16 @@ class Plan:
 
     def source_rows(
         self, step: int | None = None, state: dict[str, Any] | None = None
-    ) -> list[str]:
+    ) -> list[SourceRow]:
         """Names the file and the record behind each row of one item, as `jaxfeed inspect` does.
+
+        Each entry is a sentence, which also has `.part`, `.path`, `.record` and `.read()`.
 
         Args:
             step: The item, counted from 0. By default it is the next one after `state`.
             state: A saved state at or before `step`. A Stream is computed from there, not from 0.
         """
-        return [row for _, row in lineage.source_rows(self._node, step, state)]
+        return lineage.source_rows(self._node, step, state)
 
     def _mapped(self, kind: type[Map], function: Function) -> Self:
         node = row_node(self._node, kind, function)

@@ -3,13 +3,16 @@
 They share these arguments:
 
     paths: A path, a folder, a pattern or a URL, or a list of them.
-    columns: The names of the columns to read, if not all.
+    columns: The names of the columns to read, if not all. `"__file__"` and `"__record__"` give
+        each row's path and its number in that file.
     nulls: `"error"`; `"zero"`, for 0, False or the empty string; or `{column: value}`.
     objects: Columns that are to reach functions as the Python values that were written: lists of
         dicts, mixed types and nulls. They cannot be batched until a `map` makes arrays of them.
     on_error: `"raise"` at a bad record, or `"skip"`: check all records now, and leave those out.
     stream: Read each file from its front to its back when it is due, with no index and no local
         copy. The result is a Stream, and `"skip"` leaves bad records out as they are met.
+    exclude: With `stream=True`, the files that are to give no rows: paths, names or patterns.
+        The others keep their order, so a run can drop a shard at a checkpoint.
     storage_options: What fsspec needs to reach a URL.
 """
 
@@ -21,11 +24,11 @@ import numpy.typing as npt
 
 from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
-from jaxfeed.api.types import Features, Names, Nulls, OnBadRecord, Types
+from jaxfeed.api.reading import Extras
+from jaxfeed.api.types import Exclude, Features, Names, Nulls, OnBadRecord, Types
 from jaxfeed.errors import SpecError
 from jaxfeed.ops.skip_bad_records import SkipBadRecords
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
-from jaxfeed.plan.streams.shard_node import ShardNode
 from jaxfeed.readers import image_folders
 from jaxfeed.readers.arrays import array_files
 from jaxfeed.readers.arrays.megatron import Megatron
@@ -54,6 +57,7 @@ class _FileOptions(TypedDict, total=False):
     """This and its subclasses spare each reader's overloads a copy of its keywords."""
 
     on_error: OnBadRecord
+    exclude: Exclude
     storage_options: StorageOptions
 
 
@@ -68,6 +72,7 @@ class _NestedOptions(ColumnOptions, total=False):
 
 
 class _TextOptions(_FileOptions, total=False):
+    columns: Names
     skip_blank: bool
     encoding: str
 
@@ -159,21 +164,29 @@ def read_text(
 def read_text(
     paths: Paths,
     *,
+    columns: Names = None,
     skip_blank: bool = False,
     encoding: str = "utf-8",
     on_error: OnBadRecord = "raise",
     stream: bool = False,
+    exclude: Exclude = None,
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns a `str` for each line, without its line end.
 
     Args:
+        columns: For dict rows: `"text"`, with `"__file__"` or `"__record__"`.
         skip_blank: Leave out the lines that hold only spaces and tabs.
         encoding: The text encoding. A byte-order mark overrides it.
     """
+    wanted, extras = Extras.of(_listed(columns), exclude)
     finder = Finder("read_text", storage_options, _with_compression(".txt"), stream)
     skips, files = arguments.skips_errors(on_error), finder.files(paths)
-    return _read_records(files, lines.text_format(encoding, skip_blank), finder, skips)
+    if wanted is not None and (wanted != ("text",) or not extras.places):
+        raise SpecError(
+            f'read_text: columns is {columns!r}. Name "text" and "__file__" or "__record__".'
+        )
+    return _read_records(files, lines.text_format(encoding, skip_blank), finder, skips, extras)
 
 
 @overload
@@ -198,6 +211,7 @@ def read_jsonl(
     encoding: str = "utf-8",
     on_error: OnBadRecord = "raise",
     stream: bool = False,
+    exclude: Exclude = None,
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns a dict for each line of JSON, or each object of a JSON array. A missing key is null.
@@ -206,12 +220,11 @@ def read_jsonl(
         types: A dtype or a `Spec` by column. The others' come from the first 1,000 lines.
         encoding: The text encoding. A byte-order mark overrides it.
     """
+    wanted, extras = Extras.of(_listed(columns), exclude)
     finder = Finder("read_jsonl", storage_options, _with_compression(".jsonl", ".ndjson"), stream)
     skips, files = arguments.skips_errors(on_error), finder.files(paths)
-    form = jsonl.jsonl_format(
-        files, encoding, _listed(columns), types, nulls, _listed(objects) or ()
-    )
-    return _read_records(files, form, finder, skips)
+    form = jsonl.jsonl_format(files, encoding, wanted, types, nulls, _listed(objects) or ())
+    return _read_records(files, form, finder, skips, extras)
 
 
 @overload
@@ -241,6 +254,7 @@ def read_csv(
     encoding: str = "utf-8",
     on_error: OnBadRecord = "raise",
     stream: bool = False,
+    exclude: Exclude = None,
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns a dict for each record. Whatever is not given is worked out, or refused if unclear.
@@ -276,10 +290,11 @@ def read_csv(
         skip_lines,
         quoted is None or bool(quoted),
     )
+    wanted, extras = Extras.of(_listed(columns), exclude)
     finder = Finder("read_csv", storage_options, _with_compression(".csv", ".tsv"), stream)
     skips, files = arguments.skips_errors(on_error), finder.files(paths)
-    form = csv_rows.csv_format(layout, decimal, _listed(columns), types, nulls)
-    return _read_records(files, form._replace(minds_doubts=quoted is None), finder, skips)
+    form = csv_rows.csv_format(layout, decimal, wanted, types, nulls)
+    return _read_records(files, form._replace(minds_doubts=quoted is None), finder, skips, extras)
 
 
 @overload
@@ -302,14 +317,16 @@ def read_parquet(
     objects: Names = None,
     on_error: OnBadRecord = "raise",
     stream: bool = False,
+    exclude: Exclude = None,
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns a dict for each row. Shuffle large data with `block=` the rows in a row group."""
+    wanted, extras = Extras.of(_listed(columns), exclude)
     finder = Finder("read_parquet", storage_options, (".parquet", ".parq", ".pq"), stream)
     skips, given = arguments.skips_errors(on_error), entries(paths, finder.reader)
-    files, names = delta.live_files(finder, given), _listed(columns)
-    options = names, nulls, _listed(objects) or (), Partitions.of(files, given, names)
-    return _read(parquet.Parquet.of, ParquetScanner.of, files, options, finder, skips)
+    files = delta.live_files(finder, given)
+    options = wanted, nulls, _listed(objects) or (), Partitions.of(files, given, wanted)
+    return _read(parquet.Parquet.of, ParquetScanner.of, files, options, finder, skips, extras)
 
 
 @overload
@@ -332,15 +349,17 @@ def read_arrow(
     objects: Names = None,
     on_error: OnBadRecord = "raise",
     stream: bool = False,
+    exclude: Exclude = None,
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns a dict for each row of Arrow IPC files or streams, such as Feather files."""
+    wanted, extras = Extras.of(_listed(columns), exclude)
     finder = Finder(
         "read_arrow", storage_options, _with_compression(".arrow", ".arrows", ".feather"), stream
     )
     skips, files = arguments.skips_errors(on_error), finder.files(paths)
-    options = _listed(columns), nulls, _listed(objects) or ()
-    return _read(ipc.Arrow.of, ArrowScanner.of, files, options, finder, skips)
+    options = wanted, nulls, _listed(objects) or ()
+    return _read(ipc.Arrow.of, ArrowScanner.of, files, options, finder, skips, extras)
 
 
 @overload
@@ -368,16 +387,19 @@ def read_tfrecord(
     split: str | None = None,
     on_error: OnBadRecord = "raise",
     stream: bool = False,
+    exclude: Exclude = None,
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns each record as `bytes`, or parsed as a `tf.train.Example`. CRCs are checked.
 
     Args:
-        features: A `Spec` for each feature to read; of a `SequenceExample`, its context.
+        features: A `Spec` for each feature to read; of a `SequenceExample`, its context. It may
+            also name `"__file__"` and `"__record__"`.
         sequences: A `Spec` for each feature list of a `SequenceExample`. Axis 0 is the steps.
         defaults: Values for features that a record lacks, and for padding uneven steps.
         split: Which to read, if `paths` is a directory that TFDS has prepared.
     """
+    features, extras = Extras.of(features, exclude)
     finder = Finder(
         "read_tfrecord",
         storage_options,
@@ -386,7 +408,7 @@ def read_tfrecord(
     )
     skips, parser = arguments.skips_errors(on_error), _parser(features, sequences, defaults)
     return _read_records(
-        split_files.files(finder, paths, split), tfrecord_format(parser), finder, skips
+        split_files.files(finder, paths, split), tfrecord_format(parser), finder, skips, extras
     )
 
 
@@ -415,13 +437,15 @@ def read_array_record(
     split: str | None = None,
     on_error: OnBadRecord = "raise",
     stream: bool = False,
+    exclude: Exclude = None,
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns the records of ArrayRecord files. The options are those of `read_tfrecord`."""
+    features, extras = Extras.of(features, exclude)
     finder = Finder("read_array_record", storage_options, (".array_record", ".arrayrecord"), stream)
     skips, parser = arguments.skips_errors(on_error), _parser(features, sequences, defaults)
     files = split_files.files(finder, paths, split)
-    return _read(ArrayRecords.of, ArrayRecordScanner.of, files, (parser,), finder, skips)
+    return _read(ArrayRecords.of, ArrayRecordScanner.of, files, (parser,), finder, skips, extras)
 
 
 @overload
@@ -443,13 +467,15 @@ def read_webdataset(
     nulls: Nulls = "error",
     on_error: OnBadRecord = "raise",
     stream: bool = False,
+    exclude: Exclude = None,
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns a dict for each sample: `__key__`, and each member's `bytes` by its extension."""
+    wanted, extras = Extras.of(_listed(columns), exclude)
     finder = Finder("read_webdataset", storage_options, _with_compression(".tar", ".tgz"), stream)
     skips, files = arguments.skips_errors(on_error), finder.files(paths)
     return _read(
-        webdataset.WebDataset.of, TarScanner.of, files, (_listed(columns), nulls), finder, skips
+        webdataset.WebDataset.of, TarScanner.of, files, (wanted, nulls), finder, skips, extras
     )
 
 
@@ -468,10 +494,11 @@ def read_images(
         columns: Any of `image`, `label`, `class_name` and `path`.
         classes: The folders' names, in the order of their labels. By default they are sorted.
     """
+    wanted, extras = Extras.of(_listed(columns))
     finder = Finder("read_images", storage_options, image_folders.SUFFIXES)
     skips = arguments.skips_errors(on_error)
-    source = image_folders.ImageFolders.of(finder, paths, _listed(classes), _listed(columns))
-    return _dataset(source, finder, skips)
+    source = image_folders.ImageFolders.of(finder, paths, _listed(classes), wanted)
+    return _dataset(source, finder, skips, extras)
 
 
 def _listed(names: Names) -> tuple[str, ...] | None:
@@ -490,9 +517,9 @@ def _parser(features: Features, sequences: Features, defaults: Any) -> Parser | 
 
 
 def _read_records(
-    files: list[File], form: RecordFormat, finder: Finder, skips: bool
+    files: list[File], form: RecordFormat, finder: Finder, skips: bool, extras: Extras
 ) -> Dataset | Stream:
-    return _read(IndexedRecords.of, RecordScanner.of, files, (form,), finder, skips)
+    return _read(IndexedRecords.of, RecordScanner.of, files, (form,), finder, skips, extras)
 
 
 def _read(
@@ -502,18 +529,17 @@ def _read(
     options: tuple[Any, ...],
     finder: Finder,
     skips: bool,
+    extras: Extras,
 ) -> Dataset | Stream:
     """Reads files in one of the two ways that each format has. Both take the same `options`."""
     if not finder.is_streaming:
-        return _dataset(indexed(files, *options), finder, skips)
+        return _dataset(indexed(files, *options), finder, skips, extras)
     source = StreamedFiles(finder.reader, files, scanner(files, *options), skips=skips)
-    return Stream(
-        ShardNode(op=dataclasses.replace(source, skipped_files=finder.mention_passed_over()))
-    )
+    return extras.streamed(dataclasses.replace(source, skipped_files=finder.mention_passed_over()))
 
 
-def _dataset(source: FileSource, finder: Finder, skips: bool) -> Dataset:
-    node = SourceNode(
+def _dataset(source: FileSource, finder: Finder, skips: bool, extras: Extras) -> Dataset:
+    node = extras.indexed(
         source := dataclasses.replace(source, skipped_files=finder.mention_passed_over())
     )
     if skips and len(bad := bad_rows(source)):

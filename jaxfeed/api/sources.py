@@ -5,7 +5,8 @@ from typing import Any, Protocol, overload
 
 from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
-from jaxfeed.api.types import Names, Nulls, Version
+from jaxfeed.api.reading import Extras
+from jaxfeed.api.types import Exclude, Names, Nulls, Version
 from jaxfeed.plan.adapters import SourceNode
 from jaxfeed.plan.contracts.source import Source
 from jaxfeed.plan.functions import Function
@@ -134,6 +135,7 @@ def from_shards(
     version: Version = None,
     *,
     sizes: Iterable[int] | None = None,
+    exclude: Exclude = None,
 ) -> Stream:
     """Returns the rows that `fn(shard)` yields, shard after shard. The Stream resumes exactly.
 
@@ -147,9 +149,10 @@ def from_shards(
         version: Change it when `fn` changes, to refuse state that was saved before.
         sizes: A number for each shard, in proportion to its rows, by which lanes get equal shares.
             By default the shards count as equal.
+        exclude: The shards that are to give no rows. The others keep their order.
     """
     function = Function.of("from_shards", fn, spec, version)
-    return Stream(ShardNode(op=GeneratedShards.of(shards, function, sizes)))
+    return Extras(exclude).streamed(GeneratedShards.of(shards, function, sizes))
 
 
 def load(path: Path, *, storage_options: StorageOptions = None) -> Dataset:

@@ -9,12 +9,12 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.api.readers import ColumnOptions
-from jaxfeed.api.types import Names, Nulls, OnBadRecord
+from jaxfeed.api.reading import Extras
+from jaxfeed.api.types import Exclude, Names, Nulls, OnBadRecord
 from jaxfeed.ops import split as splitting
 from jaxfeed.ops.skip_bad_records import SkipBadRecords
-from jaxfeed.plan.adapters import IndexMapNode, SourceNode
+from jaxfeed.plan.adapters import IndexMapNode
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.streams.shard_node import ShardNode
 from jaxfeed.readers.files import bad_rows
 from jaxfeed.readers.tfds import tfds_features
 from jaxfeed.readers.tfds.scanning import StreamedTfds
@@ -50,6 +50,7 @@ def read_tfds(
     nulls: Nulls = "error",
     on_error: OnBadRecord = "raise",
     stream: bool = False,
+    exclude: Exclude = None,
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns the rows of a dataset that TensorFlow Datasets has prepared, in shard order.
@@ -66,6 +67,7 @@ def read_tfds(
             `"error"`, `"zero"` or `{column: value}`.
         on_error: `"raise"` at a bad record, or `"skip"` to leave those out.
         stream: Read each shard from front to back when it is due, with no index.
+        exclude: With `stream=True`, the shards that are to give no rows: names or patterns.
         storage_options: What fsspec needs to reach a URL.
     """
     if not isinstance(columns, Iterable | None):
@@ -74,22 +76,25 @@ def read_tfds(
     prepared = Prepared.find(Finder("read_tfds", storage_options, is_streaming=stream), path)
     described, where = prepared.features()
     names = [columns] if isinstance(columns, str) else None if columns is None else list(columns)
+    names, extras = Extras.of(names, exclude)
     features = tfds_features.features(described, names, where)
     parser = TfdsParser(tfds_features.with_fills(features, nulls))
     form, shards = prepared.shards(split)
     if stream:
         source = dataclasses.replace(StreamedTfds.of(form, shards, parser), skips=skips)
-        return Stream(ShardNode(op=source))
-    return Dataset(_indexed(form, shards, parser, skips))
+        return extras.streamed(source)
+    return Dataset(_indexed(form, shards, parser, skips, extras))
 
 
-def _indexed(form: str, shards: list[Shard], parser: TfdsParser, skips: bool) -> Node:
+def _indexed(
+    form: str, shards: list[Shard], parser: TfdsParser, skips: bool, extras: Extras
+) -> Node:
     """Splits first and skips afterwards, so that a bad record moves no row to another split."""
     declared = {shard.file.path: (shard.file, shard.records) for shard in shards}
     source = TfdsRows.of(form, list(declared.values()), parser)
     starts = dict(zip(declared, source.starts.tolist(), strict=False))
     ranges = np.array([np.add((s.rows.start, s.rows.stop), starts[s.file.path]) for s in shards])
-    node: Node = SourceNode(source)
+    node = extras.indexed(source)
     if len(shards) > len(declared) or any(len(shard.rows) < shard.records for shard in shards):
         node = IndexMapNode.of(node, splitting.Split, ranges)
     if skips and len(bad := splitting.places_in(ranges, bad_rows(source))):

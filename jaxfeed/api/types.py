@@ -7,6 +7,7 @@ import numpy.typing as npt
 
 from jaxfeed.algorithms.options import FieldName
 from jaxfeed.rows.spec import Spec
+from jaxfeed.storage.paths import Path
 
 Version: TypeAlias = str | int | None
 OnBadRecord: TypeAlias = Literal["raise", "skip"]
@@ -20,3 +21,4 @@ _Proportions: TypeAlias = Iterable[float] | Mapping[str, float]
 Weights: TypeAlias = _Proportions | Mapping[int, _Proportions]
 BatchSize: TypeAlias = int | Mapping[int, int]
 LengthsFrom: TypeAlias = FieldName | Mapping[Any, FieldName] | None
+Exclude: TypeAlias = Path | int | Iterable[Path | int] | None

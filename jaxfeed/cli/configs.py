@@ -45,8 +45,11 @@ def plan(maker: str = "make_batches") -> Iterator[Plan]:
         yield result
 
 
-def run(command: Callable[[], None], needs_config: bool = True) -> None:
-    """Runs a command under absl. Like a script, the config can import modules from its folder."""
+def run(command: Callable[..., None], needs_config: bool = True, takes_path: bool = False) -> None:
+    """Runs a command under absl. Like a script, the config can import modules from its folder.
+
+    If it `takes_path`, it is given that argument, or else a config.
+    """
     for word, following in zip(sys.argv, [*sys.argv[1:], ""], strict=True):
         if (name := word.partition("=")[0]) == "--config":
             path = word.partition("=")[2] if word != name else following
@@ -55,10 +58,12 @@ def run(command: Callable[[], None], needs_config: bool = True) -> None:
             sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
 
     def main(argv: list[str]) -> None:
-        if len(argv) > 1:
-            raise app.UsageError(f"Unexpected argument {argv[1]!r}.")
+        if len(argv) > 1 + takes_path:
+            raise app.UsageError(f"Unexpected argument {argv[1 + takes_path]!r}.")
+        if takes_path and (len(argv) > 1) == (_CONFIG.value is not None):
+            raise app.UsageError("Give either the path of some data, or --config.")
         try:
-            command()
+            command(*argv[1:])
         except BrokenPipeError:  # as when piped to `head`; silence the second failure at exit
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (Error, OSError, ModuleNotFoundError) as error:
@@ -68,7 +73,7 @@ def run(command: Callable[[], None], needs_config: bool = True) -> None:
         print(flags.FLAGS.module_help(command.__module__).strip())
         print("  --config: The config file.\n" * needs_config, end="")
         return
-    if needs_config:
+    if needs_config and not takes_path:
         flags.mark_flag_as_required("config")
     app.run(main, flags_parser=_parse_flags)
 

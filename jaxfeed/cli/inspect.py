@@ -1,6 +1,7 @@
-"""`jaxfeed inspect`: prints a plan's nodes and shapes, and shows the rows and images of a step."""
+"""`jaxfeed inspect`: shows a plan, or the rows, text and images of one of its steps."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from absl import flags
 
 from jaxfeed.api.plan import Plan, node_of
-from jaxfeed.cli import configs, contact_sheet, tables, texts
+from jaxfeed.cli import configs, contact_sheet, data_files, sources, tables, texts
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.iteration import checkpoints, lineage
 from jaxfeed.plan.node import Node
@@ -21,34 +22,48 @@ _STATE = flags.DEFINE_string(
     "state", None, "Start from this saved state: a JSON file, or its folder in an Orbax checkpoint."
 )
 
-_ROWS = flags.DEFINE_integer("rows", 4, "How many rows to show as text.", 0)
+_STEPS = flags.DEFINE_integer("steps", None, "Forecast what so many steps take from each part.", 1)
+_ROWS = flags.DEFINE_integer(
+    "rows", 4, "How many rows to show as text. With 0, no text is read.", 0
+)
 _IMAGES = flags.DEFINE_string(
     "images", None, "Write the images of that step, or of the first, to this PNG or JPEG file."
 )
 
 
-def _inspect() -> None:
+def _inspect(path: str | None = None) -> None:
+    if path is not None:
+        return data_files.show(path, _ROWS.value)
     with configs.plan() as plan:
-        root, source_numbers = node_of(plan), dict[Node, int]()
+        root, source_numbers = node_of(plan), dict[Any, int]()
         tables.show(["stage", "items"], list(_node_lines(root, source_numbers, "")))
         with contextlib.suppress(NoRowsError):
             _show_shapes(root)
         state = None if _STATE.value is None else checkpoints.read_path(_STATE.value)
         if _IMAGES.value is not None or (_ROWS.value and texts.decoders(root)):
             _show_item(plan, state)
-        if _STEP.value is None and state is None:
-            return
-        source_rows = lineage.source_rows(root, _STEP.value, state)
-        with iter(plan) as iterator:
-            if state is not None:
-                iterator.set_state(state)
-            step = iterator.step if _STEP.value is None else _STEP.value
-            if root.traits.has_named_mix:
-                iterator.skip(max(step - iterator.step, 0))
-                _show_sources(iterator.step, iterator.stats()["sources"])
-        print(f"\nStep {step} is made of {len(source_rows):,} source row(s):")
-        for source, row in source_rows:
-            print(f"  [{source_numbers[source]}] {row}" if source in source_numbers else f"  {row}")
+        if _STEPS.value is not None:
+            sources.show_forecast(root, _STEPS.value)
+        if _STEP.value is not None or state is not None:
+            _show_source_rows(plan, state, source_numbers)
+
+
+def _show_source_rows(plan: Plan, state: Any, source_numbers: dict[Any, int]) -> None:
+    rows, root = plan.source_rows(_STEP.value, state), node_of(plan)
+    with iter(plan) as iterator:
+        if state is not None:
+            iterator.set_state(state)
+        step = iterator.step if _STEP.value is None else _STEP.value
+        if root.traits.has_named_mix:
+            iterator.skip(max(step - iterator.step, 0))
+            sources.show_so_far(root, iterator.step, iterator.stats()["sources"])
+    print(f"\nStep {step} is made of {len(rows):,} source row(s):")
+    shown = rows if _STEP.value is not None and _ROWS.value else []
+    for row, value in itertools.zip_longest(rows, lineage.read_all(shown)):
+        number = source_numbers.get(lineage.source_of_row(row))
+        print(texts.printable(f"  [{number}] {row}" if number is not None else f"  {row}"))
+        for line in () if value is None else texts.fields_of(value):
+            print(f"      {line}")
 
 
 def _show_item(plan: Plan, state: Any) -> None:
@@ -73,19 +88,6 @@ def _show_item(plan: Plan, state: Any) -> None:
     if _IMAGES.value is not None:
         shown = contact_sheet.write(_IMAGES.value, leaves, root.traits.batch_axes)
         print(f"\nWrote the images of step {step} to {_IMAGES.value}:", *shown, sep="\n  ")
-
-
-def _show_sources(step: int, sources: dict[str, dict[str, Any]]) -> None:
-    print(f"\nBefore step {step}:")
-    rows = [
-        [
-            name,
-            f"{each['rows']:,}",
-            "unknown" if each["epochs"] is None else f"{each['epochs']:.4g}",
-        ]
-        for name, each in sources.items()
-    ]
-    tables.show(["part", "rows", "epochs"], rows)
 
 
 def _node_lines(node: Node, source_numbers: dict[Node, int], indent: str) -> Iterator[list[str]]:
@@ -121,4 +123,4 @@ def _show_shapes(root: Node) -> None:
 
 
 def run() -> None:
-    configs.run(_inspect)
+    configs.run(_inspect, takes_path=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxfeed.plan.node import Node, function_of, stages_of
 from jaxfeed.rows import tree
 from jaxfeed.rows.spec import Array
 
+_MOST_CHARACTERS = 300
 OPEN, CLOSE = "⟦", "⟧"
 # What a terminal would obey or a reader take for a mark. A line's end stays, and is indented.
 _UNSAFE = re.compile(
@@ -78,3 +80,21 @@ def _text(decode: Callable[[list[int]], str], tokens: Array) -> str:
             parts += [decode(waiting), f"({count} x id {token})"]
             waiting = []
     return "".join([*parts, decode(waiting)])
+
+
+def fields_of(row: Any) -> Iterator[str]:
+    """Yields a line for each leaf of a row. Long text and large arrays are cut short."""
+    structure, leaves = tree.flatten(row)
+    for path, leaf in zip(structure.paths(), leaves, strict=True):
+        if isinstance(leaf, str | bytes):
+            most = _MOST_CHARACTERS if isinstance(leaf, str) else 24
+            shown = repr(leaf[:most]) + f"... ({len(leaf):,} in all)" * (len(leaf) > most)
+        elif isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+            shown = " ".join(
+                np.array2string(leaf, threshold=12, edgeitems=2 + 2 * (leaf.ndim < 2)).split()
+            )
+        else:
+            shown = reprlib.repr(
+                leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf
+            )
+        yield printable(f"row{path}: {shown}")

@@ -150,12 +150,11 @@ class Infeed(Iterator):
         """Returns the position. With lanes on several hosts, all must call it at the same step."""
         if self._hosts is not None and self._lacks_lanes():
             self._check_hosts_once()  # which gives this feed keys of its own
-            own = json.loads(position_text(self._position))
-            whole = self._hosts.merge_states(self._step, own, states.merged)
-            self._position, self._whole_step = (
-                states.parsed(self._stateful(), whole, *whole[2:]),
-                self._step,
-            )
+            own = self._position
+            stored = json.loads(position_text(own[:2]))
+            whole = self._hosts.merge_states(self._step, stored, states.merged)
+            self._position = states.parsed(self._stateful(), whole, own.whole_shards)
+            self._whole_step = self._step
         return super().get_state()
 
     def set_state(self, state: dict[str, Any], allow: Iterable[Change] = ()) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import threading
 import time
 import warnings
@@ -13,7 +14,7 @@ from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import ClosedError, NoRowsError, StateError, WorkerError
 from jaxfeed.iteration import checkpoints, states, stream_reader
 from jaxfeed.iteration.compile import compile_plan
-from jaxfeed.iteration.lane_epochs import lane_epochs
+from jaxfeed.iteration.epochs import Epochs, lane_epochs
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.ops.lanes import CUT_SHORT, HELD_LANES_ENDED, held_lanes
 from jaxfeed.plan.contracts.operation import Change
@@ -40,8 +41,13 @@ _COUNTERS = (
     "skipped_files",
 )
 _PAST_A_BAD_ROW = (
-    "jaxfeed: a Stream tries again. To go on from saved state, skip(1); if that fails too, have "
-    "the function return a stand-in for the row (before pack, an empty one). State holds no code."
+    'jaxfeed: a Stream tries again. To go on from saved state, pass on_error="skip" or add a map '
+    'or a filter before this stage, and restore with allow={"functions"}. To leave out a whole '
+    'shard, pass exclude= to its reader, and restore with allow={"shards"}.'
+)
+_PAST_A_BAD_BATCH = (
+    "jaxfeed: to go on from saved state, skip(1). A function that fails can also be given "
+    'on_error="skip", if you restore with allow={"functions"}.'
 )
 
 
@@ -119,8 +125,8 @@ class Iterator:
         Args:
             state: What `get_state` returned.
             allow: The ways in which this plan may differ from the one that saved the state:
-                `"weights"`, `"sources"`, `"batch_size"`, `"row_length"`, `"duration"` or
-                `"names"`. No row is lost or repeated by such a change.
+                `"weights"`, `"sources"`, `"batch_size"`, `"row_length"`, `"duration"`, `"names"`,
+                `"functions"` or `"shards"`. No row is lost or repeated by such a change.
 
         Raises:
             StateError: If it was saved from another plan. The iterator stays where it was.
@@ -192,11 +198,9 @@ class Iterator:
         plan, shares = self._plan, self._shares
         assert plan is not None
         root = at_row(self._step) if plan.random_access else self._position and self._position.root
-        return taken.sources(
-            plan,
-            root,
-            held_lanes(shares, plan.traits.lanes) if shares and plan.traits.lanes else None,
-        )
+        held = held_lanes(shares, plan.traits.lanes) if shares and plan.traits.lanes else None
+        estimates = functools.cache(lambda: Epochs(plan, self._position, held).by_part)
+        return taken.sources(plan, root, held, lambda path: estimates().get(path))
 
     def _advise(self) -> advice.Advice | None:
         in_processes = isinstance(self._executor, Processes)
@@ -334,8 +338,8 @@ class Iterator:
         if isinstance(error, Exception) and not self._closed:
             self._failed = not isinstance(error, WorkerError) or self._is_live  # the item is sound
             error.add_note(f"jaxfeed: at step {self._step}; all earlier steps were delivered.")
-            if self._failed and not (self._is_indexed or self._is_live):
-                error.add_note(_PAST_A_BAD_ROW)
+            if self._failed and not (self._is_live or isinstance(error, StateError)):
+                error.add_note(_PAST_A_BAD_BATCH if self._is_indexed else _PAST_A_BAD_ROW)
 
     def _seek(self, step: int, position: Any) -> None:
         self._release()

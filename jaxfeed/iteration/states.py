@@ -1,12 +1,14 @@
 """The stored form of an iterator's position."""
 
+import contextlib
+import functools
 import hashlib
 import json
 import logging
 import reprlib
 import weakref
-from collections.abc import Mapping
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,14 +17,15 @@ from jaxfeed.iteration.stream_reader import StreamPosition
 from jaxfeed.plan.contracts.operation import DIGESTS
 from jaxfeed.plan.node import Node, stages_of, varies
 from jaxfeed.plan.recipes import changes, forms
+from jaxfeed.plan.recipes.comparison import differences
 from jaxfeed.plan.recipes.outline import (
     ON_WORKERS,
     Difference,
     Outline,
-    differences,
     outline_of,
     served,
 )
+from jaxfeed.plan.streams import positions
 from jaxfeed.plan.streams.positions import parse_position, position_text
 from jaxfeed.rows.indices import INDEX_LIMIT
 
@@ -55,11 +58,29 @@ def save(plan: Node, step: int, position: Any, is_changed: bool = False) -> dict
     state = {"version": version, "step": step, "digests": dict(plan.digests(rows_read))}
     if not plan.random_access:
         # As text, it survives stores that turn lists into dicts or integers into arrays.
-        text = position_text(position[:2] if position else (None, 0))
-        state |= {"position": text, "check": _check(step, text)}
+        state |= _position_entries(step, position[:2] if position else (None, 0))
     state |= {"lanes": plan.traits.lanes} if plan.traits.lanes else {}
     state |= {"as_stream": 1} if is_changed else {}
+    state |= (
+        {"joins": 1} if is_changed and any(getattr(s, "joins", ()) for s in stages_of(plan)) else {}
+    )
     return state | {"recipe": _outline_text(plan)}
+
+
+def _position_entries(step: int, stored: Any) -> dict[str, str]:
+    seen = positions.without_seen(stored := json.loads(position_text(stored)))
+    text = position_text(stored)
+    return {"position": text, "check": _check(step, text)} | ({"windows": seen} if seen else {})
+
+
+def _stored_position(state: Any, step: int) -> Any:
+    if _entry(state, "check") == _check(step, state["position"]):
+        with contextlib.suppress(ValueError, IndexError, AttributeError):
+            positions.restore_seen(
+                stored := json.loads(state["position"]), state.get("windows", "")
+            )
+            return stored
+    raise StateError("The state's step or position has been altered. Use another checkpoint.")
 
 
 def _outline_text(plan: Node) -> str:
@@ -93,6 +114,36 @@ def merged(one: Any, other: Any) -> Any:
     return max(one, other) if isinstance(one, int) else one
 
 
+def merge_states(states: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Joins the states of all the shares of `Batches.iterate(share=)`, which stand at one step.
+
+    The result is what an `Infeed` would have saved, and restores on any number of hosts or shares.
+    """
+    if isinstance(states, Mapping) or not (given := list(states)):
+        raise StateError(f"merge_states was given {reprlib.repr(states)}. Pass a list of states.")
+    first, cure = given[0], "Take the state of every share of one plan, after as many batches."
+    for number, state in enumerate(given):
+        if (step := _entry(state, "step")) != first["step"]:
+            why = f"state {number} is at step {step}, but state 0 at step {first['step']}"
+            raise StateError(f"merge_states: {why}. {cure}")
+        if any(state.get(name) != first.get(name) for name in ("version", "lanes", "recipe")):
+            raise StateError(
+                f"merge_states: state {number} is of another plan than state 0. {cure}"
+            )
+    if "position" not in first:
+        return dict(first)
+    stored = [_stored_position(state, int(state["step"])) for state in given]
+    shares = {state.get("share") for state in given}
+    count = max((int(each.partition("/")[2]) for each in shares if each), default=0)
+    if None not in shares and (missing := {f"{n}/{count}" for n in range(count)} - shares):
+        raise StateError(f"merge_states lacks the state of share {min(missing)}. {cure}")
+    # Digests depend on how far a mix has been read, in any lane.
+    furthest = given[max(range(len(given)), key=lambda number: stored[number][1])]
+    entries = _position_entries(int(first["step"]), functools.reduce(merged, stored))
+    kept = {name: each for name, each in furthest.items() if name not in ("share", "windows")}
+    return kept | entries
+
+
 def _check(step: int, position: Any) -> str:
     return hashlib.blake2b(f"{step}/{position}".encode(), digest_size=4).hexdigest()
 
@@ -114,13 +165,13 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
     step = _entry(state, "step")
     if isinstance(step, bool) or not _is_integer(step) or not 0 <= step < INDEX_LIMIT:
         raise StateError(f"The state's step is {step!r}, not a count. Use another checkpoint.")
-    step, position = int(step), cast(Any, None)
-    if "position" in state:
-        if _entry(state, "check") != _check(step, state["position"]):
-            raise StateError(
-                "The state's step or position has been altered. Use another checkpoint."
-            )
-        position = json.loads(state["position"])
+    step = int(step)
+    position = _stored_position(state, step) if "position" in state else None
+    if "share" in state:
+        raise StateError(
+            f"The state is that of share {state['share']} alone, and lacks the other shares' "
+            "lanes. Pass the states of all shares to jf.merge_states, and restore its result."
+        )
     if (lanes := state.get("lanes")) != (own := plan.traits.lanes or None):
         raise StateError(
             f"The state was saved with lanes={lanes}, but this plan has lanes={own}. Keep "
@@ -135,6 +186,12 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
         with_workers = differences(_outline(state), same, compares_data=False)
         if any(each.word is None for each in with_workers):
             raise StateError(f"The recipe {ON_WORKERS}.")
+    if state.get("joins"):  # some lanes may still be in an epoch from before shards were added
+        for each in differences(_outline(state), same, compares_data=False):
+            raise StateError(f"The state cannot be restored, since {each.text}.")
+        if any(map(served, stages_of(plan))):
+            raise StateError(f"The recipe {ON_WORKERS}.")
+        same = forms.as_it_was(same, _outline(state), keeps_form=True)
     if not same.random_access:
         if "position" not in state:
             raise StateError(
@@ -177,7 +234,7 @@ def _changed(
     if found is None:
         found = changes.found(plan, saved) if outline else []
     if not found or any(each.word not in allowed for each in found):
-        raise _refusal(mismatch, found, allowed, has_outline=outline is not None)
+        raise _refusal(mismatch, found, allowed, has_outline=_tells_enough(outline, allowed, found))
     same, root = changes.carry(plan, saved, found)
     logging.getLogger("jaxfeed").warning(
         "The recipe changes at step %d: %s.", step, "; ".join(each.text for each in found)
@@ -186,6 +243,15 @@ def _changed(
         rows_read = changes.rows_behind(plan, saved)
     position = None if same.random_access else StreamPosition(root, rows_read, whole_shards)
     return Restored(same, step, position)
+
+
+def _tells_enough(
+    outline: Outline | None, allowed: frozenset[str], found: list[Difference]
+) -> bool:
+    """An outline of an earlier release says nothing of functions and shards."""
+    if outline is None or not allowed & {"functions", "shards"}:
+        return outline is not None
+    return bool(outline.functions or outline.shards or not found)
 
 
 def _outline(state: Any) -> Outline:
@@ -212,13 +278,13 @@ def _refusal(
         fatal and all(each.text.endswith("other data") and "," not in each.text for each in fatal)
     ):
         cure += ' If you mended the data on purpose, set state["digests"]["data"] = None.'
-    elif any(each.text.startswith("part ") for each in fatal):
-        cure += ' Under a new name, with allow={"sources"}, the part starts at its beginning.'
     elif allowed and not has_outline:
-        cure = (
-            "It is from an earlier release, and does not tell what differs. Restore it into the "
+        cure += (
+            " If it is from an earlier release, it does not tell what differs: restore it into the "
             "plan that saved it, save again, and make the change with that state."
         )
+    elif any(each.text.startswith("part ") for each in fatal):
+        cure += ' Under a new name, with allow={"sources"}, the part starts at its beginning.'
     elif allowed and "weights" in mismatch:
         cure += " Nothing may change inside a large join of parts without names."
     return StateError(f"The state was saved from another plan: {digests}.{details} {cure}")

@@ -131,7 +131,7 @@ class Batch(BatchOp):
         earlier_window: In a plan that is rebuilt from saved state, the rows that its windows had.
     """
 
-    name = "batch"
+    name, reshapes = "batch", False
 
     grouping: Grouping
     is_shifted: bool = dataclasses.field(default=False, kw_only=True)

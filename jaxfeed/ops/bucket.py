@@ -22,7 +22,7 @@ _WINDOW_IS_OPEN = (
 class Bucket(Batch):
     """Sorts each window into batches by length. `grouping.size` is the smallest batch size."""
 
-    name = "bucket"
+    name, reshapes = "bucket", True
 
     buckets: Buckets
     seed: int

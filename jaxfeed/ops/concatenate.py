@@ -66,9 +66,7 @@ class Concatenate(RowJoin):
         may_reach_on = self.parts[number].length != ENDLESS and reading.holder  # by an open window
         for other, (was, part) in enumerate(zip(self.parts, new.parts, strict=True)):
             if other < number:
-                refusals.check(
-                    was, part, None, Reading(reading.compares_data, reading.where, is_past=True)
-                )
+                refusals.check(was, part, None, reading.afresh(is_past=True))
             elif (
                 other > number
                 and may_reach_on
@@ -76,6 +74,9 @@ class Concatenate(RowJoin):
             ):
                 refusals.check(was, part, None, reading)
         refusals.check(self.parts[number], new.parts[number], within, reading)
+
+    def passes(self, position: Any, inner: float) -> float:
+        return float((position.number if position else 0) + inner) / len(self.parts)
 
     def open(self, traversal: Traversal, position: Any) -> Cursor:
         def open_part(number: int, inner: Any) -> Cursor:

@@ -247,12 +247,15 @@ class _LanesCursor(Cursor):
         self.position = batches[-1].position
         self._traversal.tally.add(batches[0].tally)
         read = _Batches(self._node, self._held, batches).read
+        made: Items
         if self._traversal.defers:
-            return Deferred.of(read, count, *(part for batch in batches for part in batch.parts))
-        request = Request.of(range(count), run.context, allocate=run.destination.empty)
-        table = Table(read(request))
-        self._traversal.tally.counts += request.report.total()
-        return table
+            made = Deferred.of(read, count, *(part for batch in batches for part in batch.parts))
+        else:
+            request = Request.of(range(count), run.context, allocate=run.destination.empty)
+            made = Table(read(request))
+            self._traversal.tally.counts += request.report.total()
+        trace = self._traversal.trace
+        return trace.joined(made, [batch.parts for batch in batches]) if trace else made
 
     def close(self) -> None:
         for lane in self._lanes:
@@ -283,8 +286,8 @@ class _Batches(NamedTuple):
         )
         if not parts:
             inputs = list(map(builder.empty_column, range(len(builder.rules))))
-        else:  # a tracer is passed on as the request's window
-            asked = (rows.as_input() if builder.pads else rows).replace(window=request.window)
+        else:
+            asked = (rows.as_input() if builder.pads else rows).replace(window=None)
             inputs = routing.read_in_slices(node.parent, items.read, asked)
         layout = BatchLayout(sizes.ravel(), np.full(sizes.size, run))
         by_lane = forming.build_batches(builder, node.rows, rows, inputs, layout, node.name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from jaxfeed.algorithms import mixing
@@ -12,7 +12,7 @@ from jaxfeed.errors import StateError
 from jaxfeed.ops.join import RowJoin
 from jaxfeed.ops.mix_cursors import MixPosition
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.recipes import forms, outline, refusals, taken
+from jaxfeed.plan.recipes import comparison, forms, outline, refusals, taken
 from jaxfeed.plan.recipes.carrying import carried, earlier
 from jaxfeed.plan.recipes.outline import (
     Compound,
@@ -110,7 +110,7 @@ class MixChanges(RowJoin, Compound):
                 yield Difference("weights", text + self._shares())
         for name, part in zip(names, self.parts, strict=False):
             if name in parts:
-                yield from outline.differences(
+                yield from comparison.differences(
                     parts[name], part, compares_data, part_name(name, where)
                 )
 
@@ -202,9 +202,7 @@ class MixChanges(RowJoin, Compound):
         for name, (_, parked) in (at.parked or {}).items():
             if name in kept:
                 where = part_name(name, reading.where)
-                refusals.check_earlier(
-                    kept[name], parked, Reading(reading.compares_data, where, reading.lane)
-                )
+                refusals.check_earlier(kept[name], parked, reading.afresh(where=where))
 
     def check_rows(self, new: Self, rows: int, where: str) -> None:
         if (self.names, self.schedule) != (new.names, new.schedule):
@@ -215,7 +213,9 @@ class MixChanges(RowJoin, Compound):
 
     def carry(self, new: Self, position: MixPosition, lane: Lane | None, step: int) -> Position:
         if position.ahead:
-            return earlier(self, position._replace(ahead=0), position.ahead)
+            return earlier(
+                self, position._replace(ahead=0, seen=None), position.ahead, position.seen
+            )
         old_names, new_names = (mix.names or range(len(mix.parts)) for mix in (self, new))
         counts = self._given(position, lane)
         given = dict(
@@ -256,6 +256,11 @@ class MixChanges(RowJoin, Compound):
         )
         parked = Counts({name: count for name, (count, _) in (at.parked or {}).items()})
         return self._by_path(after, inner) + parked
+
+    def ahead_by_part(self, position: Any, lane: Lane | None, ahead: float) -> Sequence[float]:
+        at = position or MixPosition(0, (), [None] * len(self.parts))
+        before, after = (self._given(at, lane, more) for more in (0, round(ahead) + at.ahead))
+        return [later - now for now, later in zip(before, after, strict=True)]
 
     def _given(self, position: MixPosition, lane: Lane | None, ahead: int = 0) -> list[int]:
         """Returns how many rows each part has given, once `ahead` more have been taken."""

@@ -10,6 +10,7 @@ from jaxfeed.errors import ClosedError
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Cursor, EarlierPosition, Position, Traversal
 from jaxfeed.plan.streams.in_turn import TURNS_AT_ONCE, ready_in_turn, take_in_turn
+from jaxfeed.plan.streams.positions import window_has_changed
 from jaxfeed.plan.streams.tables import Items, Table
 from jaxfeed.plan.streams.windows import gather, open_cursor
 from jaxfeed.rows.indices import ENDLESS, groups
@@ -29,6 +30,7 @@ class MixPosition(NamedTuple):
         offsets: How many more rows each part has given than those turns say.
         parked: By name, the rows that each dropped part gave, and its `EarlierPosition`.
         ahead: How many rows have been taken since all of the above. See `BulkCursor`.
+        seen: As in `WindowPosition`, for those rows.
     """
 
     rows: int
@@ -37,6 +39,7 @@ class MixPosition(NamedTuple):
     offsets: list[int] | None = None
     parked: dict[str, tuple[int, EarlierPosition]] | None = None
     ahead: int = 0
+    seen: dict[str, list[int]] | None = None
 
 
 class MixCursor(Cursor):
@@ -57,10 +60,11 @@ class MixCursor(Cursor):
         }
         is_lean = mix.leaves_rows_unread and traversal.takes_references
         for_parts = traversal.replace(defers=True) if is_lean else traversal
-        self._parts = [
-            open_cursor(p, for_parts, at)
-            for p, at in zip(mix.parts, self._start.parts, strict=True)
-        ]
+        self._parts: list[Cursor] = []
+        for number, (part, at) in enumerate(zip(mix.parts, self._start.parts, strict=True)):
+            if traversal.trace and mix.names:
+                for_parts = for_parts.replace(trace=traversal.trace.within(mix.names[number]))
+            self._parts.append(open_cursor(part, for_parts, at))
         self._timeline = mix.timeline(lane, dict(self._ended))
         self._turns = self._ranks = np.empty(0, np.int64)
         self._to_pass = self._start.ahead
@@ -117,7 +121,8 @@ class BulkCursor(MixCursor):
     def __init__(self, mix: Mix, traversal: Traversal, position: Any, size: int) -> None:
         super().__init__(mix, traversal, position)
         self._size, self._offset = size, self._start.ahead
-        self._before = self._after = self._start._replace(ahead=0)
+        self._before = self._after = self._start._replace(ahead=0, seen=None)
+        self._is_checked, self._ids = mix.traits.reshapes and not traversal.trace, np.arange(0)
         self._buffer: Items = Table([])
         self._error: Exception | None = None
 
@@ -128,7 +133,14 @@ class BulkCursor(MixCursor):
             offset, before = self._offset - len(self._buffer), self._after
             self._refill()
             self._offset, self._before = offset, before
+            if self._is_checked and len(self._buffer):
+                self._ids = tables.ids(self._buffer)
+                if 0 < offset <= len(self._ids) and self._start.seen not in (None, self._seen()):
+                    self._buffer, self._error = Table([]), window_has_changed()
         return len(self._buffer) - self._offset
+
+    def _seen(self) -> dict[str, list[int]]:
+        return {"seen": [tables.checksum(self._ids[: self._offset]), 0]}
 
     def _refill(self) -> None:
         """If a part fails, the buffer ends where its next row would have been."""
@@ -158,7 +170,8 @@ class BulkCursor(MixCursor):
 
     def take(self, count: int) -> Items:
         self._offset += count
-        self.position = self._before._replace(ahead=self._offset)
+        seen = self._seen() if self._is_checked else None
+        self.position = self._before._replace(ahead=self._offset, seen=seen)
         tally = self._traversal.tally
         tally.mix_rows = max(tally.mix_rows, self._before.rows + self._offset)
         return self._buffer.cut(self._offset - count, self._offset)

@@ -41,6 +41,7 @@ class Pack(BlockOp):
     fit: str = dataclasses.field(default="first", kw_only=True)
     max_segments: int | None = dataclasses.field(default=None, kw_only=True)
     segments: Any = dataclasses.field(default=None, kw_only=True)
+    labels: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)  # they get no segments
     repacked: tuple[tuple[Any, int], ...] = dataclasses.field(default=(), kw_only=True)
 
     @lazy
@@ -56,6 +57,7 @@ class Pack(BlockOp):
             self.fit,
             self.max_segments,
             self.segments,
+            self.labels,
         )
 
     def windowing(self) -> Windowing:

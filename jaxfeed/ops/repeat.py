@@ -123,18 +123,29 @@ class Repeat(HybridNode, Unary):
         number = position.number if position else 0
         if self.count != new.count and (reading.is_past or number >= new.count):
             raise refusals.passed(self, reading.where)
-        reading = reading.replace(is_past=reading.is_past or number > 0)
+        reading = reading.replace(
+            is_past=reading.is_past or number > 0, epoch=self.epoch_at(position, reading.epoch)
+        )
         if self.parent.length != ENDLESS:  # an open window may reach into the next pass
             refusals.check(self.parent, new.parent, None, reading)
         super().check_change(new, position, reading)
 
+    def epoch_at(self, position: Any, outer: int) -> int:
+        stride = _ENDLESS_PASSES if self.count == ENDLESS else self.count
+        return int(outer * stride + (position.number if position else 0)) % 2**63
+
+    def passes(self, position: Any, inner: float) -> float:
+        return float((position.number if position else 0) + inner)
+
     def open(self, traversal: Traversal, position: Any) -> Cursor:
         endless = self.count == ENDLESS
-        stride = _ENDLESS_PASSES if endless else self.count
 
         def open_pass(number: int, inner: Any) -> Cursor:
-            order = (traversal.order_epoch * stride + number) % 2**63
-            random = (traversal.random_epoch * stride + number) % 2**63
+            epochs, at = (
+                (traversal.order_epoch, traversal.random_epoch),
+                SequencePosition(number, None),
+            )
+            order, random = (self.epoch_at(at, epoch) for epoch in epochs)
             this_pass = traversal.replace(order_epoch=order, random_epoch=random)
             return open_cursor(self.parent, this_pass, inner)
 

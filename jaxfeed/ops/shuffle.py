@@ -117,7 +117,7 @@ class BlockShuffle(Shuffle):
 class WindowShuffle(BlockOp):
     """Permutes the rows within each window of a stream."""
 
-    name = "shuffle windows"
+    name, reshapes = "shuffle windows", False
 
     seed: int
     window: int

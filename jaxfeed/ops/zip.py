@@ -87,7 +87,7 @@ class _ZipCursor(Cursor):
     """Its position is the list of its parts' positions."""
 
     def __init__(self, node: Zip, traversal: Traversal, position: Any) -> None:
-        self._node, self.position = node, position
+        self._node, self._trace, self.position = node, traversal.trace, position
         pairs = zip(node.parts, position or [None] * len(node.parts), strict=True)
         self._parts = [open_cursor(part, traversal, inner) for part, inner in pairs]
 
@@ -111,7 +111,12 @@ class _ZipCursor(Cursor):
         taken = [part.take(count) for part in self._parts]
         self.position = [part.position for part in self._parts]
         node = self._node  # so that deferred rows do not keep this cursor alive
-        return tables.zipped(taken, lambda: node.owners)
+        rows = tables.zipped(taken, lambda: node.owners)
+        if self._trace is None:
+            return rows
+        return self._trace.joined(
+            rows, [[part.cut(n, n + 1) for part in taken] for n in range(count)]
+        )
 
     def laps(self) -> int:
         return min(part.laps() for part in self._parts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxfeed.algorithms.lanes import Lane
@@ -11,7 +11,7 @@ from jaxfeed.errors import SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.node import Node, Unary, rewritten
 from jaxfeed.plan.recipes import carrying, refusals, taken
-from jaxfeed.plan.recipes.places import Visit
+from jaxfeed.plan.recipes.places import IN_ORDER, Visit
 from jaxfeed.plan.recipes.refusals import Reading
 from jaxfeed.plan.recipes.taken import Counts
 from jaxfeed.plan.streams.cursor import Cursor, Position, StreamNode, Traversal
@@ -59,6 +59,18 @@ class Relay(StreamNode):
             return carrying.carried(self.parents[number], new.parents[number], at, lane, step)
 
         return self.with_inputs(position, lane, carry)
+
+    def epoch_at(self, position: Any, outer: int) -> int:
+        """Returns the epoch that its parents are in, given its own."""
+        return outer
+
+    def passes(self, position: Any, inner: float) -> float:
+        """Returns how many passes it has made over its sources, given how many its inputs have."""
+        return inner
+
+    def ahead_by_part(self, position: Any, lane: Lane | None, ahead: float) -> Sequence[float]:
+        """Returns how many rows each parent gives, past its position, to `ahead` more items."""
+        return [ahead] * len(self.parents)
 
     def rows_taken(self, position: Any, lane: Lane | None, ahead: int, held: Any) -> Counts:
         """See `taken.rows_taken`."""
@@ -110,7 +122,7 @@ class HybridNode(Relay):
 class InOrder(Unary, Relay):
     """A Dataset as a stream, for a stage that must take its rows a few at a time."""
 
-    name = "in order"
+    name = IN_ORDER
 
     def open(self, traversal: Traversal, position: Any) -> Cursor:
         return open_cursor(self.parent, traversal, position)

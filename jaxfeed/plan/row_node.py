@@ -32,7 +32,7 @@ def row_node(
 ) -> Node:
     """Returns the node of `kind(input, *options)`. It leaves out rows that raise one of `skips`."""
     if skips:
-        return _Skipping(parent, skips, op=kind(WindowRows(parent), *options))
+        return _Skipping(parent, skips=skips, op=kind(WindowRows(parent), *options))
     if parent.random_access:
         return RowNode(parent, op=kind(parent, *options))
     return RowStage(parent, op=kind(WindowRows(parent), *options))
@@ -43,6 +43,7 @@ class _RunsRowOp(OperationNode):
     """What the two nodes share."""
 
     op: RowOp = dataclasses.field(kw_only=True)
+    skips: tuple[type[Exception], ...] = dataclasses.field(default=(), kw_only=True)
 
     @lazy
     def own_traits(self) -> Traits:
@@ -51,6 +52,7 @@ class _RunsRowOp(OperationNode):
             random_stages=int(getattr(function, "seed", None) is not None),
             schema_must_wait=self.parents[0].traits.may_block,
             runs_users_code=True,
+            reshapes=bool(self.skips),
             has_python_rows=self.random_access and self.op.has_python_rows,
         )
 
@@ -65,8 +67,13 @@ class _RunsRowOp(OperationNode):
         return self.op.knows_lengths(column)
 
     def with_parents(self, parents: Sequence[Node]) -> Node:
-        kind = functools.partial(type(self.op), **options_of(self.op))
-        return row_node(parents[0], kind, skips=getattr(self, "skips", ()))
+        return self.with_skips(parents[0], self.skips)
+
+    def with_skips(self, parent: Node, skips: tuple[type[Exception], ...]) -> Node:
+        """Returns the same operation on another input, and with another `on_error`."""
+        return row_node(
+            parent, functools.partial(type(self.op), **options_of(self.op)), skips=skips
+        )
 
     def prepare_for_workers(self) -> None:
         super().prepare_for_workers()
@@ -113,7 +120,6 @@ class RowStage(_RunsRowOp, WindowNode):
 class _Skipping(_RunsRowOp, WindowNode):
     """A `RowOp` that leaves out the rows for which it raises one of `skips`."""
 
-    skips: tuple[type[Exception], ...]
     windowing = Windowing(is_row_wise=True, merges=True)
     computes_rows = True
 

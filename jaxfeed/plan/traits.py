@@ -17,6 +17,7 @@ class Traits(NamedTuple):
         schema_must_wait: Learning the schema or the shapes means waiting for those threads.
         runs_users_code: A user's function or source is called.
         has_shards: Shards are read from front to back.
+        reshapes: The rows' values decide how many rows there are, or which go together.
         has_mix: There is a `mix`.
         has_named_mix: There is one whose parts have names.
         has_named_stream_that_ends: A part of a named mix of Streams may end.
@@ -34,6 +35,7 @@ class Traits(NamedTuple):
     schema_must_wait: bool = False
     runs_users_code: bool = False
     has_shards: bool = False
+    reshapes: bool = False
     has_mix: bool = False
     has_named_mix: bool = False
     has_named_stream_that_ends: bool = False

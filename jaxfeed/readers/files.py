@@ -86,6 +86,10 @@ class FileSource(ColumnSource):
         where = self.position(file, number)
         return f"{self.noun} {number} of {self.files[file].path!r}" + f" ({where})" * bool(where)
 
+    def place_of(self, row: int) -> tuple[str, int]:
+        file = int(self.starts.searchsorted(row, "right")) - 1
+        return self.files[file].path, row - self.starts.item(file)
+
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(lengths=self.length, **self._identity)
 

@@ -1,8 +1,10 @@
 """The one source behind `stream=True`: each file is a shard, which its format's `Scanner` reads."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,7 +33,7 @@ T = TypeVar("T")
 Decode: TypeAlias = Callable[[ReadRequest], list[Column]]
 AT_END = "end"  # as `resume_at`: nothing more can be read from the file
 _MOST_TRIED = 64  # files, in search of some that are neither empty nor damaged
-_HASHED_BYTES = 1024
+_HASHED_BYTES, _SAMPLE_BYTES = 1024, 1 << 20
 
 
 def sample_files(
@@ -98,6 +100,16 @@ class Run(NamedTuple):
         return cls(rows, refuse, where, resume_at)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Start(File):
+    """The first bytes of a file, which a scan takes for one that has been cut short."""
+
+    whole: File = dataclasses.field(kw_only=True)
+
+    def read_checked(self, start: int, stop: int, context: Context) -> bytes:
+        return self.whole.read(start, min(stop, self.size))
+
+
 class Scanner:
     """Reads the files of one format from front to back."""
 
@@ -113,6 +125,11 @@ class Scanner:
     def with_objects(self, names: tuple[str, ...]) -> Self:
         """See `Operation.with_objects`."""
         return self
+
+    def sample(self, file: File, context: Context) -> tuple[int, int]:
+        """Returns the rows in so many of a file's first bytes, and how many those are."""
+        start = _Start(file.path, min(file.size, _SAMPLE_BYTES), whole=file)
+        return sum(len(run.rows) for run in self.runs(start, None, context)), start.size
 
     def options(self) -> Any:
         """Returns, as a JSON value, whatever besides the files and the spec decides the values."""
@@ -160,7 +177,22 @@ class StreamedFiles(ShardSource):
         return dataclasses.replace(self, scanner=self.scanner.with_objects(names))
 
     def describe(self, shard: int, row: int) -> str:
-        return f"{'sound ' * self.skips}record {row} of {self.files[shard].path!r}"
+        return f"record {row + self.first_record(shard)} of {self.files[shard].path!r}"
+
+    def name_of(self, shard: int) -> str:
+        return self.files[shard].path
+
+    def by_age(self) -> Sequence[int]:
+        return sorted(range(len(self.files)), key=lambda shard: self.files[shard].modified)
+
+    def subset(self, shards: Sequence[int]) -> Self:
+        return dataclasses.replace(self, files=[self.files[shard] for shard in shards])
+
+    def rows_per_size(self) -> float | None:
+        chosen = framing.sampled([file for file in self.files if file.size])[::3]
+        with contextlib.closing(Context()) as context:
+            rows, sizes = zip(*(self.scanner.sample(file, context) for file in chosen), strict=True)
+        return float(sum(rows) / sum(sizes)) or None
 
     def left_out(self) -> dict[str, int]:
         return {"skipped_files": self.skipped_files}
@@ -198,7 +230,7 @@ class StreamedFiles(ShardSource):
     def scan_share(
         self, shard: int, start: Any, context: Context, share: RowShare, first_row: int
     ) -> Iterator[ShardBlock]:
-        if self.skips or start == AT_END:  # a row's number then depends on the other lanes' records
+        if self.skips or start == AT_END:  # every lane must find the same bad records
             yield from self.scan(shard, start, context)
             return
         paths.refuse_pointer(self.name, self.files[shard])
@@ -210,7 +242,7 @@ class StreamedFiles(ShardSource):
             except BadRecordError:
                 yield self._block(context, run)
             else:
-                yield ShardBlock(found, run.resume_at, counts, None, count)
+                yield ShardBlock(found, run.resume_at, counts, None, count, own - run.rows.start)
             first_row += count
 
     def _block(self, context: Context, run: Run) -> ShardBlock:
@@ -222,10 +254,11 @@ class StreamedFiles(ShardSource):
             )
             return run.decode(request), request.counts
 
-        parts, counts, error = [], collections.Counter(run.counts), None
+        parts, kept, counts, error = [], [], collections.Counter(run.counts), None
         for rows, found in sound_and_lost(run.rows, decode):
             if not isinstance(found, BadRecordError):
                 parts.append(found[0])
+                kept.append(rows)
                 counts += found[1]
                 continue
             complaint = f"{self.name}: {run.where(rows.start)}: {found.why}."
@@ -242,4 +275,7 @@ class StreamedFiles(ShardSource):
             if len(parts) == 1
             else list(map(columns.concatenate, zip(*parts, strict=True)))
         )
-        return ShardBlock(joined, run.resume_at, counts, error)
+        if not counts["bad_records"]:
+            return ShardBlock(joined, run.resume_at, counts, error)
+        numbers = np.fromiter(itertools.chain(*kept), np.int64) - run.rows.start
+        return ShardBlock(joined, run.resume_at, counts, None, len(run.rows), numbers)

@@ -12,6 +12,7 @@ from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.block_op import Windowing
 from jaxfeed.plan.node import Node, describe
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.chain import Chain, Output, Window
 from jaxfeed.plan.streams.tables import Deferred, Table
 from jaxfeed.plan.streams.window_node import WindowNode, one_row
@@ -215,14 +216,17 @@ class RemoteWindows(Remote, WindowNode):
             return f"window {asked['number']} (source rows {asked['start']} to {asked['stop'] - 1})"
 
         def specs(header: Any) -> list[Spec]:
-            fields = self.schema.fields if len(header.columns) > 2 else ()
-            return [*(field.spec for field in fields), _NUMBER, _NUMBER]
+            fields = self.schema.fields if len(header.columns) > 3 else ()
+            return [*(field.spec for field in fields), _NUMBER, _NUMBER, _NUMBER]
 
-        *values, sources, identities = self._ask(
+        *values, sources, identities, ids = self._ask(
             request, specs, None, what, affinity, window=asked | {"plan_only": window.defers}
         ).columns
         assert isinstance(sources, np.ndarray) and isinstance(identities, np.ndarray)
+        places = np.full((len(sources), 3), tables.NO_SOURCE)
+        places[:, 2] = ids
+        known = places if self.traits.reshapes else None
         if not window.defers:
-            return Output(Table(values), sources, identities)
+            return Output(Table(values, known), sources, identities)
         read = functools.partial(self._items, what=what, affinity=affinity, window=asked)
-        return Output(Deferred.of(read, len(sources)), sources, identities)
+        return Output(Deferred.of(read, len(sources), places=known), sources, identities)

@@ -158,6 +158,10 @@ class Saved(ColumnSource):
         (shard,), (number,) = locate(self.starts, np.array([row]))
         return f"row {number} of {self.shards[shard].file.path!r}"
 
+    def place_of(self, row: int) -> tuple[str, int]:
+        (shard,), (number,) = locate(self.starts, np.array([row]))
+        return self.shards[shard].file.path, int(number)
+
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(lengths=self.length, versions=self.identity)
 

@@ -24,7 +24,7 @@ from jaxfeed.runtime.context import Context
 from jaxfeed.storage import urls
 
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 1 << 20
-_ROWS_SAMPLED = 4096
+_ROWS_SAMPLED, _MOST_COUNTED = 4096, 1 << 16
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -80,12 +80,22 @@ class GeneratedShards(ShardSource):
     def sizes(self) -> Sequence[int]:
         return self.given_sizes or super().sizes()
 
+    def rows_per_size(self) -> float | None:
+        count = sum(1 for _ in itertools.islice(self._rows(0), _MOST_COUNTED))
+        return count / self.sizes()[0] if 0 < count < _MOST_COUNTED else None
+
+    def subset(self, shards: Sequence[int]) -> Self:
+        sizes = self.given_sizes and tuple(self.given_sizes[n] for n in shards)
+        return dataclasses.replace(
+            self, shards=tuple(self.shards[n] for n in shards), given_sizes=sizes
+        )
+
     def describe(self, shard: int, row: int) -> str:
-        return f"row {row} of the shard {self._shown(shard)!r}"
+        return f"row {row} of the shard {self.name_of(shard)!r}"
 
     def fingerprint(self) -> Fingerprint:
         """Folders are left out of paths and URLs, so that shards may move together."""
-        names = list(map(self._shown, range(len(self.shards))))
+        names = list(map(self.name_of, range(len(self.shards))))
         texts = [name for name in names if isinstance(name, str)]
         folder = len(os.path.commonprefix(texts).rpartition("/")[0])  # noqa: RUF071
         relative = [name[folder:] if isinstance(name, str) else name for name in names]
@@ -93,7 +103,7 @@ class GeneratedShards(ShardSource):
         return Fingerprint(files=files, versions=self.function.version)
 
     def value_key(self, is_portable: bool) -> Any:
-        return [self.function.value_key(), list(map(self._shown, range(len(self.shards))))]
+        return [self.function.value_key(), list(map(self.name_of, range(len(self.shards))))]
 
     def unseen_inputs(self) -> list[str]:
         return [s for s in self.shards if isinstance(s, str) and self.function.version is None]
@@ -105,8 +115,8 @@ class GeneratedShards(ShardSource):
             context.check_open()
         if passed < (start or 0):
             raise DataError(
-                f"{self.name}: the shard {self._shown(shard)!r} ended after {passed} rows, but had "
-                f"at least {start} before. The function must yield the same rows every time."
+                f"{self.name}: the shard {self.name_of(shard)!r} ended after {passed} rows, but "
+                f"had at least {start} before. The function must always yield the same rows."
             )
         while True:
             collator, size, error = collate.Collator(self.schema, 0), 0, None
@@ -127,7 +137,7 @@ class GeneratedShards(ShardSource):
             passed += len(collator)
             yield ShardBlock(collator.columns() if len(collator) else [], passed, {}, error)
 
-    def _shown(self, shard: int) -> Any:
+    def name_of(self, shard: int) -> Any:
         name = self.shards[shard]
         return urls.redacted(name) if isinstance(name, str) and "://" in name else name
 
@@ -136,7 +146,7 @@ class GeneratedShards(ShardSource):
         if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
             raise SpecError(
                 f"{self.function} returned {reprlib.repr(rows)} for the shard "
-                f"{self._shown(shard)!r}. Return a list of rows, or yield them."
+                f"{self.name_of(shard)!r}. Return a list of rows, or yield them."
             )
         yield from rows
 

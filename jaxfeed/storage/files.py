@@ -27,6 +27,7 @@ class File:
         path: An absolute path, or a URL without its password and query.
         stamp: Its modification time or ETag. It is empty for files that jaxfeed wrote.
         name: Its path within `store`, if it is remote.
+        modified: When it was written, in seconds, if the listing says.
     """
 
     path: str
@@ -34,6 +35,7 @@ class File:
     stamp: str = ""
     store: Store | None = None
     name: str = ""
+    modified: float = dataclasses.field(default=0, compare=False)
 
     @property
     def key(self) -> str:

@@ -374,7 +374,9 @@ class Finder:
             raise DataError(
                 f"{self.reader}: {path!r} is a pipe or a device. Save its bytes to a file."
             )
-        return File(os.path.abspath(path), status.st_size, str(status.st_mtime_ns))
+        return File(
+            os.path.abspath(path), status.st_size, str(status.st_mtime_ns), modified=status.st_mtime
+        )
 
     def _remote(self, store: Store, name: str, info: Mapping[str, Any]) -> File:
         if info.get("size") is None:
@@ -384,4 +386,11 @@ class Finder:
                 f"{self.reader}: {store.url(name)!r} is stored with the encoding gzip, so it "
                 "cannot be read by range. Upload it again, without --gzip-local or -Z."
             )
-        return File(store.url(name), info["size"], store.stamp(name, info), store, name)
+        return File(
+            store.url(name),
+            info["size"],
+            store.stamp(name, info),
+            store,
+            name,
+            stores.modified(info),
+        )

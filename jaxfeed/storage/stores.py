@@ -1,6 +1,7 @@
 """Reads from object stores and other URLs through fsspec."""
 
 import contextlib
+import datetime
 import functools
 import inspect
 import os
@@ -18,6 +19,7 @@ _S3_POOL = 8 * CONNECTIONS  # botocore's default of 10 would hold the requests u
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 # These change with the contents. `CRC` is a zip member's, and the two before it the Hub's.
 _CONTENT_STAMPS = ("ETag", "etag", "generation", "blob_id", "xet_hash", "CRC")
+_TIMES = ("LastModified", "last_modified", "updated", "mtime", "created")
 _STAMPS = (
     *_CONTENT_STAMPS,
     "md5Hash",
@@ -202,6 +204,15 @@ def _takes_generation(kind: Any) -> bool:
 
 def _stamp(info: Mapping[str, Any]) -> str:
     return next((str(info[key]) for key in _STAMPS if info.get(key) is not None), "")
+
+
+def modified(info: Mapping[str, Any]) -> float:
+    """Returns when a listed file was written, in seconds, or 0."""
+    when = next(filter(None, map(info.get, _TIMES)), 0)
+    with contextlib.suppress(ValueError, TypeError, AttributeError):
+        when = datetime.datetime.fromisoformat(when) if isinstance(when, str) else when
+        return float(when if isinstance(when, int | float) else when.timestamp())
+    return 0
 
 
 def _has_one_handle(fs: Any) -> bool:

@@ -90,4 +90,4 @@ def test_rollouts_learn_from_rewards_that_are_worked_out_on_the_host():
 def test_packed_chats_keep_every_image():
     # Every four chats have six images, seven words of answer and four end marks.
     found = run_example("image_chats").stdout
-    assert "120 images and 220 answer tokens, as (4, 6, 16, 16, 3)" in found
+    assert "120 images and 220 answer tokens, as (8, 6, 16, 16, 3)" in found

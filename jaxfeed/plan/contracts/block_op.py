@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 from jaxfeed.algorithms.batching import BatchBuilder, BatchLayout
 from jaxfeed.algorithms.packing import Layout, Packer
@@ -117,6 +117,7 @@ class BlockOp(Operation):
     """
 
     input: Node
+    reshapes: ClassVar[bool] = True  # see `Traits`
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ != __name__:

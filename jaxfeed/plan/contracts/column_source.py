@@ -100,6 +100,10 @@ class ColumnSource(Operation):
         """Names a row, for messages."""
         return f"row {row} of {self.name}"
 
+    def place_of(self, row: int) -> tuple[str | None, int]:
+        """Returns the path of the file that holds a row, if there is one, and its number there."""
+        return None, row
+
     def arrays(self) -> list[Callable[[Context], Array]] | None:
         """If each field is one stored array, returns a function for each that gives that array."""
         return None

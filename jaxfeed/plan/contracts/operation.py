@@ -36,7 +36,9 @@ class Fingerprint(NamedTuple):
     data: Any = None
 
 
-Change: TypeAlias = Literal["weights", "sources", "batch_size", "row_length", "duration", "names"]
+Change: TypeAlias = Literal[
+    "weights", "sources", "batch_size", "row_length", "duration", "names", "functions", "shards"
+]
 
 
 class Setting(NamedTuple):

@@ -2,12 +2,12 @@
 
 import abc
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from jaxfeed.algorithms.lanes import RowShare
 from jaxfeed.plan.contracts.operation import Operation
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Schema
+from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime.context import Context
 
 
@@ -18,7 +18,8 @@ class ShardBlock(NamedTuple):
         resume_at: A JSON value from which `scan` goes on after these rows. Saved state holds it.
         counts: What to add to the counters in `stats()`, such as the bad records skipped.
         error: Why the shard cannot be read past these rows.
-        stands_for: If the columns hold only a lane's share, the number of all the rows.
+        stands_for: If the columns leave out bad records or other lanes', the number of them all.
+        kept: Then, the numbers among those of the records that they hold.
     """
 
     columns: list[Column]
@@ -26,6 +27,12 @@ class ShardBlock(NamedTuple):
     counts: Mapping[str, int] = {}
     error: Exception | None = None
     stands_for: int | None = None
+    kept: Array | None = None
+
+    @property
+    def records(self) -> int:
+        held = len(self.columns[0]) if self.columns else 0
+        return held if self.stands_for is None else self.stands_for
 
 
 class ShardSource(Operation):
@@ -33,6 +40,7 @@ class ShardSource(Operation):
 
     schema: Schema
     runs_users_code: ClassVar[bool] = False
+    skips = False  # it leaves bad records out, and counts them
 
     @abc.abstractmethod
     def shard_count(self) -> int:
@@ -55,6 +63,26 @@ class ShardSource(Operation):
     def sizes(self) -> Sequence[int]:
         """Returns numbers in proportion to the shards' rows, by which lanes get equal shares."""
         return [1] * self.shard_count()
+
+    def rows_per_size(self) -> float | None:
+        """Estimates from a sample how many rows there are for each unit of `sizes`."""
+        return None
+
+    @abc.abstractmethod
+    def name_of(self, shard: int) -> Any:
+        """Returns a shard's path, or what else the user calls it."""
+
+    def first_record(self, shard: int) -> int:
+        """Returns the number in its file of the shard's first record."""
+        return 0
+
+    def by_age(self) -> Sequence[int]:
+        """Returns the shards, the oldest first, as far as that is known."""
+        return range(self.shard_count())
+
+    @abc.abstractmethod
+    def subset(self, shards: Sequence[int]) -> Self:
+        """Returns the source that has only these shards, for its fingerprint."""
 
     def alone(self) -> "ShardSource":
         """Returns the source to scan if only one shard is open. Its blocks may be larger."""

@@ -3,13 +3,23 @@
 Where that would take reading, the result holds an `EarlierPosition`, for `handover` to finish.
 """
 
+import itertools
 from typing import TYPE_CHECKING, Any, cast
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, function_of
 from jaxfeed.plan.recipes import forms
 from jaxfeed.plan.recipes.outline import outline_of
-from jaxfeed.plan.recipes.places import Place, at_row, base_of
+from jaxfeed.plan.recipes.places import (
+    Place,
+    at_row,
+    base_of,
+    below_functions,
+    chains_down_to,
+    counterparts,
+    kept,
+    unwrapped,
+)
 from jaxfeed.plan.streams.chain import Chain
 from jaxfeed.plan.streams.cursor import EarlierPosition, Position
 from jaxfeed.plan.streams.positions import WindowPosition, as_stored, parse_position
@@ -27,32 +37,45 @@ def carried(old: Node, new: Node, position: Position, lane: Lane | None, step: i
     """
     if old is new or position is None or isinstance(position, EarlierPosition):
         return position
-    if old.random_access:
-        return at_row(Place.of(old, position, lane).rows_read)
+    if (old := unwrapped(old, new)).random_access:
+        return _stream_at(old, new, Place.of(old, position, lane).rows_read)
     if chain_of(old):
         return _window(old, new, position, lane, step)
-    return cast("Relay", old).carry(new, position, lane, step)
+    if kept(old, new) is not new:  # added stages start at their first window
+        base = cast(Chain, chain_of(new)).base
+        return WindowPosition(0, 0, carried(old, base, position, lane, step))
+    return cast("Relay", old).carry(new, position, lane, step) if old.parents else position
 
 
-def earlier(old: Node, position: Position, skip: int = 0) -> EarlierPosition:
-    return EarlierPosition(as_stored(outline_of(old)), as_stored(position), skip)
+def earlier(old: Node, position: Position, skip: int = 0, seen: Any = None) -> EarlierPosition:
+    checksum = seen and seen["seen"][0]
+    return EarlierPosition(as_stored(outline_of(old)), as_stored(position), skip, (), checksum)
 
 
 def _window(old: Node, new: Node, position: Any, lane: Lane | None, step: int) -> Position:
     place = Place.of(old, position, lane)
     if place.used is None:
-        return earlier(old, position)
-    base, new_base = place.chain.base, base_of(new, place.chain)
-    number = position.window + bool(place.used)
-    if cast(Chain, chain_of(new)).schedule:  # a window is then a step
-        number = position.window if place.chain.schedule else step
+        return position if only_gains_maps(old, new) else earlier(old, position)
+    base, rows = place.chain.base, place.rows_read
+    chains = chains_down_to(counterparts(place.chain, new)[0], new)
     if base.random_access:
-        inner = None
+        inner = None if chains[-1].base.random_access else _stream_at(base, chains[-1].base, rows)
     elif place.used:
-        inner = earlier(base, position.input, place.used)
+        inner = earlier(base, position.input, place.used, position.seen)
     else:
-        inner = carried(base, new_base, position.input, lane, place.first_row)
-    return WindowPosition(number, 0, inner, place.rows_read)
+        inner = carried(base, chains[-1].base, position.input, lane, place.first_row)
+    for chain in reversed(chains):
+        number = position.window + bool(place.used)
+        if chain.schedule:  # a window is then a step
+            number = position.window if place.chain.schedule else step
+        inner = WindowPosition(number, 0, inner, rows)
+    return inner
+
+
+def only_gains_maps(old: Node, new: Node) -> bool:
+    """Whether `new` is the chain of `old` with maps at its end, which can take hold at once."""
+    before, after = (cast(Chain, chain_of(each)).stages for each in (old, new))
+    return after[: len(before)] == before and all(s.one_to_one for s in after[len(before) :])
 
 
 def recalled(new: Node, position: EarlierPosition, lane: Lane | None) -> tuple[Node, Position]:
@@ -81,15 +104,20 @@ def in_form(saved: Node, other: Node, position: Position, lane: Lane | None) -> 
 
 
 def _stream_at(dataset: Node, stream: Node, rows: int) -> Position:
-    """Returns the position of `stream` after so many items of `dataset`, which it equals."""
+    """Returns the position of `stream` after what it makes of so many items of `dataset`.
+
+    The two are the same but for their form, and for functions that `stream` may have gained.
+    """
     if stream.random_access or not (rows := min(rows, dataset.length)):
         return at_row(rows)
+    base = below_functions(dataset)
     if (chain := chain_of(stream)) is None:
-        return cast("HybridNode", dataset).position_after(
-            rows, lambda n, rows: _stream_at(dataset.parents[n], stream.parents[n], rows)
+        return cast("HybridNode", base).position_after(
+            rows, lambda n, rows: _stream_at(base.parents[n], stream.parents[n], rows)
         )
-    base, number = dataset, rows if chain.schedule else 0
-    for _ in chain.stages:
-        rows, base = min(base.parent_rows_read(rows)[0], base.parents[0].length), base.parents[0]
+    number = rows if chain.schedule else 0
+    for _ in itertools.filterfalse(function_of, chain.stages):
+        rows = min(base.parent_rows_read(rows)[0], base.parents[0].length)
+        base = below_functions(base.parents[0])
     at = None if chain.base.random_access else _stream_at(base, chain.base, rows)
     return WindowPosition(number, 0, at, rows)

@@ -1,16 +1,18 @@
 """`set_state(allow=)`: finds how two plans differ, and carries the position across."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Iterable
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.errors import SpecError, StateError
+from jaxfeed.errors import DataError, SpecError, StateError
 from jaxfeed.plan.contracts.operation import Change
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, rewritten, stages_of
 from jaxfeed.plan.recipes import carrying, forms, handover, refusals
-from jaxfeed.plan.recipes.outline import Difference, differences
+from jaxfeed.plan.recipes.comparison import differences
+from jaxfeed.plan.recipes.outline import Difference
 from jaxfeed.plan.recipes.places import at_row
 from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams.cursor import Position, Tally, Traversal
@@ -71,16 +73,30 @@ def carry(plan: Node, saved: Saved, found: list[Difference]) -> tuple[Node, Posi
     traversal = Traversal(run, Tally(), history=handover.Recipes(), whole_shards=saved.whole_shards)
 
     def advance(node: Node, position: Position, count: int, lane: Lane | None) -> Position:
-        return handover.skipped(traversal.replace(lane=lane), node, position, count)
+        try:
+            return handover.skipped(traversal.replace(lane=lane), node, position, count)
+        except DataError:  # no window reaches past it, and it may be the reason for the change
+            return position
 
+    reads = "duration" in changed or any(map(_lacks_shards, stages_of(old)))
+    reading = refusals.Reading(saved.compares_data, advance=advance if reads else None)
     try:
-        reading = refusals.Reading(
-            saved.compares_data, advance=advance if "duration" in changed else None
-        )
         refusals.check(old, new, root, reading)
     finally:
         run.close(lifetime.deadline())
-    return new, carrying.carried(old, new, root, None, saved.step)
+    return _with_joins(new, reading.joins), carrying.carried(old, new, root, None, saved.step)
+
+
+def _lacks_shards(stage: Any) -> bool:
+    """Whether an earlier plan's stage is a source to which shards have been added since."""
+    return any(until == ENDLESS for until, _ in getattr(stage, "joins", ()))
+
+
+def _with_joins(node: Node, joins: dict[Node, dict[Any, int]]) -> Node:
+    if not joins.get(node):
+        return rewritten(node, lambda parent: _with_joins(parent, joins))
+    lists = sorted(joins[node].items(), key=lambda pair: len(pair[0]))
+    return cast(Node, dataclasses.replace(cast(Any, node), joins=tuple((n, s) for s, n in lists)))
 
 
 def rows_behind(plan: Node, saved: Saved) -> int:

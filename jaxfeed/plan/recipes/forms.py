@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from jaxfeed.errors import StateError
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.recipes import comparison
 from jaxfeed.plan.recipes.outline import ON_WORKERS, Compound, Dropped, Outline, is_opaque, served
 from jaxfeed.plan.streams.cursor import Cursor, EarlierPosition, Position, StreamNode, Traversal
 from jaxfeed.plan.streams.positions import as_stored
@@ -28,7 +29,8 @@ def as_it_was(node: Node, stored: Any, keeps_form: bool) -> Node:
         keeps_form: Its Streams are those of `node`, so that it can run in the place of `node`.
             Otherwise they are those of the outline, so that it can parse the saved position.
     """
-    return _rebuilt(node, iter(Outline(*stored).settings), keeps_form)
+    saved = Outline(*stored)
+    return _rebuilt(comparison.as_built(node, saved).runnable, iter(saved.settings), keeps_form)
 
 
 def _rebuilt(node: Node, settings: Iterator[Any], keeps_form: bool) -> Node:
@@ -81,9 +83,9 @@ class _Passing(Cursor):
 
     def take(self, count: int) -> Items:
         at = self.position or EarlierPosition(self._part.outline, None)
-        if Outline(*at.outline) != self._part.outline or at.repacked:
+        if as_stored(Outline(*at.outline)) != as_stored(self._part.outline) or at.repacked:
             at = EarlierPosition(self._part.outline, as_stored(at))
-        self.position = at._replace(skip=at.skip + count)
+        self.position = at._replace(skip=at.skip + count, checksum=None)
         return Deferred.of(self._part.produce, count)
 
 

@@ -4,12 +4,16 @@ import copy
 import dataclasses
 from typing import Any, cast
 
+import numpy as np
+
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.plan.node import Node
+from jaxfeed.errors import ClosedError, StateError, WorkerError
+from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.recipes import carrying, taken
 from jaxfeed.plan.recipes.outline import Dropped, Outline, value_of, with_settings
-from jaxfeed.plan.recipes.places import Place, at_row
+from jaxfeed.plan.recipes.places import Place, at_row, counterparts
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import (
     Cursor,
     EarlierPosition,
@@ -18,7 +22,12 @@ from jaxfeed.plan.streams.cursor import (
     Tally,
     Traversal,
 )
-from jaxfeed.plan.streams.positions import WindowPosition, as_stored, parse_position
+from jaxfeed.plan.streams.positions import (
+    WindowPosition,
+    as_stored,
+    parse_position,
+    window_has_changed,
+)
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.plan.streams.window_node import WindowNode
 from jaxfeed.plan.streams.windows import OneWindow, gather, open_cursor
@@ -73,7 +82,7 @@ class _Handover(Cursor):
         lane = self._traversal.lane
         old, at = carrying.recalled(self._new, position, lane)
         if position.skip:
-            at = skipped(self._replay, old, at, position.skip)
+            at = skipped(self._replay, old, at, position.skip, position.checksum)
         elif (
             isinstance(at, WindowPosition)
             and not old.random_access
@@ -92,15 +101,15 @@ class _Handover(Cursor):
         for last in [n for n, each in enumerate(stages) if each.setting and each.setting.finish][
             -1:
         ]:
-            was, now = stages[last], cast(Any, self._new).chain.stages[last]
+            was, now = stages[last], cast(Any, counterparts(old.chain, self._new)[last])
             if (length := value_of(was)) != value_of(now):
                 repacked.append([length, at.offset])
-                at = at._replace(offset=0)
+                at = at._replace(offset=0, seen=None)
             repacked, options = now.setting.finish(repacked)
             stages[last] = dataclasses.replace(now, parent=was.parent).with_options(**options)
             outline = _with_length(old, outline, was, value_of(now))
         self._old, self._outline, self._repacked = old, outline, repacked
-        self._is_uncounted = at.offset == 0
+        self._is_uncounted, self._start = at.offset == 0, at
         chain = dataclasses.replace(old.chain, stages=tuple(stages))
         self._window = OneWindow(chain, self._replay, at)
 
@@ -108,9 +117,25 @@ class _Handover(Cursor):
         self._current().expect(wanted)
 
     def ready(self, wanted: int) -> int:
-        while not (ready := self._current().ready(wanted)) and self._window is not None:
-            self._switch(self._window.end())
-        return ready
+        while True:
+            cursor, window = self._current(), self._window
+            try:
+                if (ready := cursor.ready(wanted)) or window is None:
+                    return ready
+                self._switch(window.end())
+            except (ClosedError, WorkerError, MemoryError, StateError):
+                raise
+            except Exception:  # the new plan may be the cure, so it takes over at the bad row
+                if window is None or (good := window.rows_before_error()) is None:
+                    raise
+                self._switch(self._after_rows(good))
+
+    def _after_rows(self, count: int) -> WindowPosition:
+        """Returns the earlier plan's position after some input rows of the open window."""
+        at, place = self._start, Place.of(self._old, self._start, self._traversal.lane)
+        base = place.chain.base
+        inner = None if base.random_access else carrying.earlier(base, at.input, count)
+        return WindowPosition(at.window + 1, 0, inner, place.first_row + count)
 
     def take(self, count: int) -> Items:
         cursor = self._current()
@@ -154,16 +179,21 @@ class _Handover(Cursor):
             self._cursor.close()
 
 
-def skipped(traversal: Traversal, node: Node, position: Position, count: int) -> Position:
+def skipped(
+    traversal: Traversal, node: Node, position: Position, count: int, checksum: int | None = None
+) -> Position:
     """Returns the position after `count` more items, of which only the order is computed."""
     if not count:
         return position
-    cursor = open_cursor(node, traversal.replace(defers=True, is_exact=True), position)
+    cursor = open_cursor(node, traversal.replace(defers=True, is_exact=True, trace=None), position)
     try:
-        gather(cursor, count, [])
-        return cursor.position
+        gather(cursor, count, items := list[Items]())
     finally:
         cursor.close()
+    found = tables.checksum(np.concatenate([np.arange(0), *map(tables.ids, items)]))
+    if checksum not in (None, found) and not any(s.name == Dropped.name for s in stages_of(node)):
+        raise window_has_changed()
+    return cursor.position
 
 
 def _with_length(old: Node, stored: Any, pack: Node, length: Any) -> Outline:

@@ -15,10 +15,13 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxfeed.errors import NoRowsError, StateError
 from jaxfeed.lazy import lazy
+from jaxfeed.plan import place_columns
 from jaxfeed.plan.contracts.operation import Change, Fingerprint
-from jaxfeed.plan.node import Node, varies
+from jaxfeed.plan.node import Node, function_of
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams.positions import as_stored
 from jaxfeed.rows.columns import Column
@@ -27,7 +30,7 @@ from jaxfeed.rows.spec import Schema
 
 # State must not grow with parts that have no names, so a large join of those counts as one stage.
 _MOST_STAGES = 48
-_DIGEST_PARTS = (
+DIGEST_PARTS = (
     "operations, options or versions (of a tokenizer, say)",
     "seeds",
     "files or number of rows",
@@ -37,7 +40,11 @@ ON_WORKERS = (
     "has changed in stages that workers compute. Serve each part from its own workers, and mix, "
     "pack and batch what connect() returns"
 )
-_CHARACTERS, _NOT_READ = 4, "...."  # of each part of a digest
+NO_LONGER_SKIPS = (
+    'no longer skips bad rows, which moves the rows after it. Keep on_error="skip", which changes '
+    "nothing where no row is bad"
+)
+_CHARACTERS, NOT_READ = 4, "...."  # of each part of a digest
 
 
 class Outline(NamedTuple):
@@ -46,11 +53,15 @@ class Outline(NamedTuple):
     Attributes:
         kind: A Dataset's length, or -1 if it is endless. For a Stream, whether it is endless.
         settings: Those of each node that has any, in the order of `with_settings`.
+        functions: The `function_tag` of each stage that has a function, each before its parents.
+        shards: The `shards_entry` of each source that has shards, in the same order.
     """
 
     digest: str
     kind: int | bool
     settings: list[Any]
+    functions: str = ""
+    shards: Sequence[Any] = ()
 
     @property
     def is_dataset(self) -> bool:
@@ -74,7 +85,7 @@ class Compound(abc.ABC):
 
     @abc.abstractmethod
     def fixed(self) -> list[Any]:
-        """Returns what must stay the same in it, for each of `_DIGEST_PARTS`."""
+        """Returns what must stay the same in it, for each of `DIGEST_PARTS`."""
 
     @abc.abstractmethod
     def differences(self, stored: Any, compares_data: bool, where: str) -> Iterator[Difference]:
@@ -154,7 +165,7 @@ def is_opaque(node: Node) -> bool:
     )
 
 
-def _parents_in_segment(node: Node) -> Sequence[Node]:
+def parents_in_segment(node: Node) -> Sequence[Node]:
     return () if is_opaque(node) or (isinstance(node, Compound) and node.names) else node.parents
 
 
@@ -164,7 +175,7 @@ def with_settings(node: Node) -> Iterator[Node]:
         yield from [node] * len(outline.settings)
     elif not is_opaque(node) and (node.setting or isinstance(node, Compound)):
         yield node
-    for parent in _parents_in_segment(node):
+    for parent in parents_in_segment(node):
         yield from with_settings(parent)
 
 
@@ -174,68 +185,103 @@ def outline_of(node: Node) -> Outline:
     kind = node.length == ENDLESS
     if node.random_access:
         kind = -1 if kind else node.length
-    return Outline(_digest(node), kind, _settings(node))
+    functions, shards = "", list[Any]()
+    for stage in segment(node):
+        if outline := served(stage):
+            functions, shards = functions + outline.functions, [*shards, *outline.shards]
+        elif stage.own_traits.has_shards:
+            shards.append(as_stored(shards_entry(stage)))
+        elif function_of(stage):
+            functions += function_tag(stage)
+    return Outline(digest_of(node), kind, settings_of(node), functions, shards)
 
 
-def _settings(node: Node) -> list[Any]:
+def segment(node: Node) -> Iterator[Node]:
+    """Yields the stages of a segment, each before its parents."""
+    yield node
+    for parent in parents_in_segment(node):
+        yield from segment(parent)
+
+
+def function_tag(stage: Node) -> str:
+    """Returns two characters for its kind and options, and one for whether it skips bad rows."""
+    return (
+        hashed([stage.op.name, stage.fingerprint(ENDLESS)])[:2]
+        + "-+"[bool(getattr(stage, "skips", ()))]
+    )
+
+
+class ShardsEntry(NamedTuple):
+    """What state keeps of a list of shards, which is not their names.
+
+    Attributes:
+        flags: 1 if bad records are skipped, plus 2 for `__file__`, plus 4 for `__record__`.
+        excluded: The places in the list at which runs of excluded shards start and stop, by turns.
+        joins: For each earlier list that some lane may still read: its epoch, count and digest.
+    """
+
+    shards: int
+    digest: str
+    flags: int = 0
+    excluded: Sequence[int] = ()
+    joins: Sequence[Any] = ()
+
+
+def shards_entry(node: Any) -> ShardsEntry:
+    listed = node.listed(INDEX_LIMIT)
+    is_out = np.isin(listed, list(node.excluded)) if node.excluded else np.zeros(0, bool)
+    flags = [node.op.skips, *(name in node.place_columns for name in place_columns.NAMES)]
+    return ShardsEntry(
+        len(listed),
+        list_digest(node, listed),
+        sum(flag << bit for bit, flag in enumerate(flags)),
+        np.flatnonzero(np.diff(is_out, prepend=False, append=False)).tolist(),
+        [
+            [until, len(own), list_digest(node, own)]
+            for until, own in node.joins
+            if until != ENDLESS
+        ],
+    )
+
+
+def list_digest(node: Any, shards: Sequence[int]) -> str:
+    return hashed(node.fingerprint_of(shards).files)
+
+
+def settings_of(node: Node) -> list[Any]:
     if is_opaque(node):
         return list(outline.settings) if (outline := served(node)) else []
     setting = node if isinstance(node, Compound) else node.setting
     own = [setting.stored()] if setting else []
-    return own + [each for parent in _parents_in_segment(node) for each in _settings(parent)]
+    return own + [each for parent in parents_in_segment(node) for each in settings_of(parent)]
 
 
-def _digest(node: Node) -> str:
-    """Joins a hash for each of `_DIGEST_PARTS`, of the node and its parents in the segment."""
+def digest_of(node: Node) -> str:
+    """Joins a hash for each of `DIGEST_PARTS`, of the node and its parents in the segment."""
     if outline := served(node):
         return outline.digest
     own: list[Any]
     if is_opaque(node):
         parts = Fingerprint(**node.digests(ENDLESS))
         operations = [parts.structure, parts.versions, parts.weights]
-        own = [operations, parts.seeds, [parts.files, parts.lengths], parts.data or _NOT_READ]
+        own = [operations, parts.seeds, [parts.files, parts.lengths], parts.data or NOT_READ]
     elif isinstance(node, Compound):
         own = node.fixed()
     else:
         parts = setting.fixed if (setting := node.setting) else node.fingerprint(ENDLESS)
         own = [[node.name, parts.structure, parts.lengths, parts.versions], parts.seeds, None, None]
-    inherited = [_pieces(_digest(parent)) for parent in _parents_in_segment(node)]
+    inherited = [pieces(digest_of(parent)) for parent in parents_in_segment(node)]
     by_part = zip(own, *inherited, strict=True)
-    return "".join(_NOT_READ if _NOT_READ in each else hashed(each) for each in by_part)
+    return "".join(NOT_READ if NOT_READ in each else hashed(each) for each in by_part)
 
 
-def _pieces(digest: str) -> list[str]:
+def pieces(digest: str) -> list[str]:
     return [digest[at : at + _CHARACTERS] for at in range(0, len(digest), _CHARACTERS)]
 
 
 def hashed(value: Any) -> str:
     digest = hashlib.blake2b(json.dumps(value).encode(), digest_size=_CHARACTERS * 3 // 4).digest()
     return base64.b64encode(digest).decode()
-
-
-def differences(
-    stored: Any, node: Node, compares_data: bool, where: str = "the plan"
-) -> Iterator[Difference]:
-    """Yields the ways in which `node` differs from the one that has a stored outline."""
-    saved = Outline(*stored)
-    pairs = zip(_DIGEST_PARTS, _pieces(saved.digest), _pieces(_digest(node)), strict=True)
-    changed = [what for what, a, b in pairs if a != b and _NOT_READ not in (a, b)]
-    if changed[:1] == [_DIGEST_PARTS[0]]:
-        changed = changed[:1]  # other stages change the rest too
-    if changed and (changed != ["data"] or (compares_data and not varies(node))):
-        yield Difference(None, f"{where} has other {', and other '.join(changed)}")
-        return
-    ours = zip(with_settings(node), _settings(node), saved.settings, strict=True)
-    for each, own, was in ours:
-        if isinstance(each, Compound):
-            yield from each.differences(was, compares_data, where)
-        elif served(each):
-            if as_stored(own) != was:
-                yield Difference(None, f"{where} {ON_WORKERS}")
-        elif (now := each.setting) and (value := now.value_in(was)) != now.value:
-            before, after = ("none" if one is None else one for one in (value, now.value))
-            text = f"{now.what} in {where} was {before}, and is {after}"
-            yield Difference(now.word, text)
 
 
 def part_name(name: str, where: str) -> str:

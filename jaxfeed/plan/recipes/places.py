@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias, cast
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import Node, function_of
 from jaxfeed.plan.streams.chain import Chain
 from jaxfeed.plan.streams.cursor import Position
 from jaxfeed.plan.streams.positions import WindowPosition
 from jaxfeed.plan.streams.window_node import chain_of
 from jaxfeed.plan.streams.windows import usual_size
 
+IN_ORDER = "in order"  # the name of `InOrder`
 Visit: TypeAlias = Callable[[int, Position, Lane | None], Position]
 
 
@@ -58,3 +59,35 @@ def base_of(node: Node, chain: Chain) -> Node:
 def at_row(rows: int) -> WindowPosition | None:
     """Returns the position of a cursor that has read so many rows of a Dataset."""
     return WindowPosition(0, 0, None, rows) if rows else None
+
+
+def kept(old: Node, new: Node) -> Node:
+    """Returns what stands for `old` in the new plan, below any stages that were added after it."""
+    while (function := function_of(new)) and function is not function_of(old):
+        new = new.parents[0]
+    return new
+
+
+def unwrapped(old: Node, new: Node) -> Node:
+    """Returns `old` without a stage that only made a Stream of it, if an added one now does so."""
+    return old.parents[0] if old.name == IN_ORDER != kept(old, new).name else old
+
+
+def counterparts(chain: Chain, new: Node) -> list[Node]:
+    """Returns what stands for each stage of an earlier chain, whose end `new` stands for."""
+    found: list[Node] = []
+    for was in reversed(chain.stages):
+        found.insert(0, kept(was, found[0].parents[0] if found else new))
+    return found
+
+
+def chains_down_to(first: Node, new: Node) -> list[Chain]:
+    """Returns the chain that ends with `new`, and those before it up to the one with `first`."""
+    chain = cast(Chain, chain_of(new))
+    return [chain] if first in chain.stages else [chain, *chains_down_to(first, chain.base)]
+
+
+def below_functions(node: Node) -> Node:
+    while function_of(node):
+        node = node.parents[0]
+    return node

@@ -1,16 +1,25 @@
 """Finds, before anything is read, the changes that would lose or repeat rows."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.errors import StateError
+from jaxfeed.errors import NoRowsError, StateError
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.recipes import carrying
-from jaxfeed.plan.recipes.outline import differences, is_opaque, value_of
-from jaxfeed.plan.recipes.places import Place, base_of
+from jaxfeed.plan.recipes.comparison import differences
+from jaxfeed.plan.recipes.outline import NO_LONGER_SKIPS, is_opaque, value_of
+from jaxfeed.plan.recipes.places import (
+    Place,
+    below_functions,
+    chains_down_to,
+    counterparts,
+    kept,
+    unwrapped,
+)
 from jaxfeed.plan.streams.cursor import EarlierPosition, Position
 from jaxfeed.plan.streams.positions import WindowPosition
 from jaxfeed.plan.streams.window_node import chain_of
@@ -30,6 +39,9 @@ class Reading:
         regrouper: A later stage whose windows hold whole rows of the earlier length.
         is_past: The run has been to the node's end before.
         advance: If counts have changed, returns a node's position after some more of its items.
+        epoch: The one that the node is in.
+        joins: Collects, by the new plan's sources of shards, each list of them that the run has
+            read, with the first epoch that no lane has begun with it.
     """
 
     compares_data: bool
@@ -40,6 +52,12 @@ class Reading:
     regrouper: str | None = None
     is_past: bool = False
     advance: Callable[[Node, Position, int, Lane | None], Position] | None = None
+    epoch: int = 0
+    joins: dict[Node, dict[Any, int]] = dataclasses.field(default_factory=dict)
+
+    def afresh(self, **changes: Any) -> "Reading":
+        """Returns how a node is read that no open window reaches."""
+        return self.replace(ahead=0, holder=None, regrouper=None, is_past=False).replace(**changes)
 
     def replace(self, **changes: Any) -> "Reading":
         return dataclasses.replace(self, **changes)
@@ -52,14 +70,25 @@ def check(old: Node, new: Node, position: Position, reading: Reading) -> None:
         position = None  # what the open windows hold after that is under `old`
     if old is new or not (position or reading.ahead or reading.is_past):
         return
-    if old.random_access:
+    if (old := unwrapped(old, new)).random_access:
+        if reading.lane and not below_functions(new).random_access:
+            raise StateError(
+                f"A new stage in {reading.where} makes a Stream of a Dataset that the lanes have "
+                "been sharing by rows. Put it after repeat, just before pack, mix or batch."
+            )
         rows = Place.of(old, position, reading.lane).rows_read + reading.ahead
         rows = min(rows * (reading.lane.lanes if reading.lane else 1), old.length)
         check_dataset(old, new, ENDLESS if reading.is_past else rows, reading.where)
     elif chain_of(old):
         _check_window(old, new, position, reading)
     elif old.parents:
-        cast("Relay", old).check_change(new, position, reading)
+        cast("Relay", old).check_change(kept(old, new), position, reading)
+    elif old.own_traits.has_shards:
+        known = reading.joins.setdefault(kept(old, new), {})
+        for until, shards in cast(Any, old).joins:
+            known[shards] = max(
+                known.get(shards, 0), reading.epoch + 1 if until == ENDLESS else until
+            )
 
 
 def check_earlier(new: Node, position: EarlierPosition, reading: Reading) -> None:
@@ -74,9 +103,11 @@ def check_earlier(new: Node, position: EarlierPosition, reading: Reading) -> Non
 
 
 def _check_window(old: Node, new: Node, position: Any, reading: Reading) -> None:
-    place, later, stage = Place.of(old, position, reading.lane), reading.regrouper, new
+    place, later = Place.of(old, position, reading.lane), reading.regrouper
+    stages = counterparts(place.chain, new)
+    _check_stages(place, stages[0], old, new, reading.where)
     is_open = place.used is None or bool(reading.ahead)
-    for was in reversed(place.chain.stages):
+    for was, stage in zip(place.chain.stages[::-1], stages[::-1], strict=True):
         changed = was.setting if value_of(was) != value_of(stage) else None
         if changed and changed.if_open and is_open:
             raise StateError(changed.if_open)
@@ -88,23 +119,40 @@ def _check_window(old: Node, new: Node, position: Any, reading: Reading) -> None
             )
         if is_open and was.windowing.rows_per_item is None:
             later = was.name
-        stage = stage.parents[0]
     per_item = place.chain.rows_per_item(place.position.window)
     ahead = place.rows_read - place.first_row + reading.ahead * (per_item or 1)
     holder = later if place.used is None else reading.holder
     inner = reading.replace(ahead=ahead, holder=holder, regrouper=later)
     base = place.chain.base
     at = WindowPosition(0, 0, None, place.first_row) if base.random_access else place.position.input
-    check(base, new_base := base_of(new, place.chain), at, inner)
+    check(base, new_base := stages[0].parents[0], at, inner)
     # Only reading the window tells whether it has reached a count.
     if reading.advance and base is not new_base and not base.random_access:
         after = reading.advance(base, at, place.rows_read - place.first_row, reading.lane)
         check(base, new_base, after, inner.replace(ahead=0, holder=None, regrouper=None))
 
 
+def _check_stages(place: Place, first: Node, old: Node, new: Node, where: str) -> None:
+    """`first` stands for the earlier chain's first stage."""
+    base, lowest = place.chain.base, chains_down_to(first, new)[-1]
+    if not base.random_access and kept(base, first.parents[0]) in lowest.stages:
+        raise StateError(f"A map in {where} {NO_LONGER_SKIPS}.")
+    if place.used is None and not carrying.only_gains_maps(old, new):
+        with contextlib.suppress(NoRowsError):
+            before, after = (
+                {f.path: f.spec.dtype for f in each.schema.fields} for each in (old, new)
+            )
+            if before != after:
+                raise StateError(
+                    f"The open window of {old.name} in {where} holds {old.schema.spec_tree()}, but "
+                    f"the new plan gives {new.schema.spec_tree()} there. Keep the fields and their "
+                    "dtypes, and change them in a later map."
+                )
+
+
 def check_dataset(old: Node, new: Node, rows: int, where: str) -> None:
     """Raises unless two Datasets begin with the same `rows` items."""
-    if old is not new and rows and not is_opaque(old):
+    if old is not (new := kept(old, new)) and rows and not is_opaque(old):
         getattr(old, "check_rows", functools.partial(check_parents, old))(new, rows, where)
 
 
@@ -117,7 +165,7 @@ def check_parents(old: Node, new: Node, rows: int, where: str) -> None:
         old.parents, new.parents, old.parent_rows_read(rows), strict=True
     ):
         check_dataset(was, parent, bound, where)
-    if changed and rows > min(old.length, new.length):
+    if changed and rows > min(old.length, ENDLESS if new.length is None else new.length):
         raise passed(old, where)
 
 

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from jaxfeed.algorithms.lanes import Lane
@@ -23,19 +23,23 @@ Counts: TypeAlias = collections.Counter[str]
 
 
 def sources(
-    plan: Node, position: Position, held: Collection[int] | None
+    plan: Node,
+    position: Position,
+    held: Collection[int] | None,
+    estimate: Callable[[tuple[str, ...]], float | None],
 ) -> dict[str, dict[str, Any]]:
     """Returns the figures by name, or by path for a name that several mixes use.
 
     Args:
         held: The lanes to count, if not all.
+        estimate: Gives the epochs of a part whose length is not known, by its path.
     """
-    counts, parts = rows_taken(plan, position, None, held=held), dict(_named_parts(plan, ()))
+    counts, parts = rows_taken(plan, position, None, held=held), dict(named_parts(plan, ()))
     uses = collections.Counter(path[-1] for path in parts)
     figures = {}
     for path, part in parts.items():
-        rows, length = counts["/".join(path)], _length_before_repeat(part)
-        epochs = rows / length if length and length != ENDLESS else None
+        rows, length = counts["/".join(path)], length_before_repeat(part)
+        epochs = rows / length if length and length != ENDLESS else estimate(path) if rows else 0.0
         figures["/".join(path[-1:] if uses[path[-1]] == 1 else path)] = {
             "rows": rows,
             "epochs": epochs,
@@ -43,17 +47,17 @@ def sources(
     return figures
 
 
-def _named_parts(node: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Node]]:
+def named_parts(node: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Node]]:
     names = node.names if isinstance(node, Compound) else None
     for number, parent in enumerate(node.parents):
         inner = (*path, names[number]) if names else path
         if names:
             yield inner, parent
         if is_counted(parent):
-            yield from _named_parts(parent, inner)
+            yield from named_parts(parent, inner)
 
 
-def _length_before_repeat(part: Node) -> Any:
+def length_before_repeat(part: Node) -> Any:
     """Returns the rows in one pass over a part, if that is known."""
     node, length = part, part.length
     while len(node.parents) == 1 and (

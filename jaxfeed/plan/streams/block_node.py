@@ -67,7 +67,8 @@ class BlockNode(OperationNode, WindowNode):
 
     @lazy
     def own_traits(self) -> Traits:
-        return Traits(int(isinstance(self.op, BatchOp)), runs_users_code=self.computes_rows)
+        axes = int(isinstance(self.op, BatchOp))
+        return Traits(axes, runs_users_code=self.computes_rows, reshapes=self.op.reshapes)
 
     @property
     def setting(self) -> Setting | None:  # type: ignore[override]
@@ -229,12 +230,18 @@ class _Block:
 
     def lengths(self) -> Array:
         fields = range(len(self._node.parent.schema.fields))
-        return np.stack(measuring.lengths(self._node.rows, self._request, fields), axis=1)
+        lengths = np.stack(measuring.lengths(self._node.rows, self._request, fields), axis=1)
+        self._window.note_sizes([lengths])
+        return lengths
 
     def shapes(self, builder: BatchBuilder, fields: Sequence[int]) -> list[Array | None]:
         if isinstance(self._window.items, Table):
-            return builder.measure(self._window.columns)
-        return measuring.shapes(builder, self._node.rows, self._request, fields)
+            shapes = builder.measure(self._window.columns)
+        else:
+            shapes = measuring.shapes(builder, self._node.rows, self._request, fields)
+        if not self._node.windowing.merges:  # or it would depend on how many windows are merged
+            self._window.note_sizes(cast(Array, shapes[number]) for number in fields)
+        return shapes
 
     def noise(self, seed: int) -> Array:
         window, key = self._window, randomness.key(self._node.name, seed)

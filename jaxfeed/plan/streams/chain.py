@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,7 @@ class Window:
         is_sample: It is computed only to infer a spec.
         defers: The stage may leave its output unread.
         may_end_unread: It may do so if that saves much memory.
+        salt: A hash of the sizes by which stages have arranged the rows, if any has.
     """
 
     items: Items
@@ -58,6 +59,7 @@ class Window:
     is_sample: bool = False
     defers: bool = False
     may_end_unread: bool = False
+    salt: int = 0
 
     @classmethod
     def of(cls, base: Node, items: Items, start: int = 0) -> Window:
@@ -85,6 +87,10 @@ class Window:
         """Returns the window of some of these rows, which are `items`."""
         identities, origins = self.identities[rows], self.origins[rows]
         return dataclasses.replace(self, items=items, identities=identities, origins=origins)
+
+    def note_sizes(self, sizes: Iterable[Array]) -> None:
+        for each in (self.origins, tables.ids(self.items), *sizes):
+            self.salt = tables.checksum(each, self.salt)
 
     def describe(self, row: int, context: Any) -> str:
         """Names the source row behind one of the rows, as far as that is known."""
@@ -167,6 +173,12 @@ class Chain:
         return all(stage.windowing.is_row_wise for stage in self.stages)
 
     @lazy
+    def reshapes(self) -> bool:
+        """Whether the rows' values decide what a window holds, here or in an earlier chain."""
+        traits = (self.stages[-1] if self.stages else self.base).traits
+        return traits.reshapes and not traits.is_live
+
+    @lazy
     def merges_windows(self) -> bool:
         """Whether several full windows can be computed as one."""
         are_even = (self.is_row_wise or len(self.stages) == 1) and not (self.rule or self.schedule)
@@ -242,8 +254,11 @@ class Chain:
                 window.items = Deferred.of(
                     read, len(before.items), before.items, places=window.items.places
                 )
-        if traversal.trace:
-            window.items = traversal.trace(self.base, source, span.items, outputs, window.items)
+        if traversal.trace and len(window.origins):
+            rows = source if span.items is None else span.items
+            window.items = traversal.trace.window(self.base, rows, outputs or [], window.items)
+        elif self.reshapes and len(window.origins) and not self.rows_per_item(span.number):
+            window.items = _stamped(window)
         return window
 
     def _window(self, traversal: Traversal, span: Span, is_cut_short: bool) -> Window:
@@ -315,13 +330,12 @@ class Chain:
         borrows = not is_last_copy and stages[0].windowing.copies_input
         unread = for_input.replace(borrows=borrows) if is_unread else None
         call = functools.partial(request.context.call, what, self._rows_after)
-        items, identities, origins = call(stages, window, request, outputs, unread)
-        return dataclasses.replace(window, items=items, identities=identities, origins=origins)
+        return dataclasses.replace(window, **call(stages, window, request, outputs, unread))
 
-    def _rows_after(self, *arguments: Any) -> tuple[Items, Array, Array]:
+    def _rows_after(self, *arguments: Any) -> dict[str, Any]:
         """`_apply` for a worker process, which sends back only what has changed."""
         window = self._apply(*arguments)
-        return window.items, window.identities, window.origins
+        return {name: getattr(window, name) for name in ("items", "identities", "origins", "salt")}
 
     def _apply(
         self,
@@ -379,7 +393,23 @@ def _after(window: Window, output: Output) -> Window:
     return after
 
 
+def _stamped(window: Window) -> Items:
+    """Gives every item a place, with the window's salt in it."""
+    known = window.items.places
+    places = np.full((len(window.origins), 3), -1) if known is None else known.copy()
+    if (unknown := places[:, 0] == -1).any():
+        places[unknown, 0], places[unknown, 2] = (
+            tables.NO_SOURCE,
+            window.positions[window.origins[unknown]],
+        )
+    elif not window.salt:
+        return window.items
+    places[:, 0] += window.salt << 32
+    return tables.with_places(window.items, places)
+
+
 def describe_place(plan: Node, key: int, shard: int, row: int) -> str | None:
     """Names a row of a shard, if the source with that key feeds `plan`."""
+    key &= tables.NO_SOURCE
     sources = (stage for stage in stages_of(plan) if getattr(stage, "key", None) == key)
     return next((str(source.op.describe(shard, row)) for source in sources), None)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.request import Request
 from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams.tables import Items
 
@@ -26,12 +27,14 @@ class EarlierPosition(NamedTuple):
         skip: How many of its items have been used since then.
         repacked: If it is an open window of `pack`, the earlier row lengths, each with how many
             rows were taken at that length.
+        checksum: That of the items to skip, if it is known. See `tables.checksum`.
     """
 
     outline: Any
     stored: Any
     skip: int = 0
     repacked: Sequence[Any] = ()
+    checksum: int | None = None
 
 
 class History(Protocol):
@@ -42,6 +45,21 @@ class History(Protocol):
 
     def rows_taken(self, node: Node, position: Position, lane: Lane | None) -> dict[str, int]:
         """Counts the rows that each named part has given up to `position`."""
+
+
+class Tracer(Protocol):
+    """Notes what items are made of. It returns them with places by which it will know them."""
+
+    def shards(self, node: Any, items: Items) -> Items: ...
+
+    def window(self, base: Node, rows: Request | Items, outputs: list[Any], made: Items) -> Items:
+        """`rows` are the chain's input, and `outputs` what each stage has made of it."""
+
+    def joined(self, made: Items, inputs: Sequence[Sequence[Items]]) -> Items:
+        """`inputs` has, for each item, all those that went into it."""
+
+    def within(self, part: str | None) -> Tracer:
+        """Returns the tracer for a part of a mix, given its name."""
 
 
 @dataclasses.dataclass
@@ -81,7 +99,7 @@ class Traversal:
         lane: The lane whose share of each source is read, below a batch that has lanes.
         held_lanes: The lanes that this host computes, if not all.
         whole_shards: Lanes take shards by turns, whatever their sizes, as in state of version 2.
-        trace: For `jaxfeed inspect`: sees how each window was computed, and wraps its output.
+        trace: For `source_rows`: sees how all items are made.
     """
 
     run: Run
@@ -92,7 +110,7 @@ class Traversal:
     defers: bool = False
     lane: Lane | None = None
     held_lanes: tuple[int, ...] | None = None
-    trace: Callable[..., Items] | None = None
+    trace: Tracer | None = None
     takes_references: bool = False
     is_exact: bool = False
     merges: bool = True

@@ -32,7 +32,7 @@ _READER_BYTES = 1 << 20  # about what the buffers of a reader and its decompress
 
 
 class ShardPosition(NamedTuple):
-    """Where a shard's scan resumes, the rows before that, and how many were taken from there on."""
+    """Where a shard's scan resumes, the records before that, and the rows taken from there on."""
 
     resume_at: Any
     rows_before: int
@@ -52,19 +52,29 @@ def _pieces(
     node: ShardNode, shard: int, share: RowShare, start: ShardPosition, traversal: Traversal
 ) -> Iterator[_Piece]:
     resume_at, before, _ = start
+    if shard in node.excluded:
+        return
+    # Runs from state of version 2 share out a shard's sound records, and not all its records.
+    is_by_sound = traversal.whole_shards and share.fraction < 1 and node.op.skips
     try:
         for block in _blocks(node, shard, share, start, traversal):
+            block = block._replace(stands_for=None, kept=None) if is_by_sound else block
             table, counts = Table(block.columns), block.counts
-            count = len(table) if block.stands_for is None else block.stands_for
-            rows = up_to(count) if share.fraction == 1 else share.rows(before, count)
-            if block.stands_for is None and share.fraction < 1:
-                table, counts = table.picked(rows, np.empty), counts if share.is_first else {}
+            rows = up_to(len(table)) if block.kept is None else block.kept
+            if share.fraction < 1:
+                own = np.isin(rows, share.rows(before, block.records), kind="table")
+                if not own.all():
+                    table, rows = table.picked(np.flatnonzero(own), np.empty), rows[own]
+                if block.kept is None or node.op.skips:  # the counts are of all lanes' rows
+                    counts = counts if share.is_first else {}
+            if node.place_columns and len(rows):
+                table = Table(node.with_place_columns(table.columns, shard, rows + before))
             table.places = places = np.empty((len(rows), 3), np.int64)
             places[:, 0], places[:, 1], places[:, 2] = node.key, shard, rows + before
             yield _Piece(table, ShardPosition(resume_at, before, 0), counts, block.error)
             if block.error is not None:
                 return
-            resume_at, before = block.resume_at, before + count
+            resume_at, before = block.resume_at, before + block.records
     except ClosedError:
         raise
     except Exception as error:

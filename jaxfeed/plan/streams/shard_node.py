@@ -7,7 +7,7 @@ import functools
 import itertools
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from jaxfeed.algorithms import randomness
 from jaxfeed.algorithms.lanes import Lane, RowShare, ShardShare, stretch_starts
 from jaxfeed.lazy import lazy
+from jaxfeed.plan import place_columns
 from jaxfeed.plan.adapters import OperationNode
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.contracts.shard_source import ShardSource
@@ -25,7 +26,8 @@ from jaxfeed.plan.streams.open_shard import OpenShard, ShardPosition, metered_re
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.plan.traits import Traits
 from jaxfeed.rows import ragged
-from jaxfeed.rows.indices import up_to
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import INDEX_LIMIT, up_to
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime import cores
 from jaxfeed.storage import read_ahead
@@ -43,16 +45,28 @@ class ShardNode(OperationNode, StreamNode):
     Attributes:
         seed: If set, the shards are permuted in each epoch, and several take turns at giving a row.
         open_shards: How many take turns, if not the default.
+        excluded: The shards that give no rows. They keep their places in the order.
+        joins: If shards were added during the run, each earlier list of them, with the first epoch
+            that no longer reads it. In a plan that is rebuilt from saved state, the last list may
+            be read without end.
+        place_columns: Those of `plan/place_columns.py` that the rows get.
     """
 
     op: ShardSource = dataclasses.field(kw_only=True)
     seed: int | None = None
     open_shards: int | None = None
+    excluded: frozenset[int] = frozenset()
+    joins: tuple[tuple[Any, tuple[int, ...]], ...] = ()
+    place_columns: tuple[str, ...] = ()
     length = None
 
     @lazy
     def schema(self) -> Schema:
-        return self.op.schema
+        return place_columns.extended(self.op.schema, self.place_columns)
+
+    def with_place_columns(self, own: list[Column], shard: int, rows: Array) -> list[Column]:
+        paths = functools.partial(np.full, len(rows), self.op.name_of(shard), object)
+        return place_columns.merged(self.schema, own, paths, rows + self.op.first_record(shard))
 
     @lazy
     def own_traits(self) -> Traits:
@@ -64,37 +78,68 @@ class ShardNode(OperationNode, StreamNode):
         return zlib.crc32(self.op.describe(0, 0).encode(errors="replace"), self.op.shard_count())
 
     @lazy
+    def rows_per_size(self) -> float | None:
+        try:
+            return self.op.rows_per_size()
+        except Exception:  # it is raised when its row is due
+            return None
+
+    @lazy
     def alone(self) -> ShardSource:
         return self.op.alone()
 
-    def share_of(self, traversal: Traversal) -> ShardShare:
-        """Returns the shards that a lane reads in one epoch."""
-        lane, count = traversal.lane or Lane(0, 1), self.op.shard_count()
-        if traversal.whole_shards or lane.lanes == 1:
-            return lane.whole_shards(count, traversal.random_epoch)
+    def listed(self, epoch: int) -> Sequence[int]:
+        """Returns the shards that there are in an epoch."""
+        every = range(self.op.shard_count())
+        return next((shards for until, shards in self.joins if epoch < until), every)
 
-        def stretches(epoch: int) -> tuple[Array, list[int]]:
-            order = self.shards_at(np.arange(count), epoch)
-            edges = ragged.offsets_of(np.maximum(self.op.sizes(), 1)[order])
-            return edges, stretch_starts(edges, lane.lanes)
+    def stretches(self, epoch: int, lanes: int) -> tuple[Array, list[int]]:
+        """Returns the edges of an epoch's shards, laid end to end, and where each lane starts."""
+        order = self.shards_at(np.arange(len(self.listed(epoch))), epoch)
+        edges = ragged.offsets_of(np.maximum(self.op.sizes(), 1)[order])
+        return edges, stretch_starts(edges, lanes)
 
-        context = traversal.run.context
-        for_all_lanes = context.resource(
-            (self, lane.lanes), lambda: functools.lru_cache(4)(stretches)
-        )
-        return lane.stretch(*for_all_lanes(traversal.order_epoch), traversal.random_epoch)
+    def share_of(
+        self, lane: Lane, epochs: tuple[int, int], whole_shards: bool, stretches: Callable[..., Any]
+    ) -> ShardShare:
+        """Returns the shards that a lane reads in an epoch. `stretches` caches that method."""
+        order_epoch, random_epoch = epochs
+        if whole_shards or lane.lanes == 1:
+            return lane.whole_shards(len(self.listed(order_epoch)), random_epoch)
+        edges, starts = stretches(order_epoch, lane.lanes)
+        return lane.stretch(edges, starts, random_epoch)
 
     def shards_at(self, places: Array, epoch: int) -> Array:
-        if self.seed is None:
-            return places
-        key = randomness.fold(randomness.key("shards", self.seed), np.array([epoch]))
-        return randomness.permute(places, self.op.shard_count(), key)
+        """Returns the shards at some places in an epoch's order."""
+        listed = self.listed(epoch)
+        if self.seed is not None:
+            key = randomness.fold(randomness.key("shards", self.seed), np.array([epoch]))
+            places = randomness.permute(places, len(listed), key)
+        return (
+            places if isinstance(listed, range) else np.array([listed[n] for n in places.tolist()])
+        )
 
     def knows_lengths(self, column: int) -> bool:
         return True  # the rows are always at hand
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
-        return self._fingerprint._replace(seeds=self.seed, lengths=self.open_shards)
+        own = self.fingerprint_of(listed := self.listed(INDEX_LIMIT))
+        if (
+            excluded := [place for place, shard in enumerate(listed) if shard in self.excluded]
+            if self.excluded
+            else ()
+        ):
+            own = own._replace(files=[own.files, excluded])
+        return own._replace(seeds=self.seed, lengths=self.open_shards)
+
+    def fingerprint_of(self, shards: Sequence[int]) -> Fingerprint:
+        """Returns the fingerprint that the source would have with only some of its shards."""
+        is_all = len(shards) == self.op.shard_count()
+        return self._fingerprint if is_all else self.op.subset(shards).fingerprint()
+
+    def value_key(self, is_portable: bool) -> Any:
+        own = super().value_key(is_portable)
+        return [own, self.place_columns] if self.place_columns else own
 
     def prepare_for_workers(self) -> None:
         _ = self.schema, self.key
@@ -119,7 +164,9 @@ class _Opener:
     def __init__(self, node: ShardNode, traversal: Traversal) -> None:
         self.node, self._traversal = node, traversal
         lane = traversal.lane or Lane(0, 1)
-        self._share = node.share_of(traversal)
+        cut = traversal.run.context.resource(node, lambda: functools.lru_cache(4)(node.stretches))
+        epochs = traversal.order_epoch, traversal.random_epoch
+        self._share = node.share_of(lane, epochs, traversal.whole_shards, cut)
         self.count, self.at_once = len(self._share.places), 1
         if node.seed is not None:
             self.at_once = node.open_shards or max(_OPEN_SHARDS // lane.lanes, 1)
@@ -238,7 +285,7 @@ class _ShardsCursor(InterleaveCursor):
         items: Items = Deferred(held, which.ravel()[:count], index.ravel()[:count])
         if not (traversal.defers or traversal.takes_references):
             items = items.table(Request.of(np.arange(count), traversal.run.context))
-        return traversal.trace(self._node, None, items, [], items) if traversal.trace else items
+        return traversal.trace.shards(self._node, items) if traversal.trace else items
 
     def close(self) -> None:
         super().close()

@@ -34,16 +34,16 @@ class SharedScans:
             scan = self._taken_up(*keys[0]) or source.scan(shard, start, context)
             if (block := next(scan, None)) is not None and block.error is None:
                 with self._lock:
-                    self._paused[source, shard, row + _rows(block), json.dumps(block.resume_at)] = (
-                        scan
-                    )
+                    self._paused[
+                        source, shard, row + block.records, json.dumps(block.resume_at)
+                    ] = scan
                     if len(self._paused) > _MOST_PAUSED:
                         del self._paused[next(iter(self._paused))]
             return [(block, 1024 + (columns.nbytes(block.columns) if block else 0))]
 
         while block := self._blocks.get([(source, shard, row, json.dumps(start))], read)[0]:
             yield block
-            start, row = block.resume_at, row + _rows(block)
+            start, row = block.resume_at, row + block.records
 
     def _taken_up(
         self, source: ShardSource, shard: int, row: int, place: str
@@ -57,7 +57,3 @@ class SharedScans:
                 return None
             scan = self._paused.pop(max(earlier, key=lambda key: key[2]))
         return scan if any(json.dumps(block.resume_at) == place for block in scan) else None
-
-
-def _rows(block: ShardBlock) -> int:
-    return len(block.columns[0]) if block.columns else 0

@@ -4,7 +4,9 @@ References let the planner reorder rows without copying them, and let every host
 window and then read only the rows that it keeps.
 
 Items that come from shards have *places*, so that errors can name the file. A place is a
-`ShardNode.key`, a shard and a row of it; or -1 three times.
+`ShardNode.key`, a shard and a row of it; or -1 three times. A stage that `reshapes` gives places to
+all its items, and adds to each key, above its 32 bits, a hash of the lengths that shaped the item.
+So places also tell whether a restored window holds what it did when the state was saved.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -31,6 +34,9 @@ from jaxfeed.rows.spec import Array
 from jaxfeed.runtime import spans
 
 _BYTES_PER_REFERENCE = 32  # an estimate of what one deferred item costs, for the memory budget
+
+
+NO_SOURCE = (1 << 32) - 1  # as a key, and as the mask of a key's own bits
 
 
 @dataclasses.dataclass
@@ -201,6 +207,27 @@ def has_places(items: Items) -> bool:
 def set_places(made: Items, places: Array | None) -> None:
     """Gives places to the items that a stage has just made, as a `Table` or by `Deferred.of`."""
     (made if isinstance(made, Table) else made.sources[0]).places = places
+
+
+def with_places(items: Items, places: Array) -> Items:
+    """Returns the same items with other places."""
+    if isinstance(items, Table):
+        return Table(items.columns, places)
+    source, *others = items.sources
+    if others or isinstance(source, Table) or not np.array_equal(items.index, up_to(len(items))):
+        return Deferred.of(items.read, len(items), items, places=places)
+    return Deferred([dataclasses.replace(source, places=places)], items.which, items.index)
+
+
+def ids(items: Items) -> Array:
+    """Returns a number for each item, which stays the same if files are moved or added."""
+    places = items.places
+    return np.full(len(items), -2) if places is None else places[:, 2] + (places[:, 0] >> 32)
+
+
+def checksum(numbers: Array, start: int = 0) -> int:
+    """Returns 24 bits. Saved state holds them: never change it."""
+    return zlib.crc32(numbers.astype("<i8", copy=False).tobytes(), start) & 0xFFFFFF
 
 
 def _all_read(parts: Sequence[Items]) -> bool:

@@ -29,10 +29,11 @@ from jaxfeed.plan.streams.cursor import (
     Traversal,
 )
 from jaxfeed.plan.streams.intake import Cut, Intake
-from jaxfeed.plan.streams.positions import WindowPosition
+from jaxfeed.plan.streams.positions import WindowPosition, window_has_changed
 from jaxfeed.plan.streams.tables import Items, Table
 from jaxfeed.plan.streams.window_rules import size_by_rule
 from jaxfeed.rows.indices import ENDLESS
+from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.pace import Pace
 
 # The rows in a window when no stage asks for a size. Saved positions depend on it.
@@ -70,6 +71,7 @@ class _Marks(NamedTuple):
         trail: Gives the input's position after so many of the span's rows.
         is_even: All windows so far had one size.
         has_error: The last window ends in an error, so the position never passes it.
+        ids: If the chain `reshapes`, those of its items or, given `per_item`, of their input rows.
     """
 
     span: Span
@@ -78,6 +80,24 @@ class _Marks(NamedTuple):
     is_even: bool
     has_error: bool
     taken: dict[str, int] | None
+    ids: Array | None
+    per_item: int | None
+
+    def seen(self, window: int, count: int) -> dict[str, list[int]] | None:
+        """Returns `WindowPosition.seen` after so many items of a window."""
+        if self.ids is None:
+            return None
+        (_, rows, size, _), (first, stop) = self.span, self.edges[window : window + 2]
+        size = min(size, len(rows) - (start := window * size))
+        if self.per_item:
+            used = min(count * self.per_item, size)
+            return {"seen": [tables.checksum(self.ids[start : start + used]), 0]}
+        return {
+            "seen": [
+                tables.checksum(self.ids[first : first + count]),
+                count * size // (stop - first),
+            ]
+        }
 
     def position(self, before: int, count: int) -> WindowPosition:
         """Returns the position after `before + count` items."""
@@ -86,10 +106,11 @@ class _Marks(NamedTuple):
         if offset == edges[window + 1] and not (self.has_error and window == len(edges) - 2):
             return self.after(window)
         within, inner = offset - edges[window], self.trail(window * size)
+        rest = self.taken, self.seen(window, within)
         if self.is_even:
-            return WindowPosition(first + window, within, inner, None, None, self.taken)
+            return WindowPosition(first + window, within, inner, None, None, *rest)
         own = rows[window * size : (window + 1) * size]
-        return WindowPosition(first + window, within, inner, own.start, len(own), self.taken)
+        return WindowPosition(first + window, within, inner, own.start, len(own), *rest)
 
     def after(self, window: int) -> WindowPosition:
         first, rows, size, _ = self.span
@@ -99,7 +120,10 @@ class _Marks(NamedTuple):
 
 
 class _Done(NamedTuple):
-    """What one job has made. `tallies` has the counts of each window that has any."""
+    """What one job has made. `tallies` has the counts of each window that has any.
+
+    `good` is how many input rows come before the error, and `ids` is for `_Marks`.
+    """
 
     span: Span
     trail: Callable[[int], Position]
@@ -109,6 +133,8 @@ class _Done(NamedTuple):
     tallies: dict[int, Tally]
     error: Exception | None
     seconds: float
+    good: int
+    ids: Array | None
 
 
 def _compute(
@@ -131,8 +157,11 @@ def _compute(
         for number, times in enumerate(np.bincount(steps // span.size).tolist()):
             if times:
                 tallies.setdefault(number, Tally()).counts[name] += times * amount
-    seconds = time.perf_counter() - began
-    return _Done(span._replace(items=None), cut.trail, laps, items, edges, tallies, error, seconds)
+    ids = None
+    if chain.reshapes and not (traversal.sampling or traversal.trace):
+        ids = tables.ids((span.items or Table([])) if chain.rows_per_item(span.number) else items)
+    span, seconds = span._replace(items=None), time.perf_counter() - began
+    return _Done(span, cut.trail, laps, items, edges, tallies, error, seconds, good, ids)
 
 
 class WindowCursor(Cursor):
@@ -146,6 +175,7 @@ class WindowCursor(Cursor):
         start: WindowPosition = position or WindowPosition(0, 0, None)
         self._next_number, self._resume_offset, inner = start[:3]
         self._resume_size, self._size = start.size, usual_size(chain, lane)
+        self._resume_seen = start.seen
         if (
             traversal.sampling
             and base.traits.has_shards
@@ -214,6 +244,8 @@ class WindowCursor(Cursor):
             if not (self._traversal.sampling or self._chain.base.traits.is_live):
                 self._prefetcher.use_idle_threads()
             if (done := self._prefetcher.next()) is None:
+                if self._resume_offset:
+                    raise window_has_changed()
                 if self._intake is not None:
                     self._traversal.tally.add(self._intake.tally.drain())
                 return 0
@@ -256,7 +288,11 @@ class WindowCursor(Cursor):
         if count > 1 and base.traits.has_named_stream_that_ends:
             self._taken = self._traversal.rows_taken(base, done.trail(rows)) or None
         facts = self._is_even, done.error is not None, self._taken
-        self._marks = _Marks(done.span, done.edges, done.trail, *facts)
+        per_item = self._chain.rows_per_item(done.span.number)
+        self._marks = _Marks(done.span, done.edges, done.trail, *facts, done.ids, per_item)
+        if self._offset and not self._holds_what_it_did(done, self._marks):
+            self._done, self._error = None, window_has_changed()
+            return
         self._check_progress(done)
         if self._error is None:
             self._note_cost(done)
@@ -264,6 +300,13 @@ class WindowCursor(Cursor):
             self._look_ahead_pending = is_first and self._intake is not None
             if not self._look_ahead_pending:
                 self._look_ahead()
+
+    def _holds_what_it_did(self, done: _Done, marks: _Marks) -> bool:
+        """Whether a restored window begins with the items that the saving run took from it."""
+        if self._offset > done.edges[1]:
+            return done.error is not None  # which is the better thing to raise
+        was, now = self._resume_seen, marks.seen(0, self._offset)
+        return not (was and now) or was["seen"][0] == now["seen"][0]
 
     def _enter_windows(self, done: _Done) -> None:
         """Passes on the next window's counts. Those after it that have none are ready with it."""
@@ -369,6 +412,11 @@ class OneWindow(WindowCursor):
     def end(self) -> Position:
         """Returns the position after the window, once `ready` has been called."""
         return self.position if self._marks is None else self._marks.after(0)
+
+    def rows_before_error(self) -> int | None:
+        """If a row has failed, and the output of all before it has been taken, returns how many."""
+        done = self._done
+        return done.good if done and done.error and self._chain.is_row_wise else None
 
 
 def gather(source: Cursor, size: int, gathered: list[Items]) -> int:

@@ -174,6 +174,10 @@ class ArrayFiles(ColumnSource):
         (number,), (within,) = self._locate(np.array([row]))
         return f"row {within} of {self.shards[number].data.path!r}"
 
+    def place_of(self, row: int) -> tuple[str, int]:
+        (number,), (within,) = self._locate(np.array([row]))
+        return self.shards[number].data.path, int(within)
+
     def left_out(self) -> dict[str, int]:
         return {"unused_tokens": self.unused_tokens, "skipped_files": self.skipped_files}
 

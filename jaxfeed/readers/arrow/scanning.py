@@ -157,6 +157,9 @@ class ParquetScanner(GroupScanner):
 
     reader = "read_parquet"
 
+    def sample(self, file: File, context: Context) -> tuple[int, int]:
+        return read_footer(file)[0].num_rows, file.size
+
     def groups(self, file: File, first: int, context: Context) -> tuple[Any, Iterator[_Group]]:
         footer, arrow_schema = read_footer(file := ScannedFile.of(file, context, in_order=False))
         arrow_schema = self.partitions.added_to(arrow_schema)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
@@ -67,8 +67,14 @@ class StreamedTfds(StreamedFiles):
     def sizes(self) -> Sequence[int]:
         return [len(shard.rows) for shard in self.shards]
 
-    def describe(self, shard: int, row: int) -> str:
-        return super().describe(shard, row + self.shards[shard].rows.start)
+    def rows_per_size(self) -> float:
+        return 1
+
+    def first_record(self, shard: int) -> int:
+        return self.shards[shard].rows.start
+
+    def subset(self, shards: Sequence[int]) -> Self:
+        return dataclasses.replace(super().subset(shards), shards=[self.shards[n] for n in shards])
 
     def runs(self, shard: int, start: Any, context: Context) -> Iterator[Run]:
         (file, declared, wanted), is_framed = self.shards[shard], self.form == "tfrecord"

@@ -1,0 +1,149 @@
+"""How many passes a run has made over its sources. It is worked out from the position alone."""
+
+import collections
+import functools
+import statistics
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from jaxfeed.algorithms.lanes import Lane, RowShare
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.recipes import carrying, taken
+from jaxfeed.plan.recipes.outline import Dropped
+from jaxfeed.plan.recipes.places import Place, at_row
+from jaxfeed.plan.relay import Relay
+from jaxfeed.plan.streams.cursor import EarlierPosition, Position
+from jaxfeed.plan.streams.shard_node import ShardNode
+from jaxfeed.plan.streams.window_node import chain_of
+from jaxfeed.rows.indices import ENDLESS
+
+
+def lane_epochs(plan: Node, position: Any) -> dict[str, list[int]]:
+    """Returns the lowest and highest epoch that a lane is in, for the source with the most drift.
+
+    It is empty for a plan without lanes or shards, and for one that workers compute.
+    """
+    epochs: dict[Node, list[int]] = collections.defaultdict(list)
+
+    def visit(node: Node, at: Position, lane: Lane | None, epoch: int) -> None:
+        if at is None or isinstance(at, EarlierPosition) or not node.traits.has_shards:
+            return
+        if not node.parents:
+            epochs[node].append(epoch)
+        elif chain := chain_of(node):
+            visit(chain.base, at.input, lane, epoch)
+        else:
+            relay = cast(Relay, node)
+            inner = relay.epoch_at(at, epoch)
+            relay.with_inputs(at, lane, lambda n, own, its: visit(node.parents[n], own, its, inner))
+
+    if not (plan.traits.lanes and plan.traits.has_shards) or plan.traits.is_remote_stream:
+        return {}
+    visit(plan, position and position.root, None, 0)
+    widest = max(epochs.values(), key=lambda each: max(each) - min(each), default=[0])
+    return {"lane_epochs": [min(widest), max(widest)]}
+
+
+class _Way(NamedTuple):
+    """What the stages after a node say about it.
+
+    Attributes:
+        ahead: About how many of its items past its position they have used.
+        path: The names of the parts that it lies in.
+        outer: Turns its passes into those of the whole run.
+    """
+
+    lane: Lane | None = None
+    ahead: float = 0
+    epoch: int = 0
+    path: tuple[str, ...] = ()
+    outer: Callable[[float], float] = float
+
+
+class Epochs:
+    """Estimates a Stream's passes. An open shard's rows are set against its size by a sample.
+
+    Attributes:
+        by_part: The passes of each named part, by its path. Each of the `held` lanes adds its own.
+    """
+
+    def __init__(self, plan: Node, position: Any, held: Collection[int] | None) -> None:
+        self.by_part: dict[tuple[str, ...], float] = {}
+        self._whole_shards, self._held = bool(position and position.whole_shards), held
+        self._stretches = functools.cache(ShardNode.stretches)
+        self._passes(plan, position and position.root, _Way())
+
+    def _passes(self, node: Node, at: Position, way: _Way) -> float | None:
+        if node.traits.is_remote_stream or node.name == Dropped.name:
+            return None
+        if at is None and not way.ahead:
+            return 0
+        if isinstance(at, EarlierPosition):
+            old, inner = carrying.recalled(node, at, way.lane)
+            return self._passes(old, inner, way._replace(ahead=way.ahead + at.skip))
+        if node.random_access:
+            rows = Place.of(node, at, way.lane).rows_read + way.ahead
+            return rows * (way.lane.lanes if way.lane else 1) / max(rows_in_a_pass(node), 1)
+        if chain_of(node):
+            return self._of_chain(Place.of(node, at, way.lane), way)
+        if node.parents:
+            return self._of_relay(cast(Relay, node), at, way)
+        return self._of_shards(cast(ShardNode, node), at, way)
+
+    def _of_chain(self, place: Place, way: _Way) -> float | None:
+        at, base = place.position, place.chain.base
+        used = rows_used(place)
+        per_item = place.chain.rows_per_item(at.window) or (used / at.offset if at.offset else 1)
+        inner = at_row(place.first_row) if base.random_access else at.input
+        return self._passes(base, inner, way._replace(ahead=used + way.ahead * per_item))
+
+    def _of_relay(self, node: Relay, at: Position, way: _Way) -> float | None:
+        found, names = list[float | None](), getattr(node, "names", None)
+        ahead = node.ahead_by_part(at, way.lane, way.ahead)
+        inner = way._replace(
+            epoch=node.epoch_at(at, way.epoch), outer=lambda own: way.outer(node.passes(at, own))
+        )
+
+        def visit(number: int, position: Position, lane: Lane | None) -> None:
+            if lane is None or self._held is None or lane.number in self._held:
+                path = (*way.path, names[number]) if names else way.path
+                own = inner._replace(lane=lane, ahead=ahead[number], path=path)
+                found.append(passes := self._passes(node.parents[number], position, own))
+                if names and passes is not None:
+                    share = way.outer(passes) / (lane.lanes if lane else 1)
+                    self.by_part[path] = self.by_part.get(path, 0) + share
+
+        if at is None:
+            for number in range(len(node.parents) if names else 1):
+                visit(number, None, way.lane)
+        else:
+            node.with_inputs(at, way.lane, visit)
+        known = [each for each in found if each is not None]
+        return node.passes(at, statistics.fmean(known)) if known else None
+
+    def _of_shards(self, node: ShardNode, at: Any, way: _Way) -> float | None:
+        stretches = functools.partial(self._stretches, node)
+        epochs, rate = (way.epoch, way.epoch), node.rows_per_size
+        share = node.share_of(way.lane or Lane(0, 1), epochs, self._whole_shards, stretches)
+        shards = node.shards_at(np.array(share.places), way.epoch)
+        sizes = np.take(node.op.sizes(), shards) * ~np.isin(shards, list(node.excluded))
+        own = np.array([share.partial.get(place, RowShare()).fraction for place in share.places])
+        done = np.where(np.arange(len(shards)) < (at.opened if at else 0), sizes * own, 0)
+        for number, position in filter(None, at.slots if at else ()):
+            rows = position.rows_before * own[number] + position.offset if position else 0
+            done[number] = min(rows / rate, done[number]) if rate else done[number] / 2
+        total = float(sizes @ own)
+        return float(done.sum() + (way.ahead / rate if rate else 0)) / total if total else None
+
+
+def rows_used(place: Place) -> int:
+    """Returns about how many input rows of a chain's window its items so far stand for."""
+    at = place.position
+    return at.seen["seen"][1] if at.seen and place.used is None else place.used or at.offset
+
+
+def rows_in_a_pass(dataset: Node) -> int:
+    length = taken.length_before_repeat(dataset)
+    return int(dataset.cycle if length == ENDLESS else length)

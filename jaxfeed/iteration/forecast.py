@@ -1,0 +1,115 @@
+"""What a run will take from each part of its mixes, worked out from samples before it starts."""
+
+import contextlib
+import statistics
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from jaxfeed.iteration.epochs import rows_in_a_pass, rows_used
+from jaxfeed.plan.node import Node, function_of, stages_of
+from jaxfeed.plan.recipes.places import Place
+from jaxfeed.plan.relay import Relay
+from jaxfeed.plan.run import Run
+from jaxfeed.plan.streams.cursor import Tally, Traversal
+from jaxfeed.plan.streams.shard_node import ShardNode
+from jaxfeed.plan.streams.window_node import WindowRows, chain_of
+from jaxfeed.plan.streams.windows import open_cursor
+from jaxfeed.rows import columns
+from jaxfeed.runtime import lifetime
+from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.executors import Threads
+
+_SAMPLED_ROWS = 2000
+
+
+class Taken(NamedTuple):
+    """What one part gives. `epochs` is `None` if the size of a pass cannot be estimated."""
+
+    rows: float
+    epochs: float | None
+
+
+def forecast(plan: Node, steps: int) -> dict[tuple[str, ...], Taken]:
+    """Returns what each named part, by its path, gives to the first `steps` items."""
+    found: dict[tuple[str, ...], Taken] = {}
+
+    def passes(node: Node, items: float, lanes: int, path: tuple[str, ...]) -> float | None:
+        """`items` are those of one lane."""
+        if node.random_access and not node.traits.has_named_mix and not node.traits.batch_axes:
+            return items * lanes / max(rows_in_a_pass(node), 1)
+        if node.own_traits.has_shards:
+            return _passes_over(cast(ShardNode, node), items * lanes)
+        if not node.parents:
+            return None
+        if (chain := chain_of(node)) and any(stage.own_traits.reshapes for stage in chain.stages):
+            return passes(chain.base, items * _rows_per_item(node), lanes, path)
+        if grouping := getattr(node.op or node, "grouping", None):
+            lanes *= (count := node.own_traits.lanes or 1)
+            return passes(node.parents[0], grouping.rows_before(round(items)) / count, lanes, path)
+        ahead = node.ahead_by_part(None, None, items) if isinstance(node, Relay) else [items]
+        names, known = getattr(node, "names", None), []
+        for number, (parent, rows) in enumerate(zip(node.parents, ahead, strict=True)):
+            own = (*path, names[number]) if names else path
+            known.append(epochs := passes(parent, rows, lanes, own))
+            if names:
+                found[own] = Taken(rows * lanes, epochs)
+        return None if None in known else statistics.fmean(cast(list[float], known))
+
+    whole = passes(plan, steps, 1, ())
+    return found or {(): Taken(steps, whole)}
+
+
+def _passes_over(node: ShardNode, rows: float) -> float | None:
+    size = sum(size for shard, size in enumerate(node.op.sizes()) if shard not in node.excluded)
+    return rows / (size * rate) if (rate := node.rows_per_size) and size else None
+
+
+def _rows_per_item(node: Node) -> float:
+    """Returns how many input rows make one item of a chain, judging by its first windows."""
+    run, items, rows = Run(Threads(), node), 0, 0
+    try:
+        cursor = open_cursor(node, Traversal(run, Tally(), defers=True), None)
+        while rows < _SAMPLED_ROWS and (ready := cursor.ready(_SAMPLED_ROWS)):
+            items += len(cursor.take(ready))
+            place = Place.of(node, cursor.position, None)
+            rows = place.first_row + rows_used(place)
+    finally:
+        run.close(lifetime.deadline())
+    return rows / items if items else 1
+
+
+def tokens_per_row(plan: Node, part: Node) -> float | None:
+    """Returns the mean number of tokens in a sample of a part's rows, without any padding.
+
+    If its rows are still text, the maps that follow the mix are applied to the sample.
+    """
+    children = {parent: stage for stage in stages_of(plan) for parent in stage.parents}
+    rows, after = part, children[part]
+    while (number := _tokens_field(rows)) is None:
+        if (after := children.get(after, plan)) is plan or not function_of(after):
+            return None
+        rows = after.with_parents([rows])
+    sampled = rows if rows.random_access else WindowRows(rows)
+    with contextlib.closing(Context()) as context:
+        for request in sampled.first_items(context, _SAMPLED_ROWS // 4, _SAMPLED_ROWS // 4):
+            column: Any = sampled.read(request)[number]
+            is_packed = rows.schema.fields[number].path.endswith('_segment_ids"]')
+            tokens = np.count_nonzero(column) if is_packed else columns.lengths(column).sum()
+            return float(tokens / len(column))
+    return None
+
+
+def _tokens_field(rows: Node) -> int | None:
+    """Returns the field that tells how many tokens a row has: segment ids, if there are any."""
+    fields = rows.schema.fields
+    sequences = [
+        n
+        for n, f in enumerate(fields)
+        if len(f.spec.shape or ()) == 1 and f.spec.storage.kind in "iu"
+    ]
+    ranked = sorted(
+        sequences,
+        key=lambda n: ("_segment_ids" not in fields[n].path, "tokens" not in fields[n].path),
+    )
+    return next(iter(ranked), None)
