@@ -39,6 +39,7 @@ nav:
       - corpora.md
       - language.md
       - recipes.md
+      - long-runs.md
       - saving.md
       - tfds.md
       - media.md

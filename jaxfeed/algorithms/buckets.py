@@ -67,12 +67,10 @@ class Buckets:
         row_buckets = np.searchsorted(widths, lengths).astype(np.min_scalar_type(len(widths)))
         full = len(lengths) - len(lengths) % self.batch_sizes[-1]
         widest_first = np.argsort(len(widths) - 1 - row_buckets[:full], kind="stable")
-        counts = self._batch_counts(np.bincount(row_buckets[:full], minlength=len(widths)))
-        buckets = np.repeat(np.arange(len(widths))[::-1], counts[::-1])
+        buckets, starts = self.batches(
+            np.bincount(row_buckets[:full], minlength=len(widths)), noise
+        )
 
-        shuffled = np.argsort(noise[: len(buckets)], kind="stable")
-        starts = ragged.offsets_of(batch_sizes[buckets])[shuffled]
-        buckets = buckets[shuffled]
         sizes = batch_sizes[buckets]
         shifts = np.repeat(starts - ragged.offsets_of(sizes)[:-1], sizes)
         order = widest_first[shifts + np.arange(full)]
@@ -83,6 +81,15 @@ class Buckets:
         return BatchLayout(
             sizes, batch_sizes[buckets] if remainder == "pad" else sizes, order, widths[buckets]
         )
+
+    def batches(self, rows: Array, noise: Array) -> tuple[Array, Array]:
+        """Returns each batch's bucket, and where it starts among the rows, sorted widest first.
+
+        `rows` counts the rows that need each width. The batches are shuffled by `noise`.
+        """
+        buckets = np.repeat(np.arange(len(rows))[::-1], self._batch_counts(rows)[::-1])
+        shuffled = np.argsort(noise[: len(buckets)], kind="stable")
+        return buckets[shuffled], ragged.offsets_of(np.array(self.batch_sizes)[buckets])[shuffled]
 
     def _batch_counts(self, rows: Array) -> Array:
         """Returns how many full batches of each width hold these rows with the least padding.

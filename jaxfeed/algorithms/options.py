@@ -29,7 +29,7 @@ PadTo: TypeAlias = int | Sequence["PadTo"] | Mapping[Any, "PadTo"] | None
 Fill: TypeAlias = (
     complex | str | bytes | np.generic | tuple["Fill", ...] | Mapping[Any, "Fill"] | None
 )
-# A dict key, a namedtuple's attribute, a position in a tuple, or a path such as '["a"][0]'.
+# A dict key, a namedtuple's attribute, a position in a tuple, or "a/b" for a nested field.
 FieldName: TypeAlias = str | int
 
 REMAINDERS = get_args(Remainder)
@@ -96,11 +96,11 @@ def per_field(name: str, option: Any, structure: tree.Structure) -> list[tuple[A
     if structure.kind is None and not isinstance(option, Mapping):
         return [(option, True)]
     if isinstance(option, Mapping):
-        if unknown := [key for key in option if key not in structure.keys]:
+        if unknown := [key for key in option if structure.keys_of(key) is None]:
             raise SpecError(
                 f"{name} names {unknown}, but the rows are {structure}. Use their keys."
             )
-        values = [option.get(key) for key in structure.keys]
+        values = list(map(_nested(name, option, structure).get, structure.keys))
     elif isinstance(option, tuple) and structure.kind is not dict:
         if len(option) != len(structure.keys):
             raise SpecError(
@@ -113,6 +113,17 @@ def per_field(name: str, option: Any, structure: tree.Structure) -> list[tuple[A
         return [(option, count == 1)] * count
     pairs = zip(values, structure.children, strict=True)
     return [entry for value, child in pairs for entry in per_field(name, value, child)]
+
+
+def _nested(name: str, option: Mapping[Any, Any], structure: tree.Structure) -> dict[Any, Any]:
+    """Turns `{"a/b": value}` into `{"a": {("b",): value}}`."""
+    found = {key: value for key, value in option.items() if key in structure.keys}
+    for key in (key for key in option if key not in structure.keys):
+        first, *rest = structure.keys_of(key) or ()
+        if first in found and not (rest and isinstance(found[first], Mapping)):
+            raise SpecError(f"{name} names both {key!r} and {first!r}. Give each field one value.")
+        found[first] = {**found.get(first, {}), tuple(rest): option[key]} if rest else option[key]
+    return found
 
 
 def canonical(option: Any) -> Any:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, cast, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, cast, get_args, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -29,16 +30,17 @@ from jaxfeed.errors import DataError, SpecError
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.ops import shuffle
 from jaxfeed.ops.bucket import Bucket
-from jaxfeed.ops.filter import Filter
+from jaxfeed.ops.filter import Filter, FilterColumns
 from jaxfeed.ops.flat_map import FlatMap
 from jaxfeed.ops.label import with_labelled_tokens
+from jaxfeed.ops.lane_buckets import FEWEST_ROWS_IN_LANE, LaneBuckets
 from jaxfeed.ops.map import Map
 from jaxfeed.ops.map_columns import MapColumns
 from jaxfeed.ops.map_rows import MapRows
 from jaxfeed.ops.pack import Pack
 from jaxfeed.ops.sample import Sample
 from jaxfeed.ops.select import Select
-from jaxfeed.ops.sliding_steps import sliding
+from jaxfeed.ops.sliding_offsets import sliding
 from jaxfeed.ops.with_index import WithIndex
 from jaxfeed.plan.adapters import IndexMapNode, SourceNode
 from jaxfeed.plan.as_written import as_written
@@ -134,6 +136,7 @@ class Rows(Plan):
     def filter(
         self,
         fn: Callable[[Any], Any],
+        batched: bool = False,
         *,
         spec: SpecTree | None = None,
         version: Version = None,
@@ -141,13 +144,15 @@ class Rows(Plan):
     ) -> Stream:
         """Keeps the rows for which a pure function is true.
 
+        With `batched`, `fn` gets many rows as columns, and returns a boolean for each.
         `window` is how many rows are computed together. It does not change which rows are kept, but
         a later operation with the same window size works on the same windows. See `map` for the
         other options.
         """
         rows = self if spec is None else self.map(_unchanged, spec=spec)
         function = Function.of("filter", fn, None, version)
-        return Stream(BlockNode.of(rows._node, Filter, function, _window(window)))
+        kind = FilterColumns if batched else Filter
+        return Stream(BlockNode.of(rows._node, kind, function, _window(window)))
 
     def flat_map(
         self,
@@ -225,10 +230,11 @@ class Rows(Plan):
         overwrite: bool = False,
         version: Version = None,
         storage_options: StorageOptions = None,
-    ) -> None:
+    ) -> int:
         """Computes the first epoch into a folder or a bucket, for `jf.load`.
 
-        A save that was killed goes on from its finished shards.
+        A save that was killed goes on from its finished shards. It returns the number of rows that
+        this call has written.
 
         Args:
             path: A folder or a URL.
@@ -242,7 +248,7 @@ class Rows(Plan):
         """
         folder = Folder(path, storage_options)
         executor, tag = executors.checked(executor), arguments.version(version)
-        save_writer.save(self._node, folder, executor, part, bool(overwrite), tag)
+        return save_writer.save(self._node, folder, executor, part, bool(overwrite), tag)
 
     def batch(
         self, size: BatchSize, remainder: Remainder = "keep", *, lanes: int | None = None
@@ -309,6 +315,7 @@ class Rows(Plan):
         overlong: PadOverlong = "error",
         pad_multiple: int = 1,
         window: int | None = None,
+        lanes: int | None = None,
         side: Side = "right",
     ) -> Batches:
         """Batches rows of similar length together. See `padded_batch` for the other options.
@@ -322,19 +329,24 @@ class Rows(Plan):
             multiple_of: Every batch size is a multiple of this. Pass the largest number of devices
                 that a run may have.
             seed: Decides the order of the batches within a window.
-            window: How many rows are sorted together. It changes the result.
+            window: How many rows are sorted together, over all lanes. It changes the result.
+            lanes: As for `batch`. Each lane sorts its own rows, and they agree on each batch's
+                width. Every batch size is a multiple of this.
         """
         padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths, by, side)
+        if lanes is not None:
+            lanes = arguments.integer("lanes", lanes, 1)
+        if lanes and max_tokens is not None:
+            multiple_of = math.lcm(arguments.integer("multiple_of", multiple_of, 1), lanes)
         buckets = Buckets.of(padding.widths, batch_size, max_tokens, multiple_of)
-        node = BlockNode.of(
-            batching.fitting(self._node, padding),
-            Bucket,
-            batching.grouping(buckets.batch_sizes[-1], remainder, padding),
-            buckets,
-            arguments.integer("seed", seed),
-            buckets.window(window),
-        )
-        return Batches(checked(node))
+        rows, seed = batching.fitting(self._node, padding), arguments.integer("seed", seed)
+        grouping = batching.grouping(buckets.batch_sizes[-1], remainder, padding)
+        if lanes is None:
+            node = BlockNode.of(rows, Bucket, grouping, buckets, seed, buckets.window(window))
+            return Batches(checked(node))
+        if window is None:
+            window = max(buckets.window(None), FEWEST_ROWS_IN_LANE * lanes)
+        return Batches(LaneBuckets.of(rows, grouping, lanes, buckets, seed, buckets.window(window)))
 
 
 class Dataset(Rows):
@@ -403,23 +415,32 @@ class Dataset(Rows):
         return Dataset(IndexMapNode.of(self._node, Sample.of, weights, seed))
 
     def sliding(
-        self, length: int, stride: int = 1, *, within: FieldName | None = None, pad: bool = False
+        self,
+        length: int | Mapping[Any, npt.ArrayLike],
+        stride: int = 1,
+        *,
+        within: FieldName | None = None,
+        by: FieldName | None = None,
+        pad: bool | Literal["edge"] = False,
     ) -> Dataset:
         """Makes a row of each run of `length` consecutive rows, or of steps within one row.
 
         A run has a first axis of `length`. Earlier shuffles are fixed at their first order.
 
         Args:
-            length: The rows or steps in a run.
+            length: The rows or steps in a run, or `{field: offsets}`. Each named field then gets
+                the steps at its own offsets, which may be negative; the others are at offset 0.
             stride: How far apart the runs start.
             within: A field, or a dict of fields, whose first axis holds each row's steps. The other
                 fields are carried along. All rows are scanned now, unless their lengths are known.
-            pad: Also start runs that reach past the end, fill them with zeros, and add a boolean
-                field `step_valid`. Otherwise rows too short for a run are left out, and counted.
+            by: A field whose runs of equal values are episodes, which no run crosses. It is read
+                for all rows now.
+            pad: Also make the runs that reach past an end. `True` fills them with zeros, and
+                `"edge"` with the first or last step. It adds the boolean field `step_valid` or,
+                with offsets, `<field>_valid`. Otherwise what is too short is left out, and counted.
         """
-        length = arguments.integer("sliding's length", length, 1)
         stride = arguments.integer("sliding's stride", stride, 1)
-        return Dataset(sliding(self._node, length, stride, within, bool(pad)))
+        return Dataset(sliding(self._node, length, stride, within, by, pad))
 
     def with_index(self) -> Dataset:
         """Adds `index`, each row's position here, and `epoch`, the pass of any later `repeat`."""

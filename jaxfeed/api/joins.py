@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, overload
 
 from jaxfeed import arguments
 from jaxfeed.algorithms import mixing
+from jaxfeed.api.batches import Batches
 from jaxfeed.api.dataset import Dataset, Rows, Stream
 from jaxfeed.api.plan import Plan, node_of
 from jaxfeed.api.types import OnExhausted, Weights
@@ -58,6 +59,13 @@ def mix(  # type: ignore[overload-overlap]
 ) -> Dataset: ...
 @overload
 def mix(
+    parts: Iterable[Batches] | Mapping[str, Batches],
+    weights: Weights,
+    seed: int = 0,
+    on_exhausted: OnExhausted | None = None,
+) -> Batches: ...
+@overload
+def mix(
     parts: Iterable[Rows] | Mapping[str, Rows],
     weights: Weights,
     seed: int = 0,
@@ -66,14 +74,17 @@ def mix(
     label: str | None = None,
 ) -> Stream: ...
 def mix(
-    parts: Iterable[Rows] | Mapping[str, Rows],
+    parts: Iterable[Plan] | Mapping[str, Plan],
     weights: Weights,
     seed: int = 0,
     on_exhausted: OnExhausted | None = None,
     *,
     label: str | None = None,
-) -> Rows:
+) -> Plan:
     """Interleaves parts in exact proportions, keeping each part's rows in order.
+
+    The parts may also all be `Batches`, each with its own shapes, batch size and lanes. Every batch
+    then comes whole from one part, and weights count batches.
 
     Args:
         parts: Datasets or Streams, all with the same structure and dtypes. Give them as a dict to
@@ -97,6 +108,8 @@ def mix(
         parts = [parts[name] for name in names]
     nodes = _nodes(parts, "mix", names)
     schedule = mixing.Schedule.of(weights, len(nodes), seed, on_exhausted or "stop", names)
+    if label is not None and nodes[0].traits.batch_axes:
+        raise SpecError(f"mix: label={label!r} is for rows. Add that field in a map before batch.")
     if label is not None:
         if not isinstance(label, str):
             raise TypeError(f'mix: label is {label!r}. Give the name of a field, such as "source".')
@@ -104,7 +117,7 @@ def mix(
     check_parts(nodes, "mix", names)
     node = Mix(nodes, schedule, names=names, listed=listed, may_leave_rows=on_exhausted is not None)
     node.refuse_leftovers(in_lanes=False)
-    return _plan_of(node)
+    return Batches(node) if node.traits.batch_axes else _plan_of(node)
 
 
 @overload
@@ -152,9 +165,16 @@ def _nodes(parts: Any, join: str, names: Sequence[str] | None = None) -> tuple[A
     if not parts:
         raise SpecError(f"{join} was given no parts. Pass at least one.")
     for number, part in enumerate(parts):
-        if not isinstance(part, Rows):
+        name = names[number] if names else number
+        if join == "mix" and isinstance(part, Plan):
+            if node_of(part).traits.batch_axes != node_of(parts[0]).traits.batch_axes:
+                raise TypeError(
+                    f"mix: part {name!r} is {part!r}, but the first is {parts[0]!r}. Batch and "
+                    "stack all of the parts, or none."
+                )
+        elif not isinstance(part, Rows):
             raise TypeError(
-                f"{join}: part {names[number] if names else number!r} is a {type(part).__name__}, "
+                f"{join}: part {name!r} is a {type(part).__name__}, "
                 "not a Dataset or a Stream. Join before batching, and wrap arrays with "
                 "jf.from_arrays."
             )

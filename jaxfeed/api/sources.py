@@ -39,7 +39,7 @@ def from_arrays(
 
     Args:
         tree: A column, or dicts and tuples of them. An h5py or Zarr group counts as a dict.
-        lazy: Reads h5py, Zarr and TensorStore arrays by chunk, as their rows are needed. Without
+        lazy: Reads h5py, Zarr, TensorStore and xarray arrays by chunk, as rows are needed. Without
             it they are copied into memory, after a warning if they hold over 1 GiB.
         raw: Reads the stored numbers of an array that has a `scale_factor` or an `add_offset`, as
             in NetCDF. Without it such an array is refused.

@@ -4,6 +4,6 @@ Each takes `audio`: a file's bytes, or a dict row that holds those under the key
 row it returns a copy of the row, with the result in it. Decoding and resampling release the GIL.
 """
 
-from jaxfeed.audio.decoding import decode, length
+from jaxfeed.audio.decoding import decode, info, length
 
-__all__ = ["decode", "length"]
+__all__ = ["decode", "info", "length"]

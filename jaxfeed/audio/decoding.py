@@ -1,6 +1,6 @@
 """The public functions of `jf.audio`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,18 +8,27 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.audio import files
 from jaxfeed.audio.ffmpeg import check_samples
-from jaxfeed.audio.files import Clip, Decoded, library
-from jaxfeed.errors import SpecError
+from jaxfeed.audio.files import Sound, library
+from jaxfeed.errors import DataError, SpecError
 from jaxfeed.rows import named
 from jaxfeed.rows.named import Name
 from jaxfeed.rows.spec import Array
+from jaxfeed.storage import references
+from jaxfeed.storage.files import File
+from jaxfeed.storage.references import Root
 
-Audio: TypeAlias = bytes | bytearray | memoryview | Array | Mapping[str, Any]
+Audio: TypeAlias = str | bytes | bytearray | memoryview | Array | Mapping[str, Any]
 _NOT_GIVEN: Any = ...
 
 
 def decode(
-    audio: Audio, rate: int | None = _NOT_GIVEN, *, mono: bool = True, field: Name = "audio"
+    audio: Audio,
+    rate: int | None = _NOT_GIVEN,
+    *,
+    mono: bool = True,
+    field: Name = "audio",
+    seconds: Sequence[float] | None = None,
+    root: Root = None,
 ) -> Any:
     """Decodes a WAV, FLAC, Ogg, MP3, AAC or other sound file to float32 samples.
 
@@ -31,22 +40,28 @@ def decode(
         mono: Whether to average the channels, for the shape `(samples,)`. Otherwise the shape is
             `(samples, channels)`.
         field: The name of the file in a dict row. Name a nested field as `"audio/bytes"`.
+        seconds: `(start, stop)`: decode only that stretch. It has `(stop - start) * rate` samples.
+        root: A folder or a URL. The audio is then a path below it, and is read by range.
 
     Raises:
-        DataError: If the file is damaged, too long, or in an unsupported format.
+        DataError: If the file is damaged, too long, or in an unsupported format, or ends before
+            `seconds` do.
     """
-    data = _file_in(audio, field)
+    file = _file_in(audio, field, root)
     if rate is _NOT_GIVEN:
         raise SpecError(
             "jf.audio.decode needs a rate, or clips of different rates would be mixed unnoticed. "
             "Pass one, as in functools.partial(jf.audio.decode, rate=16_000), or rate=None "
             "to keep each file's own."
         )
-    rate = _checked_rate(rate)
-    with files.opened(data) as clip:
-        _resampled_length(clip.length or 0, clip, rate)
-        samples = clip.read()
-        wanted = _resampled_length(len(samples), clip, rate)
+    rate, stretch = _checked_rate(rate), None if seconds is None else _checked_seconds(seconds)
+    with references.naming(file), files.opened(file, stretch and stretch[1]) as clip:
+        if stretch:
+            samples, wanted = _stretch(clip, *stretch, rate or clip.rate)
+        else:
+            _resampled_length(clip.length or 0, clip, rate)
+            samples = clip.read()
+            wanted = _resampled_length(len(samples), clip, rate)
     if mono:
         samples = _averaged(samples)
     if rate not in (None, clip.rate):
@@ -57,7 +72,12 @@ def decode(
 
 
 def length(
-    audio: Audio, rate: int | None = None, *, field: Name = "audio", into: str = "samples"
+    audio: Audio,
+    rate: int | None = None,
+    *,
+    field: Name = "audio",
+    into: str = "samples",
+    root: Root = None,
 ) -> Any:
     """Returns how many samples `decode` gives at this `rate`, from the file's header.
 
@@ -65,7 +85,8 @@ def length(
     and `bucket`, `pack` and `padded_batch` can then plan their batches without decoding.
     """
     rate = _checked_rate(rate)
-    with files.opened(_file_in(audio, field)) as clip:
+    file = _file_in(audio, field, root)
+    with references.naming(file), files.opened(file, None if root is None else 0) as clip:
         stored = len(clip.read()) if clip.length is None else clip.length
         samples = _resampled_length(stored, clip, rate)
     if not isinstance(audio, Mapping):
@@ -75,16 +96,50 @@ def length(
     return {**audio, into: samples}
 
 
+def info(audio: Audio, *, field: Name = "audio", root: Root = None) -> dict[str, Any]:
+    """Returns a dict of the file's own `rate`, and its length in `seconds`, from its header."""
+    file = _file_in(audio, field, root)
+    with references.naming(file), files.opened(file, 0) as clip:
+        seconds = len(clip.read()) / clip.rate if clip.seconds is None else clip.seconds
+    return {"rate": clip.rate, "seconds": float(seconds)}
+
+
+def _stretch(clip: Sound, start: float, stop: float, rate: int) -> tuple[Array, int]:
+    """Returns the stored samples between two times, and how many they make at `rate`."""
+    wanted = round((stop - start) * rate)
+    count = -(-wanted * clip.rate // rate)
+    check_samples(max(wanted, count) * clip.channels)
+    samples = clip.stretch(round(start * clip.rate), count)
+    if (missing := count - len(samples)) > files.SLACK_SECONDS * clip.rate + 1:
+        raise DataError(
+            f"seconds is ({start}, {stop}), but the audio ends before that, at about "
+            f'{clip.seconds}. Choose them by jf.audio.info, or pass on_error="skip".'
+        )
+    return np.pad(samples, ((0, missing), (0, 0))) if missing else samples, wanted
+
+
+def _checked_seconds(seconds: Any) -> tuple[float, float]:
+    times = np.asarray(seconds)
+    if times.shape != (2,) or times.dtype.kind not in "iuf":
+        raise SpecError(f"seconds is {seconds!r}. Give (start, stop), such as (0, 8.5).")
+    start, stop = times.tolist()
+    if not 0 <= start < stop < 1 << 32:
+        raise DataError(f"seconds is ({start}, {stop}). Start at 0 or later, and stop after that.")
+    return start, stop
+
+
 def _checked_rate(rate: Any) -> int | None:
     if isinstance(rate, np.random.Generator):
         raise TypeError("This function is not random. Give it to map, not to random_map.")
     return None if rate is None else arguments.integer("rate", rate, 1)
 
 
-def _file_in(audio: Audio, field: Name) -> bytes:
+def _file_in(audio: Audio, field: Name, root: Root) -> File | bytes:
     if not isinstance(field, str | tuple | int):
         raise SpecError(f"field is {field!r}. Give one name; for several, call this for each.")
     value = named.get(audio, field) if isinstance(audio, Mapping) else audio
+    if root is not None:
+        return references.locate(root, value)
     if isinstance(value, np.ndarray):
         if value.dtype != np.uint8 or value.ndim != 1:
             raise TypeError(
@@ -94,12 +149,12 @@ def _file_in(audio: Audio, field: Name) -> bytes:
     elif not isinstance(value, bytes | bytearray | memoryview):
         raise TypeError(
             f"The audio is a {type(value).__name__}. Pass a file's bytes: for a path, "
-            'pathlib.Path(path).read_bytes(); for a nested field, field="audio/bytes".'
+            'root=; for a nested field, field="audio/bytes".'
         )
     return bytes(value)
 
 
-def _resampled_length(stored: int, clip: Clip | Decoded, rate: int | None) -> int:
+def _resampled_length(stored: int, clip: Sound, rate: int | None) -> int:
     samples = stored if rate is None else (2 * stored * rate + clip.rate) // (2 * clip.rate)
     check_samples(samples * clip.channels)
     return samples

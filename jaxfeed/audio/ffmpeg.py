@@ -2,17 +2,15 @@
 
 import contextlib
 import functools
-import io
 from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from jaxfeed import extras
 from jaxfeed.audio import containers
 from jaxfeed.errors import DataError, raise_if_out_of_memory
-from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
+from jaxfeed.storage.files import File
+from jaxfeed.storage.references import Reader
 
 REMEDY = 'Replace it, or leave such rows out with on_error="skip".'
 DECODER_OPTIONS = {"max_pixels": str(limits.PIXELS)}
@@ -22,7 +20,7 @@ _FORMATS = {
         "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,ivf,ogg,gif,h264,hevc",
         "MP4, MOV, WebM, Matroska, AVI, MPEG, FLV, Ogg or GIF",
     ),
-    "audio": ("mov,matroska,aac,ogg,wav", "M4A, AAC, WebM, Matroska, Ogg or WAV"),
+    "audio": ("mov,matroska,aac,ogg,wav,avi,mpegts,flv", "M4A, AAC, WebM, Matroska, Ogg or WAV"),
 }
 
 
@@ -31,24 +29,12 @@ def library() -> Any:
     return extras.load("av", "video", "Decoding video, AAC or WebM")
 
 
-class _Bytes(io.BytesIO):
-    def seek(self, offset: int, whence: int = 0) -> int:
-        """A damaged header may point anywhere, and an error in a callback would be printed."""
-        try:
-            return super().seek(offset, whence)
-        except (ValueError, OverflowError):
-            return -1
-
-
-@contextlib.contextmanager
-def opened(data: bytes, kind: str) -> Iterator[Any]:
-    """Yields the container of a file of the kind "video" or "audio"."""
+def container_of(reader: Reader, kind: str) -> Any:
+    """Opens a file of the kind "video" or "audio"."""
     av, (allowed, names) = library(), _FORMATS[kind]
-    if (stated := containers.stated_size(data)) > len(data):
-        raise damaged_error(kind, f"it has {len(data)} of its {stated} bytes")
     try:
-        container = av.open(
-            _Bytes(data),
+        return av.open(
+            reader,
             "r",
             options=DECODER_OPTIONS,
             container_options={"format_whitelist": allowed, "protocol_whitelist": "none"},
@@ -56,31 +42,47 @@ def opened(data: bytes, kind: str) -> Iterator[Any]:
         )
     except (av.FFmpegError, ValueError) as error:
         raise_if_out_of_memory(error)
+        reader.seek(0)
         raise DataError(
-            f"The {kind} is no {names}, or is damaged: its {len(data)} bytes start with "
-            f"{data[:16]!r}. {REMEDY}"
+            f"The {kind} is no {names}, or is damaged: its {reader.size} bytes start with "
+            f"{reader.read(16)!r}. {REMEDY}"
         ) from None
-    with container:
+
+
+@contextlib.contextmanager
+def reading(reader: Reader, kind: str) -> Iterator[None]:
+    with reader:
         try:
-            yield container
-        except av.FFmpegError as error:
+            yield
+        except library().FFmpegError as error:
             raise damaged_error(kind, error.strerror) from None
 
 
-def sound(data: bytes) -> tuple[Array, int]:
-    """Returns a file's first track, in the shape `(samples, channels)`, and its rate."""
-    with opened(data, "audio") as container:
-        if not container.streams.audio or container.streams.audio[0].codec_context is None:
-            raise DataError(f"The file has no sound that FFmpeg can decode. {REMEDY}")
-        converter, parts, forms, count = library().AudioResampler("flt"), [], set(), 0
-        for frame in container.decode(audio=0):
-            forms.add((frame.sample_rate, channels := len(frame.layout.channels)))
-            check_one_form(forms)
-            check_samples(count := count + frame.samples * channels)
-            parts += [each.to_ndarray().reshape(-1, channels) for each in converter.resample(frame)]
-    if not parts:
-        raise damaged_error("audio", "it has no samples")
-    return np.concatenate(parts), forms.pop()[0]
+def check_size(file: File | bytes, kind: str) -> None:
+    """Of a file that is read by range, a cut is noticed only by the reads that reach it."""
+    if isinstance(file, bytes) and (stated := containers.stated_size(file)) > len(file):
+        raise damaged_error(kind, f"it has {len(file)} of its {stated} bytes")
+
+
+@contextlib.contextmanager
+def opened(file: File | bytes, kind: str) -> Iterator[Any]:
+    check_size(file, kind)
+    with reading(reader := Reader(file), kind), container_of(reader, kind) as container:
+        reader.expect(0)
+        yield container
+
+
+def only(container: Any, stream: Any) -> None:
+    """Lets FFmpeg pass over the packets of the other streams."""
+    for other in container.streams:
+        if other.index != stream.index:
+            other.discard = library().stream.Discard.all
+
+
+def seconds_of(container: Any, stream: Any) -> float | None:
+    if stream.duration:
+        return float(stream.duration * stream.time_base)
+    return container.duration / library().time_base if container.duration else None
 
 
 def check_one_form(forms: set[tuple[int, int]]) -> None:

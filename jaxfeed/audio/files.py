@@ -4,15 +4,20 @@ import contextlib
 import functools
 import io
 import re
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from jaxfeed import extras
 from jaxfeed.audio import ffmpeg, mp3, ogg, wav
 from jaxfeed.audio.ffmpeg import REMEDY, check_samples, damaged_error
+from jaxfeed.audio.tracks import Track
 from jaxfeed.errors import DataError
 from jaxfeed.rows.spec import Array
+from jaxfeed.storage import limits, references
+from jaxfeed.storage.files import File
+from jaxfeed.storage.references import Reader
 
 # libsndfile reads what there is of a file that is cut short, and only says so in its log.
 _SIZES = re.compile(r"(?:data|SSND|riff|(?:Data|Riff) [Ss]ize) +: (\d+) \(should be (\d+)\)")
@@ -20,11 +25,15 @@ _STREAMED_SIZES = range(0x7F00_0000, 1 << 32)  # what a program writes when it c
 _UNKNOWN_LENGTH = (1 << 63) - 1
 _UNRECOGNISED = 1  # libsndfile's error code
 _BLOCK = 1 << 16
-# MP4, Matroska, bare AAC, FLAC in Ogg, and MP3 in WAV.
+SLACK_SECONDS = 0.01  # by which a stretch may pass the end, since manifests round their times
+# MP4, Matroska, bare AAC, FLAC in Ogg, MP3 in WAV, and the sound of AVI, FLV and MPEG-TS.
 _FOR_FFMPEG = re.compile(
-    rb"....ftyp|\x1aE\xdf\xa3|\xff[\xf0\xf1\xf8\xf9]|OggS.{24}\x7fFLAC|RIFF....WAVEfmt ....U\0",
+    rb"....ftyp|\x1aE\xdf\xa3|\xff[\xf0\xf1\xf8\xf9]|OggS.{24}\x7fFLAC|RIFF....WAVEfmt ....U\0"
+    rb"|RIFF....AVI |FLV\x01|G.{187}G.{187}G",
     re.DOTALL,
 )
+_BY_RANGE = re.compile(rb"fLaC|RIFF|RF64|FORM|OggS")  # libsndfile can seek in these
+_HEAD_BYTES = 512
 _FLAC = b"fLaC\0\0\0\x22"  # with the header of its first block
 
 
@@ -62,13 +71,46 @@ class Decoded(NamedTuple):
     def length(self) -> int:
         return len(self.samples)
 
+    @property
+    def seconds(self) -> float:
+        return self.length / self.rate
+
     def read(self) -> Array:
         return self.samples
 
+    def stretch(self, first: int, count: int) -> Array:
+        return self.samples[first : first + count]
 
-def opened(data: bytes) -> "contextlib.AbstractContextManager[Clip | Decoded]":
-    if _FOR_FFMPEG.match(data, mp3.after_tags(data, 0, over_zeros=False)):
-        return contextlib.nullcontext(Decoded(*ffmpeg.sound(data)))
+
+Sound: TypeAlias = "Clip | Decoded | Track"
+
+
+@contextlib.contextmanager
+def opened(file: File | bytes, until: float | None = None) -> Iterator[Sound]:
+    """Opens a file. Given the second `until` which it is needed, it reads by range if it can.
+
+    A header may leave samples out, as where files were joined. Only the whole file tells of those.
+    """
+    start = b"" if until is None else references.head(file, _HEAD_BYTES)
+    if until is not None and _BY_RANGE.match(start) and not _FOR_FFMPEG.match(start):
+        with Reader(file) as reader, Clip(file, reader) as clip:
+            if (
+                until < (clip.seconds or 0) + SLACK_SECONDS * bool(clip.length)
+                or reader.size > limits.RECORD_BYTES
+            ):
+                yield clip
+                return
+    if not _FOR_FFMPEG.match(start):
+        start = file = references.whole(file)
+    if _FOR_FFMPEG.match(start, mp3.after_tags(start, 0, over_zeros=False)):
+        with ffmpeg.opened(file, "audio") as container:
+            yield Track(container)
+    else:
+        with _whole(start) as sound:
+            yield sound
+
+
+def _whole(data: bytes) -> "contextlib.AbstractContextManager[Clip | Decoded]":
     links = ogg.links(data) if data.startswith(b"OggS") else [data]
     if data.startswith(_FLAC) and data.find(_FLAC, 1) > 0:  # files that were joined end to end
         links = [_FLAC + link for link in data.split(_FLAC)[1:]]
@@ -85,17 +127,19 @@ def opened(data: bytes) -> "contextlib.AbstractContextManager[Clip | Decoded]":
 
 
 class Clip:
-    """A sound file whose header has been read."""
+    """A sound file whose header has been read. With a `reader`, the header is taken as it is."""
 
-    def __init__(self, data: bytes) -> None:
-        if (stated := ogg.stated_size(data)) > len(data):
+    def __init__(self, data: Any, reader: Reader | None = None) -> None:
+        self._reader, is_local = reader, isinstance(data, File) and data.store is None
+        if reader is None and (stated := ogg.stated_size(data)) > len(data):
             raise damaged_error("audio", f"it has {len(data)} of its {stated} bytes")
         try:
-            self._file = file = _reader()(_Bytes(mp3.with_true_length(wav.with_true_size(data))))
+            given = reader or _Bytes(mp3.with_true_length(wav.with_true_size(data)))
+            self._file = file = _reader()(data.path if is_local else given)
         except ValueError as error:
             raise damaged_error("audio", error) from None
         except library("soundfile").LibsndfileError as error:
-            if error.code != _UNRECOGNISED:
+            if error.code != _UNRECOGNISED or reader:
                 raise damaged_error("audio", error.error_string) from None
             raise DataError(
                 "The audio is no WAV, FLAC, Ogg, MP3, AAC or other known kind of file, or is "
@@ -104,9 +148,9 @@ class Clip:
         self.rate: int = file.samplerate
         self.channels: int = file.channels
         self.length: int | None = None if file.frames == _UNKNOWN_LENGTH else file.frames
+        self.seconds = self.length and self.length / self.rate
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(file.close)
-            check_samples((self.length or 0) * self.channels)
             _check_whole(file.extra_info)
             on_failure.pop_all()
 
@@ -124,8 +168,26 @@ class Clip:
                 check_samples(len(blocks) * _BLOCK * self.channels)
                 blocks.append(self._next(_BLOCK))
             return np.concatenate(blocks)
-        if len(samples := self._next(self.length)) < self.length:
-            raise damaged_error("audio", f"it has {len(samples)} of its {self.length} samples")
+        check_samples(self.length * self.channels)
+        return self.stretch(0, self.length)
+
+    def stretch(self, first: int, count: int) -> Array:
+        """Returns `count` samples, or fewer at the file's end. It may be called once."""
+        if self.length is None:
+            return self.read()[first : first + count]
+        count = max(min(count, self.length - first), 0)
+        if self._reader:
+            self._reader.expect(0)
+        try:
+            if first and count:
+                self._file.seek(first)
+        except library("soundfile").LibsndfileError as error:
+            raise damaged_error("audio", error.error_string) from None
+        if self._reader:
+            self._reader.expect(self._reader.size * count // max(self.length, 1))
+        if len(samples := self._next(count)) < count:
+            found = first + len(samples)
+            raise damaged_error("audio", f"it has {found} of its {self.length} samples")
         return samples
 
     def _next(self, count: int) -> Array:

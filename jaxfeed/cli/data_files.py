@@ -39,7 +39,7 @@ def show(path: str, most_rows: int) -> None:
     options: dict[str, Any] = {"stream": True} if reader in (*_STREAMING, "read_tfds") else {}
     plan, options = _readable(getattr(jf, reader), given, options, most_rows)
     print(f"Format: {what}")
-    source = stages_of(node_of(plan))[0].op
+    source = None if reader == "read_images" else stages_of(node_of(plan))[0].op
     files = getattr(source, "files", None) or [
         s.file for s in getattr(source, "shards", ()) if hasattr(s, "file")
     ]
@@ -108,13 +108,7 @@ def _reader_for(path: str, listed: list[str]) -> tuple[str, str, str]:
             "jf.read_tokens with a dtype."
         )
     own = [name for name in data if names.has_suffix(name, endings[reader])]
-    if (
-        reader == "read_jsonl"
-        and re.search(r"\.json(\.\w+)?$", own[0])
-        and len(listed) > 1
-        and "*" not in path
-    ):
-        path = (
-            f"{path.rstrip('/')}/**/*{own[0][own[0].rindex('.json') :]}"  # a folder's are not read
-        )
+    ending = re.search(r"\.(json|npy|idx)(\.\w+)?$", own[0])  # these readers take no folder of them
+    if ending and fsspec.core.url_to_fs(path)[0].isdir(path):
+        return reader, _FORMATS[reader][0], f"{path.rstrip('/')}/**/*{ending[0]}"
     return reader, _FORMATS[reader][0], path.removesuffix(".idx")

@@ -28,12 +28,18 @@ def _save() -> None:
         if not isinstance(rows, Rows):
             raise app.UsageError(f"make_rows returned {rows!r}. Return the rows, before batch.")
         if _RAY.value:
-            on_ray.save_parts(rows, _OUTPUT.value, _PARTS.value or 1, _EXECUTOR())
+            written = on_ray.save_parts(rows, _OUTPUT.value, _PARTS.value or 1, _EXECUTOR())
         else:
             part = None if _PART.value is None else (_PART.value, _PARTS.value or 1)
-            rows.save(_OUTPUT.value, executor=_EXECUTOR(), part=part, overwrite=_OVERWRITE.value)
-    share = "" if _PART.value is None else f"part {_PART.value} of {_PARTS.value} "
-    print(f"Saved {share}to {urls.redacted(_OUTPUT.value)!r}.")
+            written = rows.save(
+                _OUTPUT.value, executor=_EXECUTOR(), part=part, overwrite=_OVERWRITE.value
+            )
+    share = "" if _PART.value is None else f"Part {_PART.value} of {_PARTS.value}: "
+    where = repr(urls.redacted(_OUTPUT.value))
+    if written:
+        print(f"{share}Saved {written:,} rows to {where}.")
+    else:
+        print(f"{share}Nothing to do: every row is in {where} already.")
 
 
 def run() -> None:

@@ -15,6 +15,7 @@ from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, che
 from jaxfeed.image.resampling import rounded
 from jaxfeed.image.transforms import extract
 from jaxfeed.rows.spec import Array
+from jaxfeed.storage.references import Root
 
 _MAX_MAGNITUDE = 30
 _WARPS = ("shear_x", "shear_y", "translate_x", "translate_y", "rotate")
@@ -51,6 +52,7 @@ def color_jitter(
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
+    root: Root = None,
 ) -> Any:
     """Changes brightness, contrast, saturation and hue by random amounts, in a random order.
 
@@ -65,7 +67,7 @@ def color_jitter(
     spreads = {"brightness": brightness, "contrast": contrast, "saturation": saturation, "hue": hue}
     for name, spread in spreads.items():
         _check_range(name, spread, 0.5 if name == "hue" else math.inf)
-    images = Images.of(image, field, interpolation, mode, exif)
+    images = Images.of(image, field, interpolation, mode, exif, root)
     draws = images.draws(rng, 8)
     steps = []
     for (name, spread), draw, turn in zip(spreads.items(), draws[:4], draws[4:], strict=True):
@@ -92,6 +94,7 @@ def rand_augment(
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
+    root: Root = None,
 ) -> Any:
     """Applies RandAugment, with the 14 operations and the magnitudes of torchvision's.
 
@@ -106,7 +109,7 @@ def rand_augment(
         interpolation: For shears and rotations. The default is `"bilinear"`.
     """
     _check_range("magnitude", magnitude, _MAX_MAGNITUDE)
-    images = Images.of(image, field, interpolation, mode, exif)
+    images = Images.of(image, field, interpolation, mode, exif, root)
     draws = images.draws(rng, (arguments.integer("num_ops", num_ops, 0), 2))
     check_names("fill", fill, [own.name for own in images.fields])
     size = images.size()

@@ -78,7 +78,7 @@ class Source(NamedTuple):
         if not isinstance(image, bytes | bytearray | memoryview | np.ndarray):
             raise TypeError(
                 f"The image is a {type(image).__name__}. Pass a file's bytes, a uint8 array or a "
-                "Pillow image; for a path, pass pathlib.Path(path).read_bytes()."
+                "Pillow image; for a path, pass root=."
             )
         data, source = bytes(image), None
         try:

@@ -13,9 +13,10 @@ from jaxfeed.rows import named
 from jaxfeed.rows.marked_arrays import WHOLE_BATCH
 from jaxfeed.rows.named import Name
 from jaxfeed.rows.spec import Array
-from jaxfeed.storage import limits
+from jaxfeed.storage import limits, references
+from jaxfeed.storage.references import Root
 
-Image: TypeAlias = bytes | bytearray | memoryview | Array | Sequence[Any] | Mapping[str, Any]
+Image: TypeAlias = str | bytes | bytearray | memoryview | Array | Sequence[Any] | Mapping[str, Any]
 Fields: TypeAlias = Name | Mapping[Any, str | None]
 Modes: TypeAlias = str | Mapping[Any, str] | None
 Fills: TypeAlias = float | Sequence[float] | Mapping[Any, float | Sequence[float]]
@@ -90,9 +91,16 @@ class Images(NamedTuple):
 
     @classmethod
     def of(
-        cls, image: Image, field: Fields, interpolation: str | None, mode: Modes, exif: bool
+        cls,
+        image: Image,
+        field: Fields,
+        interpolation: str | None,
+        mode: Modes,
+        exif: bool,
+        root: Root = None,
     ) -> "Images":
-        if type(image) is bytes and type(field) is str and interpolation is None and mode is None:
+        is_plain = interpolation is None and mode is None and root is None
+        if type(image) is bytes and type(field) is str and is_plain:
             return cls(None, [Field(field, [Source.of(image, exif)], None, "RGB", False, False)])
         is_row, several = isinstance(image, Mapping), not isinstance(field, str | tuple | int)
         if several and not (is_row and isinstance(field, Mapping) and field):
@@ -110,6 +118,7 @@ class Images(NamedTuple):
                 arguments.choice("interpolation", own, INTERPOLATIONS)
             own_mode = mode.get(name) if isinstance(mode, Mapping) else mode
             value: Any = named.get(image, name) if is_row else image  # type: ignore[arg-type]
+            value = value if root is None else _files_at(root, value)
             found.append(_opened(name, value, own, own_mode, exif, several, is_row))
         return cls(image if is_row else None, _with_flat_frames(found) if several else found)
 
@@ -157,6 +166,14 @@ def check_names(option: str, value: Any, names: Any) -> None:
     """Refuses an option that is given for each field, if it names another field."""
     if isinstance(value, Mapping) and (strays := [name for name in value if name not in names]):
         raise SpecError(f"{option} names {strays[0]!r}, but the fields are {list(names)}.")
+
+
+def _files_at(root: Any, paths: Any) -> Any:
+    """Among frames, an empty path is padding."""
+    if not (isinstance(paths, list) or np.ndim(paths)):
+        return references.whole(references.locate(root, paths))
+    check_clip(len(paths), 1, 1)
+    return [_files_at(root, path) if path else b"" for path in paths]
 
 
 def _opened(

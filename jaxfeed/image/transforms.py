@@ -1,7 +1,8 @@
 """The functions of `jf.image` that crop and resize. Each chooses a box for `extract`."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,12 +13,15 @@ from jaxfeed.image import resampling
 from jaxfeed.image.codecs import Box, Source
 from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names
 from jaxfeed.image.headers import REMEDY
+from jaxfeed.rows import named
+from jaxfeed.rows.named import Name
 from jaxfeed.rows.spec import Array
-from jaxfeed.storage import limits
+from jaxfeed.storage import limits, references
+from jaxfeed.storage.references import Root
 
 Size: TypeAlias = int | Sequence[int]
 
-_CROP_ATTEMPTS = 10
+_CROP_ATTEMPTS, _HEADER_BYTES = 10, (1 << 13, 1 << 17)
 _FITS = ("stretch", "cover", "contain", "pad")
 
 
@@ -29,6 +33,7 @@ def decode(
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
+    root: Root = None,
 ) -> Any:
     """Decodes the whole image, and resizes it to `size` if that is given.
 
@@ -43,13 +48,28 @@ def decode(
             depth; or `{name: mode}`. The default is `"RGB"`, except that in a dict of fields, those
             that are `"nearest"` or are not 8-bit stay `"native"`.
         exif: Whether to first turn the image as its EXIF orientation says, as viewers do.
+        root: A folder or a URL. The image is then a path below it, or a sequence of paths.
 
     Raises:
         DataError: If the image is damaged, too large, or in an unsupported format.
     """
     wanted = None if size is None else checked_size(size)
-    images = Images.of(image, field, interpolation, mode, exif)
+    images = Images.of(image, field, interpolation, mode, exif, root)
     return images.map(lambda source, own: extract(source, own, None, wanted))
+
+
+def info(image: Image, *, field: Name = "image", exif: bool = True, root: Root = None) -> Any:
+    """Returns a dict of the `height` and `width` that `decode` gives, without decoding."""
+    value = named.get(image, field) if isinstance(image, Mapping) else image
+    if root is None:
+        height, width = Images.of(image, field, None, None, exif).size()
+        return {"height": height, "width": width}
+    file = references.locate(root, value)
+    if references.head(file, 2) == b"\xff\xd8":  # other formats may have EXIF at their end
+        for count in _HEADER_BYTES:
+            with contextlib.suppress(DataError):
+                return info(references.head(file, count), exif=exif)
+    return info(references.whole(file), exif=exif)
 
 
 def resize(
@@ -62,6 +82,7 @@ def resize(
     interpolation: str | None = "bilinear",
     mode: Modes = None,
     exif: bool = True,
+    root: Root = None,
 ) -> Any:
     """Resizes the image, keeping its aspect ratio if `fit` says so.
 
@@ -73,7 +94,7 @@ def resize(
     """
     rows, columns = checked_size(size)
     arguments.choice("fit", fit, _FITS)
-    images = Images.of(image, field, interpolation, mode, exif)
+    images = Images.of(image, field, interpolation, mode, exif, root)
     check_names("fill", fill, [own.name for own in images.fields])
 
     def apply(source: Source, own: Field) -> Array:
@@ -99,6 +120,7 @@ def crop(
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
+    root: Root = None,
 ) -> Any:
     """Crops the image to a box.
 
@@ -109,7 +131,7 @@ def crop(
     """
     top, left, height, width = map(int, box)
     own_box, wanted = (top, left, height, width), None if size is None else checked_size(size)
-    images = Images.of(image, field, interpolation, mode, exif)
+    images = Images.of(image, field, interpolation, mode, exif, root)
     rows, columns = images.size()
     if not (0 <= top < top + height <= rows and 0 <= left < left + width <= columns):
         raise SpecError(
@@ -128,6 +150,7 @@ def center_crop(
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
+    root: Root = None,
 ) -> Any:
     """Crops the centre of the image, and resizes it to `size`.
 
@@ -141,7 +164,7 @@ def center_crop(
     rows, columns = checked_size(size)
     if fraction is not None and not 0 < fraction <= 1:
         raise SpecError(f"fraction is {fraction!r}. Give a number above 0 and at most 1.")
-    images = Images.of(image, field, interpolation, mode, exif)
+    images = Images.of(image, field, interpolation, mode, exif, root)
     height, width = whole = images.size()
     if fraction is not None:
         scale = fraction * min(height / rows, width / columns)
@@ -171,6 +194,7 @@ def random_resized_crop(
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
+    root: Root = None,
 ) -> Any:
     """Crops a box of random area, aspect ratio and position, and resizes it to `size`.
 
@@ -186,7 +210,7 @@ def random_resized_crop(
     if not (0 < scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1]):
         raise SpecError(f"scale is {scale} and ratio is {ratio}. Each must rise, from above 0.")
     wanted = None if size is None else checked_size(size)
-    images = Images.of(image, field, interpolation, mode, exif)
+    images = Images.of(image, field, interpolation, mode, exif, root)
     rows, columns = images.size()
     mirror, down, across, *draws = images.draws(rng, 3 + 2 * _CROP_ATTEMPTS)
     for area_draw, ratio_draw in zip(draws[::2], draws[1::2], strict=True):
@@ -210,9 +234,10 @@ def random_flip(
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
+    root: Root = None,
 ) -> Any:
     """Mirrors the image from left to right with probability 1/2. Use it in `random_map`."""
-    images = Images.of(image, field, interpolation, mode, exif)
+    images = Images.of(image, field, interpolation, mode, exif, root)
     flip = images.draws(rng, 1)[0] < 0.5
     return images.map(lambda source, own: extract(source, own, None, None, flip))
 

@@ -225,6 +225,8 @@ class Infeed(Iterator):
             return self._skip_by_reading(count)
         if self._divides_lanes():
             self._choose_shares()
+        if stream.traits.lanes_agree:
+            self._check_hosts_once()
         super()._skip_planned(stream, count)
 
     def _start(self) -> Reader | None:
@@ -235,6 +237,8 @@ class Infeed(Iterator):
         if self._hosts is not None and not (self._checked or self._is_live or self._closed):
             self._check_hosts()
             self._checked = True
+            if self._divides_lanes() and self._stateful().traits.lanes_agree:
+                self._exchange = self._hosts.exchange(self._stateful())
 
     def _check_hosts(self) -> None:
         """Raises on all hosts unless they have the same plan, position and shardings."""

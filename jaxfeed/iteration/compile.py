@@ -6,7 +6,7 @@ from jaxfeed.iteration.reader import Finish, Reader
 from jaxfeed.iteration.stream_reader import DeferredUnits, Shares, StreamReader
 from jaxfeed.iteration.units import IndexedUnits, UnitReader
 from jaxfeed.plan.node import Node, function_of
-from jaxfeed.plan.run import Run
+from jaxfeed.plan.run import Exchange, Run
 from jaxfeed.runtime import lifetime
 from jaxfeed.runtime.arena import Arena
 from jaxfeed.runtime.executors import Executor
@@ -21,6 +21,7 @@ def compile_plan(
     finish: Finish,
     destination: Arena | None,
     totals: Totals,
+    exchange: Exchange | None = None,
 ) -> Reader:
     """Returns the reader of a plan's items. Nothing is read until it is asked.
 
@@ -33,7 +34,7 @@ def compile_plan(
         destination: The memory to write items to, if not the run's own.
     """
     (step, position), defers = start, _defers(plan, shares)
-    run = Run(executor, plan, destination, totals, has_planner=defers and executor.n != 0)
+    run = Run(executor, plan, destination, totals, defers and executor.n != 0, exchange)
 
     def deferring() -> Reader:
         return UnitReader(DeferredUnits(plan, position, run, shares), run, finish, shares, plan)

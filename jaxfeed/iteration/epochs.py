@@ -52,14 +52,14 @@ class _Way(NamedTuple):
     Attributes:
         ahead: About how many of its items past its position they have used.
         path: The names of the parts that it lies in.
-        outer: Turns its passes into those of the whole run.
+        outer: Turns its passes, so far and from start to end, into those of the whole run.
     """
 
     lane: Lane | None = None
     ahead: float = 0
     epoch: int = 0
     path: tuple[str, ...] = ()
-    outer: Callable[[float], float] = float
+    outer: Callable[[float, float], float] = lambda passes, whole: passes
 
 
 class Epochs:
@@ -69,7 +69,7 @@ class Epochs:
         by_part: The passes of each named part, by its path. Each of the `held` lanes adds its own.
     """
 
-    def __init__(self, plan: Node, position: Any, held: Collection[int] | None) -> None:
+    def __init__(self, plan: Node, position: Any, held: Collection[Lane] | None) -> None:
         self.by_part: dict[tuple[str, ...], float] = {}
         self._whole_shards, self._held = bool(position and position.whole_shards), held
         self._stretches = functools.cache(ShardNode.stretches)
@@ -103,16 +103,20 @@ class Epochs:
         found, names = list[float | None](), getattr(node, "names", None)
         ahead = node.ahead_by_part(at, way.lane, way.ahead)
         inner = way._replace(
-            epoch=node.epoch_at(at, way.epoch), outer=lambda own: way.outer(node.passes(at, own))
+            epoch=node.epoch_at(at, way.epoch),
+            outer=lambda own, whole: way.outer(
+                node.passes(at, own, whole), node.whole_passes(whole)
+            ),
         )
 
         def visit(number: int, position: Position, lane: Lane | None) -> None:
-            if lane is None or self._held is None or lane.number in self._held:
+            if lane is None or self._held is None or lane in self._held:
                 path = (*way.path, names[number]) if names else way.path
                 own = inner._replace(lane=lane, ahead=ahead[number], path=path)
                 found.append(passes := self._passes(node.parents[number], position, own))
                 if names and passes is not None:
-                    share = way.outer(passes) / (lane.lanes if lane else 1)
+                    share = way.outer(passes, _whole_passes(node.parents[number]))
+                    share /= lane.lanes if lane else 1
                     self.by_part[path] = self.by_part.get(path, 0) + share
 
         if at is None:
@@ -121,7 +125,8 @@ class Epochs:
         else:
             node.with_inputs(at, way.lane, visit)
         known = [each for each in found if each is not None]
-        return node.passes(at, statistics.fmean(known)) if known else None
+        whole = statistics.fmean(map(_whole_passes, node.parents))
+        return node.passes(at, statistics.fmean(known), whole) if known else None
 
     def _of_shards(self, node: ShardNode, at: Any, way: _Way) -> float | None:
         stretches = functools.partial(self._stretches, node)
@@ -136,6 +141,13 @@ class Epochs:
             done[number] = min(rows / rate, done[number]) if rate else done[number] / 2
         total = float(sizes @ own)
         return float(done.sum() + (way.ahead / rate if rate else 0)) / total if total else None
+
+
+def _whole_passes(node: Node) -> float:
+    """Returns the passes that a node makes from its start to its end. Endless ones count once."""
+    inner = statistics.fmean(map(_whole_passes, node.parents)) if node.parents else 1
+    passes = node.whole_passes(inner) if isinstance(node, Relay) else inner
+    return inner if passes == ENDLESS else passes
 
 
 def rows_used(place: Place) -> int:

@@ -44,6 +44,9 @@ def forecast(plan: Node, steps: int) -> dict[tuple[str, ...], Taken]:
             return None
         if (chain := chain_of(node)) and any(stage.own_traits.reshapes for stage in chain.stages):
             return passes(chain.base, items * _rows_per_item(node), lanes, path)
+        if node.own_traits.lanes_agree:
+            count = node.own_traits.lanes
+            return passes(node.parents[0], items * _rows_per_batch(node) / count, count, path)
         if grouping := getattr(node.op or node, "grouping", None):
             lanes *= (count := node.own_traits.lanes or 1)
             return passes(node.parents[0], grouping.rows_before(round(items)) / count, lanes, path)
@@ -77,6 +80,18 @@ def _rows_per_item(node: Node) -> float:
     finally:
         run.close(lifetime.deadline())
     return rows / items if items else 1
+
+
+def _rows_per_batch(buckets: Any) -> float:
+    """Returns the mean size of the batches in the first window of a `bucket` in lanes."""
+    run, count = Run(Threads(), buckets), 0
+    try:
+        cursor = open_cursor(buckets, Traversal(run, Tally(), defers=True), None)
+        while (not count or cursor.position.offset) and cursor.ready(1):
+            count += len(cursor.take(1))
+    finally:
+        run.close(lifetime.deadline())
+    return float(buckets.window / max(count, 1))
 
 
 def tokens_per_row(plan: Node, part: Node) -> float | None:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Self
 
 from jaxfeed import arguments, watchdog
+from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import ClosedError, NoRowsError, StateError, WorkerError
 from jaxfeed.iteration import checkpoints, states, stream_reader
@@ -21,7 +22,7 @@ from jaxfeed.plan.contracts.operation import Change
 from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.recipes import taken
 from jaxfeed.plan.recipes.places import at_row
-from jaxfeed.plan.run import Run
+from jaxfeed.plan.run import Exchange, Run
 from jaxfeed.runtime import advice, cores, lifetime
 from jaxfeed.runtime.arena import Arena
 from jaxfeed.runtime.executors import Executor, Processes
@@ -61,6 +62,7 @@ class Iterator:
     """
 
     _moves_past_errors = True
+    _exchange: Exchange | None = None
 
     def __init__(
         self, plan: Node | None, executor: Executor, shares: tuple[Share, ...] | None = None
@@ -198,7 +200,10 @@ class Iterator:
         plan, shares = self._plan, self._shares
         assert plan is not None
         root = at_row(self._step) if plan.random_access else self._position and self._position.root
-        held = held_lanes(shares, plan.traits.lanes) if shares and plan.traits.lanes else None
+        counts = {stage.own_traits.lanes for stage in stages_of(plan)} - {0}
+        held = (
+            {Lane(n, each) for each in counts for n in held_lanes(shares, each)} if shares else None
+        )
         estimates = functools.cache(lambda: Epochs(plan, self._position, held).by_part)
         return taken.sources(plan, root, held, lambda path: estimates().get(path))
 
@@ -222,7 +227,7 @@ class Iterator:
     def _skip_planned(self, stream: Node, count: int) -> None:
         """Plans the items without reading them, so only what decides their order is computed."""
         self._release()
-        run = Run(self._executor, stream)
+        run = Run(self._executor, stream, exchange=self._exchange)
         try:
             with watchdog.waiting_for("an iterator to skip") as wait:
                 wait.thread = threading.get_ident()
@@ -254,7 +259,14 @@ class Iterator:
                 plan.digests(0)  # samples the sources now, while no worker is reading them
         start = self._step, self._position
         return compile_plan(
-            plan, start, self._shares, self._executor, finish, destination, self._totals
+            plan,
+            start,
+            self._shares,
+            self._executor,
+            finish,
+            destination,
+            self._totals,
+            self._exchange,
         )
 
     def _hand_over(self, item: Any) -> Any:

@@ -5,9 +5,17 @@ from jaxfeed.plan.node import Node, function_of, stages_of
 
 def advice_on_repeated_work(plan: Node) -> str | None:
     """Returns what to change, if several hosts would each read shards or run a function in full."""
+    for mix in (stage for stage in stages_of(plan) if stage.own_traits.mixes_batches):
+        if mix.traits.ends_by_lane:
+            return (
+                "Every host computes all lanes, because a mix must know where each of its parts "
+                "ends. Give each part with lanes a repeat() before its batch, and end with take()."
+            )
+        if plan.can_share:
+            return next(filter(None, map(advice_on_repeated_work, mix.parents)), None)
     if plan.traits.lanes and plan.can_share:
         return None
-    cure = "Pass lanes= to batch or padded_batch, so that each host computes only its own."
+    cure = "Pass lanes= to batch, padded_batch or bucket, so that each host computes only its own."
     for stage in stages_of(plan):
         if stage.traits.batch_axes and (function := function_of(stage)):
             return (

@@ -22,6 +22,7 @@ from jaxfeed.plan.recipes.outline import (
     ON_WORKERS,
     Difference,
     Outline,
+    is_opaque,
     outline_of,
     served,
 )
@@ -172,7 +173,8 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
             f"The state is that of share {state['share']} alone, and lacks the other shares' "
             "lanes. Pass the states of all shares to jf.merge_states, and restore its result."
         )
-    if (lanes := state.get("lanes")) != (own := plan.traits.lanes or None):
+    lanes, own = state.get("lanes"), plan.traits.lanes or None
+    if lanes != own and not plan.traits.mixes_batches:  # whose parts each have their own
         raise StateError(
             f"The state was saved with lanes={lanes}, but this plan has lanes={own}. Keep "
             "the number of lanes for the whole run: the number of hosts may change without it."
@@ -191,7 +193,7 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
             raise StateError(f"The state cannot be restored, since {each.text}.")
         if any(map(served, stages_of(plan))):
             raise StateError(f"The recipe {ON_WORKERS}.")
-        same = forms.as_it_was(same, _outline(state), keeps_form=True)
+        same = forms.as_it_was(same, _outline(state), keeps_form=False)
     if not same.random_access:
         if "position" not in state:
             raise StateError(
@@ -234,8 +236,8 @@ def _changed(
     if found is None:
         found = changes.found(plan, saved) if outline else []
     if not found or any(each.word not in allowed for each in found):
-        raise _refusal(mismatch, found, allowed, has_outline=_tells_enough(outline, allowed, found))
-    same, root = changes.carry(plan, saved, found)
+        raise _refusal(plan, mismatch, found, allowed, _tells_enough(outline, allowed, found))
+    same, root = changes.carry(plan, saved, found, allowed)
     logging.getLogger("jaxfeed").warning(
         "The recipe changes at step %d: %s.", step, "; ".join(each.text for each in found)
     )
@@ -262,14 +264,16 @@ def _outline(state: Any) -> Outline:
 
 
 def _refusal(
-    mismatch: list[str], found: list[Difference], allowed: frozenset[str], has_outline: bool
+    plan: Node,
+    mismatch: list[str],
+    found: list[Difference],
+    allowed: frozenset[str],
+    has_outline: bool,
 ) -> StateError:
     digests = "; ".join(f'the "{name}" digest differs ({DIGESTS[name]})' for name in mismatch)
     refused = [each for each in found if each.word not in allowed]
     fatal = [each for each in refused if each.word is None]
-    details = "".join(
-        f" {each.text[0].upper()}{each.text[1:]}." for each in (fatal or refused)[:_MOST_NAMED]
-    )
+    details = "".join(f" {_sentence(each.text)}." for each in (fatal or refused)[:_MOST_NAMED])
     cure = "Build the plan as it was when the state was saved, or start afresh."
     if refused and not fatal:
         words = ", ".join(sorted({f'"{each.word}"' for each in found}))
@@ -285,9 +289,17 @@ def _refusal(
         )
     elif any(each.text.startswith("part ") for each in fatal):
         cure += ' Under a new name, with allow={"sources"}, the part starts at its beginning.'
-    elif allowed and "weights" in mismatch:
-        cure += " Nothing may change inside a large join of parts without names."
+    elif allowed and any(is_opaque(stage) and stage.parents for stage in stages_of(plan)):
+        cure += (
+            " Nothing may change inside a large join of parts without names. Give mix a dict of "
+            'the same parts, restore with allow={"names"}, save, and make the change then.'
+        )
     return StateError(f"The state was saved from another plan: {digests}.{details} {cure}")
+
+
+def _sentence(text: str) -> str:
+    """The name of a stage keeps its spelling."""
+    return text[0].upper() + text[1:] if text.startswith(("the ", "part ")) else text
 
 
 def _entry(state: Any, name: str) -> Any:

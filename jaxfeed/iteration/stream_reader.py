@@ -1,6 +1,7 @@
 """Reads a stream's items through its cursor."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -11,12 +12,11 @@ from jaxfeed.algorithms.share import Share
 from jaxfeed.errors import ClosedError, WorkerError
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
 from jaxfeed.iteration.units import WorkUnit
-from jaxfeed.ops.lanes import held_lanes
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.recipes.handover import Recipes
 from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.cursor import Cursor, Position, Tally, Traversal
+from jaxfeed.plan.streams.cursor import Cursor, Position, Tally, Traversal, Undecided
 from jaxfeed.plan.streams.intake import Intake
 from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows import columns
@@ -44,8 +44,7 @@ class _ItemCursor:
     ) -> None:
         start: StreamPosition = position or StreamPosition(None, 0)
         self.tally, self._whole_shards = Tally(mix_rows=start.mix_rows), start.whole_shards
-        held = held_lanes(shares, node.traits.lanes) if shares and node.traits.lanes else None
-        traversal = Traversal(run, self.tally, defers=defers, held_lanes=held, history=Recipes())
+        traversal = Traversal(run, self.tally, defers=defers, shares=shares, history=Recipes())
         traversal = traversal.replace(whole_shards=self._whole_shards)
         self.cursor: Cursor = open_cursor(node, traversal, start.root)
 
@@ -136,7 +135,7 @@ class DeferredUnits:
         self._intake: Intake | None = None
         start: StreamPosition = position or StreamPosition(None, 0)
         self._mix_rows, self._whole_shards = start.mix_rows, start.whole_shards
-        self._ended = False
+        self._ended, self._run = False, run
 
     def __call__(self, count: int) -> WorkUnit | None:
         if self._ended:
@@ -144,7 +143,13 @@ class DeferredUnits:
         if (intake := self._intake) is None:  # so that the planner's thread opens the cursors
             items = self._open()
             intake = self._intake = Intake(items.cursor, items.tally, None)
-        intake.fill(count, 1)
+        with contextlib.suppress(Undecided):
+            if self._run.exchange is not None:
+                intake.fill(1, 1)
+            with self._run.looking_ahead():
+                intake.fill(count, 1)
+        if not (intake.count or intake.has_ended):
+            return None
         parts, trail, tallies = intake.cut(count := intake.count, 1)
         progress = []
         for number in range(count):

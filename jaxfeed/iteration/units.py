@@ -69,7 +69,8 @@ class UnitReader:
     """Computes units ahead on the pool, and hands out their items in order.
 
     Args:
-        next_unit: Returns the next unit, of at most the given number of items. `None` is the end.
+        next_unit: Returns the next unit, of at most the given number of items. `None` is the end
+            or, while the run looks ahead, that there is none yet.
     """
 
     def __init__(
@@ -142,7 +143,8 @@ class UnitReader:
         pace.item_bytes = nbytes // count
         most = min(self._most_bytes / max(pace.item_bytes, 1), self._most_items)
         pace.note(count, seconds, pool.job_seconds, most)
-        self._prefetcher.look_ahead()
+        with self._run.looking_ahead():
+            self._prefetcher.look_ahead()
 
     def expected_bytes(self) -> int:
         return self._pace.item_bytes * self._pace.size

@@ -75,8 +75,9 @@ class Concatenate(RowJoin):
                 refusals.check(was, part, None, reading)
         refusals.check(self.parts[number], new.parts[number], within, reading)
 
-    def passes(self, position: Any, inner: float) -> float:
-        return float((position.number if position else 0) + inner) / len(self.parts)
+    def passes(self, position: Any, inner: float, whole: float) -> float:
+        before = position.number * whole if position and position.number else 0
+        return float(before + inner) / len(self.parts)
 
     def open(self, traversal: Traversal, position: Any) -> Cursor:
         def open_part(number: int, inner: Any) -> Cursor:

@@ -1,13 +1,21 @@
 """`filter`: the rows for which a user's function is true."""
 
+import contextlib
 import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from jaxfeed.algorithms.batching import RowError
 from jaxfeed.errors import SpecError
 from jaxfeed.ops.calls import CallsEachRow
+from jaxfeed.ops.map import SPOT_CHECK_ROWS
 from jaxfeed.plan.contracts.block_op import Block, Keep
+from jaxfeed.rows import as_given, columns
+from jaxfeed.rows.columns import Column
+from jaxfeed.rows.spec import Array, Schema
+from jaxfeed.runtime.context import Context
 
 
 class Filter(CallsEachRow):
@@ -30,3 +38,48 @@ class Filter(CallsEachRow):
         block.each_row(visit)
         block.count("filtered_rows", np.flatnonzero(~keep))
         return Keep(np.flatnonzero(keep))
+
+
+class FilterColumns(CallsEachRow):
+    """Keeps the rows for which a function of many rows at once is true."""
+
+    name = "filter"
+
+    def schema(self) -> Schema:
+        """Also refuses a function whose verdicts would depend on how rows happen to be grouped."""
+        together = alone = None
+        # An error is raised when its row is due.
+        with contextlib.closing(Context()) as context, contextlib.suppress(Exception):
+            rows = self.input.read(next(self.input.first_items(context, *[SPOT_CHECK_ROWS] * 2)))
+            together, alone = self._verdicts(rows).tolist(), list(self._one_by_one(rows))
+        if together != alone:
+            raise SpecError(
+                f"{self.function} with batched=True is not row-wise: a row's verdict changes with "
+                "the rows that are passed along. Compare each row with fixed values."
+            )
+        return self.input.schema
+
+    def apply(self, block: Block) -> Keep:
+        try:
+            keep = self._verdicts(block.columns())
+        except Exception:
+            list(self._one_by_one(block.columns()))  # names the first row that fails alone
+            raise
+        block.count("filtered_rows", np.flatnonzero(~keep))
+        return Keep(np.flatnonzero(keep))
+
+    def _verdicts(self, rows: list[Column]) -> Array:
+        keep = np.asarray(self.function.call(as_given.columns_tree(self.input.schema, rows)))
+        if keep.dtype != bool or keep.shape != (len(rows[0]),):
+            raise SpecError(
+                f"{self.function} returned {keep.dtype} of shape {keep.shape} for {len(rows[0])} "
+                'row(s). With batched=True, return a boolean for each, as in columns["x"] > 0.'
+            )
+        return keep
+
+    def _one_by_one(self, rows: list[Column]) -> Iterator[bool]:
+        for row in range(len(rows[0])):
+            try:
+                yield bool(self._verdicts([columns.cut(own, row, row + 1) for own in rows])[0])
+            except Exception as error:
+                raise RowError(row, error) from None

@@ -63,7 +63,7 @@ class LaneBatches(Unary, Relay):
     count: int
 
     @classmethod
-    def of(cls, rows: Node, grouping: Grouping, count: int) -> LaneBatches:
+    def of(cls, rows: Node, grouping: Grouping, count: int, *options: Any) -> LaneBatches:
         for _, size, _ in grouping.phases:
             if size % count:
                 raise SpecError(
@@ -81,13 +81,13 @@ class LaneBatches(Unary, Relay):
                 'different steps. Pass remainder="pad" to read every row, or "drop" to stop when '
                 "the first lane does; or repeat() the rows."
             )
-        node = cls(rows.for_lanes(count), grouping, count)
+        node = cls(rows.for_lanes(count), grouping, count, *options)
         with contextlib.suppress(NoRowsError):
-            if sized := node.builder.sized_by_batch:
+            if sized := node.unsettled_fields:
                 raise SpecError(
                     f"lanes={count} needs batches of one shape, but the padding of "
                     f"row{rows.schema.fields[sized[0]].path} would depend on other lanes' rows. "
-                    "Give it a size in pad_to, or pack."
+                    "Give it a size in pad_to, or use bucket or pack."
                 )
         return node
 
@@ -102,6 +102,11 @@ class LaneBatches(Unary, Relay):
     @property
     def builder(self) -> BatchBuilder:
         return self._batch.builder
+
+    @property
+    def unsettled_fields(self) -> list[int]:
+        """Those whose padding a lane cannot know."""
+        return self.builder.sized_by_batch
 
     @property
     def common_run(self) -> int:
@@ -154,43 +159,46 @@ class LaneBatches(Unary, Relay):
         super().check_change(new, position or LanesPosition(0, {0: None}), reading)
 
     def open(self, traversal: Traversal, position: LanesPosition | None) -> Cursor:
-        return _LanesCursor(self, traversal, position)
+        return LanesCursor(self, traversal, position)
 
 
-def held_lanes(shares: Iterable[Share], count: int) -> tuple[int, ...]:
+def held_lanes(shares: Iterable[Share] | None, count: int) -> tuple[int, ...]:
     """Returns the lanes that have rows in any of a host's shares."""
     held = set[int]()
-    for share in set(shares):
+    for share in set(shares or [WHOLE]):
         for part in share.mine:
             held.update(range(part * count // share.parts, -(-(part + 1) * count // share.parts)))
     return tuple(sorted(held))
 
 
-class _Runs(NamedTuple):
+class Runs(NamedTuple):
     """One batch before it is built: `sizes` real rows of each held lane, which lie in `parts`."""
 
     run: int
     sizes: list[int]
     parts: list[Items]
-    position: LanesPosition
+    position: Position
     tally: Tally
+    width: int | None = None  # if the lanes have agreed on one
 
 
-class _LanesCursor(Cursor):
+class LanesCursor(Cursor):
     """Gathers references to the rows of the batches that are wanted. They are read in a job."""
 
     def __init__(self, node: LaneBatches, traversal: Traversal, position: Any) -> None:
         self._node, self._traversal, self.position = node, traversal, position
         self._batches: int = position.batches if position else 0
         saved = position.lanes if position else {}
-        self._held = traversal.held_lanes or range(node.count)
+        self._held = held_lanes(traversal.shares, node.count)
+        is_alone = node.own_traits.lanes_agree and traversal.run.exchange is None
+        self._numbers = range(node.count) if is_alone else self._held  # of the lanes that are read
         self._tally = Tally()
         traversal = traversal.replace(takes_references=True, tally=self._tally)
         self._lanes = [
             open_cursor(node.parent, traversal.replace(lane=Lane(n, node.count)), saved.get(n))
-            for n in self._held
+            for n in self._numbers
         ]
-        self._planned: collections.deque[_Runs] = collections.deque()
+        self._planned: collections.deque[Runs] = collections.deque()
         self._has_begun = self._has_ended = False
         self._error: Exception | None = None
 
@@ -212,8 +220,10 @@ class _LanesCursor(Cursor):
         if not self._traversal.defers:  # `take` builds them, and one bad row would fail them all
             return 1
         first, *later = planned
-        alike = (first.run, Tally(mix_rows=first.tally.mix_rows))
-        return 1 + len(list(itertools.takewhile(lambda b: (b.run, b.tally) == alike, later)))
+        alike = (first.run, first.width, Tally(mix_rows=first.tally.mix_rows))
+        return 1 + len(
+            list(itertools.takewhile(lambda b: (b.run, b.width, b.tally) == alike, later))
+        )
 
     def _plan_batch(self) -> bool:
         run = self._node.grouping.size_at(self._batches) // self._node.count
@@ -236,7 +246,7 @@ class _LanesCursor(Cursor):
                 list(itertools.chain(*gathered)),
                 LanesPosition(self._batches, positions),
             )
-            self._planned.append(_Runs(run, sizes, parts, position, self._tally.drain()))
+            self._planned.append(Runs(run, sizes, parts, position, self._tally.drain()))
         return not self._has_ended
 
     def trail(self) -> Callable[[int], Position]:
@@ -267,7 +277,7 @@ class _Batches(NamedTuple):
 
     node: LaneBatches
     held: Sequence[int]
-    batches: list[_Runs]
+    batches: list[Runs]
 
     def read(self, request: Request) -> list[Column]:
         return spans.timed(self.node.label, list, self._build, request)
@@ -289,7 +299,8 @@ class _Batches(NamedTuple):
         else:
             asked = (rows.as_input() if builder.pads else rows).replace(window=None)
             inputs = routing.read_in_slices(node.parent, items.read, asked)
-        layout = BatchLayout(sizes.ravel(), np.full(sizes.size, run))
+        widths = None if (width := chosen[0].width) is None else np.full(sizes.size, width)
+        layout = BatchLayout(sizes.ravel(), np.full(sizes.size, run), None, widths)
         by_lane = forming.build_batches(builder, node.rows, rows, inputs, layout, node.name)
         shares = request.shares or (WHOLE,) * len(by_lane)
         return request.answer([self._share_of(*pair) for pair in zip(by_lane, shares, strict=True)])

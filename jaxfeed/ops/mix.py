@@ -12,7 +12,7 @@ from jaxfeed.ops.mix_changes import MixChanges
 from jaxfeed.ops.mix_cursors import BulkCursor, MixCursor
 from jaxfeed.plan import sampling
 from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.node import Node
+from jaxfeed.plan.node import ItemShapes, Node
 from jaxfeed.plan.streams.cursor import Cursor, Traversal
 from jaxfeed.plan.streams.window_node import WindowRows
 from jaxfeed.plan.traits import Traits
@@ -38,11 +38,24 @@ class Mix(MixChanges):
         return Traits(
             random_stages=max(self.earlier_random_stages - inherited, 0),
             has_mix=True,
+            mixes_batches=bool(parts[0].batch_axes),
             has_named_mix=is_named,
             has_named_stream_that_ends=is_named and may_end,
             has_schedule=len(self.schedule.phases) > 1,
             has_python_rows=self._has_python_rows,
         )
+
+    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
+        if not self.traits.batch_axes:
+            return super().item_shapes(start, stop)
+        parts = (part for part in self.parts if part.length != 0)
+        return list(dict.fromkeys(own for part in parts for own in part.item_shapes(0, ENDLESS)))
+
+    @property
+    def can_share(self) -> bool:
+        """The turns depend on where parts end, which a host cannot tell from its own lanes."""
+        parts = (part for part in self.parts if part.length != 0)
+        return all(part.can_share for part in parts) and not self.traits.ends_by_lane
 
     def for_lanes(self, lanes: int) -> Node:
         self.refuse_leftovers(in_lanes=lanes > 1)
@@ -139,6 +152,8 @@ class Mix(MixChanges):
         """How many rows to take from the parts at once, or 0. Saved positions depend on it."""
         are_endless = all(part.length == ENDLESS for part in self.parts)
         if len(self.parts) <= _MOST_PARTS_READ_AHEAD or not are_endless or self.traits.is_live:
+            return 0
+        if self.traits.batch_axes:
             return 0
         row_bytes = 1
         try:

@@ -202,7 +202,9 @@ class MixChanges(RowJoin, Compound):
         for name, (_, parked) in (at.parked or {}).items():
             if name in kept:
                 where = part_name(name, reading.where)
-                refusals.check_earlier(kept[name], parked, reading.afresh(where=where))
+                refusals.check_earlier(
+                    kept[name], parked, reading.afresh(where=where), returns=True
+                )
 
     def check_rows(self, new: Self, rows: int, where: str) -> None:
         if (self.names, self.schedule) != (new.names, new.schedule):

@@ -68,11 +68,12 @@ class MixCursor(Cursor):
         self._timeline = mix.timeline(lane, dict(self._ended))
         self._turns = self._ranks = np.empty(0, np.int64)
         self._to_pass = self._start.ahead
+        self._asks_early = not mix.traits.lanes_agree  # hosts must ask the parts in one order
 
     def ready(self, wanted: int) -> int:
         while self._to_pass and (ready := self._ready(self._to_pass)):
             self._to_pass -= len(self.take(ready))
-        return self._ready(wanted)
+        return self._ready(wanted if self._asks_early else 1)
 
     def _ready(self, wanted: int) -> int:
         while self._row < self._timeline.length:

@@ -134,8 +134,11 @@ class Repeat(HybridNode, Unary):
         stride = _ENDLESS_PASSES if self.count == ENDLESS else self.count
         return int(outer * stride + (position.number if position else 0)) % 2**63
 
-    def passes(self, position: Any, inner: float) -> float:
-        return float((position.number if position else 0) + inner)
+    def passes(self, position: Any, inner: float, whole: float) -> float:
+        return float(position.number * whole + inner) if position and position.number else inner
+
+    def whole_passes(self, whole: float) -> float:
+        return whole * self.count
 
     def open(self, traversal: Traversal, position: Any) -> Cursor:
         endless = self.count == ENDLESS

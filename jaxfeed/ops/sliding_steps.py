@@ -20,7 +20,7 @@ from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.contracts.step_source import StepReader, StepSource
 from jaxfeed.plan.node import Node, checked, source_of
 from jaxfeed.plan.request import Request
-from jaxfeed.rows import columns, ragged, tree
+from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Allocate, Column, LazyRagged
 from jaxfeed.rows.indices import ENDLESS, first, locate
 from jaxfeed.rows.spec import Array, Schema
@@ -216,20 +216,7 @@ def sliding(parent: Node, size: int, stride: int, within: Any, pad: bool) -> Nod
 
 def _fields_under(schema: Schema, name: Any) -> tuple[int, ...]:
     """Returns the numbers of the fields under a key, a position or a path."""
-    spellings = [tree.subscript(name), f".{name}"]
-    if isinstance(name, str) and name:
-        spellings += [name, "".join(map(tree.subscript, name.split("/")))]
-    elif isinstance(name, tuple) and name:
-        spellings.append("".join(map(tree.subscript, name)))
-    for spelling in spellings:
-        under = (spelling + "[", spelling + ".")
-        paths = enumerate(field.path for field in schema.fields)
-        if numbers := tuple(n for n, path in paths if path == spelling or path.startswith(under)):
-            break
-    else:
-        raise SpecError(
-            f"sliding: within is {name!r}, but the rows are {schema.structure}. Name a field."
-        )
+    numbers = tuple(schema.under(name, "sliding: within"))
     for field in (schema.fields[number] for number in numbers):
         if not field.spec.shape:
             raise SpecError(

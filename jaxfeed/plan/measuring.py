@@ -53,5 +53,5 @@ def shapes(
 def can_share(builder: BatchBuilder, rows: Node) -> bool:
     """Whether one host's share of a batch can be built without reading the other rows."""
     if rows.traits.batch_axes:
-        return rows.can_share and not rows.traits.ends_by_lane
+        return rows.can_share and not (rows.traits.ends_by_lane or rows.traits.lanes_agree)
     return has_shapes(builder, rows, builder.sized_by_batch)

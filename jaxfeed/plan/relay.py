@@ -64,9 +64,13 @@ class Relay(StreamNode):
         """Returns the epoch that its parents are in, given its own."""
         return outer
 
-    def passes(self, position: Any, inner: float) -> float:
-        """Returns how many passes it has made over its sources, given how many its inputs have."""
+    def passes(self, position: Any, inner: float, whole: float) -> float:
+        """Returns its passes over its sources, given its inputs': so far, and from start to end."""
         return inner
+
+    def whole_passes(self, whole: float) -> float:
+        """Returns its passes from start to end, given its inputs'."""
+        return whole
 
     def ahead_by_part(self, position: Any, lane: Lane | None, ahead: float) -> Sequence[float]:
         """Returns how many rows each parent gives, past its position, to `ahead` more items."""
@@ -81,7 +85,7 @@ class Relay(StreamNode):
         def add(number: int, at: Position, own: Lane | None) -> None:
             if own is lane:
                 counts.update(taken.rows_taken(self.parents[number], at, lane, ahead, held))
-            elif own is not None and (held is None or own.number in held):
+            elif own is not None and (held is None or own in held):
                 counts.update(taken.rows_taken(self.parents[number], at, own))
 
         self.with_inputs(position, lane, add)

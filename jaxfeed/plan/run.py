@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from jaxfeed.plan.node import Node
@@ -27,6 +28,13 @@ T_co = TypeVar("T_co", covariant=True)
 _FEWEST_READERS, _DOWNLOADS = 3, 32
 
 
+class Exchange(Protocol):
+    """Lets the hosts of a run combine a few numbers. All must ask for the same, in one order."""
+
+    def greatest(self, run: Run, stage: Node, name: str, own: list[int]) -> list[int] | None:
+        """Returns the greatest of each number over the hosts; or `None`, unless `run.may_wait`."""
+
+
 class Run:
     """The threads, memory and mapped files of one pass over a plan.
 
@@ -37,6 +45,8 @@ class Run:
         readers: The threads that unpack and parse local shards.
         downloads: The threads that wait for a store, a remote worker or a user's shard.
         planner: The thread that reads the plan in order, unless the consumer's own does that.
+        exchange: Reaches the other hosts, if the plan's `lanes_agree` and they can be reached.
+        may_wait: Nothing that is planned is held back, so waiting for other hosts is no deadlock.
     """
 
     def __init__(
@@ -46,7 +56,9 @@ class Run:
         destination: Arena | None = None,
         totals: Totals | None = None,
         has_planner: bool = False,
+        exchange: Exchange | None = None,
     ) -> None:
+        self.exchange, self.may_wait = exchange, True
         warm_malloc()
         self._scratch = Arena(smallest=1 << 20)
         self.is_parallel = isinstance(executor, Processes)
@@ -71,6 +83,14 @@ class Run:
             sizes = count, executor.memory // 2
             self._processes = process_pool.ProcessPool(*sizes, plan, self.context, self.destination)
             self.context.call_in_process = self._processes.call
+
+    @contextlib.contextmanager
+    def looking_ahead(self) -> Iterator[None]:
+        before, self.may_wait = self.may_wait, False
+        try:
+            yield
+        finally:
+            self.may_wait = before
 
     def branch(self, threads: int, memory: int) -> Run:
         """Returns a run for another consumer thread. Only its pool is its own, to stop and join."""

@@ -12,6 +12,8 @@ class Traits(NamedTuple):
         random_stages: The most random functions on any path from a source. It seeds the next one.
         lanes: The number of lanes, or 0 before a batch that has them.
         ends_by_lane: The items end when lanes do, which a host cannot tell from its own lanes.
+        lanes_agree: A batch's shape depends on all lanes, so hosts tell each other of theirs.
+        mixes_batches: A `mix` takes whole batches, from parts that each have their own lanes.
         is_live: Some input cannot be read twice.
         may_block: The rows come from other threads, which may not have started yet.
         schema_must_wait: Learning the schema or the shapes means waiting for those threads.
@@ -30,6 +32,8 @@ class Traits(NamedTuple):
     random_stages: int = 0
     lanes: int = 0
     ends_by_lane: bool = False
+    lanes_agree: bool = False
+    mixes_batches: bool = False
     is_live: bool = False
     may_block: bool = False
     schema_must_wait: bool = False

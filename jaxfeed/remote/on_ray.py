@@ -96,7 +96,7 @@ def ray_workers(
             ray.kill(actor)
 
 
-def save_parts(rows: Rows, path: str, parts: int, executor: executors.Executor) -> None:
+def save_parts(rows: Rows, path: str, parts: int, executor: executors.Executor) -> int:
     """Runs every part of a save as a Ray task, with a CPU for each thread or process."""
     ray, cpus = extras.load("ray", "ray", "jaxfeed save --ray"), executor.n or 1
     with writing.anonymous_file() as file:
@@ -108,15 +108,17 @@ def save_parts(rows: Rows, path: str, parts: int, executor: executors.Executor) 
     executor = dataclasses.replace(executor, n=cpus)
     path = path if "://" in path else os.path.abspath(path)
     running = [task.remote(plan, path, (part, parts), executor) for part in range(parts)]
+    written = 0
     with progress("save", parts, "part") as advance:
         while running:
             done, running = ray.wait(running)
-            ray.get(done)
+            written += sum(ray.get(done))
             advance(1)
+    return written
 
 
-def _save_part(plan: bytes, path: str, part: tuple[int, int], executor: executors.Executor) -> None:
+def _save_part(plan: bytes, path: str, part: tuple[int, int], executor: executors.Executor) -> int:
     with writing.anonymous_file() as file:
         shutil.copyfileobj(io.BytesIO(plan), file)
         stages = shipping.read(file.fileno())
-    Rows(stages[-1]).save(path, executor=executor, part=part)
+    return Rows(stages[-1]).save(path, executor=executor, part=part)

@@ -28,6 +28,13 @@ def replaced(row: Mapping[str, Any], name: Name, value: Any) -> dict[str, Any]:
     return {**row, key: replaced(row[key], tuple(rest), value) if rest else value}
 
 
+def without(row: Mapping[str, Any], name: Name) -> dict[str, Any]:
+    """Returns a copy of the row that lacks `name`, and any dict that held nothing else."""
+    key, *rest = _keys(row, name)
+    inner = without(row[key], tuple(rest)) if rest and key in row else {}
+    return {own: inner if own == key else row[own] for own in row if own != key or inner}
+
+
 def _keys(row: Mapping[str, Any], name: Name) -> tuple[str, ...]:
     if isinstance(name, str) and name not in row:
         return tuple(name.split("/"))

@@ -243,13 +243,22 @@ class Schema:
 
         return Schema.of(add_siblings(self.field_tree()))
 
+    def under(self, name: Any, option: str) -> range:
+        """Returns the numbers of the fields in what `name` names. See `Structure.keys_of`."""
+        keys = () if name == "" and self.structure.kind is None else self.structure.keys_of(name)
+        if keys is None:
+            raise SpecError(
+                f"{option} is {name!r}, but the rows are {self.structure}. Name a field, and a "
+                'nested one as "a/b".'
+            )
+        return self.structure.leaves_under(keys)
+
     def find(self, name: Any, option: str) -> int:
-        """Returns the number of the field that `name` selects: a key, a position or a path."""
-        spellings = (tree.subscript(name), f".{name}", name)
-        for number, field in enumerate(self.fields):
-            if field.path in spellings:
-                return number
-        raise SpecError(f"{option} is {name!r}, but the rows are {self.structure}. Name a field.")
+        """Returns the number of the one field that `name` names."""
+        if len(numbers := self.under(name, option)) != 1:
+            inner = [self.fields[number].path for number in numbers]
+            raise SpecError(f'{option} is {name!r}, which holds {inner}. Name one, as in "a/b".')
+        return numbers[0]
 
     def columns_of(self, other: Schema) -> list[int | None]:
         """Returns each of these fields' numbers in `other`, with `None` for any it lacks."""

@@ -158,6 +158,32 @@ class Structure:
             for path in child.paths()
         ]
 
+    def keys_of(self, name: Any) -> tuple[Any, ...] | None:
+        """Returns the keys that lead to what `name` names, if there is any such thing.
+
+        A name is a key, a position, or those of a nested field: `"a/b"`, `("a", "b")` or
+        `'["a"]["b"]'`.
+        """
+        for key, child in zip(self.keys, self.children, strict=True):
+            if key == name:
+                return (key,)
+            rests = [name[1:]] if isinstance(name, tuple) and name[:1] == (key,) else list[Any]()
+            for start in (f"{key}/", subscript(key), f".{key}") if isinstance(name, str) else ():
+                rests += [name.removeprefix(start)] * name.startswith(start)
+            for rest in rests:
+                if (inner := child.keys_of(rest) if rest else ()) is not None:
+                    return key, *inner
+        return next(((key,) for key in self.keys if str(key) == name), None)
+
+    def leaves_under(self, keys: Sequence[Any]) -> range:
+        """Returns the numbers of the leaves in the branch that `keys` lead to."""
+        if not keys:
+            return range(len(self.paths()))
+        place = self.keys.index(keys[0])
+        first = sum(len(child.paths()) for child in self.children[:place])
+        inner = self.children[place].leaves_under(keys[1:])
+        return range(first + inner.start, first + inner.stop)
+
     def __str__(self) -> str:
         return repr(self.build([...] * len(self.paths()))).replace("Ellipsis", "*")
 

@@ -56,7 +56,8 @@ class _Task(NamedTuple):
 
 def save(
     plan: Node, folder: Folder, executor: Executor, part: Any, overwrite: bool, version: str | None
-) -> None:
+) -> int:
+    """Returns how many rows this call has written."""
     if plan.length == ENDLESS:
         raise SpecError("save needs a plan that ends, but this one does not. Save, then repeat.")
     identity.check_storable(plan.schema, "save")
@@ -75,13 +76,15 @@ def save(
         )
 
     own = thread_map(with_progress, range(index, count, parts), stores.CONNECTIONS)
+    written = 0
     if left := [task for task in own if not is_done(task.done)]:
         stale = tuple(f".{save_format.stem(task.number, len(task.done))}." for task in left)
         folder.delete([name for name in sizes if name.startswith(stale)])  # a killed run's
         if plan.traits.is_live:  # it starts afresh, and might give other rows this time
             folder.delete([name for name in sizes if re.fullmatch(r"shard-[\d-]+\.json", name)])
-        _compute(plan, left, folder, described["identity"], executor)
+        written = _compute(plan, left, folder, described["identity"], executor)
     _list_all_shards(folder, described, is_changed=bool(left))
+    return written
 
 
 def _check_not_own_input(plan: Node, folder: Folder) -> None:
@@ -173,7 +176,7 @@ def _begin(
     return theirs, sizes
 
 
-def _compute(plan: Node, tasks: list[_Task], folder: Folder, key: str, executor: Executor) -> None:
+def _compute(plan: Node, tasks: list[_Task], folder: Folder, key: str, executor: Executor) -> int:
     """Runs whole tasks in parallel or, if there is only one, the windows within it."""
     if len(tasks) == 1:
         with progress("save", tasks[0].node.length, "row") as advance:
@@ -182,19 +185,21 @@ def _compute(plan: Node, tasks: list[_Task], folder: Folder, key: str, executor:
     run = Run(dataclasses.replace(executor, n=workers), plan)
     alone = Threads(0, memory=executor.memory // max(workers, 1))
 
-    def job(task: _Task) -> None:
+    def job(task: _Task) -> Any:
         arguments = task, folder, key, alone, run.context
-        run.context.call(
+        return run.context.call(
             lambda: save_format.stem(task.number, len(task.done)), _write_task, *arguments
         )
 
+    written = 0
     try:
         with progress("save", len(tasks), "task") as advance:
             for each in [run.pool.submit(functools.partial(job, task), 0) for task in tasks]:
-                run.pool.collect(each)
+                written += run.pool.collect(each)
                 advance(1)
     finally:
         run.close(lifetime.deadline())
+    return written
 
 
 def _write_task(
@@ -204,8 +209,8 @@ def _write_task(
     executor: Executor,
     outer: Context,
     advance: Callable[[int], None] | None = None,
-) -> None:
-    run, node, tally = Run(executor, task.node), task.node, Tally()
+) -> int:
+    run, node, tally, written = Run(executor, task.node), task.node, Tally(), 0
     position = parse_position(node, json.loads(task.done[-1]["position"])) if task.done else None
     traversal = Traversal(run, tally, lane=task.lane, merges=False, whole_shards=True)
     try:
@@ -231,10 +236,12 @@ def _write_task(
                 cursor.position if ready and not node.traits.is_live else None
             )
             folder.write(f"{shard['name']}.json", save_format.sealed(shard))
+            written += shard["rows"]
             if not ready:
-                return
+                break
     finally:
         run.close(lifetime.deadline())
+    return written
 
 
 def _check_still_ours(folder: Folder, key: str) -> None:

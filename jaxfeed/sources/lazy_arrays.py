@@ -40,9 +40,17 @@ class LazyArrays(ColumnSource):
     @classmethod
     def of(cls, given: Any, version: str | None) -> ColumnSource:
         structure, values = tree.flatten(given)
-        if not any(arrays := list(map(stored_arrays.recognise, values))):
-            return memory.Arrays.of(given)
         names = ["arrays" + path for path in structure.paths()]
+        arrays = list(map(stored_arrays.recognise, values))
+        for array, value, name in zip(arrays, values, names, strict=True):
+            if array is None and hasattr(value, "shape") and not _is_in_memory(value):
+                raise SpecError(
+                    f"{name} is a {type(value).__module__}.{type(value).__name__}, which cannot be "
+                    "read lazily. Open it with h5py, Zarr, TensorStore or xarray, or load it with "
+                    "np.asarray."
+                )
+        if not any(arrays):
+            return memory.Arrays.of(given)
         found = [
             (array, _spec(array, name)) if array else leaves.to_column(value, name)
             for array, value, name in zip(arrays, values, names, strict=True)
@@ -99,6 +107,11 @@ class LazyArrays(ColumnSource):
     def unseen_inputs(self) -> list[str]:
         arrays = (array for array in self.stored if isinstance(array, StoredArray))
         return [] if self.version else list(filter(None, (array.place() for array in arrays)))
+
+
+def _is_in_memory(value: Any) -> bool:
+    is_table = type(value).__module__.partition(".")[0] in ("pandas", "polars", "jaxfeed")
+    return is_table or hasattr(value, "__dlpack__") or not value.shape
 
 
 def _spec(array: StoredArray, name: str) -> Spec:

@@ -1,12 +1,14 @@
-"""Reads rows from the arrays of h5py, Zarr and TensorStore."""
+"""Reads rows from the arrays of h5py, Zarr, TensorStore and xarray."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
+import hashlib
 import itertools
 import math
 import os
+import pickle
 import sys
 import urllib.parse
 import zlib
@@ -71,6 +73,8 @@ def recognise(value: Any) -> StoredArray | None:
         ("h5py", "Dataset", _Hdf5),
         ("zarr", "Array", _Zarr),
         ("tensorstore", "TensorStore", _TensorStore),
+        ("xarray", "DataArray", _Xarray),
+        ("xarray", "Variable", _Xarray),
     ):
         is_theirs = isinstance(value, getattr(sys.modules.get(module), name, ()))
         if is_theirs and value.shape:
@@ -183,6 +187,32 @@ class _TensorStore(StoredArray):
                 "leave out lazy=True."
             )
         return self.__dict__
+
+
+class _Xarray(StoredArray):
+    """Reads through xarray, which applies any scale, offset and fill value."""
+
+    def __init__(self, array: Any) -> None:
+        self._variable = variable = getattr(array, "variable", array)
+        self.shape, self.dtype, self._name = array.shape, array.dtype, getattr(array, "name", None)
+        stored = variable.encoding.get("preferred_chunks", {}).get(variable.dims[0], 1)
+        self.chunk_rows = max(variable.chunks[0]) if variable.chunks else int(np.max(stored))
+
+    def read(self, rows: slice | Array, context: Context) -> Array:
+        return np.array(self._variable[rows].values)
+
+    def location(self) -> Any:
+        if self._variable._in_memory:
+            return hashlib.blake2b(pickle.dumps(self._variable.values)).hexdigest()
+        return [str(self._name), list(map(str, self._variable.dims)), self.shape]
+
+    def place(self) -> str | None:
+        """A variable of a Zarr store, or one that is computed, does not say where it lies."""
+        source: str = self._variable.encoding.get("source", "xarray://")
+        return None if self._variable._in_memory else source
+
+    def attributes(self) -> Mapping[str, Any]:
+        return dict(self._variable.attrs)
 
 
 class _Hdf5(StoredArray):

@@ -167,6 +167,8 @@ class _Chat(RowsFunction):
     def fields(self, schema: Schema) -> tuple[list[int], Schema]:
         names = self.reads_as_written
         read = [n for name in names for n in fields.under(schema, name, "chat")]
+        if nested := [n for n in names if schema.structure.kind and n not in schema.structure.keys]:
+            raise SpecError(f"chat reads only top-level fields. Move {nested[0]!r} there in a map.")
         paths = list(map(tree.subscript, names))
         irregular = [path + '["tool_calls"][' for path in paths[: self.said_fields]]
         irregular += [path + "[" for path in paths[self.said_fields :]]

@@ -13,7 +13,7 @@ from jaxfeed import arguments
 from jaxfeed.algorithms.batching import RowError
 from jaxfeed.errors import DataError, SpecError, raise_if_out_of_memory
 from jaxfeed.plan.contracts.rows_function import RowsFunction
-from jaxfeed.rows import columns, ragged, tree
+from jaxfeed.rows import columns, named, ragged, tree
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Schema, Spec
@@ -112,7 +112,8 @@ class _Tokenize(RowsFunction):
         read = fields.under(schema, self._field, "tokenize")
         first = schema.fields[read[0]]
         is_text = first.spec == Spec((), str) or first.spec.dtype is object
-        if not is_text or first.path not in ("", tree.subscript(self._field)):
+        leaves = tree.subscript(self._field), tree.subscript(self._field.rpartition("/")[2])
+        if not is_text or (first.path and not first.path.endswith(leaves)):
             raise SpecError(
                 f"tokenize needs one str in each row, but row{first.path} is {first.spec}. Name "
                 "another field with field=; decode bytes in a map; for messages, use jf.text.chat."
@@ -153,12 +154,12 @@ class _Tokenize(RowsFunction):
         return ragged.unchecked(values.astype(np.int32), offsets)
 
     def __call__(self, row: Any) -> dict[str, Any]:
-        kept = dict(row) if isinstance(row, Mapping) else {self._field: row}
+        row = row if isinstance(row, Mapping) else {self._field: row}
         try:
-            tokens = self._tokens([kept.pop(self._field)])[0]
+            tokens = self._tokens([named.get(row, self._field)])[0]
         except RowError as wrapper:
             raise wrapper.error from None
-        return fields.merged(kept, {self._into: tokens}, "tokenize")
+        return fields.merged(named.without(row, self._field), {self._into: tokens}, "tokenize")
 
 
 def encoded(

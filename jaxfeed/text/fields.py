@@ -1,25 +1,25 @@
 """Finds the fields that a text function reads, and puts its results in their place."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from jaxfeed.errors import SpecError
-from jaxfeed.rows import tree
+from jaxfeed.rows import named
 from jaxfeed.rows.spec import Schema, Spec
 
 
 def under(schema: Schema, name: str, by: str) -> list[int]:
-    """Returns the numbers of the leaves of a top-level field, or of a row that is one leaf."""
+    """Returns the numbers of the leaves of a field, or of a row that is one leaf."""
     if schema.structure.kind is None:
         return [0]
-    if schema.structure.kind is not dict or name not in schema.structure.keys:
+    if schema.structure.kind is not dict or schema.structure.keys_of(name) is None:
         raise SpecError(
             f"{by} reads the field {name!r}, but the rows are {schema.structure}. Name the right "
             "one with field=."
         )
-    path = tree.subscript(name)
-    return [number for number, field in enumerate(schema.fields) if field.path.startswith(path)]
+    return list(schema.under(name, by))
 
 
 def replaced(schema: Schema, read: list[str], added: Mapping[str, Spec], by: str) -> Schema:
@@ -27,7 +27,7 @@ def replaced(schema: Schema, read: list[str], added: Mapping[str, Spec], by: str
     if schema.structure.kind is None:
         return Schema.of(dict(added))
     tagged = [dataclasses.replace(field, tag=number) for number, field in enumerate(schema.fields)]
-    kept = {k: v for k, v in schema.structure.build(tagged).items() if k not in read}
+    kept = functools.reduce(named.without, read, schema.structure.build(tagged))
     return Schema.of(merged(kept, added, by))
 
 

@@ -4,6 +4,6 @@ Each takes `video`: a file's bytes, or a dict row that holds those under the key
 row it returns a copy of the row, with the result in it. Decoding and resizing release the GIL.
 """
 
-from jaxfeed.video.decoding import decode, length
+from jaxfeed.video.decoding import decode, info, length
 
-__all__ = ["decode", "length"]
+__all__ = ["decode", "info", "length"]

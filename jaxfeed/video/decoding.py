@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -14,9 +14,12 @@ from jaxfeed.image.transforms import Size, checked_size
 from jaxfeed.rows import named
 from jaxfeed.rows.named import Name
 from jaxfeed.rows.spec import Array
+from jaxfeed.storage import references
+from jaxfeed.storage.files import File
+from jaxfeed.storage.references import Root
 from jaxfeed.video import files
 
-Video: TypeAlias = bytes | bytearray | memoryview | Array | Sequence[Any] | Mapping[str, Any]
+Video: TypeAlias = str | bytes | bytearray | memoryview | Array | Sequence[Any] | Mapping[str, Any]
 Frames: TypeAlias = Sequence[int] | Array | slice | None
 
 
@@ -28,6 +31,8 @@ def decode(
     field: Fields = "video",
     interpolation: str = "bilinear",
     rotate: bool = True,
+    seconds: Sequence[float] | Array | None = None,
+    root: Root = None,
 ) -> Any:
     """Decodes frames of a video to uint8 RGB, in the shape `(frames, height, width, 3)`.
 
@@ -42,13 +47,17 @@ def decode(
             nested field as `"clip/video"`.
         interpolation: As in `jf.image`.
         rotate: Whether to turn the frames of a file as it says, as players do.
+        seconds: In place of `frames`, the times at which the frames are on show.
+        root: A folder or a URL. The video is then a path below it, and is read by range.
 
     Raises:
         DataError: If the video is damaged, too large or in an unsupported format, or has no frame
-            at one of the indices.
+            at one of the indices or times.
     """
     wanted = None if size is None else checked_size(size)
-    frames = _checked_frames(frames)
+    if seconds is not None and frames is not None:
+        raise SpecError(f"Both frames={frames!r} and seconds={seconds!r} are given. Omit one.")
+    frames = _checked_frames(frames) if seconds is None else _checked_seconds(seconds)
     several = isinstance(field, Mapping)
     if several and not (field and isinstance(video, Mapping)):
         raise SpecError(f"field is {field!r}. Give a dict row, and name at least one field.")
@@ -56,20 +65,22 @@ def decode(
     result: Any = video
     for name, own in names.items():
         own = arguments.choice("interpolation", own or interpolation, resampling.INTERPOLATIONS)
-        if isinstance(value := _video_in(video, name), bytes):
-            pixels = _decode_file(value, frames, wanted, own, rotate)
+        if isinstance(value := _video_in(video, name, root), bytes | File):
+            pixels = _decode_file(value, frames, wanted, own, rotate, seconds is not None)
+        elif seconds is not None:
+            raise SpecError(f"{name!r} is a sequence of images, which has no times. Pass frames=.")
         else:
             pixels = _decode_images(value, frames, wanted, own, name, several)
         result = named.replaced(result, name, pixels) if isinstance(video, Mapping) else pixels
     return result
 
 
-def length(video: Video, *, field: Name = "video", into: str = "frames") -> Any:
+def length(video: Video, *, field: Name = "video", into: str = "frames", root: Root = None) -> Any:
     """Returns how many frames the video has, without decoding them.
 
     A dict row gets that as a new field, `into`, for `lengths_from=` or for choosing frames.
     """
-    if isinstance(value := _video_in(video, _checked_name(field)), bytes):
+    if isinstance(value := _video_in(video, _checked_name(field), root), bytes | File):
         with files.opened(value) as clip:
             count = clip.length
     else:
@@ -81,20 +92,40 @@ def length(video: Video, *, field: Name = "video", into: str = "frames") -> Any:
     return {**video, into: count}
 
 
+def info(video: Video, *, field: Name = "video", rotate: bool = True, root: Root = None) -> Any:
+    """Returns a dict of `height`, `width`, `rate` (frames per second) and `seconds`.
+
+    It reads the header and, for `rotate`, the first frame, which tells whether the video is turned.
+    """
+    if not isinstance(file := _video_in(video, _checked_name(field), root), bytes | File):
+        return image.info({"frames": file}, field="frames")
+    height, width = _decode_file(file, np.zeros(1), None, "bilinear", rotate, True).shape[1:3]
+    with files.opened(file, by_time=True) as track:
+        rate, seconds = track.rate, track.seconds
+    if seconds is None:
+        with files.opened(file) as track:
+            seconds = track.length / rate
+    return {"height": height, "width": width, "rate": rate, "seconds": seconds}
+
+
 def _decode_file(
-    data: bytes,
+    file: File | bytes,
     frames: Array | slice,
     size: tuple[int, int] | None,
     interpolation: str,
     rotate: bool,
+    by_time: bool,
 ) -> Array:
-    with files.opened(data) as clip:
-        check_clip(len(indices := _indices(frames, clip.length)), *(size or clip.size))
-        places: dict[int, list[int]] = {}
+    with files.opened(file, by_time) as clip:
+        indices: list[Any] = (
+            cast(Array, frames).tolist() if by_time else _indices(frames, clip.length)
+        )
+        check_clip(len(indices), *(size or clip.size))
+        places: dict[Any, list[int]] = {}
         for place, number in enumerate(indices):
             places.setdefault(number, []).append(place)
-        out = None
-        for number, pixels in clip.frames(sorted(places), rotate):
+        out, find = None, clip.at_times if by_time else clip.numbered
+        for number, pixels in clip.pixels(find(sorted(places)), places, rotate):
             height, width = size or pixels.shape[:2]
             if size is None and sorted((height, width)) != sorted(clip.size):
                 raise DataError(
@@ -136,9 +167,11 @@ def _checked_name(field: Any) -> Any:
     return field
 
 
-def _video_in(video: Video, field: Name) -> Any:
-    """Returns a file's bytes, or a sequence of images."""
+def _video_in(video: Video, field: Name, root: Root) -> Any:
+    """Returns a file or its bytes, or a sequence of images."""
     value: Any = named.get(video, field) if isinstance(video, Mapping) else video
+    if root is not None:
+        return references.locate(root, value)
     is_array = isinstance(value, np.ndarray)
     if isinstance(value, bytes | bytearray | memoryview) or (
         is_array and value.ndim == 1 and value.dtype == np.uint8
@@ -148,9 +181,17 @@ def _video_in(video: Video, field: Name) -> Any:
         return value
     found = f"an array of shape {value.shape}" if is_array else f"a {type(value).__name__}"
     raise TypeError(
-        f"The video is {found}. Pass a file's bytes or a sequence of images; for a path, pass "
-        "pathlib.Path(path).read_bytes()."
+        f"The video is {found}. Pass a file's bytes, a sequence of images, or a path and root=."
     )
+
+
+def _checked_seconds(seconds: Any) -> Array:
+    times = np.asarray(seconds)
+    if times.ndim != 1 or times.dtype.kind not in "iuf" or not times.size:
+        raise SpecError(f"seconds is {seconds!r}. Give one or more times, as in [0, 0.5].")
+    if (wrong := times[~((times >= 0) & (times < 1 << 32))]).size:
+        raise DataError(f"The video has no frame at {wrong[0]} s. Give times from 0 to its end.")
+    return times
 
 
 def _checked_frames(frames: Any) -> Array | slice:

@@ -19,8 +19,16 @@ from soaking import plans
 _NAMES, _SHARD_SIZES = ("books", "code", "web"), (250, 0, 80, 15, 150, 300)
 _LONGEST = 128  # token `n` of document `d` is `d * _LONGEST + n`
 _DOCUMENTS = len(_NAMES) * sum(_SHARD_SIZES)
-_LANES, _CHANGES = 4, 8
-_ALLOWED: Any = {"weights", "sources", "batch_size", "row_length", "duration"}
+_LANES, _CHANGES, _BLOCKED, _EXCLUDED = 4, 8, 97, 2
+_ALLOWED: Any = {
+    "weights",
+    "sources",
+    "batch_size",
+    "row_length",
+    "duration",
+    "functions",
+    "shards",
+}
 
 
 def write(folder: pathlib.Path) -> None:
@@ -43,6 +51,11 @@ class _Recipe(NamedTuple):
     size: int = 16
     length: int = 128
     epochs: int = 2
+    on_error: Any = "raise"
+    blocklists: int = (
+        0  # the first blocks every 97th document, the next those after them, and so on
+    )
+    exclude: tuple[str, ...] = ()
 
     def changed(self, rng: random.Random) -> "_Recipe":
         first, *others = rng.sample(_NAMES, rng.randint(1, len(_NAMES)))
@@ -51,13 +64,19 @@ class _Recipe(NamedTuple):
             "size": rng.choice([8, 16, 32]),
             "length": rng.choice([64, 128, 200]),
             "epochs": 3,
+            "on_error": "skip",
+            "blocklists": self.blocklists + 1,
+            "exclude": rng.choice([(), (f"{_EXCLUDED}.jsonl.zst",)]),
         }
         return self._replace(**{name: v for name, v in choices.items() if rng.random() < 0.5})
 
     def plan(self, folder: pathlib.Path, chance: float) -> jf.Batches:
         def part(name: str) -> Any:
-            rows = jf.read_jsonl(folder / name, stream=True).shuffle(0).repeat(self.epochs)
-            return plans.unreliable(rows, chance).map(_tokenise)
+            rows = jf.read_jsonl(folder / name, stream=True, exclude=self.exclude)
+            rows = plans.unreliable(rows.shuffle(0).repeat(self.epochs), chance)
+            for n in range(self.blocklists):
+                rows = rows.filter(lambda row, n=n: row["id"] % _BLOCKED != n, version=str(n))
+            return rows.map(_tokenise, on_error=self.on_error)
 
         def packed(rows: Any) -> Any:
             return rows.pack(self.length, split=True)
@@ -77,14 +96,14 @@ def run(
     start: Callable[[jf.Batches], Any],
     disturb: Callable[[], None],
 ) -> None:
-    """Reads all the data, and exits unless each token came once in each epoch.
+    """Reads all the data, and exits unless each token that should come did so once an epoch.
 
     Args:
         start: Returns an iterator of a plan, on any executor.
         disturb: Injects a fault while the iterator is running.
     """
     recipe = _Recipe(rng.random() < 0.5, {"books": 1, "web": 3})
-    seen = np.zeros(_DOCUMENTS * _LONGEST, np.int64)
+    seen, has_excluded = np.zeros(_DOCUMENTS * _LONGEST, np.int64), False
     with iter(recipe.plan(folder, 0)) as first:
         state = json.dumps(first.get_state())
     for leg in range(_CHANGES + 1):
@@ -100,6 +119,7 @@ def run(
                 tally["refused changes"] += 1
                 continue
             tally["changes of recipe"] += wanted != recipe
+            has_excluded |= bool(wanted.exclude)
             recipe, feed = wanted, stack.enter_context(start(wanted.plan(folder, 1e-4)))
             feed.set_state(json.loads(state), _ALLOWED)
             expected = itertools.islice(reference, None if is_last else rng.randrange(12))
@@ -113,8 +133,11 @@ def run(
             if feed.step != reference.step:
                 sys.exit(f"{recipe} ended at step {feed.step}, before the reference did.")
             state = json.dumps(feed.get_state())
-    for document in range(_DOCUMENTS):
-        seen[_tokenise({"id": document})["x"]] -= recipe.epochs
+    shards = np.tile(np.repeat(np.arange(len(_SHARD_SIZES)), _SHARD_SIZES), len(_NAMES))
+    for document, shard in enumerate(shards.tolist()):
+        tokens = _tokenise({"id": document})["x"]
+        may_lack = document % _BLOCKED < recipe.blocklists or (has_excluded and shard == _EXCLUDED)
+        seen[tokens] -= min(seen[tokens[0]], recipe.epochs) if may_lack else recipe.epochs
     if seen.any():
         sys.exit(f"{seen[seen > 0].sum()} tokens repeated, and {-seen[seen < 0].sum()} were lost.")
 

@@ -54,3 +54,15 @@ def test_floats_masks_clips_and_channels_first(tmp_path):
 def test_mistakes_are_named(tmp_path, name, words):
     with pytest.raises(jf.SpecError, match=words):
         contact_sheet.write(str(tmp_path / name), {"tokens": np.zeros((2, 9))}, 1)
+
+
+def test_captions_have_row_numbers_and_labels_as_plain_text():
+    names = np.array(["cat", "two\nlines"], object)
+    leaves = {
+        "image": np.zeros((2, 9, 9)),
+        "label": np.array([7, 8]),
+        "name": names,
+        "w": np.ones(2),
+    }
+    first, second, *_ = contact_sheet._captions(leaves, 1)
+    assert first == "#0 7 cat" and second.startswith("#1 8 two") and "\n" not in second

@@ -8,11 +8,16 @@ import subprocess
 import sys
 
 import kubernetes_validate
+import numpy as np
 import orbax.checkpoint as ocp
+import pyarrow as pa
 import pytest
 import yaml
+from PIL import Image
+from pyarrow import parquet
 
 import jaxfeed as jf
+from jaxfeed.cli import data_files
 from jaxfeed.orbax import Save
 from tests.cli import sharded
 from tests.streams import corpora
@@ -39,7 +44,8 @@ def check_refused(done, words):
 
 def test_save_refuses_another_plan_unless_it_overwrites(config, tmp_path):
     save = ["save", *config, f"--output={tmp_path}/out"]
-    assert jaxfeed(*save, "--processes=2").stdout == f"Saved to '{tmp_path}/out'.\n"
+    assert jaxfeed(*save, "--processes=2").stdout == f"Saved 160 rows to '{tmp_path}/out'.\n"
+    assert jaxfeed(*save).stdout.startswith("Nothing to do")
     check_refused(jaxfeed(*save, "--config.kind=shuffled"), "holds another plan")
     assert listed(jf.load(tmp_path / "out")) == SQUARES
     assert jaxfeed(*save, "--config.kind=shuffled", "--overwrite").returncode == 0
@@ -53,10 +59,13 @@ def test_the_slurm_script_saves_a_part_for_each_task(config, tmp_path):
         command = ["bash", "configs/slurm/save.sbatch", *config, f"--output={tmp_path}/out"]
         return subprocess.check_output(command, cwd=ROOT, env=os.environ | array | path, text=True)
 
-    assert task(1).startswith("Saved part 1 of 2")
+    assert task(1).startswith("Part 1 of 2: Saved 30 rows")
     with pytest.raises(jf.DataError, match="unfinished: it lacks shard-000000-000000"):
         jf.load(tmp_path / "out")
-    assert task(0).startswith("Saved part 0 of 2") and listed(jf.load(tmp_path / "out")) == SQUARES
+    assert (
+        task(0).startswith("Part 0 of 2: Saved 130")
+        and listed(jf.load(tmp_path / "out")) == SQUARES
+    )
 
 
 @pytest.mark.parametrize("name", ["save.yaml", "trainer.yaml"])
@@ -134,9 +143,13 @@ def test_inspect_starts_from_a_state(config, later_batches, tmp_path, state, fla
     records = re.findall(r"record (\d+) .*of '.*/(\w+)/(\d+)\.jsonl", done.stdout)
     found = [firsts[part][int(shard)] + int(record) for record, part, shard in records]
     assert sorted(found) == sorted(later_batches[step - 100]["id"]), done.stdout + done.stderr
-    table = [line.split() for line in done.stdout.split(f"Before step {step}:")[1].splitlines()]
+    table = [
+        line.split()
+        for line in done.stdout.split(f"Before step {step}, in all lanes:")[1].splitlines()
+    ]
     assert ["code", f"{step}", f"{step / 50:g}"] in table
-    assert ["web", f"{3 * step}", "unknown"] in table
+    (epochs,) = [line[2] for line in table if line[:2] == ["web", f"{3 * step}"]]
+    assert float(epochs) == pytest.approx(3 * step / 160, rel=0.15)
 
 
 @pytest.mark.parametrize(
@@ -149,3 +162,47 @@ def test_inspect_starts_from_a_state(config, later_batches, tmp_path, state, fla
 )
 def test_inspect_refuses_the_wrong_state(config, later_batches, tmp_path, state, flag, words):
     check_refused(jaxfeed("inspect", *config, f"--state={tmp_path / state}", flag), words)
+
+
+def test_inspect_prints_a_steps_records_and_forecasts_epochs(config):
+    done = jaxfeed("inspect", *config, "--step=2", "--steps=1000")
+    assert len(re.findall(r"record \d+ .*\n +.*id.*\d+", done.stdout)) == 4, done.stdout
+    table = [line.split() for line in done.stdout.split("In 1,000 steps")[1].splitlines()]
+    assert ["code", "1,000", "20"] in table
+    (epochs,) = [line[2] for line in table if line[:2] == ["web", "3,000"]]
+    assert float(epochs) == pytest.approx(3000 / 160, rel=0.25)  # from the bytes of tiny shards
+
+
+@pytest.mark.parametrize("kind", ["jsonl.zst", "csv", "parquet", "txt", "npy", "save", "png"])
+def test_inspect_of_a_path_prints_a_line_that_reads_it(tmp_path, kind, capsys):
+    (folder := tmp_path / "it's data").mkdir()
+    path = folder / f"0.{kind}"
+    {
+        "jsonl.zst": lambda: path.write_bytes(
+            corpora.shard_bytes(range(3), note=None, n="\x1b[2J")
+        ),
+        "csv": lambda: path.write_bytes(b"\xef\xbb\xbfa;b\r\n1;x\r\n2;y\r\n3;z\r\n"),
+        "parquet": lambda: parquet.write_table(pa.table({"a": [1, 2, 3]}), path),
+        "txt": lambda: path.write_text("a\nb\nc\n"),
+        "npy": lambda: np.save(path, np.arange(3)),
+        "save": lambda: jf.arange(3).save(folder),
+        "png": lambda: [
+            (folder / name).mkdir() or Image.new("RGB", (4, 4)).save(folder / name / "0.png")
+            for name in "abc"
+        ],
+    }[kind]()
+    data_files.show(str(folder), 2)
+    printed = capsys.readouterr().out
+    assert "Row 1:" in printed and "Row 2:" not in printed and "\x1b" not in printed
+    assert len(list(eval(printed.splitlines()[-1]))) == 3
+
+
+def test_inspect_of_a_path_names_what_it_cannot_read(tmp_path):
+    (tmp_path / "a.xyz").write_text("?")
+    check_refused(jaxfeed("inspect", tmp_path), "is not known from its files' names, ['a.xyz']")
+    check_refused(jaxfeed("inspect", tmp_path / "absent.csv"), "absent.csv")
+
+
+def test_the_version_and_each_commands_usage():
+    assert re.fullmatch(r"jaxfeed \d+\.\d+\S*\n", jaxfeed("--version").stdout)
+    assert jaxfeed("inspect", "--help").stdout.startswith("Usage: jaxfeed inspect PATH")

@@ -32,6 +32,8 @@ def lines_of(name, value):
     yield name
     if inspect.isfunction(value):
         yield from arguments(name, value)
+    elif name.endswith("Handler"):  # its members are Orbax's, and vary with Orbax's release
+        return
     elif inspect.isclass(value) and not issubclass(value, Exception):
         if value not in (jf.Dataset, jf.Stream, jf.Batches, jf.Iterator):  # not built directly
             yield from arguments(name, value)

@@ -322,6 +322,53 @@ def next_leg(folder):
             return {"batches": batches, "state": feed.get_state(), "rows": rows}
 
 
+BAD_DOCUMENT = 333
+
+
+def mended(folder, mends):
+    def tokenise(row):
+        if row["id"] == BAD_DOCUMENT:
+            raise jf.DataError("Bad")
+        return corpora.tokenise(row)
+
+    web = jf.read_jsonl(folder / "web", stream=True, exclude=mends.get("exclude", ()))
+    web = web.shuffle(0, window=16).repeat(3)
+    if blocked := mends.get("blocked"):
+        web = web.filter(lambda row: row["id"] not in blocked)
+    parts = {
+        "web": web.map(tokenise, on_error=mends.get("on_error", "raise")),
+        "books": jf.read_jsonl(folder / "books", stream=True).map(tokenise),
+    }
+    packed = {name: rows.pack(32, split=True, window=20) for name, rows in parts.items()}
+    return jf.mix(packed, {"web": 3, "books": 1}, on_exhausted="continue").batch(4, "pad", lanes=2)
+
+
+def mended_leg(folder):
+    """Goes on from the last checkpoint, and saves at the last step that every host can reach."""
+    import orbax.checkpoint as ocp
+
+    from jaxfeed.orbax import IteratorHandler, Restore, Save
+
+    mends, batches, error = json.loads((folder / "mends.json").read_text()), [], None
+    with (
+        ocp.CheckpointManager(folder / "run", item_handlers={"data": IteratorHandler()}) as manager,
+        jf.Infeed(mended(folder, mends)) as feed,
+    ):
+        if (step := manager.latest_step()) is not None:
+            manager.restore(step, args=ocp.args.Composite(data=Restore(feed, mends["allow"])))
+        state = feed.get_state()
+        while len(batches) != mends["steps"]:
+            error = failure(lambda own=(own := []): own.extend(itertools.islice(feed, 1)))
+            if not multihost_utils.process_allgather(np.array(len(own))).all():
+                break
+            batches.append(gathered(own[0]))
+            state = feed.get_state()
+    with jf.Infeed(mended(folder, mends)) as feed, ocp.CheckpointManager(folder / "run") as manager:
+        feed.set_state(state)
+        manager.save(feed.step, args=ocp.args.Composite(data=Save(feed)))
+    return {"batches": batches, "state": state, "error": error}
+
+
 def uneven_lanes(remainder, sizes):
     rows = jf.from_shards(
         range(len(sizes)), lambda n: ({"id": n * 1000 + i} for i in range(sizes[n]))
@@ -363,15 +410,21 @@ def two_feeds(folder):
         return found
 
 
-def repeated_work(folder):
-    def warnings(batches):
-        logging.getLogger("jaxfeed").addHandler(handler := logging.handlers.BufferingHandler(9))
-        with jf.Infeed(batches) as feed:
-            next(feed)
-            feed.set_state(feed.get_state())
-            next(feed)
-        return [record.getMessage() for record in handler.buffer]
+def warnings(batches, sharding=None):
+    logging.getLogger("jaxfeed").addHandler(handler := logging.handlers.BufferingHandler(9))
+    with jf.Infeed(batches, sharding) as feed:
+        next(feed)
+        feed.set_state(feed.get_state())
+        next(feed)
+    return [record.getMessage() for record in handler.buffer]
 
+
+def whole_fields(folder):
+    plan = jf.zip({"a": jf.arange(99), "b": jf.arange(99)}).repeat().batch(8, lanes=4)
+    return [warnings(plan, {"a": over("data"), "b": over()}), warnings(plan, over("data", None))]
+
+
+def repeated_work(folder):
     rows = jf.zip({"id": jf.arange(99)}).repeat().map(corpora.tokenise)
     plans = rows.pack(32).batch(8), rows.pack(32).batch(8, lanes=4), rows.padded_batch(8, 32)
     return list(map(warnings, plans))

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import re
 
 import numpy as np
 import pytest
@@ -51,7 +52,8 @@ def test_a_mixed_packed_run_resumes_on_any_number_of_hosts(four, folder):
 @pytest.fixture(scope="module")
 def lanes(folder):
     corpora.write(folder / "corpus", [2000] * 16)
-    return run(folder, 4, 2, "save_lanes,ending_lanes,lone_get_state,two_feeds,repeated_work")
+    names = "save_lanes,ending_lanes,lone_get_state,two_feeds,repeated_work,whole_fields"
+    return run(folder, 4, 2, names)
 
 
 @pytest.mark.timeout(300)
@@ -94,6 +96,12 @@ def test_the_recipe_changes_three_times_on_other_numbers_of_hosts(tmp_path):
 def test_each_document_is_tokenised_on_one_host(lanes):
     seen = [document for each in lanes["save_lanes"] for document in each["seen"]]
     assert len(seen) == len(set(seen)) > 500
+
+
+def test_a_replicated_field_that_costs_every_lane_is_reported(lanes):
+    for (warning,), with_one_sharding in lanes["whole_fields"]:
+        assert 'all 4 lanes, because each needs every row of batch["b"]' in warning
+        assert not with_one_sharding
 
 
 def test_lanes_end_together(lanes):
@@ -205,3 +213,45 @@ def test_one_host_has_every_row():
         jf.host_shard() == jf.host_shard({"x": on_each_host.over("data"), "s": jf.HOST}) == (0, 1)
     )
     assert len(list(jf.Infeed([np.zeros(8)], local=True))) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_long_run_is_inspected_and_mended_on_two_hosts_and_ends_on_one(tmp_path):
+    corpora.write(tmp_path / "web", [200] * 6)
+    corpora.write(tmp_path / "books", [150] * 2, 5000)
+    mends, batches = {"allow": []}, []
+
+    def leg(hosts=2, steps=4, **more):
+        mends.update(more, steps=steps)
+        (tmp_path / "mends.json").write_text(json.dumps(mends))
+        first, *others = run(tmp_path, hosts, 4 // hosts, "mended_leg")["mended_leg"]
+        assert all(each["batches"] == first["batches"] for each in others)
+        batches.extend(first["batches"])
+        return first["state"], " ".join(each["error"] or "" for each in [first, *others])
+
+    state, error = leg(steps=200)
+    assert state["step"] and 'on_error="skip"' in error and "00001.jsonl.zst" in error
+    earlier, _ = leg(on_error="skip", allow=re.findall(r'allow=\{"(functions)"\}', error))
+    leg(allow=[])
+
+    rows = on_each_host.mended(tmp_path, mends).source_rows(len(batches) - 1, earlier)
+    tokens = np.ravel(batches[-1]["tokens"])
+    assert {int(row.read()["id"]) for row in rows} == set(
+        tokens[tokens > 0] // corpora.PER_DOCUMENT
+    )
+    shard = next(row.path for row in rows if row.part == "web" and "00001" not in row.path)
+    dropped = {int(row["id"]) for row in jf.read_jsonl(shard)}
+    leg(exclude=[shard], allow=["shards"])
+    leg(blocked=(blocked := list(range(0, 1200, 10))), allow=["functions"])
+    (tmp_path / "web/00006.jsonl.zst").write_bytes(corpora.shard_bytes(range(1200, 1400)))
+    leg(allow=["shards"])
+    assert leg(hosts=1, steps=None, allow=[])[1] == ""
+
+    found = corpora.documents(batches)
+    lessened = {*dropped, *blocked, on_each_host.BAD_DOCUMENT}
+    expected = dict.fromkeys(set(range(1200)) - lessened, 3)
+    # The new shard came in the second epoch, so it joins the third.
+    expected |= dict.fromkeys([*range(1200, 1400), *range(5000, 5300)], 1)
+    assert {n: count for n, count in found.items() if n not in lessened} == expected
+    assert all(found.get(n, 0) <= 2 for n in lessened) and on_each_host.BAD_DOCUMENT not in found

@@ -37,7 +37,7 @@ PLANS = {
 def test_the_rows_named_are_those_in_the_batch(name, step):
     (batch,) = PLANS[name].skip(step).take(1)
     found = lineage.source_rows(node_of(PLANS[name]), step)
-    named = {int(re.fullmatch(r"row (\d+) of from_arrays", text)[1]) + 1 for _, text in found}
+    named = {int(re.fullmatch(r"row (\d+) of from_arrays", text)[1]) + 1 for text in found}
     assert named == set(batch["x"].ravel().tolist()) - {0}
 
 

@@ -255,7 +255,12 @@ def test_a_kept_name_must_be_the_same_part(tmp_path, what, is_dropped_between):
         ).get_state()
     if what == "files":
         write(tmp_path, [9, 9, 9])
-    with pytest.raises(jf.StateError, match=f"[Pp]art 'web' has other {what}.*new name"):
+    words = {
+        "files": "part 'web' has 1 further shard.*\"shards\"",
+        "seeds": "[Pp]art 'web' has other seeds.*new name",
+        "operations": "[Pp]art 'web' has the further stage.*\"functions\"",
+    }
+    with pytest.raises(jf.StateError, match=words[what]):
         resumed(plan(int(what == "seeds"), what == "operations"), state, allow=EVERYTHING)
 
 
@@ -283,7 +288,7 @@ def test_a_run_without_names_takes_them_and_then_changes(version, packs):
 def test_version_1_state_says_how_to_make_a_change():
     state = state_after(jf.arange(99).batch(4), 2)[1]
     del state["recipe"]
-    with pytest.raises(jf.StateError, match="Restore it into the plan that saved it, save again"):
+    with pytest.raises(jf.StateError, match="restore it into the plan that saved it, save again"):
         resumed(jf.arange(99).batch(8), state | {"version": 1}, allow="batch_size")
 
 
@@ -416,7 +421,7 @@ def test_sources_are_counted_across_epochs_of_the_mix(rows):
         "b/a": 18,
         "x": 12,
     }
-    assert sources["a"]["epochs"] == (6 if rows is dataset else None)
+    assert sources["a"]["epochs"] == 6
 
 
 def test_source_rows_start_from_a_state(shards):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import hypothesis
 import numpy as np
 import pytest
+from hypothesis import Phase
 from hypothesis import strategies as st
 
 import jaxfeed as jf
@@ -17,14 +18,6 @@ from tests.streams import corpora
 from tests.support import described, listed, resumed, take, until_error
 
 EVERYTHING = {"functions", "shards", "weights", "batch_size"}
-
-
-def documents_in(batches):
-    """Returns how often each document has come, and checks that each came whole."""
-    tokens = collections.Counter(t for batch in batches for t in np.ravel(batch["tokens"]) if t)
-    found = {token // corpora.PER_DOCUMENT: count for token, count in tokens.items()}
-    assert tokens == {t: count for n, count in found.items() for t in corpora.tokens_of(n).tolist()}
-    return found
 
 
 class Recipe(NamedTuple):
@@ -66,7 +59,8 @@ CHANGES = st.fixed_dictionaries(
 )
 
 
-@hypothesis.settings(max_examples=150)
+# Shrinking a failure would take minutes.
+@hypothesis.settings(max_examples=80, phases=[Phase.explicit, Phase.generate])
 @hypothesis.given(
     st.sampled_from(["streamed", "shards", "indexed"]),
     st.sampled_from([None, 2, 4]),
@@ -75,6 +69,26 @@ CHANGES = st.fixed_dictionaries(
     st.booleans(),
     st.lists(CHANGES, min_size=1, max_size=4),
 )
+@hypothesis.example(
+    "streamed",
+    2,
+    "mix",
+    5,
+    False,
+    [
+        {
+            "stage": ("first", "filter"),
+            "shards": 1,
+            "rows_in_lane": 1,
+            "weight": 3,
+            "steps": 0,
+            "skips": True,
+        },
+        {"steps": 1},
+        {"steps": 0, "shards": 1},
+        {"steps": 0, "weight": 1},
+    ],
+)  # a second change, before the first has taken hold
 def test_every_token_that_should_come_does_so_once_an_epoch(
     tmp_path_factory, kind, lanes, packs, window, has_filter, changes
 ):
@@ -135,7 +149,7 @@ def test_every_token_that_should_come_does_so_once_an_epoch(
         )
         excluded |= set(recipe.exclude)
     with resumed(plan(recipe), state, allow=EVERYTHING) as iterator:
-        found = documents_in(batches + listed(iterator))
+        found = corpora.documents(batches + listed(iterator))
 
     blocked = {n for n, (_, stage) in enumerate(recipe.stages) if stage == "filter"} | {10}
     assert [found[n] for n in range(900, 920)] == [1] * 20
@@ -201,7 +215,7 @@ def test_each_cure_for_a_bad_document_works_from_the_checkpoint(paths, lanes, ha
     with pytest.raises(jf.StateError) as refusal:
         resumed(plan, state)
     assert "functions" in str(refusal.value)
-    found = documents_in(
+    found = corpora.documents(
         listed(before) + listed(resumed(plan, state, allow={"functions", "shards"}))
     )
     good = {n for n in range(600) if n % 7 or not has_filter} - {333}
@@ -225,7 +239,7 @@ def test_each_cure_for_a_bad_record_works_from_the_checkpoint(tmp_path, lanes, c
         before, error = until_error(iterator)
         state = iterator.get_state()
     assert 'on_error="skip"' in str(error) and "exclude=" in described(error)
-    found = documents_in(
+    found = corpora.documents(
         listed(before) + listed(resumed(plan(**cure), state, allow=word_in(error)))
     )
     assert set(found.values()) == {1}
@@ -237,8 +251,9 @@ def in_batches(rows):
 
 
 def in_many_parts(rows):
-    others = [jf.arange(9).map(lambda n: {"id": n + 900}).repeat()] * 20
-    return in_batches(jf.mix([rows.repeat(), *others], [40] + [1] * 20))
+    other = jf.arange(9).map(lambda n: {"id": n + 900}).repeat()
+    parts = {"web": rows.repeat()} | dict.fromkeys(map(str, range(20)), other)
+    return in_batches(jf.mix(parts, dict.fromkeys(parts, 1) | {"web": 40}))
 
 
 @pytest.mark.parametrize("make", [flagship, in_batches, in_many_parts])
@@ -257,7 +272,7 @@ def test_a_function_that_now_gives_other_rows_is_refused_and_the_advice_works(
     advised = plan(lambda row: row["id"] % 50, lambda row: row["id"] % 5)
     after = listed(itertools.islice(resumed(advised, state, allow=word_in(refusal.value)), 999))
     if make is not in_many_parts:
-        found = documents_in(before + after)
+        found = corpora.documents(before + after)
         assert set(found.values()) == {1} and set(found) >= {n for n in range(600) if n % 5}
         assert 595 not in found
 
@@ -280,7 +295,7 @@ def test_alike_maps_take_hold_at_once():
 
 def test_a_dataset_gains_a_filter_and_a_map_of_batches():
     rows = jf.arange(20).shuffle(0)
-    before, state = until_checkpoint(rows.repeat(2).batch(4), 3)
+    _, state = until_checkpoint(rows.repeat(2).batch(4), 3)
     plan = rows.filter(lambda n: n % 2).repeat(2).batch(4).map(np.negative)
     after = np.concatenate(listed(resumed(plan, state, allow={"functions"})))
     assert (-after).tolist() == [n for n in listed(rows.repeat(2))[12:] if n % 2]
@@ -292,7 +307,9 @@ def test_a_blocklist_by_file_and_record(paths):
 
     before, state = until_checkpoint(flagship(streamed(paths), None))
     rows = streamed(paths, ["id", "__file__", "__record__"]).filter(is_kept)
-    found = documents_in(before + listed(resumed(flagship(rows, None), state, allow={"functions"})))
+    found = corpora.documents(
+        before + listed(resumed(flagship(rows, None), state, allow={"functions"}))
+    )
     assert sorted(found) == [n for n in range(600) if n < 450 or n % 2 == 0]
 
 

@@ -74,12 +74,19 @@ def test_preference_pairs_teach_the_chosen_answer():
     assert losses(done)[-1] < 0.1
 
 
-def test_maxtext_targets_stay_within_their_documents():
-    lines = run_example("maxtext_batches").stdout.splitlines()
-    assert len(lines) == 6
-    assert "inputs [1, 3, 4, 5, 2, 1, 6, 7, 8, 2, 0, 0]" in lines
-    assert "targets [3, 4, 5, 2, 0, 6, 7, 8, 2, 0, 0, 0]" in lines
-    assert "targets_segmentation [1, 1, 1, 1, 0, 2, 2, 2, 2, 0, 0, 0]" in lines
+def test_maxtext_ramps_up_resumes_and_evaluates_each_source(tmp_path):
+    whole = run_example("maxtext_batches", f"--folder={tmp_path}")
+    assert re.findall(r"rows +(\d+)", whole.stdout) == ["8"] * 4 + ["16"] * 8
+    # 40 documents of each source are held out, and each has five tokens, so four targets.
+    assert re.findall(r"of (\w+): .* on (\d+)", whole.stdout) == [("books", "160"), ("web", "160")]
+    assert losses(whole)[1] < losses(whole)[0] < 1
+    resumed = run_example("maxtext_batches", f"--folder={tmp_path}")
+    assert checksums(resumed) == {step: checksums(whole)[step] for step in (11, 12)}
+    assert losses(resumed) == losses(whole)
+
+
+def test_colocated_loaders_resume():
+    assert "resumed at step 3 with the same batch: True" in run_example("colocated").stdout
 
 
 def test_rollouts_learn_from_rewards_that_are_worked_out_on_the_host():

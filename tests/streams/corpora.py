@@ -1,5 +1,6 @@
 """Shards of documents whose tokens say which document they are from, and where in it."""
 
+import collections
 import itertools
 import json
 
@@ -29,6 +30,14 @@ def tokens_of(document):
 
 def tokenise(row):
     return {"tokens": tokens_of(int(row["id"]))}
+
+
+def documents(batches):
+    """Returns how often each document has come, and checks that each came whole."""
+    tokens = collections.Counter(t for batch in batches for t in np.ravel(batch["tokens"]) if t)
+    found = {token // PER_DOCUMENT: count for token, count in tokens.items()}
+    assert tokens == {t: count for n, count in found.items() for t in tokens_of(n).tolist()}
+    return found
 
 
 def ids(batches):

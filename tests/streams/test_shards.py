@@ -11,8 +11,6 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxfeed as jf
-from jaxfeed.api.plan import node_of
-from jaxfeed.iteration import lineage
 from jaxfeed.readers import framing
 from tests.streams import corpora
 from tests.streams.corpora import ids
@@ -147,7 +145,7 @@ def test_a_failing_function_names_the_file_and_the_record(tmp_path):
 
 def test_the_rows_of_a_step_are_named(tmp_path):
     batches = streamed(corpora.write(tmp_path, [300] * 3)).shuffle(0).batch(4, "drop", lanes=2)
-    named = [name for _, name in lineage.source_rows(node_of(batches), 7)]
+    named = batches.source_rows(7)
     assert named == [
         f"record {i % 300} of '{tmp_path}/{i // 300:05d}.jsonl.zst'"
         for i in listed(batches)[7]["id"]

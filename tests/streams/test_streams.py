@@ -173,7 +173,8 @@ def test_state_is_small_and_checked():
     with mixed({0: [1] * 20}) as batches:
         batches.skip(5)
         state = batches.get_state()
-        assert len(json.dumps(state)) < 400 + 20 * 30
+        assert len(json.dumps(state | {"windows": ""})) < 400 + 20 * 30
+        assert len(state["windows"]) <= 13 * 21  # one for each part, and the batch's
         for damage in ({"position": state["position"][:-3]}, {"step": 6}):
             with pytest.raises(jf.StateError, match="altered"):
                 batches.set_state(state | damage)
@@ -221,6 +222,6 @@ def test_a_stand_in_for_a_bad_row_gets_a_packed_run_going_again():
 
     with iter(plan(lambda: 1 // 0)) as broken, iter(plan(lambda: 0)) as mended:
         found, error = until_error(broken)
-        assert "return a stand-in" in described(error)
+        assert "add a map or a filter" in described(error)
         mended.set_state(broken.get_state())
         assert found + listed(mended) == listed(plan(lambda: 0))

@@ -15,6 +15,8 @@ from jax._src import distributed
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxfeed.errors import SpecError, StateError
+from jaxfeed.infeed.hosts.exchange import StoreExchange
+from jaxfeed.plan.node import Node
 from jaxfeed.runtime import cores
 
 _REFUSED, _PLACE = "refused", "place"
@@ -105,6 +107,11 @@ class HostGroup:
                 "call get_state() at the same step, even if only one of them stores the result."
             )
         return whole
+
+    def exchange(self, plan: Node) -> StoreExchange:
+        """Returns an exchange whose keys belong to the last agreement."""
+        prefix = self._key(self._last_round, self.processes[0])
+        return StoreExchange(self._store, prefix, self.processes, plan)
 
     def gather(self, own: int) -> list[int]:
         """Returns each host's int32, in the order of `processes`. It is a collective."""

@@ -62,6 +62,9 @@ class Block(Protocol):
     def each_row(self, visit: Callable[[int, Any], object]) -> None:
         """Calls `visit(number, row)` for each row. An error gets a note that names its row."""
 
+    def columns(self) -> list[Column]:
+        """Returns the rows' values."""
+
     def lengths(self) -> Array:
         """Returns the size of the first axis of each row, with a column for each field."""
 

@@ -58,7 +58,9 @@ def before_names(plan: Node, saved: Saved) -> tuple[Node, Node]:
     )
 
 
-def carry(plan: Node, saved: Saved, found: list[Difference]) -> tuple[Node, Position]:
+def carry(
+    plan: Node, saved: Saved, found: list[Difference], allowed: frozenset[str]
+) -> tuple[Node, Position]:
     """Returns the form of `plan` that goes on from the saved place, and its position there."""
     new, changed = forms.as_stream(plan), {each.word for each in found}
     earlier = forms.as_it_was(new if saved.is_stream else plan, saved.outline, keeps_form=False)
@@ -78,18 +80,13 @@ def carry(plan: Node, saved: Saved, found: list[Difference]) -> tuple[Node, Posi
         except DataError:  # no window reaches past it, and it may be the reason for the change
             return position
 
-    reads = "duration" in changed or any(map(_lacks_shards, stages_of(old)))
-    reading = refusals.Reading(saved.compares_data, advance=advance if reads else None)
+    reads = "duration" in changed or any(getattr(s, "joins", ()) for s in stages_of(old))
+    reading = refusals.Reading(saved.compares_data, allowed, advance=advance if reads else None)
     try:
         refusals.check(old, new, root, reading)
     finally:
         run.close(lifetime.deadline())
     return _with_joins(new, reading.joins), carrying.carried(old, new, root, None, saved.step)
-
-
-def _lacks_shards(stage: Any) -> bool:
-    """Whether an earlier plan's stage is a source to which shards have been added since."""
-    return any(until == ENDLESS for until, _ in getattr(stage, "joins", ()))
 
 
 def _with_joins(node: Node, joins: dict[Node, dict[Any, int]]) -> Node:

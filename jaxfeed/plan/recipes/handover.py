@@ -61,11 +61,7 @@ class _Handover(Cursor):
         self._new, self._traversal, self.position = new, traversal, position
         self._cursor: Cursor | None = None
         self._window: OneWindow | None = None
-        # Worker processes know only the new plan, and the earlier run has counted these rows.
-        run = copy.copy(traversal.run)
-        run.context = run.context.for_one_call(lambda: True)
-        run.context.call_in_process = None
-        self._replay = traversal.replace(run=run, tally=Tally())
+        self._replay = replaying(traversal)
 
     def start(self) -> Position:
         self._current()
@@ -177,6 +173,14 @@ class _Handover(Cursor):
     def close(self) -> None:
         if self._cursor is not None:
             self._cursor.close()
+
+
+def replaying(traversal: Traversal) -> Traversal:
+    """Worker processes know only the new plan, and the earlier run has counted these rows."""
+    run = copy.copy(traversal.run)
+    run.context = run.context.for_one_call(lambda: True)
+    run.context.call_in_process = None
+    return traversal.replace(run=run, tally=Tally())
 
 
 def skipped(

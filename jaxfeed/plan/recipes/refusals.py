@@ -45,6 +45,7 @@ class Reading:
     """
 
     compares_data: bool
+    allowed: frozenset[str]
     where: str = "the plan"
     lane: Lane | None = None
     ahead: int = 0
@@ -91,8 +92,13 @@ def check(old: Node, new: Node, position: Position, reading: Reading) -> None:
             )
 
 
-def check_earlier(new: Node, position: EarlierPosition, reading: Reading) -> None:
+def check_earlier(
+    new: Node, position: EarlierPosition, reading: Reading, returns: bool = False
+) -> None:
+    """`returns` says that this is a part that was dropped, whose changes no restore has seen."""
     for found in differences(position.outline, new, reading.compares_data, reading.where):
+        if returns and found.word in {"functions", "shards"} - reading.allowed:
+            raise StateError(f'Since it was last read, {found.text}. Add "{found.word}" to allow.')
         if found.word is None:
             raise StateError(
                 f"Since it was last read, {found.text}. Build it as it was, or give it a new name, "
@@ -100,6 +106,8 @@ def check_earlier(new: Node, position: EarlierPosition, reading: Reading) -> Non
             )
     old, inner = carrying.recalled(new, position, reading.lane)
     check(old, new, inner, reading.replace(ahead=reading.ahead + position.skip))
+    if reading.advance and position.skip and not old.random_access:
+        check(old, new, reading.advance(old, inner, position.skip, reading.lane), reading)
 
 
 def _check_window(old: Node, new: Node, position: Any, reading: Reading) -> None:

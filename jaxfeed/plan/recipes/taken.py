@@ -25,7 +25,7 @@ Counts: TypeAlias = collections.Counter[str]
 def sources(
     plan: Node,
     position: Position,
-    held: Collection[int] | None,
+    held: Collection[Lane] | None,
     estimate: Callable[[tuple[str, ...]], float | None],
 ) -> dict[str, dict[str, Any]]:
     """Returns the figures by name, or by path for a name that several mixes use.
@@ -72,7 +72,7 @@ def rows_taken(
     position: Position,
     lane: Lane | None,
     ahead: int = 0,
-    held: Collection[int] | None = None,
+    held: Collection[Lane] | None = None,
 ) -> Counts:
     """Returns the counts once `ahead` more items have been taken. An open window counts in full."""
     if not (is_counted(node) and (position or ahead)):

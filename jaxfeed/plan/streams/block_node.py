@@ -225,6 +225,9 @@ class _Block:
         what = str(getattr(node.op, "function", node.name))
         each_row(node.rows, self._request, what, lambda number: visit(number, rows[number]))
 
+    def columns(self) -> list[Column]:
+        return self._window.columns
+
     def is_first_time(self) -> bool:
         return not self._window.is_sample and self._request.context.is_first_time(self._node.name)
 

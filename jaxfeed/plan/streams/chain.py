@@ -89,7 +89,8 @@ class Window:
         return dataclasses.replace(self, items=items, identities=identities, origins=origins)
 
     def note_sizes(self, sizes: Iterable[Array]) -> None:
-        for each in (self.origins, tables.ids(self.items), *sizes):
+        ids = tables.ids(self.items)  # rows that a worker has made have places already
+        for each in (self.origins, np.where(ids == -2, self.positions[self.origins], ids), *sizes):
             self.salt = tables.checksum(each, self.salt)
 
     def describe(self, row: int, context: Any) -> str:

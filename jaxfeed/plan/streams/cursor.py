@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jaxfeed.algorithms.lanes import Lane
+from jaxfeed.algorithms.share import Share
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.run import Run
@@ -35,6 +36,10 @@ class EarlierPosition(NamedTuple):
     skip: int = 0
     repacked: Sequence[Any] = ()
     checksum: int | None = None
+
+
+class Undecided(BaseException):
+    """`ready` would have to wait for other hosts, which `Run.may_wait` forbids. Ask again later."""
 
 
 class History(Protocol):
@@ -97,7 +102,7 @@ class Traversal:
         is_exact: A mix takes no rows from its parts before they are due.
         merges: A job may hold several windows, so what is `ready` at once depends on timing.
         lane: The lane whose share of each source is read, below a batch that has lanes.
-        held_lanes: The lanes that this host computes, if not all.
+        shares: The rows of each batch that this host holds, if not all. They tell its lanes.
         whole_shards: Lanes take shards by turns, whatever their sizes, as in state of version 2.
         trace: For `source_rows`: sees how all items are made.
     """
@@ -109,7 +114,7 @@ class Traversal:
     sampling: bool = False
     defers: bool = False
     lane: Lane | None = None
-    held_lanes: tuple[int, ...] | None = None
+    shares: tuple[Share, ...] | None = None
     trace: Tracer | None = None
     takes_references: bool = False
     is_exact: bool = False

@@ -1,0 +1,81 @@
+"""Reads the first track of sound in a file with FFmpeg: M4A, WebM, or that of a video."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxfeed.audio import ffmpeg
+from jaxfeed.errors import DataError
+from jaxfeed.rows.spec import Array
+
+_LEAD_SECONDS = 0.3  # a lossy decoder needs the sound before a stretch to get that right
+
+
+class Track:
+    """Its first frame tells the rate and the channels, of which a header may be wrong.
+
+    Attributes:
+        length: It is `None`, since only decoding tells exactly.
+        seconds: What the header says, if anything.
+    """
+
+    length = None
+
+    def __init__(self, container: Any) -> None:
+        if not container.streams.audio or container.streams.audio[0].codec_context is None:
+            raise DataError(f"The file has no sound that FFmpeg can decode. {ffmpeg.REMEDY}")
+        self._container, self._stream = container, container.streams.audio[0]
+        ffmpeg.only(container, self._stream)
+        self._frames = container.decode(self._stream)
+        if (first := next(self._frames, None)) is None:
+            raise ffmpeg.damaged_error("audio", "it has no samples")
+        self._first, self.rate, self.channels = first, first.sample_rate, len(first.layout.channels)
+        self.seconds = ffmpeg.seconds_of(container, self._stream)
+
+    def read(self) -> Array:
+        """Returns all the samples, in the shape `(samples, channels)`."""
+        parts, count = [], 0
+        for samples in self._samples(itertools.chain([self._first], self._frames)):
+            ffmpeg.check_samples(count := count + samples.size)
+            parts.append(samples)
+        return np.concatenate(parts)
+
+    def stretch(self, first: int, count: int) -> Array:
+        """Returns `count` samples, or fewer at the file's end."""
+        at, frames = self._before(first / self.rate)
+        parts = [np.empty((0, self.channels), np.float32)]
+        for samples in self._samples(frames):
+            if at + len(samples) > first:
+                parts.append(samples[max(first - at, 0) : first + count - at])
+            if (at := at + len(samples)) >= first + count:
+                break
+        return np.concatenate(parts)
+
+    def _before(self, second: float) -> tuple[int, Iterable[Any]]:
+        """Returns the frames from some way before a time, and the number of their first sample."""
+        lead, origin, unit = _LEAD_SECONDS, self._first.pts, self._stream.time_base
+        if second <= lead or origin is None:
+            return 0, itertools.chain([self._first], self._frames)
+        while True:
+            self._container.seek(origin + int(max(second - lead, 0) / unit), stream=self._stream)
+            frames = self._container.decode(self._stream)
+            if (frame := next(frames, None)) is None:
+                return 0, ()
+            if frame.pts is not None and (frame.pts - origin) * unit <= second:
+                return round((frame.pts - origin) * unit * self.rate), itertools.chain(
+                    [frame], frames
+                )
+            if lead >= second:
+                raise ffmpeg.damaged_error("audio", f"second {second} cannot be found")
+            lead *= 4
+
+    def _samples(self, frames: Iterable[Any]) -> Iterator[Array]:
+        converter = ffmpeg.library().AudioResampler("flt")
+        for frame in frames:
+            forms = {(self.rate, self.channels), (frame.sample_rate, len(frame.layout.channels))}
+            ffmpeg.check_one_form(forms)
+            yield from (
+                own.to_ndarray().reshape(-1, self.channels) for own in converter.resample(frame)
+            )
