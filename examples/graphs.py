@@ -1,10 +1,9 @@
 """Learns a property of small graphs, from batches with a fixed budget of nodes and edges.
 
-Each batch joins several graphs into one, as Jraph does, so the step is compiled only once. The
-last node and the last graph of a batch are padding, and padding edges point at that node.
+`pack` joins several graphs into one row, as Jraph does, so the step is compiled only once. The
+edges keep their own graph's node numbers, which the step shifts by the segment ids.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,8 +12,8 @@ import numpy as np
 
 import jaxfeed as jf
 
-NODES, EDGES, GRAPHS = 128, 256, 16  # the budget of a batch, with its padding
-POOL, FEATURES, TRAIN, TEST = 128, 4, 512, 100
+NODES, EDGES, GRAPHS = 128, 256, 16  # the budget of a row
+FEATURES, TRAIN, TEST = 4, 512, 100
 TRUE_WEIGHTS = np.array([1.0, -2.0, 0.5, 3.0], np.float32)
 
 
@@ -22,61 +21,32 @@ def random_graph(seed: int) -> dict[str, Any]:
     rng = np.random.default_rng(seed)
     nodes = rng.normal(size=(rng.integers(3, 20), FEATURES)).astype(np.float32)
     edges = rng.integers(len(nodes), size=(rng.integers(2, 3 * len(nodes)), 2), dtype=np.int32)
-    return {"nodes": nodes, "edges": edges, "target": (nodes[edges[:, 0]] @ TRUE_WEIGHTS).mean()}
-
-
-def joined(graphs: list[dict[str, Any]]) -> dict[str, Any]:
-    batch: dict[str, Any] = {
-        "nodes": np.zeros((NODES, FEATURES), np.float32),
-        "edges": np.full((EDGES, 2), NODES - 1, np.int32),
-        "graph_of_node": np.full(NODES, GRAPHS - 1, np.int32),
-        "target": np.zeros(GRAPHS, np.float32),
-        "is_graph": np.arange(GRAPHS) < len(graphs),
-    }
-    node = edge = 0
-    for number, graph in enumerate(graphs):
-        nodes, edges = graph["nodes"], graph["edges"]
-        batch["nodes"][node : node + len(nodes)] = nodes
-        batch["edges"][edge : edge + len(edges)] = edges + node
-        batch["graph_of_node"][node : node + len(nodes)] = number
-        batch["target"][number] = graph["target"]
-        node, edge = node + len(nodes), edge + len(edges)
-    return batch
-
-
-def within_budget(pool: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Takes the graphs of a padded pool in order, and starts a new batch when one does not fit."""
-    graphs: list[dict[str, Any]] = []
-    used, budget = np.zeros(3, int), (NODES - 1, EDGES, GRAPHS - 1)
-    for row, target in enumerate(pool["target"]):
-        size = np.array([pool["nodes_length"][row], pool["edges_length"][row], 1])
-        if (size > budget).any():
-            raise ValueError(f"A graph has {size[0]} nodes and {size[1]} edges. Raise the budget.")
-        if (used + size > budget).any():
-            yield joined(graphs)
-            graphs, used = [], 0 * used
-        nodes, edges = pool["nodes"][row, : size[0]], pool["edges"][row, : size[1]]
-        graphs.append({"nodes": nodes, "edges": edges, "target": target})
-        used += size
-    yield joined(graphs)
+    target = (nodes[edges[:, 0]] @ TRUE_WEIGHTS).mean(keepdims=True)
+    return {"nodes": nodes, "edges": edges, "target": target}
 
 
 def batches_of(graphs: jf.Dataset) -> jf.Batches:
-    """Each device gets one joined graph in a step."""
-    pools = jf.from_source(graphs.padded_batch(POOL, lengths=True))  # a row is a pool of graphs
-    return pools.flat_map(within_budget).batch(jax.device_count(), remainder="pad")
+    """Each device gets one packed row in a step."""
+    budgets = {"nodes": NODES, "edges": EDGES, "target": GRAPHS}
+    return graphs.pack(budgets).batch(jax.device_count(), remainder="pad")
 
 
-def squared_errors(weights: jax.Array, batch: dict[str, jax.Array]) -> jax.Array:
-    senders, receivers = batch["edges"].T
-    graph_of_edge = batch["graph_of_node"][receivers]
-    total = jax.ops.segment_sum(batch["nodes"][senders] @ weights, graph_of_edge, GRAPHS)
-    count = jax.ops.segment_sum(jnp.ones(EDGES), graph_of_edge, GRAPHS)
-    return batch["is_graph"] * (total / jnp.maximum(count, 1) - batch["target"]) ** 2
+def squared_errors(weights: jax.Array, row: dict[str, jax.Array]) -> jax.Array:
+    """Segment ids count the graphs from 1, with 0 for padding."""
+    graph_of_edge = row["edges_segment_ids"]
+    node_counts = jnp.bincount(row["nodes_segment_ids"], length=GRAPHS + 1).at[0].set(0)
+    senders = row["edges"][:, 0] + (node_counts.cumsum() - node_counts)[graph_of_edge]
+    total = jax.ops.segment_sum(row["nodes"][senders] @ weights, graph_of_edge, GRAPHS + 1)
+    count = jnp.maximum(jnp.bincount(graph_of_edge, length=GRAPHS + 1), 1)
+    return (row["target_segment_ids"] > 0) * ((total / count)[1:] - row["target"]) ** 2
+
+
+def graphs_in(batch: dict[str, jax.Array]) -> jax.Array:
+    return (batch["target_segment_ids"] > 0).sum()
 
 
 def mean_error(weights: jax.Array, batch: dict[str, jax.Array]) -> jax.Array:
-    return jax.vmap(squared_errors, (None, 0))(weights, batch).sum() / batch["is_graph"].sum()
+    return jax.vmap(squared_errors, (None, 0))(weights, batch).sum() / graphs_in(batch)
 
 
 @jax.jit
@@ -97,7 +67,7 @@ def main() -> None:
     seen, error = 0, 0.0
     with jf.Infeed(batches_of(graphs[TRAIN:])) as feed:
         for batch in feed:
-            seen += (count := int(batch["is_graph"].sum()))
+            seen += (count := int(graphs_in(batch)))
             error += count * float(mean_error(weights, batch))
     print(f"mean squared error {error / seen:.4f} on {seen} graphs")
 

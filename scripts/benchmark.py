@@ -33,6 +33,7 @@ from bench import (
     language,
     media,
     python,
+    ranges,
     records,
     scaling,
     summary,
@@ -59,6 +60,7 @@ WORKLOADS = (
     | chats.WORKLOADS
     | tfds.WORKLOADS
     | media.WORKLOADS
+    | ranges.WORKLOADS
     | chunked.WORKLOADS
     | device.WORKLOADS
 )

@@ -232,6 +232,32 @@ CASES = {
         lambda: jf.from_arrays({"x": SEQS}).sliding(2, within="x"),
         [{"x": seq[s : s + 2]} for seq in SEQS for s in range(len(seq) - 1)],
     ),
+    "sliding offsets": (
+        lambda: jf.from_arrays({"x": X[:5], "e": [0, 0, 0, 1, 1]}).sliding({"x": [-1, 0]}, by="e"),
+        [{"x": [0, 1], "e": 0}, {"x": [1, 2], "e": 0}, {"x": [3, 4], "e": 1}],
+    ),
+    "sliding edge": (
+        lambda: jf.from_arrays({"x": X[:2]}).sliding({"x": [1]}, pad="edge"),
+        [{"x": [1], "x_valid": [True]}, {"x": [1], "x_valid": [False]}],
+    ),
+    "filter batched": (lambda: numbers().filter(lambda x: x % 2 > 0, True, window=5), ODD),
+    "mix of batches": (
+        lambda: jf.mix([numbers(20).batch(2), numbers(20).batch(4)], [2, 1]),
+        AnyOrder(chunks(X[:20], 2) + chunks(X[:20], 4)),
+    ),
+    "mix of batches in lanes": (
+        lambda: jf.mix(
+            [shards().repeat().batch(2, lanes=2), odds().repeat().batch(4, lanes=1)],
+            {0: [1, 0], 2: [0, 1]},
+        ).take(4),
+        [[0, 10], [1, 11], ODD[:4], ODD[4:8]],
+    ),
+    "bucket in lanes": (
+        lambda: jf.from_shards(
+            [0, 1], [[[1], [3, 3], [5], [7]], [[2], [4], [6, 6], [8]]].__getitem__
+        ).bucket([1, 2], 2, window=8, remainder="drop", lanes=2),
+        AnyOrder([[[3, 3], [6, 6]], [[7], [8]], [[5], [4]], [[1], [2]]]),
+    ),
     "sample": (lambda: jf.arange(3).sample([0, 1, 0], 0), [1, 1, 1]),
     "from_table": (lambda: jf.from_table(pyarrow.table({"x": X})), [{"x": x} for x in X]),
     "from_arrays lazy": (

@@ -178,14 +178,16 @@ class Clip:
         count = max(min(count, self.length - first), 0)
         if self._reader:
             self._reader.expect(0)
+        # An MP3 frame borrows bits from those before it, which libsndfile does not decode.
+        lead = min(first, self.rate) if self._file.format == "MP3" else 0
         try:
-            if first and count:
-                self._file.seek(first)
+            if first > lead and count:
+                self._file.seek(first - lead)
         except library("soundfile").LibsndfileError as error:
             raise damaged_error("audio", error.error_string) from None
         if self._reader:
             self._reader.expect(self._reader.size * count // max(self.length, 1))
-        if len(samples := self._next(count)) < count:
+        if len(samples := self._next(lead + count)[lead:]) < count:
             found = first + len(samples)
             raise damaged_error("audio", f"it has {found} of its {self.length} samples")
         return samples

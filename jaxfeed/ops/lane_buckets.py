@@ -162,7 +162,10 @@ class _BucketsCursor(LanesCursor):
             needs = self._agreed(windows, total)[2]
             dropped = sum(len(window.buckets) - total for window in windows)
             self._tally.counts.update({"dropped_rows": dropped, CUT_SHORT: int(most and not total)})
-        checks = {str(n): _checksum(own) for n, own in zip(self._numbers, windows, strict=True)}
+        checks = {
+            str(n): _checksum(own, node.parent.traits.reshapes)
+            for n, own in zip(self._numbers, windows, strict=True)
+        }
         if at.checks and not checks.items() <= at.checks.items():
             raise window_has_changed()
         self._windows, self._has_ended = None, not total
@@ -264,5 +267,7 @@ class _BucketsCursor(LanesCursor):
         return -found[1], found[2], found[3:]
 
 
-def _checksum(window: _Sorted) -> int:
-    return tables.checksum(window.buckets, tables.checksum(tables.ids(window.rows)))
+def _checksum(window: _Sorted, with_ids: bool) -> int:
+    """Workers send the rows' ids only if a stage `reshapes`. Otherwise they cannot change."""
+    start = tables.checksum(tables.ids(window.rows)) if with_ids else 0
+    return tables.checksum(window.buckets, start)

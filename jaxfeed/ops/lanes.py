@@ -187,7 +187,7 @@ class LanesCursor(Cursor):
 
     def __init__(self, node: LaneBatches, traversal: Traversal, position: Any) -> None:
         self._node, self._traversal, self.position = node, traversal, position
-        self._batches: int = position.batches if position else 0
+        self._batches: int = position[0] if position else 0
         saved = position.lanes if position else {}
         self._held = held_lanes(traversal.shares, node.count)
         is_alone = node.own_traits.lanes_agree and traversal.run.exchange is None

@@ -35,7 +35,7 @@ def _write_shards(
     write_once(folder / f"flagship-{name}", write_all)
 
 
-def _files(folder: pathlib.Path, name: str) -> list[pathlib.Path]:
+def files_of(folder: pathlib.Path, name: str) -> list[pathlib.Path]:
     return sorted((folder / f"flagship-{name}").iterdir())
 
 
@@ -77,7 +77,7 @@ def _write_clicks(folder: pathlib.Path) -> None:
 def _text(size: int, lanes: int, folder: pathlib.Path) -> Iterator[int]:
     tokenize = jf.text.tokenize(language.MODEL, eos=language.END)
     parts = {
-        name: jf.read_jsonl(_files(folder, name), ["text"], stream=True)
+        name: jf.read_jsonl(files_of(folder, name), ["text"], stream=True)
         .shuffle(0)
         .repeat()
         .map(tokenize)
@@ -91,14 +91,14 @@ def _text_by_hand(folder: pathlib.Path) -> Iterator[int]:
     import pyarrow as pa
     from pyarrow import json
 
-    for path in itertools.cycle(_files(folder, "web")):
+    for path in itertools.cycle(files_of(folder, "web")):
         table = json.read_json(pa.input_stream(str(path)), json.ReadOptions(use_threads=False))
         yield len(np.concatenate(language.encode(table["text"].to_pylist())))
 
 
 def _photos(executor: jf.Executor | None, folder: pathlib.Path) -> Iterator[int]:
     crop = functools.partial(jf.image.random_resized_crop, size=images.SIZE, flip=True, field="jpg")
-    rows = jf.read_webdataset(_files(folder, "photos"), ["jpg"], stream=True).shuffle(0).repeat()
+    rows = jf.read_webdataset(files_of(folder, "photos"), ["jpg"], stream=True).shuffle(0).repeat()
     batches = rows.random_map(crop, seed=0).batch(256, lanes=4)
     return (len(batch["jpg"]) for batch in batches.iterate(executor))
 
@@ -112,14 +112,14 @@ def _photos_by_hand(folder: pathlib.Path) -> Iterator[int]:
         return cv2.resize(pixels[40:320, 80:380], (images.SIZE, images.SIZE))
 
     cv2.setNumThreads(0)
-    for path in itertools.cycle(_files(folder, "photos")):
+    for path in itertools.cycle(files_of(folder, "photos")):
         with tarfile.open(path) as archive:
             jpegs = [member for member in archive if member.name.endswith(".jpg")]
             yield len(np.stack([cropped(archive.extractfile(member)) for member in jpegs]))
 
 
 def _clicks(folder: pathlib.Path) -> Iterator[int]:
-    rows = jf.read_parquet(_files(folder, "clicks"), stream=True).shuffle(0).repeat()
+    rows = jf.read_parquet(files_of(folder, "clicks"), stream=True).shuffle(0).repeat()
     return (len(batch["id0"]) for batch in rows.batch(16_384, lanes=4))
 
 
@@ -127,13 +127,13 @@ def _clicks_by_hand(folder: pathlib.Path) -> Iterator[int]:
     from pyarrow import parquet
 
     rng = np.random.default_rng(0)
-    for path in itertools.cycle(_files(folder, "clicks")):
+    for path in itertools.cycle(files_of(folder, "clicks")):
         table = parquet.read_table(path, use_threads=False)
         order = rng.permutation(len(table))
         yield max(len(column.to_numpy()[order]) for column in table.columns)
 
 
-def _measure(
+def measure(
     counts_of: Callable[[pathlib.Path], Iterator[int]], folder: pathlib.Path, seconds: float
 ) -> Figures:
     """Open shards and windows hold many batches, so it runs for four times as long as asked."""
@@ -156,8 +156,8 @@ def _measure(
 
 def _cells(module: str, setting: str, ours: Any, by_hand: Any) -> list[Cell]:
     return [
-        Cell("jaxfeed", setting, module, functools.partial(_measure, ours)),
-        Cell("by hand", "one thread", module, functools.partial(_measure, by_hand)),
+        Cell("jaxfeed", setting, module, functools.partial(measure, ours)),
+        Cell("by hand", "one thread", module, functools.partial(measure, by_hand)),
     ]
 
 

@@ -152,7 +152,7 @@ def test_too_many_samples_are_refused_from_the_header():
 @pytest.mark.parametrize(
     ("arguments", "error", "words"),
     [
-        (["a.wav"], TypeError, "read_bytes"),
+        (["a.wav"], TypeError, "root="),
         ([sound(9)], TypeError, "need no decoding"),
         ([{"wav": b""}], jf.SpecError, r"\['wav'\]"),
         ([b"", 0], jf.SpecError, "rate"),

@@ -95,6 +95,17 @@ PLANS = {
         .pack(128, split=True)
         .batch(4, lanes=2)
     ),
+    "bucket, in lanes": lambda: sequences().repeat().bucket([8, 27, 60], max_tokens=250, lanes=4),
+    "mix of batches": lambda: jf.mix(
+        {"a": shards(9).repeat().batch(4, lanes=2), "b": evens().repeat().batch(3)},
+        {"a": 2, "b": 1},
+    ),
+    "sliding, offsets": lambda: (
+        jf.from_arrays({"x": np.arange(999), "e": np.arange(999) // 7})
+        .sliding({"x": [-2, 0, 3]}, 2, by="e", pad="edge")
+        .shuffle(0)
+    ),
+    "filter, batched": lambda: jf.arange(9999).filter(lambda x: x % 3 > 0, True).shuffle(0),
     "lanes, long rows": lambda: sequences().repeat().pack(2048, split=True).batch(2, lanes=2),
 }
 

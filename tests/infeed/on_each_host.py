@@ -322,6 +322,49 @@ def next_leg(folder):
             return {"batches": batches, "state": feed.get_state(), "rows": rows}
 
 
+def grouped(folder, seen=None, bad=None):
+    """Two parts in buckets, with windows so small that the hosts agree every few steps."""
+
+    def tokenise(row):
+        (set() if seen is None else seen).add(int(row["id"]))
+        return {"tokens": corpora.tokenise(row)["tokens"][: 24 // (int(row["id"]) != bad)]}
+
+    def rows(name):
+        streamed = jf.read_jsonl(folder / name, stream=True).shuffle(0, window=8)
+        return streamed.filter(lambda own: own["id"] % 9 > 0, batched=True).repeat().map(tokenise)
+
+    steps = jf.from_arrays({"tokens": np.arange(99, dtype="i4"), "e": np.arange(99) // 9})
+    runs = steps.sliding({"tokens": [-1, 2]}, by="e").map(lambda row: {"tokens": row["tokens"]})
+    parts = {
+        "a": rows("a").bucket([8, 16, 24], 8, window=16, lanes=4),
+        "b": rows("b").bucket([12, 24], max_tokens=200, multiple_of=8, window=32, lanes=2),
+        "c": runs.shuffle(0).repeat().batch(16),
+    }
+    return jf.mix(parts, {"a": 3, "b": 2, "c": 1}).take(60)
+
+
+def groups(folder):
+    """Goes on from a state if there is one. The hosts read ahead by different amounts."""
+    plan, host = grouped(folder, seen := set()), jax.process_index()
+    seen.clear()
+    with jf.Infeed(plan, executor=jf.Threads(host % 2 * 2), prefetch=host * 5) as feed:
+        if (folder / "state.json").exists():
+            feed.set_state(json.loads((folder / "state.json").read_text()))
+        batches = [gathered(batch) for batch in itertools.islice(feed, 9)]
+        feed.skip(8)
+        state = feed.get_state()
+        return {
+            "batches": batches + list(map(gathered, feed)),
+            "state": state,
+            "seen": sorted(seen),
+        }
+
+
+def failing_groups(folder):
+    with jf.Infeed(grouped(folder, bad=50)) as feed:
+        return [[failure(lambda: list(map(gathered, feed))), feed.step] for _ in range(2)]
+
+
 BAD_DOCUMENT = 333
 
 

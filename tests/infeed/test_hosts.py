@@ -255,3 +255,23 @@ def test_a_long_run_is_inspected_and_mended_on_two_hosts_and_ends_on_one(tmp_pat
     expected |= dict.fromkeys([*range(1200, 1400), *range(5000, 5300)], 1)
     assert {n: count for n, count in found.items() if n not in lessened} == expected
     assert all(found.get(n, 0) <= 2 for n in lessened) and on_each_host.BAD_DOCUMENT not in found
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_buckets_in_lanes_and_a_mix_of_batches_on_any_number_of_hosts(tmp_path):
+    corpora.write(tmp_path / "a", [300] * 4)
+    corpora.write(tmp_path / "b", [400] * 2, 2000)
+    with iter(on_each_host.grouped(tmp_path)) as local:
+        unbroken, state = take(local, 17), local.get_state()
+        unbroken += listed(local)
+    two = run(tmp_path, 2, 4, "groups,failing_groups")
+    for found in two["groups"]:
+        assert found["batches"] == unbroken[:9] + unbroken[17:] and found["state"] == state
+    assert not set.intersection(*(set(found["seen"]) for found in two["groups"]))
+    errors, steps = zip(*itertools.chain(*two["failing_groups"]))
+    assert len(set(steps)) == 1 and sum("Another host could not" in error for error in errors) == 2
+    assert sum("record 50 of" in error for error in errors) == 2
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    for found in run(tmp_path, 4, 2, "groups")["groups"]:
+        assert found["batches"] == unbroken[17:26] + unbroken[34:]

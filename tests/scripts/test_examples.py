@@ -98,3 +98,21 @@ def test_packed_chats_keep_every_image():
     # Every four chats have six images, seven words of answer and four end marks.
     found = run_example("image_chats").stdout
     assert "120 images and 220 answer tokens, as (8, 6, 16, 16, 3)" in found
+
+
+def test_lerobot_learns_from_the_frame_of_each_step():
+    done = run_example("lerobot")
+    assert "frames (16, 2, 32, 32, 3)" in done.stdout
+    assert losses(done)[-1] < 0.05 < 5 < losses(done)[0]
+
+
+def test_diffusion_saves_latents_once_and_has_a_shape_for_each_bucket():
+    done = run_example("diffusion")
+    assert "saved 120 latents, and then 0" in done.stdout
+    assert "[(16, 8, 8, 3), (8, 12, 6, 3), (8, 6, 12, 3)]" in done.stdout
+    assert losses(done)[-1] < losses(done)[0] / 100
+
+
+def test_speech_cuts_each_utterance_where_the_manifest_says():
+    found = run_example("speech").stdout
+    assert "[(32, 4000), (16, 8000), (8, 16000)]" in found and "160 of 160" in found

@@ -1,0 +1,101 @@
+"""Stretches of long recordings, against the same samples of a whole decode."""
+
+import functools
+import io
+
+import av
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxfeed as jf
+from jaxfeed.storage import limits
+
+RATE, SECONDS = 16_000, 12
+WITH_VIDEO = {"mp4": "aac", "webm": "libopus", "avi": "pcm_s16le", "mpegts": "aac"}
+KINDS = ["WAV", "FLAC", "OGG", "MP3", *WITH_VIDEO]
+
+
+@functools.cache
+def recording(kind, seconds=SECONDS):
+    time = np.arange(seconds * RATE) / RATE
+    samples = (0.5 * np.sin(2 * np.pi * (20 + time) * time)).astype("f4")
+    if kind not in WITH_VIDEO:
+        soundfile.write(file := io.BytesIO(), samples, RATE, format=kind)
+        return file.getvalue()
+    with av.open(file := io.BytesIO(), "w", format=kind) as container:
+        frames = container.add_stream(
+            "libvpx" if kind == "webm" else "mpeg4", 1, width=16, height=16
+        )
+        sound = container.add_stream(WITH_VIDEO[kind], RATE, layout="mono")
+        for second, own in enumerate(samples.reshape(seconds, 1, RATE)):
+            container.mux(frames.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), "u1"))))
+            frame = av.AudioFrame.from_ndarray(own, "flt", "mono")
+            frame.sample_rate, frame.pts = RATE, second * RATE
+            container.mux(sound.encode(frame))
+        container.mux([*frames.encode(None), *sound.encode(None)])
+    return file.getvalue()
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recordings")
+    for kind in KINDS:
+        (folder / kind).write_bytes(recording(kind))
+    return folder
+
+
+@functools.cache
+def whole(kind):
+    return jf.audio.decode(recording(kind), RATE)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=12)
+@given(st.integers(0, 950), st.integers(10, 200))
+def test_a_stretch_is_that_of_the_whole(root, kind, start, length):
+    seconds = start / 100, (start + length) / 100
+    found = jf.audio.decode(kind, RATE, seconds=seconds, root=root)
+    assert np.array_equal(found, jf.audio.decode(recording(kind), RATE, seconds=seconds))
+    expected = whole(kind)[start * 160 : (start + length) * 160]
+    assert found.shape == expected.shape
+    # Matroska stores times to the millisecond, and Opus is resampled from 48 kHz.
+    error = {"webm": 0.1, "mp4": 0.02, "mpegts": 0.02, "OGG": 1e-4, "MP3": 1e-4}.get(kind, 0)
+    assert np.abs(found - expected)[50:-50].max() <= error
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_info_lengths_and_the_end(root, kind):
+    info = jf.audio.info(kind, root=root)
+    rate = 48_000 if kind == "webm" else RATE
+    assert info == {"rate": rate, "seconds": pytest.approx(SECONDS, abs=0.15)}
+    assert jf.audio.length(kind, RATE, root=root) == len(whole(kind))
+    last = info["seconds"] - 2, info["seconds"] + 0.001
+    assert len(jf.audio.decode(kind, 22_050, seconds=last, root=root)) == round(2.001 * 22_050)
+    for seconds in [(11, 13), (50, 51), (3, 2), (-1, 1)]:
+        with pytest.raises(jf.DataError, match=rf"seconds is \({seconds[0]}, {seconds[1]}\)"):
+            jf.audio.decode(kind, RATE, seconds=seconds, root=root)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_decoder_complains_of_a_seek(root, kind, capfd):
+    for start in np.arange(1, 11, 0.37):
+        jf.audio.decode(kind, RATE, seconds=(start, start + 0.1), root=root)
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["FLAC", "OGG"])
+def test_a_stretch_of_files_that_were_joined(kind):
+    data = recording(kind, 2) + recording(kind, 3)
+    expected = jf.audio.decode(data, RATE)[RATE : 4 * RATE]
+    assert np.array_equal(jf.audio.decode(data, RATE, seconds=(1, 4)), expected)
+
+
+@pytest.mark.parametrize("kind", ["FLAC", "mp4"])
+def test_the_limit_is_on_what_is_asked_for(root, kind, monkeypatch):
+    monkeypatch.setattr(limits, "SAMPLES", 2 * RATE)
+    assert len(jf.audio.decode(kind, RATE, seconds=(9, 10), root=root)) == RATE
+    with pytest.raises(jf.DataError, match="over the limit"):
+        jf.audio.decode(kind, RATE, seconds=(0, 10), root=root)
