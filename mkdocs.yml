@@ -45,6 +45,7 @@ nav:
       - media.md
       - arrays.md
       - own-source.md
+      - other-formats.md
       - lengths.md
       - streams.md
       - infeed.md

@@ -14,6 +14,8 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_runs(name, tmp_path, monkeypatch):
+    for module in re.findall(r"^import (streaming|litdata)$", EXAMPLES[name], re.MULTILINE):
+        pytest.importorskip(module)  # these need PyTorch
     if "ray_workers" in EXAMPLES[name]:
         done = run_with_ray(EXAMPLES[name], tmp_path)
         assert done.returncode == 0, done.stderr

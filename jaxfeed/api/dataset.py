@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, cast, get_args, overload
@@ -26,11 +27,11 @@ from jaxfeed.api import batching
 from jaxfeed.api.batches import Batches
 from jaxfeed.api.plan import Plan
 from jaxfeed.api.types import BatchSize, LengthsFrom, OnError, Version
-from jaxfeed.errors import DataError, SpecError
+from jaxfeed.errors import DataError, NoRowsError, SpecError
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.ops import shuffle
 from jaxfeed.ops.bucket import Bucket
-from jaxfeed.ops.filter import Filter, FilterColumns
+from jaxfeed.ops.filter import Filter, FilterColumns, batched_window
 from jaxfeed.ops.flat_map import FlatMap
 from jaxfeed.ops.label import with_labelled_tokens
 from jaxfeed.ops.lane_buckets import FEWEST_ROWS_IN_LANE, LaneBuckets
@@ -152,6 +153,9 @@ class Rows(Plan):
         rows = self if spec is None else self.map(_unchanged, spec=spec)
         function = Function.of("filter", fn, None, version)
         kind = FilterColumns if batched else Filter
+        if batched and window is None:
+            with contextlib.suppress(NoRowsError):
+                window = batched_window(rows._node)
         return Stream(BlockNode.of(rows._node, kind, function, _window(window)))
 
     def flat_map(

@@ -1,6 +1,7 @@
 """`filter`: the rows for which a user's function is true."""
 
 import contextlib
+import math
 import reprlib
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +13,14 @@ from jaxfeed.errors import SpecError
 from jaxfeed.ops.calls import CallsEachRow
 from jaxfeed.ops.map import SPOT_CHECK_ROWS
 from jaxfeed.plan.contracts.block_op import Block, Keep
+from jaxfeed.plan.node import Node
+from jaxfeed.plan.streams.window_node import chain_of
 from jaxfeed.rows import as_given, columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime.context import Context
+
+_MANY_ROWS, _MOST_BYTES = 1 << 14, 1 << 25
 
 
 class Filter(CallsEachRow):
@@ -83,3 +88,15 @@ class FilterColumns(CallsEachRow):
                 yield bool(self._verdicts([columns.cut(own, row, row + 1) for own in rows])[0])
             except Exception as error:
                 raise RowError(row, error) from None
+
+
+def batched_window(rows: Node) -> int | None:
+    """A call is worth many small rows of numbers. It decides later windows: never change it."""
+    if rows.traits.is_live:
+        return None
+    chain = chain_of(rows)
+    specs = [f.spec for node in (rows, chain.base if chain else rows) for f in node.schema.fields]
+    if any(spec.is_text or spec.dtype is object or not spec.is_fixed for spec in specs):
+        return None
+    row_bytes = sum(math.prod(own.shape or ()) * own.storage.itemsize for own in specs)  # type: ignore[arg-type]
+    return _MANY_ROWS if row_bytes * _MANY_ROWS <= _MOST_BYTES else None

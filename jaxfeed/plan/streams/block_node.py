@@ -29,6 +29,7 @@ from jaxfeed.plan.node import ItemShapes, Node, blaming, each_row, function_of
 from jaxfeed.plan.relay import InOrder
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.routing import Read
+from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.chain import Output, Window
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
@@ -38,7 +39,7 @@ from jaxfeed.rows.columns import Column, LazyRagged
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime import spans
 
-_MOST_BYTES_PACKED_AT_ONCE = 8 << 20
+_MOST_BYTES_PACKED_AT_ONCE, _FEW_ROWS = 8 << 20, 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,7 +141,12 @@ class BlockNode(OperationNode, WindowNode):
             raise TypeError(f"{self.name} kept a row twice. To repeat rows, return Expand.")
         if not self.computes_rows and np.array_equal(rows, window.all_rows):
             return Output(window.items, None)
-        return Output(window.items.picked(rows, request.allocate), rows)
+        items = window.items
+        # Rows of numbers are copied later, into their batch, unless that would hold mostly waste.
+        is_worth_it = window.may_end_unread and 2 * len(rows) > len(request) > _FEW_ROWS
+        if is_worth_it and isinstance(items, Table) and self.computes_rows and items.dense.forms:
+            items = tables.references([items])
+        return Output(items.picked(rows, request.allocate), rows)
 
     def _pack(self, examples: Request, window: Window, packer: Packer, layout: Layout) -> Output:
         """If it may, it writes each row only when that is read. Packed rows are much larger."""

@@ -292,7 +292,8 @@ class Chain:
             if len(part) == len(request):
                 return self._dispatch(stages, window, part, None)
             items = window.items.cut(rows.start, rows.stop) if len(window.items) else Table([])
-            return self._dispatch(alone, window.with_rows(rows, items), part, None)
+            own = dataclasses.replace(window.with_rows(rows, items), may_end_unread=False)
+            return self._dispatch(alone, own, part, None)
 
         output, kind = routing.SharedOutput(request), alone[-1] if alone else self.base
         if len(parts := routing.in_slices(kind, request, compute, output)) == 1:
