@@ -33,34 +33,36 @@ nav:
       - index.md
       - tour.md
       - migration.md
-  - Guides:
-      - datasets.md
+  - Read data:
       - files.md
       - corpora.md
-      - language.md
-      - recipes.md
-      - long-runs.md
-      - saving.md
       - tfds.md
-      - media.md
       - arrays.md
-      - own-source.md
       - other-formats.md
-      - lengths.md
+      - own-source.md
+      - saving.md
+  - Make batches:
+      - datasets.md
       - streams.md
+      - lengths.md
+      - language.md
+      - media.md
+  - Train:
       - infeed.md
       - hosts.md
       - iterators.md
-      - checkpoints.md
       - workers.md
       - training.md
+  - Keep a run going:
+      - checkpoints.md
+      - recipes.md
+      - long-runs.md
       - profiling.md
   - About:
       - performance.md
       - reliability.md
       - architecture.md
-      - glossary.md
-  - API reference:
+  - Reference:
       - reference/sources.md
       - reference/readers.md
       - reference/datasets.md
@@ -78,3 +80,7 @@ nav:
       - reference/testing.md
       - reference/types.md
       - reference/errors.md
+      - reference/formats.md
+      - reference/state.md
+      - reference/commands.md
+      - reference/glossary.md

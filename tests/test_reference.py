@@ -18,7 +18,6 @@ ENTRIES = [
     for page in PAGES
     for entry in re.findall(r"^::: (\S+)\n(.*?)(?=^::: |\Z)", page.read_text(), re.M | re.S)
 ]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
 def blocks(text, language):
@@ -47,7 +46,9 @@ def public_names():
     return [n for n in names if not inspect.ismodule(resolve(n)) and not is_attribute(n)]
 
 
-@each_page
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if ":::" in page.read_text()], ids=lambda page: page.stem
+)
 def test_the_examples_give_the_results_shown(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, examples = page.read_text(), []

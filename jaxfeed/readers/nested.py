@@ -87,15 +87,16 @@ def with_fills(found: Iterable[Leaf], nulls: Any) -> list[Leaf]:
 
 
 def finder_of(leaves: Sequence[Leaf]) -> Callable[[str, str], list[int]]:
-    """Returns a function from a column's name or a dotted path to the numbers of its leaves."""
+    """Returns a function from a column's name or "outer/inner" to the numbers of its leaves."""
     numbers = collections.defaultdict(list)
     for number, leaf in enumerate(leaves):
-        for name in itertools.accumulate(leaf.keys, "{}.{}".format):
+        joins = ("{}/{}".format, "{}.{}".format)
+        for name in {own for join in joins for own in itertools.accumulate(leaf.keys, join)}:
             numbers[name].append(number)
 
     def under(name: str, option: str) -> list[int]:
         if name not in numbers:
-            names = [".".join(leaf.keys) for leaf in leaves[:100]]
+            names = ["/".join(leaf.keys) for leaf in leaves[:100]]
             raise SpecError(f"{option} names {name!r}, but the columns read are {names}.")
         return numbers[name]
 

@@ -1,4 +1,4 @@
-"""The files of a saved plan. `docs/saving.md` describes them for other programs."""
+"""The files of a saved plan. `docs/reference/saving.md` describes them for others."""
 
 import contextlib
 import io

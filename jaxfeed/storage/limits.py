@@ -1,4 +1,4 @@
-"""The sizes past which input is refused. `docs/files.md` states them."""
+"""The sizes past which input is refused. `docs/reference/formats.md` states them."""
 
 RECORD_BYTES = 1 << 30  # a TFRecord record, a tar member or an image file
 LINE_BYTES = 1 << 28

@@ -132,3 +132,10 @@ def test_lazy_xarray_gives_true_values_and_other_arrays_are_refused(tmp_path):
 
     with pytest.raises(jf.SpecError, match="Remote, which cannot be read lazily"):
         jf.from_arrays({"x": Remote()}, lazy=True)
+
+
+@pytest.mark.parametrize("name", ["a/x", "a.x"])
+def test_readers_name_a_nested_field_alike(tmp_path, name):
+    (path := tmp_path / "a.jsonl").write_text('{"a": {"x": 1}}\n{"a": {"x": null}}\n')
+    rows = jf.read_jsonl(path, types={name: "int8"}, nulls={name: 7})
+    assert listed(rows)[1] == {"a": {"x": 7}} and rows.spec["a"]["x"].dtype == np.int8
