@@ -4,7 +4,13 @@ VENV ?= .venv
 CONFIG ?= configs/text.py
 BIN := $(VENV)/bin
 
-.PHONY: train test test-slow lint docs bench soak clean
+# These run on the lowest stated versions, and on the newest Python and JAX.
+CORE_TESTS := tests/test_laws.py tests/audio tests/video tests/image tests/streams/test_groups.py \
+	tests/formats/test_access.py tests/compatibility/test_golden.py tests/infeed/test_infeed.py \
+	tests/text/test_tokenize.py tests/remote/test_serving.py
+NEWEST_PYTHON ?= python3.14
+
+.PHONY: train test test-slow test-oldest test-newest lint docs bench soak clean
 
 train: $(VENV)/.train
 	$(BIN)/python scripts/train.py $(if $(filter --config=%,$(ARGS)),,--config=$(CONFIG)) $(ARGS)
@@ -14,6 +20,12 @@ test: $(VENV)/.dev
 
 test-slow: $(VENV)/.dev $(VENV)/transformers
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile -m slow $(ARGS)
+
+test-oldest: $(VENV)/oldest/.stamp
+	$(<D)/bin/python -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(CORE_TESTS) $(ARGS)
+
+test-newest: $(VENV)/newest/.stamp
+	$(<D)/bin/python -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(CORE_TESTS) $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,6 +51,18 @@ $(BIN)/python:
 $(VENV)/transformers: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --target $@.partial transformers
 	mv $@.partial $@
+
+# Each "name>=version" of pyproject.toml becomes a constraint. `train` raises a bound, so it is left out.
+$(VENV)/oldest/.stamp: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	grep -Ev '^(train|dev|peers) =' $< | grep -Eo '[A-Za-z][A-Za-z0-9_.-]+>=[0-9.]+' | sed 's/>=/==/' > $(@D)/bounds.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/bounds.txt --editable ".[core-tests]"
+	touch $@
+
+$(VENV)/newest/.stamp: pyproject.toml
+	$(NEWEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[core-tests]"
+	touch $@
 
 # A stamp file for each extra of pyproject.toml.
 $(VENV)/.train $(VENV)/.dev $(VENV)/.docs $(VENV)/.peers: $(VENV)/.%: pyproject.toml | $(BIN)/python

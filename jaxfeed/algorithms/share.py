@@ -39,7 +39,8 @@ class Share:
         if rows % self.parts:
             raise SpecError(
                 f"A batch's {rows} rows do not divide into the {self.parts} parts that the hosts "
-                'hold. Use remainder="drop" or "pad" for a short last batch.'
+                f"hold. Make the batch size a multiple of {self.parts}, and use "
+                'remainder="drop" or "pad" for a short last batch.'
             )
         return rows // self.parts
 

@@ -110,10 +110,12 @@ def _stretch(clip: Sound, start: float, stop: float, rate: int) -> tuple[Array, 
     count = -(-wanted * clip.rate // rate)
     check_samples(max(wanted, count) * clip.channels)
     samples = clip.stretch(round(start * clip.rate), count)
-    if (missing := count - len(samples)) > files.SLACK_SECONDS * clip.rate + 1:
+    if (missing := count - len(samples)) > min(files.SLACK_SECONDS * clip.rate + 1, len(samples)):
+        end = start + len(samples) / clip.rate if len(samples) else clip.seconds
+        where = f", at {end:.6g}" if end else ""
         raise DataError(
-            f"seconds is ({start}, {stop}), but the audio ends before that, at about "
-            f'{clip.seconds}. Choose them by jf.audio.info, or pass on_error="skip".'
+            f"seconds is ({start}, {stop}), but the audio ends before that"
+            f'{where}. Choose them by jf.audio.info, or pass on_error="skip".'
         )
     return np.pad(samples, ((0, missing), (0, 0))) if missing else samples, wanted
 

@@ -10,6 +10,7 @@ from jaxfeed.audio import ffmpeg
 from jaxfeed.errors import DataError
 from jaxfeed.rows.spec import Array
 
+_ROUNDING_SECONDS = 0.0015
 _LEAD_SECONDS = 0.3  # a lossy decoder needs the sound before a stretch to get that right
 
 
@@ -32,7 +33,19 @@ class Track:
         if (first := next(self._frames, None)) is None:
             raise ffmpeg.damaged_error("audio", "it has no samples")
         self._first, self.rate, self.channels = first, first.sample_rate, len(first.layout.channels)
-        self.seconds = ffmpeg.seconds_of(container, self._stream)
+        self._delay = self._samples_after_first_picture()
+        is_guessed = container.format.name == "aac"  # from the bit rate
+        stated = None if is_guessed else ffmpeg.seconds_of(container, self._stream)
+        self.seconds = stated and stated + self._delay / self.rate * bool(self._stream.duration)
+
+    def _samples_after_first_picture(self) -> int:
+        """In a video, times count from the first frame, which the sound need not start with."""
+        cover = ffmpeg.library().stream.Disposition.attached_pic
+        video = next((s for s in self._container.streams.video if not s.disposition & cover), None)
+        if video is None or None in (video.start_time, self._first.pts):
+            return 0
+        delay = self._first.pts * self._stream.time_base - video.start_time * video.time_base
+        return round(delay * self.rate) if abs(delay) > _ROUNDING_SECONDS else 0
 
     def read(self) -> Array:
         """Returns all the samples, in the shape `(samples, channels)`."""
@@ -44,11 +57,12 @@ class Track:
 
     def stretch(self, first: int, count: int) -> Array:
         """Returns `count` samples, or fewer at the file's end."""
+        first -= self._delay
         at, frames = self._before(first / self.rate)
-        parts = [np.empty((0, self.channels), np.float32)]
+        parts = [np.zeros((min(max(-first, 0), count), self.channels), np.float32)]
         for samples in self._samples(frames):
             if at + len(samples) > first:
-                parts.append(samples[max(first - at, 0) : first + count - at])
+                parts.append(samples[max(first - at, 0) : max(first + count - at, 0)])
             if (at := at + len(samples)) >= first + count:
                 break
         return np.concatenate(parts)
@@ -64,12 +78,18 @@ class Track:
             if (frame := next(frames, None)) is None:
                 return 0, ()
             if frame.pts is not None and (frame.pts - origin) * unit <= second:
-                return round((frame.pts - origin) * unit * self.rate), itertools.chain(
-                    [frame], frames
-                )
+                return self._place_of(frame), itertools.chain([frame], frames)
             if lead >= second:
                 raise ffmpeg.damaged_error("audio", f"second {second} cannot be found")
             lead *= 4
+
+    def _place_of(self, frame: Any) -> int:
+        """Matroska rounds times to 1 ms. If frames are equally long, they tell the true place."""
+        unit, start = self._stream.time_base, self._first.samples
+        stated: int = round((frame.pts - self._first.pts) * unit * self.rate)
+        place: int = start + round((stated - start) / frame.samples) * frame.samples
+        is_rounded = unit * self.rate > 1 and abs(place - stated) <= _ROUNDING_SECONDS * self.rate
+        return place if is_rounded else stated
 
     def _samples(self, frames: Iterable[Any]) -> Iterator[Array]:
         converter = ffmpeg.library().AudioResampler("flt")

@@ -45,7 +45,8 @@ class ShareIterator(Iterator):
     def get_state(self) -> dict[str, Any]:
         """Returns the position. With lanes, it restores only after `jf.merge_states`."""
         is_partial = self._shares is not None and self._stateful().traits.lanes
-        return super().get_state() | ({"share": self._name} if is_partial else {})
+        own = {"share": self._name} | ({"ended": 1} if self._at_end and self._step else {})
+        return super().get_state() | (own if is_partial else {})
 
     def _open(self) -> Reader:
         plan = self._stateful()

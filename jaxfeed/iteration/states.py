@@ -118,14 +118,17 @@ def merged(one: Any, other: Any) -> Any:
 def merge_states(states: Iterable[dict[str, Any]]) -> dict[str, Any]:
     """Joins the states of all the shares of `Batches.iterate(share=)`, which stand at one step.
 
+    A share whose lanes have ended may stand at an earlier step.
+
     The result is what an `Infeed` would have saved, and restores on any number of hosts or shares.
     """
     if isinstance(states, Mapping) or not (given := list(states)):
         raise StateError(f"merge_states was given {reprlib.repr(states)}. Pass a list of states.")
     first, cure = given[0], "Take the state of every share of one plan, after as many batches."
+    last = max(_entry(state, "step") for state in given)
     for number, state in enumerate(given):
-        if (step := _entry(state, "step")) != first["step"]:
-            why = f"state {number} is at step {step}, but state 0 at step {first['step']}"
+        if state["step"] != last and not state.get("ended"):
+            why = f"state {number} is at step {state['step']}, but another at step {last}"
             raise StateError(f"merge_states: {why}. {cure}")
         if any(state.get(name) != first.get(name) for name in ("version", "lanes", "recipe")):
             raise StateError(
@@ -140,9 +143,11 @@ def merge_states(states: Iterable[dict[str, Any]]) -> dict[str, Any]:
         raise StateError(f"merge_states lacks the state of share {min(missing)}. {cure}")
     # Digests depend on how far a mix has been read, in any lane.
     furthest = given[max(range(len(given)), key=lambda number: stored[number][1])]
-    entries = _position_entries(int(first["step"]), functools.reduce(merged, stored))
-    kept = {name: each for name, each in furthest.items() if name not in ("share", "windows")}
-    return kept | entries
+    entries = _position_entries(int(last), functools.reduce(merged, stored))
+    kept = {
+        name: each for name, each in furthest.items() if name not in ("share", "ended", "windows")
+    }
+    return kept | entries | {"step": last}
 
 
 def _check(step: int, position: Any) -> str:

@@ -1,9 +1,7 @@
 """`filter`: the rows for which a user's function is true."""
 
-import contextlib
 import math
 import reprlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,14 +9,12 @@ import numpy as np
 from jaxfeed.algorithms.batching import RowError
 from jaxfeed.errors import SpecError
 from jaxfeed.ops.calls import CallsEachRow
-from jaxfeed.ops.map import SPOT_CHECK_ROWS
 from jaxfeed.plan.contracts.block_op import Block, Keep
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.streams.window_node import chain_of
 from jaxfeed.rows import as_given, columns
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Array, Schema
-from jaxfeed.runtime.context import Context
+from jaxfeed.rows.spec import Array
 
 _MANY_ROWS, _MOST_BYTES = 1 << 14, 1 << 25
 
@@ -50,26 +46,22 @@ class FilterColumns(CallsEachRow):
 
     name = "filter"
 
-    def schema(self) -> Schema:
-        """Also refuses a function whose verdicts would depend on how rows happen to be grouped."""
-        together = alone = None
-        # An error is raised when its row is due.
-        with contextlib.closing(Context()) as context, contextlib.suppress(Exception):
-            rows = self.input.read(next(self.input.first_items(context, *[SPOT_CHECK_ROWS] * 2)))
-            together, alone = self._verdicts(rows).tolist(), list(self._one_by_one(rows))
-        if together != alone:
-            raise SpecError(
-                f"{self.function} with batched=True is not row-wise: a row's verdict changes with "
-                "the rows that are passed along. Compare each row with fixed values."
-            )
-        return self.input.schema
-
     def apply(self, block: Block) -> Keep:
         try:
             keep = self._verdicts(block.columns())
         except Exception:
-            list(self._one_by_one(block.columns()))  # names the first row that fails alone
+            for row in range(len(block)):  # names the first row that fails alone
+                self._alone(block, row)
             raise
+        for row in sorted({int(keep.argmin()), int(keep.argmax())}):
+            if self._alone(block, row) != keep[row]:  # it fails from the window's first row on
+                raise RowError(
+                    0,
+                    SpecError(
+                        f"{self.function} with batched=True is not row-wise: a row's verdict "
+                        "changes with its neighbours. Compare each row with fixed values."
+                    ),
+                )
         block.count("filtered_rows", np.flatnonzero(~keep))
         return Keep(np.flatnonzero(keep))
 
@@ -82,12 +74,13 @@ class FilterColumns(CallsEachRow):
             )
         return keep
 
-    def _one_by_one(self, rows: list[Column]) -> Iterator[bool]:
-        for row in range(len(rows[0])):
-            try:
-                yield bool(self._verdicts([columns.cut(own, row, row + 1) for own in rows])[0])
-            except Exception as error:
-                raise RowError(row, error) from None
+    def _alone(self, block: Block, row: int) -> bool:
+        try:
+            return bool(
+                self._verdicts([columns.cut(own, row, row + 1) for own in block.columns()])[0]
+            )
+        except Exception as error:
+            raise RowError(row, error) from None
 
 
 def batched_window(rows: Node) -> int | None:
@@ -98,5 +91,7 @@ def batched_window(rows: Node) -> int | None:
     specs = [f.spec for node in (rows, chain.base if chain else rows) for f in node.schema.fields]
     if any(spec.is_text or spec.dtype is object or not spec.is_fixed for spec in specs):
         return None
-    row_bytes = sum(math.prod(own.shape or ()) * own.storage.itemsize for own in specs)  # type: ignore[arg-type]
+    row_bytes = sum(
+        math.prod(filter(None, own.shape or ())) * own.storage.itemsize for own in specs
+    )
     return _MANY_ROWS if row_bytes * _MANY_ROWS <= _MOST_BYTES else None

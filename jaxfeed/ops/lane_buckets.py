@@ -130,11 +130,19 @@ class LaneBuckets(LaneBatches):
 
 
 class _Sorted(NamedTuple):
-    """One lane's window: its rows, the bucket that each needs, and the position after them."""
+    """One lane's window: its rows, the bucket that each needs, and the position after them.
+
+    `has_ids` says that a stage `reshapes`. Otherwise workers send none, nor need to.
+    """
 
     rows: Items
     buckets: Array
     end: Position
+    has_ids: bool
+
+    def checksum(self) -> int:
+        start = tables.checksum(tables.ids(self.rows)) if self.has_ids else 0
+        return tables.checksum(self.buckets, start)
 
 
 class _BucketsCursor(LanesCursor):
@@ -162,10 +170,7 @@ class _BucketsCursor(LanesCursor):
             needs = self._agreed(windows, total)[2]
             dropped = sum(len(window.buckets) - total for window in windows)
             self._tally.counts.update({"dropped_rows": dropped, CUT_SHORT: int(most and not total)})
-        checks = {
-            str(n): _checksum(own, node.parent.traits.reshapes)
-            for n, own in zip(self._numbers, windows, strict=True)
-        }
+        checks = {str(n): own.checksum() for n, own in zip(self._numbers, windows, strict=True)}
         if at.checks and not checks.items() <= at.checks.items():
             raise window_has_changed()
         self._windows, self._has_ended = None, not total
@@ -215,13 +220,17 @@ class _BucketsCursor(LanesCursor):
         node, traversal = self._node, self._traversal
         if not self._next.is_earlier:
             gather(cursor, rows, parts := list[Items]())
-            return _Sorted(*self._measured(parts, traversal, False), cursor.position)
+            return _Sorted(
+                *self._measured(parts, traversal, False),
+                cursor.position,
+                node.parent.traits.reshapes,
+            )
         lane, end = Lane(number, node.count), self._next.lanes[number]
         earlier, start = carrying.recalled(node.parent, end, lane)
         traversal = handover.replaying(traversal).replace(lane=lane)
         with contextlib.closing(open_cursor(earlier, traversal, start)) as replay:
             gather(replay, rows, parts := list[Items]())
-        return _Sorted(*self._measured(parts, traversal, True), end)
+        return _Sorted(*self._measured(parts, traversal, True), end, earlier.traits.reshapes)
 
     def _measured(
         self, parts: list[Items], traversal: Traversal, is_earlier: bool
@@ -265,9 +274,3 @@ class _BucketsCursor(LanesCursor):
                 "Another host could not read its lanes' next window of bucket. See its error."
             )
         return -found[1], found[2], found[3:]
-
-
-def _checksum(window: _Sorted, with_ids: bool) -> int:
-    """Workers send the rows' ids only if a stage `reshapes`. Otherwise they cannot change."""
-    start = tables.checksum(tables.ids(window.rows)) if with_ids else 0
-    return tables.checksum(window.buckets, start)

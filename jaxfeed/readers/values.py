@@ -58,12 +58,12 @@ class Observed:
         return [] if self.kind else [path[1:]]
 
     def expect(self, path: str) -> None:
-        """Makes room for a field that has been named, by keys joined with dots, but not seen."""
+        """Makes room for a field that has been named, as "a/b" or "a.b", but not seen."""
         if self.kind is list and self.entries:
             self.entries.expect(path)
         elif path not in self.fields and self.kind in (dict, None):
             self.counts[dict] = 1
-            known = (key for key in self.fields if path.startswith(f"{key}."))
+            known = (key for key in self.fields if path.startswith((f"{key}/", f"{key}.")))
             key = next(known, path.partition(".")[0])
             inner = self.fields.setdefault(key, Observed())
             if key != path:

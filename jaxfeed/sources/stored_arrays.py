@@ -87,6 +87,13 @@ def with_groups_as_dicts(given: Any) -> Any:
     is_group = isinstance(given, getattr(sys.modules.get("zarr"), "Group", ()))
     if is_group:
         given = {name: given[name] for name in sorted(given)}
+    if isinstance(given, getattr(sys.modules.get("xarray"), "Dataset", ())):
+        firsts = {name: array.dims[:1] for name, array in cast(Any, given).items()}
+        if len(set(firsts.values())) > 1:
+            raise SpecError(
+                f"The variables' first dimensions differ, so they share no rows: {firsts}. "
+                'Choose some, and put one first, as in data[names].transpose("time", ...).'
+            )
     if type(given) is dict:
         return {name: with_groups_as_dicts(value) for name, value in given.items()}
     return tuple(map(with_groups_as_dicts, given)) if type(given) is tuple else given

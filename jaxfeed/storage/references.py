@@ -1,6 +1,7 @@
 """Media files that rows name by a path below a `root=`, and reads of them by range."""
 
 import contextlib
+import errno
 import functools
 import os
 import posixpath
@@ -48,6 +49,9 @@ def locate(root: str | os.PathLike[str], path: Any) -> File:
             return File(folder + name, status.st_size, str(status.st_mtime_ns))
     except (FileNotFoundError, NotADirectoryError):
         _check_root(folder)
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
     raise DataError(
         f"There is no file {name!r} in root={urls.redacted(root)!r}. Put it there, {_SKIP}."
     )

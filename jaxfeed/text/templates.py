@@ -71,7 +71,8 @@ class Template:
 
         if isinstance(error, exceptions.SecurityError):
             return SpecError(
-                f"The chat template is refused, since it reaches beyond its sandbox: {error}"
+                f"The chat template is refused, since it reaches beyond its sandbox: {error} "
+                "transformers refuses it too. Pass another template=."
             )
         if (name := re.fullmatch(r"'(\w+)' is undefined", str(error))) and name[1] in self.unset:
             return SpecError(

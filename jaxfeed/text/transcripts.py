@@ -1,6 +1,8 @@
 """Writes a conversation with a template, checks that nothing is lost, and finds what is learned."""
 
 import bisect
+import contextlib
+import copy
 import functools
 import itertools
 import json
@@ -8,7 +10,7 @@ import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxfeed.errors import DataError, SpecError
+from jaxfeed.errors import DataError, Error, SpecError
 from jaxfeed.lazy import lazy
 from jaxfeed.text import skeletons
 from jaxfeed.text.dialects import ANSWER, ASKED, CALLED, KEY, NAME, Dialect
@@ -91,10 +93,14 @@ class Transcriber:
         key = json.dumps([skeleton.messages, skeleton.tools])
         literals, numbers, turns, added, lost = self._layout(key, tuple(skeleton.owners))
         if lost is not None:
-            switches = sorted(name for name in self._dialect.template.unset if "think" in name)
-            is_thought = skeleton.owners[lost].kind == "reasoning"
-            raise _loss("leaves out", skeleton, lost, switches * is_thought)
+            raise _loss("leaves out", skeleton, lost, list(self._switches(skeleton, lost)))
         starts = skeletons.places(text, literals, [skeleton.texts[n] for n in numbers])
+        if len(starts) < len(literals) and "" in skeleton.texts:
+            number = skeleton.owners[skeleton.texts.index("")].message
+            raise DataError(
+                f"Message {number} is an empty answer, which the chat template writes in a way of "
+                f"its own, so its mask is not known. {CURE}"
+            )
         if len(starts) < len(literals):
             raise _loss(
                 "changes", skeleton, numbers[min(max(len(starts) - 1, 0), len(numbers) - 1)]
@@ -106,6 +112,19 @@ class Transcriber:
         ]
         stops = map(int.__add__, starts, map(len, literals))
         return Transcript(text + added, learned, list(zip(stops, starts[1:], strict=False)))
+
+    def _switches(self, skeleton: Skeleton, lost: int) -> Iterator[str]:
+        """Yields the variables that make the template write some reasoning, if they are true."""
+        names = self._dialect.template.unset if skeleton.owners[lost].kind == "reasoning" else ()
+        for name in sorted(name for name in names if "think" in name):
+            dialect = copy.copy(self._dialect)
+            dialect.template = copy.copy(dialect.template)
+            dialect.template.variables = {**dialect.template.variables, name: True}
+            with contextlib.suppress(Error):
+                if skeletons.stand_in(lost) in dialect.render(
+                    skeleton.messages, skeleton.tools, self._asks
+                ):
+                    yield name
 
     @lazy
     def _layout(self) -> Callable[[str, tuple[Owner, ...]], _Layout]:

@@ -1,5 +1,6 @@
 """The public functions of `jf.video`."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, cast
@@ -18,6 +19,9 @@ from jaxfeed.storage import references
 from jaxfeed.storage.files import File
 from jaxfeed.storage.references import Root
 from jaxfeed.video import files
+from jaxfeed.video.indexed import Indexed
+from jaxfeed.video.scanned import Scanned
+from jaxfeed.video.track import UndecodedError
 
 Video: TypeAlias = str | bytes | bytearray | memoryview | Array | Sequence[Any] | Mapping[str, Any]
 Frames: TypeAlias = Sequence[int] | Array | slice | None
@@ -116,7 +120,21 @@ def _decode_file(
     rotate: bool,
     by_time: bool,
 ) -> Array:
-    with files.opened(file, by_time) as clip:
+    options = frames, size, interpolation, rotate, by_time
+    with contextlib.suppress(UndecodedError):
+        return _pixels(files.opened(file, by_time), *options)
+    return _pixels(files.from_start(file), *options)
+
+
+def _pixels(
+    opening: contextlib.AbstractContextManager[Indexed | Scanned],
+    frames: Array | slice,
+    size: tuple[int, int] | None,
+    interpolation: str,
+    rotate: bool,
+    by_time: bool,
+) -> Array:
+    with opening as clip:
         indices: list[Any] = (
             cast(Array, frames).tolist() if by_time else _indices(frames, clip.length)
         )

@@ -11,6 +11,7 @@ from jaxfeed.storage.files import File
 from jaxfeed.storage.references import Reader
 from jaxfeed.video.indexed import Indexed
 from jaxfeed.video.scanned import Scanned
+from jaxfeed.video.track import UndecodedError
 
 _FEWEST_KEPT = 8
 # The files that no thread is using, the least recent first. They hold memory, but no descriptor.
@@ -28,6 +29,18 @@ def opened(file: File | bytes, by_time: bool = False) -> Iterator[Indexed | Scan
                 return
         with ffmpeg.opened(references.whole(file), "video") as container:
             yield Scanned(container)
+
+
+@contextlib.contextmanager
+def from_start(file: File | bytes) -> Iterator[Scanned]:
+    """With intra refresh, a keyframe is only where the picture begins to be renewed."""
+    with references.naming(file), ffmpeg.opened(references.whole(file), "video") as container:
+        track = Scanned(container)
+        track.trusts_keyframes = False
+        try:
+            yield track
+        except UndecodedError as error:
+            raise error.args[0] from None
 
 
 @contextlib.contextmanager

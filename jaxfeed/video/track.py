@@ -16,8 +16,14 @@ _SKIPPING_CODECS = ("h264", "hevc")  # these can pass over frames that no other 
 _SLACK_SECONDS = 0.001
 
 
+class UndecodedError(Exception):
+    """Holds the error for a frame that did not come out whole after its keyframe."""
+
+
 class Track:
     """What all ways of finding frames share. They yield each frame with the keys that want it."""
+
+    trusts_keyframes = True
 
     def __init__(self, container: Any) -> None:
         if not container.streams.video or container.streams.video[0].codec_context is None:
@@ -49,7 +55,9 @@ class Track:
         missing, matrix = set(keys), None
         for own, frame in found:
             if frame.is_corrupt:
-                raise ffmpeg.damaged_error("video", "the decoder had to guess at a frame")
+                raise UndecodedError(
+                    ffmpeg.damaged_error("video", "the decoder had to guess at a frame")
+                )
             if wanted := missing.intersection(own):
                 if rotate:  # each frame has the track's matrix
                     matrix, rotate = frame.side_data.get("DISPLAYMATRIX"), False
@@ -58,7 +66,9 @@ class Track:
                 yield from ((key, pixels) for key in wanted)
                 if not (missing := missing - wanted):
                     return
-        raise ffmpeg.damaged_error("video", f"frame {min(missing)} cannot be decoded")
+        raise UndecodedError(
+            ffmpeg.damaged_error("video", f"frame {min(missing)} cannot be decoded")
+        )
 
     def _tick(self, second: float, origin: int) -> int:
         """Returns the latest time, in the stream's units, at which the frame on show may start."""
@@ -76,6 +86,7 @@ class Track:
     ) -> Iterator[tuple[Sequence[Any], Any]]:
         """Decodes the runs of packets from a keyframe to a frame whose time is `wanted`."""
         keys = [0, *(place for place, packet in enumerate(packets) if packet.is_keyframe)]
+        keys = keys if self.trusts_keyframes else [0]
         places = {packet.pts: place for place, packet in enumerate(packets)}
         runs: list[list[int]] = []
         for place in map(places.__getitem__, sorted(wanted)):

@@ -19,7 +19,7 @@ KINDS = ["WAV", "FLAC", "OGG", "MP3", *WITH_VIDEO]
 
 
 @functools.cache
-def recording(kind, seconds=SECONDS):
+def recording(kind, seconds=SECONDS, late=0):
     time = np.arange(seconds * RATE) / RATE
     samples = (0.5 * np.sin(2 * np.pi * (20 + time) * time)).astype("f4")
     if kind not in WITH_VIDEO:
@@ -33,7 +33,7 @@ def recording(kind, seconds=SECONDS):
         for second, own in enumerate(samples.reshape(seconds, 1, RATE)):
             container.mux(frames.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), "u1"))))
             frame = av.AudioFrame.from_ndarray(own, "flt", "mono")
-            frame.sample_rate, frame.pts = RATE, second * RATE
+            frame.sample_rate, frame.pts = RATE, (second + late) * RATE
             container.mux(sound.encode(frame))
         container.mux([*frames.encode(None), *sound.encode(None)])
     return file.getvalue()
@@ -59,10 +59,10 @@ def test_a_stretch_is_that_of_the_whole(root, kind, start, length):
     seconds = start / 100, (start + length) / 100
     found = jf.audio.decode(kind, RATE, seconds=seconds, root=root)
     assert np.array_equal(found, jf.audio.decode(recording(kind), RATE, seconds=seconds))
-    expected = whole(kind)[start * 160 : (start + length) * 160]
+    first = start * 160 + 1024 * (kind == "mpegts")  # its sound starts a frame before the pictures
+    expected = whole(kind)[first : first + length * 160]
     assert found.shape == expected.shape
-    # Matroska stores times to the millisecond, and Opus is resampled from 48 kHz.
-    error = {"webm": 0.1, "mp4": 0.02, "mpegts": 0.02, "OGG": 1e-4, "MP3": 1e-4}.get(kind, 0)
+    error = {"webm": 0.02, "mp4": 0.02, "mpegts": 0.02, "OGG": 1e-4, "MP3": 1e-4}.get(kind, 0)
     assert np.abs(found - expected)[50:-50].max() <= error
 
 
@@ -74,7 +74,7 @@ def test_info_lengths_and_the_end(root, kind):
     assert jf.audio.length(kind, RATE, root=root) == len(whole(kind))
     last = info["seconds"] - 2, info["seconds"] + 0.001
     assert len(jf.audio.decode(kind, 22_050, seconds=last, root=root)) == round(2.001 * 22_050)
-    for seconds in [(11, 13), (50, 51), (3, 2), (-1, 1)]:
+    for seconds in [(11, 13), (50, 51), (50.0, 50.001), (3, 2), (-1, 1)]:
         with pytest.raises(jf.DataError, match=rf"seconds is \({seconds[0]}, {seconds[1]}\)"):
             jf.audio.decode(kind, RATE, seconds=seconds, root=root)
 
@@ -84,6 +84,13 @@ def test_no_decoder_complains_of_a_seek(root, kind, capfd):
     for start in np.arange(1, 11, 0.37):
         jf.audio.decode(kind, RATE, seconds=(start, start + 0.1), root=root)
     assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["mp4", "webm"])
+def test_a_videos_sound_keeps_the_time_of_its_frames(kind):
+    late = jf.audio.decode(recording(kind, late=1), RATE, seconds=(0, 6))
+    assert np.abs(late[: RATE // 2]).max() == 0
+    assert np.abs(late[2 * RATE : 5 * RATE] - whole(kind)[RATE : 4 * RATE]).max() < 0.1
 
 
 @pytest.mark.parametrize("kind", ["FLAC", "OGG"])

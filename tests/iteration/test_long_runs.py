@@ -178,3 +178,15 @@ def test_mistakes_with_shares_are_named(parts):
     }.items():
         with pytest.raises(jf.SpecError, match=words):
             plan.iterate(share=share)
+
+
+def test_a_share_that_has_ended_merges_with_those_that_go_on():
+    rows = jf.from_shards([4, 20], lambda count: ({"id": 100 * count + n} for n in range(count)))
+    plan = rows.batch(4, "pad", lanes=2)
+    shares = [plan.iterate(share=(index, 2)) for index in range(2)]
+    assert [len(take(share, 5)) for share in shares] == [2, 5]
+    with iter(plan) as whole:
+        whole.skip(5)
+        assert jf.merge_states(share.get_state() for share in shares) == whole.get_state()
+    with pytest.raises(jf.SpecError, match="a multiple of 3"):
+        plan.iterate(share=(0, 3))

@@ -127,6 +127,9 @@ def test_lazy_xarray_gives_true_values_and_other_arrays_are_refused(tmp_path):
     with jf.from_arrays(opened, lazy=True)[::-1].batch(3).iterate(jf.Processes(1)) as batches:
         assert np.array_equal(next(batches)["wind"], values[::-1], equal_nan=True)
 
+    with pytest.raises(jf.SpecError, match="first dimensions differ"):
+        jf.from_arrays(opened.assign(turned=opened["wind"].T), lazy=True)
+
     class Remote:
         shape = (3,)
 

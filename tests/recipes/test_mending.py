@@ -362,3 +362,14 @@ def test_what_cannot_be_mended_is_refused_and_leaves_the_iterator_as_it_was(path
             streamed(paths, exclude=[exclude])
     with pytest.raises(jf.SpecError, match="needs stream=True"):
         jf.read_jsonl(paths, exclude=["00001.jsonl.zst"])
+
+
+def test_the_advice_for_another_kind_of_error_names_its_class():
+    def plan(on_error="raise"):
+        return jf.from_arrays(["1", "2", "x", "3"]).filter(len).map(int, on_error=on_error).batch(1)
+
+    with iter(plan()) as iterator:
+        _, error = until_error(iterator)
+        state = iterator.get_state()
+    assert "on_error=ValueError" in described(error) and '"skip"' not in described(error)
+    assert listed(resumed(plan(ValueError), state, allow=word_in(error))) == [[3]]

@@ -243,4 +243,4 @@ def test_mistakes_with_a_batched_filter_are_named():
         lambda x: x > x.mean(): "row-wise",
     }.items():
         with pytest.raises(jf.SpecError, match=words):
-            list(jf.arange(99).filter(function, batched=True))
+            list(jf.arange(99).map(lambda n: n // 20, batched=True).filter(function, batched=True))

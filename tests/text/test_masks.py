@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxfeed as jf
+from tests.test_laws import LETTERS
 
 MARKERS = ["<go>", "<turn>", "<end>", "<say>", "</say>", "<call>", "<wait>", "<out>", "</out>"]
 MARKERS += ["<user>", "<bot>", "<done>", "<image>"]
@@ -356,3 +357,16 @@ def test_the_symbols_of_sentencepiece(tmp_path):
         *["<turn>", "</s>"] * 2,
     ]
     assert "".join(itertools.compress(found, row["loss_mask"])) == "yes</s>"
+
+
+def test_an_empty_answer_is_blamed_and_only_a_switch_that_works_is_advised():
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{% if show_thinking %}{{ m.reasoning_content }}"
+        "{% endif %}{% if m.content %}:{{ m.content }}{% endif %}{{ no_thinking }}.{% endfor %}"
+    )
+    chat, asked = jf.text.chat(LETTERS, template=template), {"role": "user", "content": "a"}
+    with pytest.raises(jf.DataError, match="Message 1 is an empty answer"):
+        chat([asked, {"role": "assistant", "content": ""}])
+    with pytest.raises(jf.DataError, match="show_thinking") as error:
+        chat([asked, {"role": "assistant", "content": "b", "reasoning": "c"}])
+    assert "no_thinking" not in str(error.value)

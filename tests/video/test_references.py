@@ -107,6 +107,8 @@ def test_a_path_must_stay_below_the_root(tmp_path, path, decode):
 
 
 def test_a_wrong_root_is_not_skipped(tmp_path):
+    with pytest.raises(jf.DataError, match="no file"):
+        jf.image.decode("a" * 300, root=tmp_path)
     with pytest.raises(jf.SpecError, match="which is no folder"):
         jf.image.decode("a.png", root=tmp_path / "absent")
 

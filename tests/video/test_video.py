@@ -17,6 +17,7 @@ KINDS = {
     "h264": ("mp4", "libx264", {"x264-params": "keyint=10:scenecut=0"}),
     "open GOP": ("matroska", "libx264", {"x264-params": "keyint=10:open-gop=1:b-adapt=0"}),
     "hevc": ("mp4", "libx265", {"x265-params": "keyint=10:log-level=none:pools=none"}),
+    "intra refresh": ("mp4", "libx264", {"x264-params": "intra-refresh=1:keyint=12"}),
     "vp8": ("webm", "libvpx", {"g": "10"}),
     "vp9": ("webm", "libvpx-vp9", {"g": "10", "cpu-used": "8"}),
     "avi": ("avi", "libx264", {"g": "10"}),

@@ -265,7 +265,8 @@ def _observe(samples: Iterable[Sample], first_path: str, objects: Sequence[str])
 
 def _untyped(seen: values.Observed, wanted: Any, types: Any) -> list[str]:
     """Returns the paths that are read, whose type is neither declared nor seen."""
-    declared = tuple(f"{name}." for name in (types if isinstance(types, Mapping) else ()))
+    names = list(types) if isinstance(types, Mapping) else []
+    declared = tuple(f"{own}." for name in names for own in (name, name.replace("/", ".")))
     read = tuple(f"{name}." for name in wanted or seen.fields)
     return [
         p for p in seen.untyped() if f"{p}.".startswith(read) and not f"{p}.".startswith(declared)
