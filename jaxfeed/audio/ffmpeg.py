@@ -38,7 +38,7 @@ def container_of(reader: Reader, kind: str) -> Any:
             "r",
             options=DECODER_OPTIONS,
             container_options={"format_whitelist": allowed, "protocol_whitelist": "none"},
-            metadata_errors="ignore",
+            **({"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}),
         )
     except (av.FFmpegError, ValueError) as error:
         raise_if_out_of_memory(error)

@@ -42,6 +42,7 @@ def same(found, expected):
     return found.dtype == expected.dtype and np.array_equal(found, expected)
 
 
+@pytest.mark.skipif(int(Image.__version__.split(".")[0]) < 13, reason="The pixels are Pillow 13's.")
 @settings(max_examples=200, deadline=None, derandomize=True)
 @given(sides, sides, sides, sides, st.sampled_from(list(FILTERS)), st.booleans(), st.integers(1, 5))
 def test_resizing_gives_pillows_pixels(height, width, rows, columns, name, flip, channels):

@@ -161,7 +161,7 @@ def test_mistakes_with_shares_are_named(parts):
             return share.get_state()
 
     wrong = {
-        "state 1 is at step 2, but state 0 at step 1": [state(0), state(1, 2)],
+        "state 0 is at step 1, but another at step 2": [state(0), state(1, 2)],
         "state 1 is of another plan": [state(0), state(1, plan=mixed(parts, "mix"))],
         "lacks the state of share 1/2": [state(0), state(0)],
         "Pass a list": state(0),

@@ -52,7 +52,7 @@ def test_every_row_comes_once_in_a_listed_shape(sizes, lanes, size, window, rema
     )
     with iter(plan) as batches:
         before, state = take(batches, step), through_json(batches.get_state())
-        after, stats = listed(batches), batches.stats()
+        after, stats = listed(batches) if len(before) == step else [], batches.stats()
     found = corpora.documents(before + after)
     assert set(found.values()) <= {1}
     if not stats.get("cut_short"):

@@ -31,11 +31,13 @@ def letters():
 @pytest.mark.parametrize("model", MODELS)
 def test_tokens_are_those_of_tokenizers_whatever_its_truncation(model):
     tokenizer = tokenizers.Tokenizer.from_file(file_of(model))
-    expected = [
-        each.ids for each in tokenizer.compile().encode_batch(TEXTS, add_special_tokens=False)
-    ]
-    tokenizer.truncation = tokenizers.Truncation(max_length=8)
-    for given in (tokenizer.compile(), model):
+    compiled = getattr(tokenizer, "compile", lambda: tokenizer)  # 0.x has no such step
+    expected = [each.ids for each in compiled().encode_batch(TEXTS, add_special_tokens=False)]
+    if hasattr(tokenizer, "compile"):
+        tokenizer.truncation = tokenizers.Truncation(max_length=8)
+    else:
+        tokenizer.enable_truncation(8)
+    for given in (compiled(), model):
         assert tokens(jf.text.tokenize(given, allow_special=True)) == expected
     ended = jf.text.tokenize(tokenizer, bos=7, eos=0, allow_special=True)
     assert tokens(ended) == [[7, *ids, 0] for ids in expected]
