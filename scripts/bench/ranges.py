@@ -23,7 +23,7 @@ from bench.cells import PER_CPU_SECOND, Cell, Figures, Goal, Workload, write_onc
 _FPS, _LONG, _SHORT = 30, 30_000, 200  # frames
 _RATE, _MINUTES, _CLIP_SECONDS = 16_000, 20, 8
 _HOSTS, _WIDTHS = 8, [_RATE * seconds for seconds in (3, 6, 9, 13, 20, 30)]
-_SPEECH_STEPS = 2000
+_SPEECH_STEPS = 6000  # so that what is read ahead at the end is a small part
 _FETCHED, _READ, _PADDING = "fetched / needed", "rows read x hosts", "more padding, points"
 
 
@@ -159,7 +159,7 @@ def speech(folder: pathlib.Path, lanes: int | None, seen: list[int]) -> jf.Batch
         seen.append(len(rows["samples"]))
         return rows["samples"] > 0
 
-    rows = jf.read_jsonl(folder / "manifests", stream=True).filter(counted, batched=True)
+    rows = jf.read_jsonl(folder / "manifests", stream=True).filter(counted, True, window=512)
     rows = rows.shuffle(0).repeat().map(lambda row: np.ones(row["samples"] // 100, bool))
     return rows.bucket([width // 100 for width in _WIDTHS], 64, lanes=lanes).take(_SPEECH_STEPS)
 
@@ -175,8 +175,7 @@ def _speech(folder: pathlib.Path, seconds: float) -> Figures:
         scripts / "launch.py",
         f"--processes={_HOSTS}",
         "--",
-        "-m",
-        "bench.ranges",
+        __file__,
         folder,
     ]
     output = subprocess.check_output(
