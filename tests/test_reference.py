@@ -63,6 +63,7 @@ def test_the_examples_give_the_results_shown(page, tmp_path, monkeypatch):
     assert attempted and not failed, "".join(report)
 
 
+@pytest.mark.slow
 def test_the_ray_example_runs(tmp_path):
     """It is the only example that is not a doctest, because it needs a process of its own."""
     (code,) = [block[1] for page in PAGES for block in blocks(page.read_text(), "python")]

@@ -245,7 +245,7 @@ class Rows(Plan):
             executor: Computes the shards.
             part: `(index, count)`: do only this share of the work. Other processes or machines do
                 the rest, with no talk between them.
-            overwrite: Delete what has been saved there, even by this plan, and start afresh.
+            overwrite: Delete what has been saved there, even by this plan. It excludes `part`.
             version: Stands for the input files' times and for the objects that functions use,
                 which are otherwise checked. Give it if the parts read their own copies.
             storage_options: What fsspec needs to reach a URL.

@@ -9,6 +9,8 @@ import pytest
 from tests.compatibility import streamed_samples as samples
 from tests.support import resumed, take
 
+pytestmark = pytest.mark.slow
+
 STORED = pathlib.Path(__file__).parent / "later"
 
 

@@ -13,6 +13,8 @@ from tests.infeed import on_each_host
 from tests.streams import corpora
 from tests.support import listed, run_python, take
 
+pytestmark = pytest.mark.slow
+
 
 def run(folder, hosts, devices, names):
     script = "tests/infeed/on_each_host.py"
@@ -35,7 +37,6 @@ def four(folder):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.slow
 def test_a_mixed_packed_run_resumes_on_any_number_of_hosts(four, folder):
     unbroken = listed(on_each_host.mixed_and_packed())
     state = four["save"][0]["state"]
@@ -57,7 +58,6 @@ def lanes(folder):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.slow
 def test_lanes_resume_on_any_number_of_hosts(lanes, folder):
     with iter(on_each_host.in_lanes(folder)) as local:
         unbroken, state = take(local, 7), local.get_state()
@@ -72,7 +72,6 @@ def test_lanes_resume_on_any_number_of_hosts(lanes, folder):
         )
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_recipe_changes_three_times_on_other_numbers_of_hosts(tmp_path):
     for number, name in enumerate("abc"):
@@ -215,7 +214,6 @@ def test_one_host_has_every_row():
     assert len(list(jf.Infeed([np.zeros(8)], local=True))) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_long_run_is_inspected_and_mended_on_two_hosts_and_ends_on_one(tmp_path):
     corpora.write(tmp_path / "web", [200] * 6)
@@ -257,7 +255,6 @@ def test_a_long_run_is_inspected_and_mended_on_two_hosts_and_ends_on_one(tmp_pat
     assert all(found.get(n, 0) <= 2 for n in lessened) and on_each_host.BAD_DOCUMENT not in found
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_buckets_in_lanes_and_a_mix_of_batches_on_any_number_of_hosts(tmp_path):
     corpora.write(tmp_path / "a", [300] * 4)

@@ -89,6 +89,7 @@ CHANGES = st.fixed_dictionaries(
         {"steps": 0, "weight": 1},
     ],
 )  # a second change, before the first has taken hold
+@pytest.mark.slow
 def test_every_token_that_should_come_does_so_once_an_epoch(
     tmp_path_factory, kind, lanes, packs, window, has_filter, changes
 ):

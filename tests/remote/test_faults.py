@@ -25,6 +25,7 @@ SLOW = ["--config.pause=0.0005", "--threads=1"]
 
 
 @pytest.mark.parametrize("plan", ["rows", "packed"])
+@pytest.mark.slow
 def test_random_faults_change_no_batch(plan):
     assert fleet.torment(plan, faults=6, seed=1) > 300
 

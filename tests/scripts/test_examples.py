@@ -5,6 +5,8 @@ import pytest
 
 from tests.support import run_python
 
+pytestmark = pytest.mark.slow
+
 
 def run_example(name, *args):
     done = run_python(f"examples/{name}.py", *args)
@@ -21,7 +23,6 @@ def checksums(done):
     return {int(step): checksum for step, checksum in found}
 
 
-@pytest.mark.slow
 def test_pretraining_resumes_on_other_devices_and_skips_a_spike(tmp_path, monkeypatch):
     if "cannot import name" in run_python(code="from flax import nnx").stderr:
         pytest.skip("This release of Flax does not work with this release of JAX.")

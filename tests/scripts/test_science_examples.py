@@ -1,6 +1,10 @@
 import re
 
+import pytest
+
 from tests.scripts.test_examples import losses, run_example
+
+pytestmark = pytest.mark.slow
 
 
 def final_error(done, counted):

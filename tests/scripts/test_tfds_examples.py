@@ -1,5 +1,7 @@
 from tests.scripts.test_examples import losses, run_example
 
+pytestmark = pytest.mark.slow
+
 
 def test_imagenet_evaluates_each_image_once():
     done = run_example("imagenet")

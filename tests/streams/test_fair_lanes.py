@@ -31,6 +31,7 @@ def numbered(counts, opened=None, **options):
 
 
 @pytest.mark.parametrize("name", SIZES)
+@pytest.mark.slow
 def test_an_epoch_misses_under_one_row_in_a_hundred_and_opens_few_shards_again(name):
     sizes, opened = SIZES[name], collections.Counter()
     batches = (
