@@ -1,3 +1,5 @@
+import pytest
+
 from tests.scripts.test_examples import losses, run_example
 
 pytestmark = pytest.mark.slow
