@@ -96,7 +96,7 @@ def test_a_restart_changes_the_recipe_only_when_that_is_allowed(tmp_path):
     assert 'allow={"row_length", "sources"' in refused.stderr
     second = run(train, "run", 8, *changed, "--allow=sources,row_length")
     assert "The recipe changes at step 4" in second.stderr, second.stderr
-    assert "sources: data 24 rows, web 40 rows" in second.stdout
+    assert re.search(r"sources: data 24 rows \(\S+ epochs\), web 40 rows", second.stdout)
     third = run(train, "run", 12, *changed)
     unbroken = checksums(run(two_hosts, "copy", 12, *changed, "--allow=sources,row_length").stdout)
     assert checksums(second.stdout + third.stdout) == unbroken and list(unbroken) == [*range(5, 13)]

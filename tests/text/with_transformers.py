@@ -38,5 +38,9 @@ if __name__ == "__main__":
             for each in chats
         ]
         rows = [{"messages": each} for each in chats]
-        assert tokens(rows, jf.text.chat(auto, template=template)) == expected, name
+        assert tokens(rows, jf.text.chat(auto, template=template, allow_special=True)) == expected
+        for chat, own, theirs in zip(
+            chats, tokens(rows, jf.text.chat(auto, template=template)), expected
+        ):
+            assert (own == theirs) == ("<|im_" not in json.dumps(chat)), name  # a spelling is text
     print(json.dumps(jf.text.tokenize(MODELS[0]).version))
