@@ -23,7 +23,7 @@ from bench.cells import PER_CPU_SECOND, Cell, Figures, Goal, Workload, write_onc
 _FPS, _LONG, _SHORT = 30, 30_000, 200  # frames
 _RATE, _MINUTES, _CLIP_SECONDS = 16_000, 20, 8
 _HOSTS, _WIDTHS = 8, [_RATE * seconds for seconds in (3, 6, 9, 13, 20, 30)]
-_SPEECH_STEPS = 16_000  # so that what is read ahead at the end is a small part
+_SPEECH_STEPS = 12_000  # so that what is read ahead at the end is a small part
 _FETCHED, _READ, _PADDING = "fetched / needed", "rows read x hosts", "more padding, points"
 
 
