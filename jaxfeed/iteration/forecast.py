@@ -2,6 +2,7 @@
 
 import contextlib
 import statistics
+from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -11,7 +12,7 @@ from jaxfeed.plan.node import Node, function_of, stages_of
 from jaxfeed.plan.recipes.places import Place
 from jaxfeed.plan.relay import Relay
 from jaxfeed.plan.run import Run
-from jaxfeed.plan.streams.cursor import Tally, Traversal
+from jaxfeed.plan.streams.cursor import Cursor, Tally, Traversal
 from jaxfeed.plan.streams.shard_node import ShardNode
 from jaxfeed.plan.streams.window_node import WindowRows, chain_of
 from jaxfeed.plan.streams.windows import open_cursor
@@ -68,29 +69,32 @@ def _passes_over(node: ShardNode, rows: float) -> float | None:
     return rows / (size * rate) if (rate := node.rows_per_size) and size else None
 
 
+@contextlib.contextmanager
+def _from_the_start(node: Node) -> Iterator[Cursor]:
+    run = Run(Threads(), node)
+    try:
+        yield open_cursor(node, Traversal(run, Tally(), defers=True), None)
+    finally:
+        run.close(lifetime.deadline())
+
+
 def _rows_per_item(node: Node) -> float:
     """Returns how many input rows make one item of a chain, judging by its first windows."""
-    run, items, rows = Run(Threads(), node), 0, 0
-    try:
-        cursor = open_cursor(node, Traversal(run, Tally(), defers=True), None)
+    items, rows = 0, 0
+    with _from_the_start(node) as cursor:
         while rows < _SAMPLED_ROWS and (ready := cursor.ready(_SAMPLED_ROWS)):
             items += len(cursor.take(ready))
             place = Place.of(node, cursor.position, None)
             rows = place.first_row + rows_used(place)
-    finally:
-        run.close(lifetime.deadline())
     return rows / items if items else 1
 
 
 def _rows_per_batch(buckets: Any) -> float:
     """Returns the mean size of the batches in the first window of a `bucket` in lanes."""
-    run, count = Run(Threads(), buckets), 0
-    try:
-        cursor = open_cursor(buckets, Traversal(run, Tally(), defers=True), None)
+    count = 0
+    with _from_the_start(buckets) as cursor:
         while (not count or cursor.position.offset) and cursor.ready(1):
             count += len(cursor.take(1))
-    finally:
-        run.close(lifetime.deadline())
     return float(buckets.window / max(count, 1))
 
 
