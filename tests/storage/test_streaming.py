@@ -208,7 +208,7 @@ def test_two_hosts_train_on_raw_and_saved_shards_in_a_bucket(s3, monkeypatch):
     config += ["--config.saved=saved=s3://data/web-tokens", "--config.lanes=2", "--config.steps=20"]
     config += ["--config.length=16", "--config.model.width=16", "--config.model.layers=1"]
     done = run_python("scripts/launch.py", "--", "scripts/train.py", "--cpu_devices=1", *config)
-    assert "sources: data 160 rows, saved 160 rows" in done.stdout, done.stderr
+    assert re.search(r"sources: data 160 rows \(\S+ epochs\), saved 160 rows", done.stdout), done
     first, last = re.search(r"loss (\S+) -> (\S+)", done.stdout).groups()
     assert float(last) < float(first)
 
