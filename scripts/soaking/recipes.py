@@ -16,9 +16,10 @@ import jaxfeed as jf
 from jaxfeed.storage.compression import zstd
 from soaking import plans
 
-_NAMES, _SHARD_SIZES = ("books", "code", "web"), (250, 0, 80, 15, 150, 300)
+_NAMES, _SHARD_SIZES = ("books", "code", "web"), (250, 0, 80, 15, 150, 300, 40, 120)
 _LONGEST = 128  # token `n` of document `d` is `d * _LONGEST + n`
 _DOCUMENTS = len(_NAMES) * sum(_SHARD_SIZES)
+_FIRST_SHARDS = 6  # the others are added during the run
 _LANES, _CHANGES, _BLOCKED, _EXCLUDED = 4, 8, 97, 2
 _ALLOWED: Any = {
     "weights",
@@ -52,9 +53,8 @@ class _Recipe(NamedTuple):
     length: int = 128
     epochs: int = 2
     on_error: Any = "raise"
-    blocklists: int = (
-        0  # the first blocks every 97th document, the next those after them, and so on
-    )
+    blocklists: int = 0  # the first blocks every 97th document, the next those after them
+    shards: int = _FIRST_SHARDS
     exclude: tuple[str, ...] = ()
 
     def changed(self, rng: random.Random) -> "_Recipe":
@@ -66,13 +66,15 @@ class _Recipe(NamedTuple):
             "epochs": 3,
             "on_error": "skip",
             "blocklists": self.blocklists + 1,
+            "shards": min(self.shards + rng.randrange(2), len(_SHARD_SIZES)),
             "exclude": rng.choice([(), (f"{_EXCLUDED}.jsonl.zst",)]),
         }
         return self._replace(**{name: v for name, v in choices.items() if rng.random() < 0.5})
 
     def plan(self, folder: pathlib.Path, chance: float) -> jf.Batches:
         def part(name: str) -> Any:
-            rows = jf.read_jsonl(folder / name, stream=True, exclude=self.exclude)
+            paths = sorted((folder / name).iterdir())[: self.shards]
+            rows = jf.read_jsonl(paths, stream=True, exclude=self.exclude)
             rows = plans.unreliable(rows.shuffle(0).repeat(self.epochs), chance)
             for n in range(self.blocklists):
                 rows = rows.filter(lambda row, n=n: row["id"] % _BLOCKED != n, version=str(n))
@@ -119,9 +121,10 @@ def run(
                 tally["refused changes"] += 1
                 continue
             tally["changes of recipe"] += wanted != recipe
+            tally["added shards"] += wanted.shards - recipe.shards
             has_excluded |= bool(wanted.exclude)
             recipe, feed = wanted, stack.enter_context(start(wanted.plan(folder, 1e-4)))
-            feed.set_state(json.loads(state), _ALLOWED)
+            _restore(feed, json.loads(state), tally)
             expected = itertools.islice(reference, None if is_last else rng.randrange(12))
             for number, (right, found) in enumerate(zip(expected, _retrying(feed, tally))):  # noqa: B905
                 if any(not np.array_equal(found[name], right[name]) for name in right):
@@ -133,13 +136,34 @@ def run(
             if feed.step != reference.step:
                 sys.exit(f"{recipe} ended at step {feed.step}, before the reference did.")
             state = json.dumps(feed.get_state())
-    shards = np.tile(np.repeat(np.arange(len(_SHARD_SIZES)), _SHARD_SIZES), len(_NAMES))
-    for document, shard in enumerate(shards.tolist()):
-        tokens = _tokenise({"id": document})["x"]
-        may_lack = document % _BLOCKED < recipe.blocklists or (has_excluded and shard == _EXCLUDED)
-        seen[tokens] -= min(seen[tokens[0]], recipe.epochs) if may_lack else recipe.epochs
+    _check_counts(seen, recipe, has_excluded)
+
+
+def _check_counts(seen: Any, recipe: _Recipe, has_excluded: bool) -> None:
+    """An added shard misses the epochs that had begun, so all its documents come as often."""
+    documents = iter(range(_DOCUMENTS))
+    for _, (shard, size) in itertools.product(_NAMES, enumerate(_SHARD_SIZES)):
+        own, due = list(itertools.islice(documents, size)), recipe.epochs * (shard < recipe.shards)
+        if shard >= _FIRST_SHARDS:
+            due = min(max(seen[document * _LONGEST] for document in own), due)
+        for document in own:
+            tokens = _tokenise({"id": document})["x"]
+            may_lack = document % _BLOCKED < recipe.blocklists or (
+                has_excluded and shard == _EXCLUDED
+            )
+            seen[tokens] -= min(seen[tokens[0]], due) if may_lack else due
     if seen.any():
         sys.exit(f"{seen[seen > 0].sum()} tokens repeated, and {-seen[seen < 0].sum()} were lost.")
+
+
+def _restore(feed: Any, state: Any, tally: collections.Counter[str]) -> None:
+    """Some changes are checked by reading the open windows, and such a read may fail too."""
+    while True:
+        try:
+            feed.set_state(state, _ALLOWED)
+            return
+        except plans.PassingError:
+            tally["read errors"] += 1
 
 
 def _retrying(feed: Any, tally: collections.Counter[str]) -> Iterator[Any]:
