@@ -365,6 +365,26 @@ def failing_groups(folder):
         return [[failure(lambda: list(map(gathered, feed))), feed.step] for _ in range(2)]
 
 
+def by_range(root):
+    """Frames, sound and a picture that each row names by a path, and by a time in it."""
+
+    def decoded(row):
+        at = int(row["id"]) % 7 / 10
+        return {
+            "frames": jf.video.decode("video", size=4, seconds=[at], root=root),
+            "sound": jf.audio.decode("sound", 100, seconds=(at, at + 0.2), root=root),
+            "height": jf.image.info("picture", root=root)["height"],
+        }
+
+    rows = jf.read_jsonl(root / "a", stream=True).shuffle(0, window=8).repeat()
+    return rows.map(decoded).batch(8, lanes=2).take(4)
+
+
+def media(folder):
+    with jf.Infeed(by_range(folder), executor=jf.Processes(1)) as feed:
+        return list(map(gathered, feed))
+
+
 BAD_DOCUMENT = 333
 
 

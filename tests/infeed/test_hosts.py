@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 
 import jaxfeed as jf
+from tests.audio.test_stretches import recording
+from tests.formats.writing import encoded, picture
 from tests.infeed import on_each_host
 from tests.streams import corpora
 from tests.support import listed, run_python, take
+from tests.video.test_video import video
 
 pytestmark = pytest.mark.slow
 
@@ -272,3 +275,17 @@ def test_buckets_in_lanes_and_a_mix_of_batches_on_any_number_of_hosts(tmp_path):
     (tmp_path / "state.json").write_text(json.dumps(state))
     for found in run(tmp_path, 4, 2, "groups")["groups"]:
         assert found["batches"] == unbroken[17:26] + unbroken[34:]
+
+
+@pytest.mark.slow
+def test_media_by_range_is_the_same_on_two_hosts_and_through_a_worker(tmp_path):
+    (tmp_path / "a").mkdir()
+    corpora.write(tmp_path / "a", [20, 30])
+    files = {"video": video(), "sound": recording("FLAC", 3), "picture": encoded(picture(), "PNG")}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    expected = listed(plan := on_each_host.by_range(tmp_path))
+    assert len({json.dumps(batch) for batch in expected}) == 4
+    assert run(tmp_path, 2, 2, "media")["media"] == [expected] * 2
+    with jf.Worker(plan) as worker:
+        assert listed(jf.connect([worker.address])) == expected
