@@ -13,6 +13,7 @@ from jaxfeed.cli import configs, contact_sheet, data_files, sources, tables, tex
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.iteration import checkpoints, lineage
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.recipes.outline import part_names
 from jaxfeed.rows.indices import ENDLESS
 from jaxfeed.rows.spec import Spec
 
@@ -92,7 +93,7 @@ def _show_item(plan: Plan, state: Any) -> None:
 
 def _node_lines(node: Node, source_numbers: dict[Node, int], indent: str) -> Iterator[list[str]]:
     """Yields a table line for each node, sources first. The inputs of a join are indented."""
-    names = getattr(node, "names", None)
+    names = part_names(node)
     for number, parent in enumerate(node.parents):
         if names:
             yield [f"{indent}  {names[number]!r}:", ""]

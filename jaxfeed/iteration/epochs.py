@@ -11,7 +11,7 @@ import numpy as np
 from jaxfeed.algorithms.lanes import Lane, RowShare
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.recipes import carrying, taken
-from jaxfeed.plan.recipes.outline import Dropped
+from jaxfeed.plan.recipes.outline import Dropped, part_names
 from jaxfeed.plan.recipes.places import Place, at_row
 from jaxfeed.plan.relay import Relay
 from jaxfeed.plan.streams.cursor import EarlierPosition, Position
@@ -100,7 +100,7 @@ class Epochs:
         return self._passes(base, inner, way._replace(ahead=used + way.ahead * per_item))
 
     def _of_relay(self, node: Relay, at: Position, way: _Way) -> float | None:
-        found, names = list[float | None](), getattr(node, "names", None)
+        found, names = list[float | None](), part_names(node)
         ahead = node.ahead_by_part(at, way.lane, way.ahead)
         inner = way._replace(
             epoch=node.epoch_at(at, way.epoch),

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxfeed.iteration.epochs import rows_in_a_pass, rows_used
 from jaxfeed.plan.node import Node, function_of, stages_of
+from jaxfeed.plan.recipes.outline import part_names
 from jaxfeed.plan.recipes.places import Place
 from jaxfeed.plan.relay import Relay
 from jaxfeed.plan.run import Run
@@ -52,7 +53,7 @@ def forecast(plan: Node, steps: int) -> dict[tuple[str, ...], Taken]:
             lanes *= (count := node.own_traits.lanes or 1)
             return passes(node.parents[0], grouping.rows_before(round(items)) / count, lanes, path)
         ahead = node.ahead_by_part(None, None, items) if isinstance(node, Relay) else [items]
-        names, known = getattr(node, "names", None), []
+        names, known = part_names(node), []
         for number, (parent, rows) in enumerate(zip(node.parents, ahead, strict=True)):
             own = (*path, names[number]) if names else path
             known.append(epochs := passes(parent, rows, lanes, own))

@@ -15,6 +15,7 @@ from jaxfeed.errors import DataError, SpecError, StateError
 from jaxfeed.iteration import states, stream_reader
 from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.recipes.handover import Recipes
+from jaxfeed.plan.recipes.outline import part_names
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
@@ -139,7 +140,7 @@ def _within(outer: str | None, name: str | None) -> str | None:
 
 
 def _origins(node: Node, request: Request, part: str | None) -> Iterator[SourceRow]:
-    routes, names = node.routes(request), getattr(node, "names", None)
+    routes, names = node.routes(request), part_names(node)
     for route in routes:
         first = request.index[route.rows][:1]
         name = names[cast(Any, node).locate(first)[0][0]] if names else None

@@ -151,9 +151,8 @@ class Mix(MixChanges):
     def _bulk_rows(self) -> int:
         """How many rows to take from the parts at once, or 0. Saved positions depend on it."""
         are_endless = all(part.length == ENDLESS for part in self.parts)
-        if len(self.parts) <= _MOST_PARTS_READ_AHEAD or not are_endless or self.traits.is_live:
-            return 0
-        if self.traits.batch_axes:
+        are_stored_rows = not (self.traits.is_live or self.traits.batch_axes)
+        if len(self.parts) <= _MOST_PARTS_READ_AHEAD or not (are_endless and are_stored_rows):
             return 0
         row_bytes = 1
         try:

@@ -13,6 +13,7 @@ from jaxfeed.plan import code
 from jaxfeed.plan.functions import Function
 from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.rows.spec import Schema
+from jaxfeed.saving.uses import Uses
 from jaxfeed.sources.indexable import UserSource
 
 INPUTS = "the input files"
@@ -73,11 +74,11 @@ def code_hash(plan: Node) -> str:
     )
 
 
-def _uses(plan: Node, with_values: bool) -> Iterator[tuple[str, code.Uses]]:
+def _uses(plan: Node, with_values: bool) -> Iterator[tuple[str, Uses]]:
     """Yields what each function or source uses, unless it has a version."""
     for number, node in enumerate(stages_of(plan)):
         owner = getattr(node.op, "function", None) or getattr(node, "function", None) or node.op
-        uses, version = code.Uses(with_values), getattr(node, "version", "")
+        uses, version = Uses(with_values), getattr(node, "version", "")
         if isinstance(owner, UserSource):
             if (version := owner.version or getattr(owner.source, "fingerprint", None)) is None:
                 uses.add("the source", getattr(owner.source, "_fingerprint", owner.source))

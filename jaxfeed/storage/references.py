@@ -190,7 +190,7 @@ class Reader:
         except BaseException as error:
             self._error = error
             return self._at, b""
-        held = sum(len(data) for _, data in self._header)
-        if self._is_remote and self._is_opening and held < _MOST_BYTES:
+        is_header = self._is_remote and self._is_opening
+        if is_header and sum(len(data) for _, data in self._header) < _MOST_BYTES:
             self._header.append(self._block)
         return self._block

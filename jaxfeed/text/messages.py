@@ -62,7 +62,7 @@ def _parsed(value: Any, what: str) -> Any:
         raise DataError(f"{what} is {reprlib.repr(value)}, not JSON ({error}). {CURE}") from None
 
 
-def _without_nulls(value: dict[str, Any]) -> dict[str, Any]:
+def without_nulls(value: dict[str, Any]) -> dict[str, Any]:
     return {key: each for key, each in value.items() if each is not None}
 
 
@@ -96,7 +96,7 @@ def messages_of(value: Any, role: str | None = None, first: int = 0) -> list[Mes
 def _message(given: Message, number: int) -> Message:
     if len(given) == 2 and type(given.get("content")) is str and given.get("role") in ROLES:
         return given
-    message = _without_nulls(given)
+    message = without_nulls(given)
     if "role" not in message and isinstance(speaker := message.pop("from", None), str):
         message["role"], said = _SHAREGPT_ROLES.get(speaker, speaker), message.pop("value", None)
         if speaker == "function_call":
@@ -126,12 +126,12 @@ def _message(given: Message, number: int) -> Message:
 
 
 def _call(given: Any, what: str) -> dict[str, Any]:
-    call = _without_nulls(given) if isinstance(given := _parsed(given, what), dict) else {}
+    call = without_nulls(given) if isinstance(given := _parsed(given, what), dict) else {}
     if "function" not in call:
         call["function"] = {key: call.pop(key) for key in ("name", "arguments") if key in call}
     if not isinstance(function := call["function"], dict) or type(function.get("name")) is not str:
         raise DataError(f"{what} is {reprlib.repr(given)}, which names no function. {CURE}")
-    function = _without_nulls(function)
+    function = without_nulls(function)
     arguments = function.pop("parameters", None) if "arguments" not in function else None
     arguments = _parsed(arguments or function.get("arguments") or {}, f"{what}'s arguments")
     if not isinstance(arguments, dict):
@@ -149,7 +149,7 @@ def _content(message: Message, number: int) -> Any:
     if isinstance(content, list):
         content = [{"type": "text", "text": p} if type(p) is str else p for p in content]
         if has_parts(content):
-            return [_part(_without_nulls(each), number) for each in content]
+            return [_part(without_nulls(each), number) for each in content]
     if not isinstance(content, str):
         shown = reprlib.repr(content)
         raise DataError(f"The content of message {number} is {shown}, not text. {CURE}")

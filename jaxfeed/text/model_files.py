@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxfeed import extras
 from jaxfeed.errors import DataError, SpecError
+from jaxfeed.text.messages import without_nulls
 
 _MORE_TOKENS = ("additional_special_tokens", "extra_special_tokens")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -61,7 +62,7 @@ class ModelFiles:
         """Returns `tokenizer_config.json`, with what the older files beside it add."""
         config = self._json("tokenizer_config.json")
         if "added_tokens_decoder" in config:
-            return self._json("special_tokens_map.json") | _without_nulls(config)
+            return self._json("special_tokens_map.json") | without_nulls(config)
         config |= self._json("special_tokens_map.json")
         special = set(map(_spelling, _special_tokens(config)))
         added = self._json("added_tokens.json").items()
@@ -87,10 +88,6 @@ class ModelFiles:
         """Returns the tokens at which the model's generation ends."""
         ids = self._json("generation_config.json").get("eos_token_id")
         return [each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int]
-
-
-def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in config.items() if value is not None}
 
 
 def _spelling(token: Any) -> str:

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import jaxfeed as jf
-from jaxfeed.plan import code
+from jaxfeed.saving.uses import Uses
 from jaxfeed.storage import bus_errors, mapping
 from jaxfeed.storage.stores import Store
 from tests.formats.writing import saved
@@ -165,7 +165,7 @@ def test_a_cache_sees_the_code_of_a_class_and_not_the_order_of_a_set():
     def instance(method, words):
         made = type("Tokenizer", (), {"__call__": method})()
         made.words, made.itself = words, made
-        (uses := code.Uses()).add("it", made)
+        (uses := Uses()).add("it", made)
         return uses.hashes["it"]
 
     one, other = (lambda self, x: x + 1), (lambda self, x: x + 2)

@@ -74,6 +74,11 @@ class Outline(NamedTuple):
         return ENDLESS if self.kind else None
 
 
+def part_names(node: Node) -> tuple[str, ...] | None:
+    """Returns the names of a node's parents, if it is a mix of named parts."""
+    return node.names if isinstance(node, Compound) else None
+
+
 class Compound(abc.ABC):
     """A further base class of a node whose settings hold the outlines of its parents: a mix."""
 
@@ -166,7 +171,7 @@ def is_opaque(node: Node) -> bool:
 
 
 def parents_in_segment(node: Node) -> Sequence[Node]:
-    return () if is_opaque(node) or (isinstance(node, Compound) and node.names) else node.parents
+    return () if is_opaque(node) or part_names(node) else node.parents
 
 
 def with_settings(node: Node) -> Iterator[Node]:

@@ -146,16 +146,19 @@ def _check_stages(place: Place, first: Node, old: Node, new: Node, where: str) -
     if not base.random_access and kept(base, first.parents[0]) in lowest.stages:
         raise StateError(f"A map in {where} {NO_LONGER_SKIPS}.")
     if place.used is None and not carrying.only_gains_maps(old, new):
-        with contextlib.suppress(NoRowsError):
-            before, after = (
-                {f.path: f.spec.dtype for f in each.schema.fields} for each in (old, new)
+        check_fields(old, new, old.name, where)
+
+
+def check_fields(old: Node, new: Node, holder: str, where: str) -> None:
+    """Raises unless the rows of `old`, which an open window holds, can stand for those of `new`."""
+    with contextlib.suppress(NoRowsError):
+        before, after = ({f.path: f.spec.dtype for f in each.schema.fields} for each in (old, new))
+        if before != after:
+            raise StateError(
+                f"The open window of {holder} in {where} holds {old.schema.spec_tree()}, but "
+                f"the new plan gives {new.schema.spec_tree()} there. Keep the fields and their "
+                "dtypes, and change them in a later map."
             )
-            if before != after:
-                raise StateError(
-                    f"The open window of {old.name} in {where} holds {old.schema.spec_tree()}, but "
-                    f"the new plan gives {new.schema.spec_tree()} there. Keep the fields and their "
-                    "dtypes, and change them in a later map."
-                )
 
 
 def check_dataset(old: Node, new: Node, rows: int, where: str) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.plan.node import Node, only_chooses
 from jaxfeed.plan.recipes import carrying
-from jaxfeed.plan.recipes.outline import Compound, served
+from jaxfeed.plan.recipes.outline import part_names, served
 from jaxfeed.plan.recipes.places import Place
 from jaxfeed.plan.streams.cursor import EarlierPosition, Position
 from jaxfeed.plan.streams.window_node import chain_of
@@ -48,7 +48,7 @@ def sources(
 
 
 def named_parts(node: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Node]]:
-    names = node.names if isinstance(node, Compound) else None
+    names = part_names(node)
     for number, parent in enumerate(node.parents):
         inner = (*path, names[number]) if names else path
         if names:
