@@ -46,7 +46,7 @@ def table(results: Results) -> str:
 
 
 def _rounded(rate: float) -> str:
-    return f"{round(rate, 2 - math.floor(math.log10(rate))):,.0f}"
+    return f"{round(rate, 1 - math.floor(math.log10(rate))):,.0f}"
 
 
 def chart(results: Results) -> str:
