@@ -9,14 +9,14 @@ import numpy as np
 from jaxfeed.algorithms.batching import RowError
 from jaxfeed.errors import SpecError
 from jaxfeed.ops.calls import CallsEachRow
-from jaxfeed.plan.contracts.block_op import Block, Keep
+from jaxfeed.plan.contracts.block_op import Block, Keep, Windowing
 from jaxfeed.plan.node import Node
 from jaxfeed.plan.streams.window_node import chain_of
 from jaxfeed.rows import as_given, columns
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array
 
-_MANY_ROWS, _MOST_BYTES = 1 << 14, 1 << 25
+_WINDOWS, _MOST_BYTES = (1 << 16, 1 << 14, 1 << 12), 1 << 23
 
 
 class Filter(CallsEachRow):
@@ -46,41 +46,50 @@ class FilterColumns(CallsEachRow):
 
     name = "filter"
 
+    def windowing(self) -> Windowing:
+        return super().windowing()._replace(reads_runs=True)
+
     def apply(self, block: Block) -> Keep:
-        try:
-            keep = self._verdicts(block.columns())
-        except Exception:
-            for row in range(len(block)):  # names the first row that fails alone
-                self._alone(block, row)
-            raise
-        for row in sorted({int(keep.argmin()), int(keep.argmax())}):
-            if self._alone(block, row) != keep[row]:  # it fails from the window's first row on
-                raise RowError(
-                    0,
-                    SpecError(
-                        f"{self.function} with batched=True is not row-wise: a row's verdict "
-                        "changes with its neighbours. Compare each row with fixed values."
-                    ),
-                )
+        keep = np.empty(len(block), bool)
+        for rows, run in (runs := block.runs()):
+            try:
+                keep[rows] = self._verdicts(run, 0, len(rows))
+            except Exception:
+                for place in range(len(rows)):  # names the first row that fails alone
+                    self._alone(rows, run, place)
+                raise
+        rows, run = max(runs, key=lambda each: len(each[0]))
+        self._check_row_wise(rows, run, keep[rows])
         block.count("filtered_rows", np.flatnonzero(~keep))
         return Keep(np.flatnonzero(keep))
 
-    def _verdicts(self, rows: list[Column]) -> Array:
-        keep = np.asarray(self.function.call(as_given.columns_tree(self.input.schema, rows)))
-        if keep.dtype != bool or keep.shape != (len(rows[0]),):
+    def _check_row_wise(self, rows: Array, run: list[Column], verdicts: Array) -> None:
+        for place in sorted({int(verdicts.argmin()), int(verdicts.argmax())}):
+            if self._alone(rows, run, place) != verdicts[place]:
+                error = SpecError(
+                    f"{self.function} with batched=True is not row-wise: a row's verdict changes "
+                    "with its neighbours. Compare each row with fixed values."
+                )
+                raise RowError(0, error)  # it fails from the window's first row on
+
+    def _verdicts(self, run: list[Column], start: int, stop: int) -> Array:
+        views = [columns.cut(column, start, stop) for column in run]
+        for view in views:
+            if isinstance(view, np.ndarray):  # it may be a reader's own memory
+                view.setflags(write=False)
+        keep = np.asarray(self.function.call(as_given.columns_tree(self.input.schema, views)))
+        if keep.dtype != bool or keep.shape != (stop - start,):
             raise SpecError(
-                f"{self.function} returned {keep.dtype} of shape {keep.shape} for {len(rows[0])} "
+                f"{self.function} returned {keep.dtype} of shape {keep.shape} for {stop - start} "
                 'row(s). With batched=True, return a boolean for each, as in columns["x"] > 0.'
             )
         return keep
 
-    def _alone(self, block: Block, row: int) -> bool:
+    def _alone(self, rows: Array, run: list[Column], place: int) -> bool:
         try:
-            return bool(
-                self._verdicts([columns.cut(own, row, row + 1) for own in block.columns()])[0]
-            )
+            return bool(self._verdicts(run, place, place + 1)[0])
         except Exception as error:
-            raise RowError(row, error) from None
+            raise RowError(rows.item(place), error) from None
 
 
 def batched_window(rows: Node) -> int | None:
@@ -94,4 +103,4 @@ def batched_window(rows: Node) -> int | None:
     row_bytes = sum(
         math.prod(filter(None, own.shape or ())) * own.storage.itemsize for own in specs
     )
-    return _MANY_ROWS if row_bytes * _MANY_ROWS <= _MOST_BYTES else None
+    return next((rows for rows in _WINDOWS if rows * row_bytes <= _MOST_BYTES), None)

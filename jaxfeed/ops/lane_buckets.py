@@ -13,15 +13,15 @@ import numpy as np
 from jaxfeed.algorithms import options, randomness
 from jaxfeed.algorithms.buckets import Buckets
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.errors import ClosedError, DataError, StateError
+from jaxfeed.errors import ClosedError, DataError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.lanes import CUT_SHORT, LaneBatches, LanesCursor, Runs
 from jaxfeed.plan import measuring, routing
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.node import ItemShapes, blaming
 from jaxfeed.plan.recipes import carrying, handover
-from jaxfeed.plan.recipes.refusals import Reading
-from jaxfeed.plan.streams import tables
+from jaxfeed.plan.recipes.refusals import Reading, check_fields
+from jaxfeed.plan.streams import checksums, tables
 from jaxfeed.plan.streams.chain import Window
 from jaxfeed.plan.streams.cursor import Cursor, Position, Tally, Traversal, Undecided
 from jaxfeed.plan.streams.positions import window_has_changed
@@ -103,14 +103,8 @@ class LaneBuckets(LaneBatches):
     def check_change(self, new: Any, position: Any, reading: Reading) -> None:
         if position is not None and position.offset:
             position, reading = self._after_window(new, position), reading.replace(holder="bucket")
-            before, after = (
-                {f.path: f.spec.dtype for f in each.parent.schema.fields} for each in (self, new)
-            )
-            if position.is_earlier and before != after:
-                raise StateError(
-                    f"The open window of bucket in {reading.where} holds {before}, but the new "
-                    f"plan gives {after} there. Keep the fields and their dtypes."
-                )
+            if position.is_earlier:
+                check_fields(self.parent, new.parent, "bucket", reading.where)
         super().check_change(new, position, reading)
 
     def carry(self, new: Any, position: Any, lane: Lane | None, step: int) -> Position:
@@ -141,8 +135,8 @@ class _Sorted(NamedTuple):
     has_ids: bool
 
     def checksum(self) -> int:
-        start = tables.checksum(tables.ids(self.rows)) if self.has_ids else 0
-        return tables.checksum(self.buckets, start)
+        start = checksums.checksum(self.rows.ids) if self.has_ids else 0
+        return checksums.checksum(self.buckets, start)
 
 
 class _BucketsCursor(LanesCursor):

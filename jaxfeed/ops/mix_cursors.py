@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxfeed.errors import ClosedError
-from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams import checksums, tables
 from jaxfeed.plan.streams.cursor import Cursor, EarlierPosition, Position, Traversal
 from jaxfeed.plan.streams.in_turn import TURNS_AT_ONCE, ready_in_turn, take_in_turn
 from jaxfeed.plan.streams.positions import window_has_changed
@@ -135,13 +135,13 @@ class BulkCursor(MixCursor):
             self._refill()
             self._offset, self._before = offset, before
             if self._is_checked and len(self._buffer):
-                self._ids = tables.ids(self._buffer)
+                self._ids = self._buffer.ids
                 if 0 < offset <= len(self._ids) and self._start.seen not in (None, self._seen()):
                     self._buffer, self._error = Table([]), window_has_changed()
         return len(self._buffer) - self._offset
 
     def _seen(self) -> dict[str, list[int]]:
-        return {"seen": [tables.checksum(self._ids[: self._offset]), 0]}
+        return {"seen": [checksums.checksum(self._ids[: self._offset]), 0]}
 
     def _refill(self) -> None:
         """If a part fails, the buffer ends where its next row would have been."""

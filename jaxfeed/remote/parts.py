@@ -94,7 +94,7 @@ class Part:
                 if asked.window.plan_only or not len(output.items)
                 else tables.values(output.items)
             )
-            return [*found, output.origins, output.identities, tables.ids(output.items)]
+            return [*found, output.origins, output.identities, output.items.ids]
         items = self._window(asked.window, True, run, Report(), results)[0].items
         request = self._request(asked.items, len(items), run, context, report)
         if request.shares is None or stage.can_share:

@@ -25,7 +25,7 @@ def up_to(count: int) -> Array:
 
 def all_of(value: int, count: int) -> Array:
     """Returns `value`, `count` times over. Like `up_to`, it fills no array."""
-    return np.ndarray((count,), np.int64, value.to_bytes(8, sys.byteorder), 0, (0,))
+    return np.ndarray((count,), np.int64, value.to_bytes(8, sys.byteorder, signed=True), 0, (0,))
 
 
 def groups(labels: Array) -> Iterator[tuple[int, Array]]:

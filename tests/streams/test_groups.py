@@ -5,10 +5,13 @@ import itertools
 
 import hypothesis
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import strategies as st
+from pyarrow import parquet as pq
 
 import jaxfeed as jf
+from jaxfeed.plan.streams import checksums
 from tests.streams import corpora
 from tests.support import as_host, described, listed, resumed, take, through_json, until_error
 
@@ -230,6 +233,57 @@ def test_a_batched_filter_is_a_filter(tmp_path, lanes):
     with plan(True).iterate(jf.Processes(1)) as batches:
         assert listed(batches) == listed(plan(False))
         assert batches.stats()["filtered_rows"] == 300
+
+
+def clicks(folder):
+    for shard in range(5):
+        ids = np.arange(9000 + 500 * shard) + 100_000 * shard
+        table = pa.table({"id": ids, "twice": 2 * ids})
+        pq.write_table(table, folder / f"{shard}.parquet", row_group_size=4000)
+    return jf.read_parquet(folder, stream=True)
+
+
+@pytest.mark.parametrize("kept", [0, 1, 9, 10])
+@pytest.mark.parametrize("window", [None, 3000])
+def test_a_batched_filter_reads_interleaved_shards_where_they_lie(tmp_path, kept, window):
+    rows = clicks(tmp_path)
+
+    def plan(batched, window):
+        own = rows.filter(lambda row: row["id"] % 10 < kept, batched, window=window)
+        return own.shuffle(0, window=512).batch(1000, "pad", lanes=2)
+
+    expected = listed(plan(False, window or 1 << 16))
+    with iter(plan(True, window)) as batches:
+        first, state = take(batches, min(kept, 3)), batches.get_state()
+        assert first + listed(batches) == expected and len(expected) >= 5 * kept
+    assert first + listed(resumed(plan(True, window), state)) == expected
+
+
+def test_a_batched_filter_names_the_first_bad_row_of_interleaved_shards(tmp_path):
+    def picky(columns):
+        if (columns["id"] % 100_000 == 2500).any():
+            raise jf.DataError("Bad")
+        return columns["id"] >= 0
+
+    def outcome(batched):
+        rows = clicks(tmp_path).filter(picky, batched).shuffle(0, window=64)
+        found, error = until_error(iter(rows.batch(100, "pad", lanes=1)))
+        return listed(found), described(error)
+
+    assert outcome(True) == outcome(False)
+
+
+def test_a_batched_filter_cannot_change_its_rows():
+    with pytest.raises(ValueError, match="read-only"):
+        list(jf.arange(9).filter(lambda numbers: np.negative(numbers, numbers) < 0, batched=True))
+
+
+@hypothesis.given(st.lists(st.tuples(st.sampled_from([0, 7, 3000]), st.integers(0, 5000))))
+def test_checksums_of_growing_runs_are_those_of_the_runs(runs):
+    ids = np.arange(8000) ** 2
+    known = checksums.Checksums(ids)
+    for start, count in runs:
+        assert known.of(start, count) == checksums.checksum(ids[start : start + count])
 
 
 def test_mistakes_with_a_batched_filter_are_named():

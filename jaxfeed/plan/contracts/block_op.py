@@ -32,6 +32,7 @@ class Windowing(NamedTuple):
         merges: It can take several full windows at once.
         ends_chain: Later stages have windows of their own, since these are large.
         copies_input: All values are copied into the output, so the input may view a source.
+        reads_runs: It takes its values from `Block.runs`, so they need not be copied together.
         makes_views: The output only views the input, and so is not worth a thread.
     """
 
@@ -43,6 +44,7 @@ class Windowing(NamedTuple):
     merges: bool = False
     ends_chain: bool = False
     copies_input: bool = False
+    reads_runs: bool = False
     makes_views: bool = False
 
 
@@ -62,8 +64,8 @@ class Block(Protocol):
     def each_row(self, visit: Callable[[int, Any], object]) -> None:
         """Calls `visit(number, row)` for each row. An error gets a note that names its row."""
 
-    def columns(self) -> list[Column]:
-        """Returns the rows' values."""
+    def runs(self) -> list[tuple[Array, list[Column]]]:
+        """Returns the rows' values in one or more runs, each with the numbers of its rows."""
 
     def lengths(self) -> Array:
         """Returns the size of the first axis of each row, with a column for each field."""

@@ -13,7 +13,7 @@ from jaxfeed.plan.recipes import carrying, taken
 from jaxfeed.plan.recipes.outline import Dropped, Outline, value_of, with_settings
 from jaxfeed.plan.recipes.places import Place, at_row, counterparts
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams import checksums
 from jaxfeed.plan.streams.cursor import (
     Cursor,
     EarlierPosition,
@@ -194,7 +194,7 @@ def skipped(
         gather(cursor, count, items := list[Items]())
     finally:
         cursor.close()
-    found = tables.checksum(np.concatenate([np.arange(0), *map(tables.ids, items)]))
+    found = checksums.checksum(np.concatenate([np.arange(0), *(each.ids for each in items)]))
     if checksum not in (None, found) and not any(s.name == Dropped.name for s in stages_of(node)):
         raise window_has_changed()
     return cursor.position

@@ -29,7 +29,6 @@ from jaxfeed.plan.node import ItemShapes, Node, blaming, each_row, function_of
 from jaxfeed.plan.relay import InOrder
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.routing import Read
-from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.chain import Output, Window
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
@@ -39,7 +38,7 @@ from jaxfeed.rows.columns import Column, LazyRagged
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime import spans
 
-_MOST_BYTES_PACKED_AT_ONCE, _FEW_ROWS = 8 << 20, 1024
+_MOST_BYTES_PACKED_AT_ONCE = 8 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -113,7 +112,7 @@ class BlockNode(OperationNode, WindowNode):
         return not self.traits.batch_axes and self.parent.knows_lengths(column)
 
     def apply(self, request: Request, window: Window) -> Output:
-        with blaming(self.rows, request, self.name):
+        with blaming(self.rows, request, str(function_of(self) or self.name)):
             match result := self.op.apply(_Block(self, request, window)):
                 case Keep(rows):
                     return self._keep(request, window, rows)
@@ -141,12 +140,10 @@ class BlockNode(OperationNode, WindowNode):
             raise TypeError(f"{self.name} kept a row twice. To repeat rows, return Expand.")
         if not self.computes_rows and np.array_equal(rows, window.all_rows):
             return Output(window.items, None)
-        items = window.items
-        # Rows of numbers are copied later, into their batch, unless that would hold mostly waste.
-        is_worth_it = window.may_end_unread and 2 * len(rows) > len(request) > _FEW_ROWS
-        if is_worth_it and isinstance(items, Table) and self.computes_rows and items.dense.forms:
-            items = tables.references([items])
-        return Output(items.picked(rows, request.allocate), rows)
+        kept = window.items.picked(rows, request.allocate)
+        if window.runs and 0 < 2 * len(rows) < len(request):  # or it would hold mostly waste
+            kept = kept.table(request.select(rows))
+        return Output(kept, rows)
 
     def _pack(self, examples: Request, window: Window, packer: Packer, layout: Layout) -> Output:
         """If it may, it writes each row only when that is read. Packed rows are much larger."""
@@ -228,11 +225,12 @@ class _Block:
         if not node.needs_values:
             raise TypeError(f"{node.name} reads its rows, so its needs_values() must be true.")
         rows = as_given.rows_of(node.parent.schema, self._window.columns)
-        what = str(getattr(node.op, "function", node.name))
+        what = str(function_of(node) or node.name)
         each_row(node.rows, self._request, what, lambda number: visit(number, rows[number]))
 
-    def columns(self) -> list[Column]:
-        return self._window.columns
+    def runs(self) -> list[tuple[Array, list[Column]]]:
+        runs = self._window.runs or self._window.items.runs()
+        return [(rows, table.columns) for rows, table in runs]
 
     def is_first_time(self) -> bool:
         return not self._window.is_sample and self._request.context.is_first_time(self._node.name)

@@ -18,7 +18,7 @@ from jaxfeed.plan import routing
 from jaxfeed.plan.contracts.block_op import WindowRule
 from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.request import Report, Request
-from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams import checksums, tables
 from jaxfeed.plan.streams.cursor import Traversal
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
 from jaxfeed.rows.columns import Column
@@ -45,6 +45,7 @@ class Window:
         is_sample: It is computed only to infer a spec.
         defers: The stage may leave its output unread.
         may_end_unread: It may do so if that saves much memory.
+        runs: If its first stage `reads_runs`, perhaps the tables in which the rows have been left.
         salt: A hash of the sizes by which stages have arranged the rows, if any has.
     """
 
@@ -59,6 +60,7 @@ class Window:
     is_sample: bool = False
     defers: bool = False
     may_end_unread: bool = False
+    runs: Sequence[tuple[Array, Table]] = ()
     salt: int = 0
 
     @classmethod
@@ -86,12 +88,15 @@ class Window:
     def with_rows(self, rows: Array | slice, items: Items) -> Window:
         """Returns the window of some of these rows, which are `items`."""
         identities, origins = self.identities[rows], self.origins[rows]
-        return dataclasses.replace(self, items=items, identities=identities, origins=origins)
+        return dataclasses.replace(
+            self, items=items, identities=identities, origins=origins, runs=()
+        )
 
     def note_sizes(self, sizes: Iterable[Array]) -> None:
-        ids = tables.ids(self.items)  # rows that a worker has made have places already
-        for each in (self.origins, np.where(ids == -2, self.positions[self.origins], ids), *sizes):
-            self.salt = tables.checksum(each, self.salt)
+        ids = self.items.ids  # rows that a worker has made have places already
+        ids = np.where(ids == tables.NO_ID, self.positions[self.origins], ids)
+        for each in (self.origins, ids, *sizes):
+            self.salt = checksums.checksum(each, self.salt)
 
     def describe(self, row: int, context: Any) -> str:
         """Names the source row behind one of the rows, as far as that is known."""
@@ -198,6 +203,10 @@ class Chain:
         return any(stage.needs_values for stage in self.stages)
 
     @lazy
+    def reads_runs(self) -> bool:
+        return len(self.stages) == 1 and self.stages[0].windowing.reads_runs
+
+    @lazy
     def eager_stages(self) -> int:
         """How many stages are computed at once even if rows are deferred, to learn their order."""
         ends = (n + each.computes_rows for n, each in enumerate(self.stages) if each.needs_values)
@@ -259,7 +268,9 @@ class Chain:
             rows = source if span.items is None else span.items
             window.items = traversal.trace.window(self.base, rows, outputs or [], window.items)
         elif self.reshapes and len(window.origins) and not self.rows_per_item(span.number):
-            window.items = _stamped(window)
+            window.items = tables.stamped(
+                window.items, window.salt, window.positions, window.origins
+            )
         return window
 
     def _window(self, traversal: Traversal, span: Span, is_cut_short: bool) -> Window:
@@ -317,7 +328,9 @@ class Chain:
         """
         is_last_copy = all(stage.windowing.makes_views for stage in stages)
         for_input = request if is_last_copy else request.as_input()
-        window = dataclasses.replace(window, items=window.items.table(for_input))
+        runs = window.items.runs() if window.may_end_unread and self.reads_runs else []
+        items = window.items if runs else window.items.table(for_input)
+        window = dataclasses.replace(window, items=items, runs=runs)
         is_unread = not len(window.items)
         if (
             not (is_unread or any(stage.computes_rows for stage in stages))
@@ -393,21 +406,6 @@ def _after(window: Window, output: Output) -> Window:
     if not tables.has_places(items) and (places := window.items.places) is not None:
         tables.set_places(items, places if sources is None else places.take(sources, 0))
     return after
-
-
-def _stamped(window: Window) -> Items:
-    """Gives every item a place, with the window's salt in it."""
-    known = window.items.places
-    places = np.full((len(window.origins), 3), -1) if known is None else known.copy()
-    if (unknown := places[:, 0] == -1).any():
-        places[unknown, 0], places[unknown, 2] = (
-            tables.NO_SOURCE,
-            window.positions[window.origins[unknown]],
-        )
-    elif not window.salt:
-        return window.items
-    places[:, 0] += window.salt << 32
-    return tables.with_places(window.items, places)
 
 
 def describe_place(plan: Node, key: int, shard: int, row: int) -> str | None:

@@ -28,7 +28,7 @@ class EarlierPosition(NamedTuple):
         skip: How many of its items have been used since then.
         repacked: If it is an open window of `pack`, the earlier row lengths, each with how many
             rows were taken at that length.
-        checksum: That of the items to skip, if it is known. See `tables.checksum`.
+        checksum: That of the items to skip, if it is known. See `plan/streams/checksums.py`.
     """
 
     outline: Any

@@ -14,7 +14,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -33,10 +32,12 @@ from jaxfeed.rows.indices import all_of, groups, up_to
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime import spans
 
+_SHORTEST_RUN = 1024  # on average; shorter ones are quicker to copy together
 _BYTES_PER_REFERENCE = 32  # an estimate of what one deferred item costs, for the memory budget
 
 
 NO_SOURCE = (1 << 32) - 1  # as a key, and as the mask of a key's own bits
+NO_ID = -2  # the id of an item that has no place
 
 
 @dataclasses.dataclass
@@ -65,8 +66,16 @@ class Table:
     def table(self, request: Request) -> Table:
         return self
 
+    def runs(self) -> list[tuple[Array, Table]]:
+        return [(up_to(len(self)), self)]
+
     def nbytes(self) -> int:
         return int(self.row_bytes * len(self))
+
+    @lazy
+    def ids(self) -> Array:
+        """A number for each item, which stays the same if files are moved or added."""
+        return _ids(self.places, len(self))
 
     @lazy
     def row_bytes(self) -> float:
@@ -80,7 +89,7 @@ class Table:
         return Table, (self.columns, self.places)  # addresses mean nothing in another process
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass
 class _Unread:
     """A function that reads some items when they are needed, and the memory that it keeps.
 
@@ -89,12 +98,20 @@ class _Unread:
     """
 
     read: Read
+    count: int
     row_bytes: float
     places: Array | None = None
     packed: tuple[PackedRows, str] | None = None
 
+    def __len__(self) -> int:
+        return self.count
 
-@dataclasses.dataclass(slots=True)
+    @lazy
+    def ids(self) -> Array:
+        return _ids(self.places, self.count)
+
+
+@dataclasses.dataclass
 class Deferred:
     """Items that have not been read. Item `i` is item `index[i]` of `sources[which[i]]`."""
 
@@ -106,7 +123,7 @@ class Deferred:
     def of(cls, read: Read, count: int, *inputs: Items, **known: Any) -> Deferred:
         """`inputs` are what `read` keeps alive. `known` are further attributes of `_Unread`."""
         row_bytes = sum(each.nbytes() for each in inputs) / max(count, 1)
-        return cls([_Unread(read, row_bytes, **known)], all_of(0, count), up_to(count))
+        return cls([_Unread(read, count, row_bytes, **known)], all_of(0, count), up_to(count))
 
     @classmethod
     def rows_of(cls, node: Node, rows: Request) -> Deferred:
@@ -125,15 +142,35 @@ class Deferred:
     def places(self) -> Array | None:
         if not len(self) or not has_places(self):
             return None
-        nowhere = (
-            np.broadcast_to(-1, (self.index.max() + 1, 3))
-            if any(s.places is None for s in self.sources)
-            else None
-        )
-        held: list[Any] = [nowhere if each.places is None else each.places for each in self.sources]
+        return self._own([_places_of(source) for source in self.sources])
+
+    @lazy
+    def ids(self) -> Array:
+        return self._own([source.ids for source in self.sources]) if len(self) else up_to(0)
+
+    def _own(self, held: list[Array]) -> Array:
+        """Returns the items' entries, given those of each source."""
+        if len(held) == 1:
+            return held[0].take(self.index, 0)
         starts = np.array([0, *itertools.accumulate(map(len, held))])
-        joined = np.concatenate(held) if held[1:] else held[0]
-        return np.asarray(joined.take(starts.take(self.which) + self.index, 0))
+        return np.asarray(np.concatenate(held).take(starts.take(self.which) + self.index, 0))
+
+    def runs(self) -> list[tuple[Array, Table]]:
+        """Returns views of the tables that hold the items, each with its items' numbers.
+
+        It returns none unless each table holds only numbers, and gives many consecutive rows.
+        """
+        sources: Sequence[Any] = self.sources
+        are_dense = all(isinstance(each, Table) and each.dense.forms for each in sources)
+        if not are_dense or len(self) < _SHORTEST_RUN * len(sources):
+            return []
+        found = []
+        for number, items in groups(self.which):
+            start = (rows := self.index.take(items)).item(0)
+            if not np.array_equal(rows - start, up_to(len(rows))):
+                return []
+            found.append((items, sources[number].cut(start, start + len(rows))))
+        return found
 
     def cut(self, start: int, stop: int) -> Deferred:
         part = self.picked(slice(start, stop), np.empty)
@@ -209,6 +246,16 @@ def set_places(made: Items, places: Array | None) -> None:
     (made if isinstance(made, Table) else made.sources[0]).places = places
 
 
+def stamped(items: Items, salt: int, positions: Array, origins: Array) -> Items:
+    """Adds `salt` to the items' places. Item `i`, if it has none, gets `positions[origins[i]]`."""
+    if not (unknown := items.ids == NO_ID).any() and not salt:
+        return items
+    places = _places_of(items).copy()
+    places[unknown, 0], places[unknown, 2] = NO_SOURCE, positions[origins[unknown]]
+    places[:, 0] += salt << 32
+    return with_places(items, places)
+
+
 def with_places(items: Items, places: Array) -> Items:
     """Returns the same items with other places."""
     if isinstance(items, Table):
@@ -219,15 +266,13 @@ def with_places(items: Items, places: Array) -> Items:
     return Deferred([dataclasses.replace(source, places=places)], items.which, items.index)
 
 
-def ids(items: Items) -> Array:
-    """Returns a number for each item, which stays the same if files are moved or added."""
+def _places_of(items: Items | _Unread) -> Array:
     places = items.places
-    return np.full(len(items), -2) if places is None else places[:, 2] + (places[:, 0] >> 32)
+    return np.broadcast_to(-1, (len(items), 3)) if places is None else places
 
 
-def checksum(numbers: Array, start: int = 0) -> int:
-    """Returns 24 bits. Saved state holds them: never change it."""
-    return zlib.crc32(numbers.astype("<i8", copy=False).tobytes(), start) & 0xFFFFFF
+def _ids(places: Array | None, count: int) -> Array:
+    return all_of(NO_ID, count) if places is None else places[:, 2] + (places[:, 0] >> 32)
 
 
 def _all_read(parts: Sequence[Items]) -> bool:
@@ -235,11 +280,7 @@ def _all_read(parts: Sequence[Items]) -> bool:
 
 
 def joined_places(parts: Sequence[Items]) -> Array | None:
-    places = [part.places for part in parts]
-    if all(each is None for each in places):
-        return None
-    pairs = zip(parts, places, strict=True)
-    return np.concatenate([np.full((len(p), 3), -1) if at is None else at for p, at in pairs])
+    return np.concatenate(list(map(_places_of, parts))) if any(map(has_places, parts)) else None
 
 
 def joined(parts: Sequence[Items], allocate: Allocate) -> Items:

@@ -6,7 +6,6 @@ offset into its output and the input's position before it, and resuming computes
 
 from __future__ import annotations
 
-import bisect
 import functools
 import time
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from jaxfeed.plan.node import Node
 from jaxfeed.plan.run import Prefetcher
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.chain import Chain, Span
+from jaxfeed.plan.streams.checksums import Checksums
 from jaxfeed.plan.streams.cursor import (
     Cursor,
     EarlierPosition,
@@ -29,11 +29,11 @@ from jaxfeed.plan.streams.cursor import (
     Traversal,
 )
 from jaxfeed.plan.streams.intake import Cut, Intake
+from jaxfeed.plan.streams.marks import Marks
 from jaxfeed.plan.streams.positions import WindowPosition, window_has_changed
 from jaxfeed.plan.streams.tables import Items, Table
 from jaxfeed.plan.streams.window_rules import size_by_rule
 from jaxfeed.rows.indices import ENDLESS
-from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.pace import Pace
 
 # The rows in a window when no stage asks for a size. Saved positions depend on it.
@@ -63,66 +63,10 @@ def usual_size(chain: Chain, lane: Lane | None) -> int:
     )
 
 
-class _Marks(NamedTuple):
-    """Tells the position after any item of a computed span. It holds none of the rows.
-
-    Attributes:
-        edges: How many items lie before each window, and then how many there are.
-        trail: Gives the input's position after so many of the span's rows.
-        is_even: All windows so far had one size.
-        has_error: The last window ends in an error, so the position never passes it.
-        ids: If the chain `reshapes`, those of its items or, given `per_item`, of their input rows.
-    """
-
-    span: Span
-    edges: list[int]
-    trail: Callable[[int], Position]
-    is_even: bool
-    has_error: bool
-    taken: dict[str, int] | None
-    ids: Array | None
-    per_item: int | None
-
-    def seen(self, window: int, count: int) -> dict[str, list[int]] | None:
-        """Returns `WindowPosition.seen` after so many items of a window."""
-        if self.ids is None:
-            return None
-        (_, rows, size, _), (first, stop) = self.span, self.edges[window : window + 2]
-        size = min(size, len(rows) - (start := window * size))
-        if self.per_item:
-            used = min(count * self.per_item, size)
-            return {"seen": [tables.checksum(self.ids[start : start + used]), 0]}
-        return {
-            "seen": [
-                tables.checksum(self.ids[first : first + count]),
-                count * size // (stop - first),
-            ]
-        }
-
-    def position(self, before: int, count: int) -> WindowPosition:
-        """Returns the position after `before + count` items."""
-        (first, rows, size, _), edges = self.span, self.edges
-        window = bisect.bisect_left(edges, offset := before + count) - 1
-        if offset == edges[window + 1] and not (self.has_error and window == len(edges) - 2):
-            return self.after(window)
-        within, inner = offset - edges[window], self.trail(window * size)
-        rest = self.taken, self.seen(window, within)
-        if self.is_even:
-            return WindowPosition(first + window, within, inner, None, None, *rest)
-        own = rows[window * size : (window + 1) * size]
-        return WindowPosition(first + window, within, inner, own.start, len(own), *rest)
-
-    def after(self, window: int) -> WindowPosition:
-        first, rows, size, _ = self.span
-        used = min((window + 1) * size, len(rows))
-        first_row = None if self.is_even else rows.start + used
-        return WindowPosition(first + window + 1, 0, self.trail(used), first_row)
-
-
 class _Done(NamedTuple):
     """What one job has made. `tallies` has the counts of each window that has any.
 
-    `good` is how many input rows come before the error, and `ids` is for `_Marks`.
+    `good` is how many input rows come before the error, and `ids` is for `Marks`.
     """
 
     span: Span
@@ -134,7 +78,7 @@ class _Done(NamedTuple):
     error: Exception | None
     seconds: float
     good: int
-    ids: Array | None
+    ids: Checksums | None
 
 
 def _compute(
@@ -159,7 +103,9 @@ def _compute(
                 tallies.setdefault(number, Tally()).counts[name] += times * amount
     ids = None
     if chain.reshapes and not (traversal.sampling or traversal.trace):
-        ids = tables.ids((span.items or Table([])) if chain.rows_per_item(span.number) else items)
+        ids = Checksums(
+            ((span.items or Table([])) if chain.rows_per_item(span.number) else items).ids
+        )
     span, seconds = span._replace(items=None), time.perf_counter() - began
     return _Done(span, cut.trail, laps, items, edges, tallies, error, seconds, good, ids)
 
@@ -213,7 +159,7 @@ class WindowCursor(Cursor):
         waits = base.traits.may_block or (base.traits.is_live and not run.is_parallel)
         self._prefetcher = Prefetcher[_Done](run, self, (is_cheap and bool(self._intake)) or waits)
         self._done: _Done | None = None
-        self._marks: _Marks | None = None
+        self._marks: Marks | None = None
         self._window = self._offset = self._stop = self._rows_without_output = self._laps = 0
         self._fill_seconds = 0.0  # what it last took to gather one window's input
         self._last_lap_with_output: int | None = None
@@ -289,7 +235,7 @@ class WindowCursor(Cursor):
             self._taken = self._traversal.rows_taken(base, done.trail(rows)) or None
         facts = self._is_even, done.error is not None, self._taken
         per_item = self._chain.rows_per_item(done.span.number)
-        self._marks = _Marks(done.span, done.edges, done.trail, *facts, done.ids, per_item)
+        self._marks = Marks(done.span, done.edges, done.trail, *facts, done.ids, per_item)
         if self._offset and not self._holds_what_it_did(done, self._marks):
             self._done, self._error = None, window_has_changed()
             return
@@ -301,7 +247,7 @@ class WindowCursor(Cursor):
             if not self._look_ahead_pending:
                 self._look_ahead()
 
-    def _holds_what_it_did(self, done: _Done, marks: _Marks) -> bool:
+    def _holds_what_it_did(self, done: _Done, marks: Marks) -> bool:
         """Whether a restored window begins with the items that the saving run took from it."""
         if self._offset > done.edges[1]:
             return done.error is not None  # which is the better thing to raise

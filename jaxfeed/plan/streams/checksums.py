@@ -1,0 +1,34 @@
+"""Checksums of items' ids, by which a restore notices that a window holds other items."""
+
+import zlib
+
+from jaxfeed.rows.spec import Array
+
+_KEPT_BITS, _STRIDE = 0xFFFFFF, 1024
+
+
+def checksum(numbers: Array, start: int = 0) -> int:
+    """Returns 24 bits. Saved state holds them: never change it."""
+    return _crc(numbers, start) & _KEPT_BITS
+
+
+def _crc(numbers: Array, start: int) -> int:
+    return zlib.crc32(numbers.astype("<i8", copy=False).tobytes(), start)
+
+
+class Checksums:
+    """Gives the `checksum` of ever longer runs of some ids, without reading each run whole."""
+
+    def __init__(self, ids: Array) -> None:
+        self._ids = ids
+        self._known: dict[tuple[int, int], int] = {}  # by a run's start and its whole strides
+
+    def of(self, start: int, count: int) -> int:
+        ids, known = self._ids[start : start + count], self._known
+        done = strides = len(ids) // _STRIDE
+        while done and (start, done) not in known:
+            done -= 1
+        crc = known.get((start, done), 0)
+        if done < strides:
+            crc = known[start, strides] = _crc(ids[done * _STRIDE : strides * _STRIDE], crc)
+        return checksum(ids[strides * _STRIDE :], crc)
