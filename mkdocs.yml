@@ -83,4 +83,5 @@ nav:
       - reference/formats.md
       - reference/state.md
       - reference/commands.md
+      - reference/extras.md
       - reference/glossary.md
