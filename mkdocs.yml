@@ -4,6 +4,9 @@ use_directory_urls: false  # so that the site can be opened straight from its fo
 theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [assets/site.css]
+extra:
+  polyfills: [assets/iframe-worker.js]
 markdown_extensions:
   - tables
   - pymdownx.highlight
@@ -12,6 +15,7 @@ markdown_extensions:
       permalink: true
 plugins:
   - search
+  - offline
   - mkdocstrings:
       handlers:
         python:
