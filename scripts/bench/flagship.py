@@ -6,8 +6,14 @@ Each is set beside a loop on one thread that does only the bare work, with no or
 import functools
 import io
 import itertools
+import math
+import os
 import pathlib
+import shutil
+import subprocess
+import sys
 import tarfile
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +26,7 @@ from bench.cells import PER_CPU_SECOND, Cell, Figures, Goal, Workload, peak_mega
 
 _TEXT_SHARDS, _DOCUMENTS, _LENGTH = 128, 1500, 8192
 _SHARDS, _PHOTOS, _CLICKS, _COLUMNS = 16, 400, 200_000, 21
+_SAMPLES = 100  # of the GIL, each second
 _WEIGHTS = {"web": 0.7, "code": 0.3}
 _CONSUMER, _TRAINER = "consumer's thread %", "trainer's process %"  # of all CPU time
 
@@ -134,7 +141,10 @@ def _clicks_by_hand(folder: pathlib.Path) -> Iterator[int]:
 
 
 def measure(
-    counts_of: Callable[[pathlib.Path], Iterator[int]], folder: pathlib.Path, seconds: float
+    counts_of: Callable[[pathlib.Path], Iterator[int]],
+    folder: pathlib.Path,
+    seconds: float,
+    with_cores: bool = False,
 ) -> Figures:
     """Open shards and windows hold many batches, so it runs for four times as long as asked."""
     import psutil
@@ -150,13 +160,29 @@ def measure(
             items += next(counts)
     wall, own, consumer, children = clocks() - before
     cpu = own + children
-    shares = {_CONSUMER: 100 * consumer / cpu, _TRAINER: 100 * own / cpu}
-    return {"rate": items / wall, PER_CPU_SECOND: items / cpu, "peak MB": peak_megabytes()} | shares
+    figures = {"rate": items / wall, PER_CPU_SECOND: items / cpu, "peak MB": peak_megabytes()}
+    figures |= {_CONSUMER: 100 * consumer / cpu, _TRAINER: 100 * own / cpu}
+    if with_cores and (held := _gil_held(counts, math.ceil(2 * seconds))):
+        figures["cores that it can use"] = cpu / wall / held
+    return figures
+
+
+def _gil_held(counts: Iterator[int], seconds: int) -> float | None:
+    """Returns the share of the time for which a thread holds the GIL, if py-spy may look."""
+    if not (spy := shutil.which("py-spy", path=os.path.dirname(sys.executable))):
+        return None
+    with tempfile.NamedTemporaryFile("r") as stacks:
+        options = f"--gil --idle --nonblocking -f raw -r {_SAMPLES} -d {seconds} -p {os.getpid()}"
+        command = [spy, "record", *options.split(), "-o", stacks.name]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as sampler:
+            while sampler.poll() is None:
+                next(counts)
+        return sum(int(line.rpartition(" ")[2]) for line in stacks) / _SAMPLES / seconds
 
 
 def _cells(module: str, setting: str, ours: Any, by_hand: Any) -> list[Cell]:
     return [
-        Cell("jaxfeed", setting, module, functools.partial(measure, ours)),
+        Cell("jaxfeed", setting, module, functools.partial(measure, ours, with_cores=True)),
         Cell("by hand", "one thread", module, functools.partial(measure, by_hand)),
     ]
 
