@@ -8,9 +8,12 @@ import functools
 import json
 from typing import Any, cast
 
+import numpy as np
+
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.errors import WorkerError
 from jaxfeed.plan.request import Request
+from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Cursor, Position, StreamNode, Traversal
 from jaxfeed.plan.streams.positions import position_text
 from jaxfeed.plan.streams.tables import Table
@@ -50,7 +53,8 @@ class RemoteStream(Remote, StreamNode):
         }
 
         def specs(header: Any) -> list[Spec]:
-            return [field.spec for field in self.schema.fields] if header.columns else []
+            own = [field.spec for field in self.schema.fields] if header.columns else []
+            return [*own, Spec((), np.int64)] if own else []
 
         def what() -> str:
             return "the next items" + f" of lane {lane.number}" * (lane.lanes > 0)
@@ -121,7 +125,9 @@ class _StretchCursor(Cursor):
         task, self._task = cast(Job[Answer], self._task), None
         task.run()
         answer = task.result(self._traversal.run.context)
-        table, start = Table(answer.columns), 0
+        table, start = Table(answer.columns[:-1]), 0
+        if answer.columns:
+            table.places = tables.places_with_ids(answer.columns[-1])
         for mark in answer.header.marks:
             self._groups.append((table.cut(start, start := start + mark.items), mark))
         if not mark.is_end:

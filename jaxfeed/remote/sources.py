@@ -223,9 +223,7 @@ class RemoteWindows(Remote, WindowNode):
             request, specs, None, what, affinity, window=asked | {"plan_only": window.defers}
         ).columns
         assert isinstance(sources, np.ndarray) and isinstance(identities, np.ndarray)
-        places = np.full((len(sources), 3), tables.NO_SOURCE)
-        places[:, 2] = ids
-        known = places if self.traits.reshapes else None
+        known = tables.places_with_ids(ids) if self.traits.reshapes else None
         if not window.defers:
             return Output(Table(values, known), sources, identities)
         read = functools.partial(self._items, what=what, affinity=affinity, window=asked)

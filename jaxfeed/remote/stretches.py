@@ -50,7 +50,7 @@ class Stretches:
         self._paused: dict[tuple[Any, ...], _Paused] | None = {}
 
     def answer(self, asked: Any, run: Run, results: ResultCache) -> tuple[list[Column], list[Any]]:
-        """Returns the columns and the marks for a `Stretch` message."""
+        """Returns the columns, of which the last has ids, and the marks for a `Stretch` message."""
         require(0 < asked.items_per_mark <= self._most_items, "its marks are too far apart")
         require(asked.lane < max(asked.lanes, 1) <= _MOST_LANES, "its lane is not among its lanes")
         lane = Lane(asked.lane, asked.lanes) if asked.lanes else None
@@ -67,7 +67,8 @@ class Stretches:
                 self._pause((*which, marks[-1]["position"]), paused)
             else:
                 paused.close()
-            found = tables.values(tables.joined(taken, np.empty))
+            items = tables.joined(taken, np.empty)
+            found = [*tables.values(items), items.ids] if len(items) else []
             return [((found, marks), columns.nbytes(found) + len(repr(marks)))]
 
         key = self, *which, asked.position, asked.items_per_mark
