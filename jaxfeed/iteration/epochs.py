@@ -3,7 +3,7 @@
 import collections
 import functools
 import statistics
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -82,6 +82,7 @@ class Epochs:
             return 0
         if isinstance(at, EarlierPosition):
             old, inner = carrying.recalled(node, at, way.lane)
+            inner = _with_earlier_rows(old, inner, at.repacked, way.lane) if at.repacked else inner
             return self._passes(old, inner, way._replace(ahead=way.ahead + at.skip))
         if node.random_access:
             rows = Place.of(node, at, way.lane).rows_read + way.ahead
@@ -141,6 +142,18 @@ class Epochs:
             done[number] = min(rows / rate, done[number]) if rate else done[number] / 2
         total = float(sizes @ own)
         return float(done.sum() + (way.ahead / rate if rate else 0)) / total if total else None
+
+
+def _with_earlier_rows(node: Node, at: Any, repacked: Sequence[Any], lane: Lane | None) -> Any:
+    """Counts as used the rows that an open window of `pack` gave at its earlier lengths."""
+    place = Place.of(node, at, lane)
+    if not (used := rows_used(place)):
+        return at
+    settings = filter(None, (stage.setting for stage in place.chain.stages))
+    length = np.max([each.value for each in settings if each.finish][-1])
+    before = sum(np.max(earlier) * rows for earlier, rows in repacked) / length
+    left = at.offset * place.size / used  # the rows that the rest of the window has filled
+    return at._replace(seen={"seen": [0, place.size * (before + at.offset) / (before + left)]})
 
 
 def _whole_passes(node: Node) -> float:

@@ -190,3 +190,21 @@ def test_a_share_that_has_ended_merges_with_those_that_go_on():
         assert jf.merge_states(share.get_state() for share in shares) == whole.get_state()
     with pytest.raises(jf.SpecError, match="a multiple of 3"):
         plan.iterate(share=(0, 3))
+
+
+def test_epochs_go_on_when_an_open_window_is_packed_to_another_length(tmp_path):
+    rows = jf.read_jsonl(corpora.write(tmp_path, [2000] * 4), stream=True).shuffle(0).repeat()
+
+    def plan(length):
+        packed = rows.map(corpora.tokenise).pack(length, split=True, window=1000)
+        return jf.mix({"web": packed}, {"web": 1}).batch(4, lanes=2)
+
+    def epochs(batches, steps):
+        take(batches, steps)
+        return batches.stats()["sources"]["web"]["epochs"]
+
+    with iter(plan(32)) as first:
+        before, state = epochs(first, 100), first.get_state()
+        unchanged = epochs(first, 20)
+    with resumed(plan(64), state, allow="row_length") as longer:
+        assert before < epochs(longer, 10) == pytest.approx(unchanged, rel=0.02)
