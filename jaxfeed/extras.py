@@ -10,6 +10,7 @@ def load(module: str, extra: str, needed_by: str) -> Any:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"{needed_by} needs {error.name}, which is not installed. Install jaxfeed's "
-            f'"{extra}" extra: in a clone, pip install ".[{extra}]".',
+            f'"{extra}" extra: in a clone, pip install ".[{extra}]", or else pip install '
+            f'"jaxfeed[{extra}] @ git+URL".',
             name=error.name,
         ) from None

@@ -19,7 +19,7 @@ import checkpoints
 import jax
 import numpy as np
 import optax
-from absl import app, flags
+from absl import app, flags, logging
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import config_flags
@@ -176,6 +176,8 @@ def make_batches(config: Any, scratch: pathlib.Path) -> Any:
 def main(argv: list[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected argument {argv[1]!r}. For data, use --config.data=PATH.")
+    if not flags.FLAGS["verbosity"].present:
+        logging.set_verbosity(logging.WARNING)  # Orbax logs each step of each save
     config = _CONFIG.value
     for name in ("steps", "batch_size", "length"):
         if config[name] < 1:

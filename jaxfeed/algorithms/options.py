@@ -161,5 +161,6 @@ def overlong_error(field: Field, size: int, limit: int, axis: int, option: str) 
     return SpecError(
         f"row{field.path} has {what}, but {option} allows {limit}. Raise that, or pass "
         + 'overlong="split", ' * (option == "length")
-        + 'overlong="truncate" or overlong="drop".'
+        + 'overlong="truncate" or overlong="drop". To go on from saved state, cut or '
+        "filter out such rows in an earlier stage instead."
     )

@@ -40,7 +40,7 @@ class Share:
             raise SpecError(
                 f"A batch's {rows} rows do not divide into the {self.parts} parts that the hosts "
                 f"hold. Make the batch size a multiple of {self.parts}, and use "
-                'remainder="drop" or "pad" for a short last batch.'
+                'remainder="drop" or "pad" for a short last batch, from the run\'s start.'
             )
         return rows // self.parts
 

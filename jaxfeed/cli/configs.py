@@ -61,7 +61,7 @@ def run(command: Callable[..., None], needs_config: bool = True, takes_path: boo
         if len(argv) > 1 + takes_path:
             raise app.UsageError(f"Unexpected argument {argv[1 + takes_path]!r}.")
         if takes_path and (len(argv) > 1) == (_CONFIG.value is not None):
-            raise app.UsageError("Give either the path of some data, or --config.")
+            sys.exit("Error: Give either the path of some data, or --config, which --state needs.")
         try:
             command(*argv[1:])
         except BrokenPipeError:  # as when piped to `head`; silence the second failure at exit

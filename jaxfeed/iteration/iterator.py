@@ -7,13 +7,13 @@ import threading
 import time
 import warnings
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from jaxfeed import arguments, watchdog
 from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.algorithms.share import Share
-from jaxfeed.errors import ClosedError, DataError, NoRowsError, StateError, WorkerError
-from jaxfeed.iteration import checkpoints, states, stream_reader
+from jaxfeed.errors import ClosedError, NoRowsError, StateError, WorkerError
+from jaxfeed.iteration import checkpoints, cures, states, stream_reader
 from jaxfeed.iteration.compile import compile_plan
 from jaxfeed.iteration.epochs import Epochs, lane_epochs
 from jaxfeed.iteration.reader import END, Delivery, Finish, Reader
@@ -40,15 +40,6 @@ _COUNTERS = (
     "unmixed_rows",
     "unused_tokens",
     "skipped_files",
-)
-_PAST_A_BAD_ROW = (
-    "jaxfeed: a Stream tries again. To go on from saved state, pass on_error=%s or add a map "
-    'or a filter before this stage, and restore with allow={"functions"}. To leave out a whole '
-    'shard, pass exclude= to its reader, and restore with allow={"shards"}.'
-)
-_PAST_A_BAD_BATCH = (
-    "jaxfeed: to go on from saved state, skip(1). A function that fails can also be given "
-    'on_error=%s, if you restore with allow={"functions"}.'
 )
 
 
@@ -351,10 +342,7 @@ class Iterator:
             self._failed = not isinstance(error, WorkerError) or self._is_live  # the item is sound
             error.add_note(f"jaxfeed: at step {self._step}; all earlier steps were delivered.")
             if self._failed and not (self._is_live or isinstance(error, StateError)):
-                skipped = '"skip"' if isinstance(error, DataError) else type(error).__name__
-                error.add_note(
-                    (_PAST_A_BAD_BATCH if self._is_indexed else _PAST_A_BAD_ROW) % skipped
-                )
+                error.add_note(cures.from_saved_state(cast(Node, self._plan), error))
 
     def _seek(self, step: int, position: Any) -> None:
         self._release()

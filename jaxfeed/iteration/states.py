@@ -7,7 +7,7 @@ import json
 import logging
 import reprlib
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -241,7 +241,9 @@ def _changed(
     if found is None:
         found = changes.found(plan, saved) if outline else []
     if not found or any(each.word not in allowed for each in found):
-        raise _refusal(plan, mismatch, found, allowed, _tells_enough(outline, allowed, found))
+        is_new = state["version"] > _WHOLE_SHARDS_VERSION or "windows" in state
+        tells_enough = is_new or _tells_enough(outline, allowed, found)
+        raise _refusal(plan, mismatch, found, allowed, tells_enough)
     same, root = changes.carry(plan, saved, found, allowed)
     logging.getLogger("jaxfeed").warning(
         "The recipe changes at step %d: %s.", step, "; ".join(each.text for each in found)
@@ -279,27 +281,49 @@ def _refusal(
     refused = [each for each in found if each.word not in allowed]
     fatal = [each for each in refused if each.word is None]
     details = "".join(f" {_sentence(each.text)}." for each in (fatal or refused)[:_MOST_NAMED])
-    cure = "Build the plan as it was when the state was saved, or start afresh."
     if refused and not fatal:
         words = ", ".join(sorted({f'"{each.word}"' for each in found}))
-        cure = f"To go on from here with the new plan, pass allow={{{words}}}."
-    elif mismatch == ["data"] or (
+        cures = [f"To go on from here with the new plan, pass allow={{{words}}}."]
+    else:
+        cures = list(_cures(plan, mismatch, fatal, allowed, has_outline))
+    return StateError(
+        f"The state was saved from another plan: {digests}.{details} {' '.join(cures)}"
+    )
+
+
+def _cures(
+    plan: Node,
+    mismatch: list[str],
+    fatal: list[Difference],
+    allowed: frozenset[str],
+    has_outline: bool,
+) -> Iterator[str]:
+    """Yields the ways on from a difference that no word of `allow` covers."""
+    yield "Build the plan as it was when the state was saved, or start afresh."
+    if mismatch == ["data"] or (
         fatal and all(each.text.endswith("other data") and "," not in each.text for each in fatal)
     ):
-        cure += ' If you mended the data on purpose, set state["digests"]["data"] = None.'
-    elif allowed and not has_outline:
-        cure += (
-            " If it is from an earlier release, it does not tell what differs: restore it into the "
+        yield 'If you mended the data on purpose, set state["digests"]["data"] = None.'
+        return
+    if {*mismatch} <= {"files", "data"} and not plan.traits.has_shards:
+        yield (
+            "If you only mended records, and kept their number and order, call "
+            'state["digests"].update(files=None, data=None).'
+        )
+    if allowed and not has_outline:
+        yield (
+            "If it is from an earlier release, it does not tell what differs: restore it into the "
             "plan that saved it, save again, and make the change with that state."
         )
-    elif any(each.text.startswith("part ") for each in fatal):
-        cure += ' Under a new name, with allow={"sources"}, the part starts at its beginning.'
-    elif allowed and any(is_opaque(stage) and stage.parents for stage in stages_of(plan)):
-        cure += (
-            " Nothing may change inside a large join of parts without names. Give mix a dict of "
-            'the same parts, restore with allow={"names"}, save, and make the change then.'
-        )
-    return StateError(f"The state was saved from another plan: {digests}.{details} {cure}")
+    if any(each.text.startswith("part ") for each in fatal):
+        yield 'Under a new name, with allow={"sources"}, the part starts at its beginning.'
+    elif allowed and (large := [s for s in stages_of(plan) if is_opaque(s) and s.parents]):
+        yield "Nothing may change inside a large join of parts without names."
+        if any(stage.own_traits.has_mix for stage in large):
+            yield (
+                'Give mix a dict of the same parts, restore with allow={"names"}, save, and make '
+                "the change then."
+            )
 
 
 def _sentence(text: str) -> str:

@@ -14,7 +14,7 @@ from jaxfeed.rows.spec import Schema
 _WINDOW_IS_OPEN = (
     "bucket's batch sizes cannot change while one of its windows is open, since the rest of that "
     "window would not fill the new batches. Change them at a step where a window ends, or use "
-    "padded_batch with widths=."
+    "padded_batch with widths= from the run's start."
 )
 
 

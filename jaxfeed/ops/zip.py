@@ -103,7 +103,8 @@ class _ZipCursor(Cursor):
                 ):
                     raise DataError(
                         f"zip: parts{paths[counts.index(0)]} has ended, but parts{path} has more "
-                        "rows. Cut the longer with take(n), or repeat() the shorter."
+                        "rows. Cut the longer with take(n), or repeat() the shorter, from the "
+                        "run's start."
                     )
         return min(counts)
 

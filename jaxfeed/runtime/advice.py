@@ -123,7 +123,8 @@ def advise(
         return Advice(most_cpu, "spends its time in Python, on small items. Use larger batches.")
     uses_all = executor_n is None or executor_n >= cores
     remedy = "Add cores" if uses_all else f"Let the executor use all {cores} cores"
-    return Advice(most_cpu, f"keeps the cores busy. {remedy}, {_OFFLOAD}.")
+    offload = "" if most_cpu in ("cache", "load") else f", {_OFFLOAD}"  # their work is done already
+    return Advice(most_cpu, f"keeps the cores busy. {remedy}{offload}.")
 
 
 def _advise_on_shards(

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from jaxfeed.errors import DataError, MissingFileError
 from jaxfeed.runtime.context import Context
 from jaxfeed.storage import urls
-from jaxfeed.storage.stores import Store
+from jaxfeed.storage.stores import Store, put_back
 
 _SAMPLE_BYTES = 1024
 _SAMPLED_FILES = 4
@@ -108,14 +108,14 @@ class File:
         try:
             status = os.stat(self.path)
         except FileNotFoundError:
-            cure = "Put it back." if self.stamp else "Build the plan again, which restores it."
+            cure = put_back(self.size) if self.stamp else "Build the plan again, which restores it."
             raise MissingFileError(
                 f"{self.path!r} has been removed since the plan was built. {cure}"
             ) from None
         if status.st_size != self.size:
             raise DataError(
                 f"{self.path!r} has {status.st_size} bytes, but had {self.size} when the plan was "
-                "built. Restore it, or finish writing it and build the plan again."
+                "built. Restore it; or finish writing it, build the plan again and start afresh."
             )
         if self.stamp and str(status.st_mtime_ns) != self.stamp:
             raise DataError(

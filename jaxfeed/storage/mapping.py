@@ -70,7 +70,7 @@ def _report(path: str, errors: list[Exception]) -> None:
     errors.append(
         DataError(
             f"{path!r} was cut short while it was being read, or its disk failed. Restore it, or "
-            "finish writing it and build the plan again."
+            "finish writing it, build the plan again and start afresh."
         )
     )
 

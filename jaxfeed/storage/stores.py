@@ -129,7 +129,7 @@ class Store:
                 self.check_unchanged(name, size, stamp)
         except FileNotFoundError:
             raise MissingFileError(
-                f"{self.url(name)!r} has been removed since the plan was built. Put it back."
+                f"{self.url(name)!r} has been removed since the plan was built. {put_back(size)}"
             ) from None
 
     def _read_from_s3(self, name: str, start: int, stop: int, etag: str) -> bytes:
@@ -220,3 +220,8 @@ def _has_one_handle(fs: Any) -> bool:
     names = {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
     inner = vars(fs).get("fs")
     return bool(names & _ONE_HANDLE) or (hasattr(inner, "protocol") and _has_one_handle(inner))
+
+
+def put_back(size: int) -> str:
+    """A shard's size decides the order of the others, so saved state depends on it."""
+    return f"Put it back. If it is a lost shard, put any {size} bytes in its place, and exclude it."

@@ -134,7 +134,7 @@ GOLDEN = {
     "bucket, in lanes": ("e6ecb56c6614a6cd", "f89a1923f72b033d"),
     "mix of batches": ("276642bc4f1eff15", "e0a3298a432ab115"),
     "sliding, offsets": ("992a5d8cc36f4e8b", "a62157d5b3024d8c"),
-    "filter, batched": ("7409ac2ecc01a5f3", "b6b32396d01290e3"),
+    "filter, batched": ("7409ac2ecc01a5f3", "24ac1cf530f5dfab"),
     "shuffle, sorted": ("0635475ed5b809d5", "81b8db880ca4d3cf"),
     "shuffle": ("861cf9191bdbdc89", "69dc8704c87ada4c"),
     "shuffle, huge": ("dcfa70a2f8b7d729", "7dd49ec4bfdb6c95"),

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxfeed as jf
-from tests.cures.following import EVERY_WORD, failure, in_lanes, rest, streamed
+from tests.cures.following import EVERY_WORD, failure, in_lanes, refusal, rest, streamed
 from tests.formats.writing import encoded, example, framed, picture, saved, tar
 from tests.streams import corpora
 from tests.streams.corpora import ids
@@ -178,7 +178,7 @@ CASES = {
     "jsonl null: skip": Case('on_error="skip"', jsonl({"x": None}), SKIP, (BAD,)),
     "jsonl float: types": Case("pass types=", jsonl({"x": 0.5}), {"types": {"x": "f8"}}),
     "jsonl key: types": Case(
-        "Name it in types=", jsonl({"y": 1}), {"types": {"y": "i8"}, "nulls": "zero"}
+        "Name it in types= and nulls=", jsonl({"y": 1}), {"types": {"y": "i8"}, "nulls": "zero"}
     ),
     "jsonl key: columns": Case("others in columns=", jsonl({"y": 1}), {"columns": ["id", "x"]}),
     "csv quote: quoted": Case("pass quoted=False", csv('{},"a"b'), {"quoted": False}),
@@ -208,9 +208,6 @@ CASES = {
     "batch: padded_batch": Case("Use padded_batch", unpadded, {"pads": True}),
     "batch: crop": Case("crop the rows in a map", unpadded, {"crops": True}),
     "dtype: astype": Case("Cast it with astype", of_two_dtypes, {"cast": np.float32}),
-    "dtype: on_error": Case(
-        "on_error=SpecError", of_two_dtypes, {"on_error": jf.SpecError}, (BAD,)
-    ),
     "dtype: spec": Case("right dtype in spec=", of_two_dtypes, {"spec": _WIDE}),
     "long text: skip": Case('on_error="skip"', mapped(tokenize, "a", "a" * 9), SKIP, (BAD,)),
     "long text: limit": Case(
@@ -240,15 +237,39 @@ def test_a_cure_works_afresh(name, tmp_path):
     assert sorted(found) == case.expected(tmp_path)
 
 
+# Their errors say so, and advise something else for a run that is under way.
+FROM_THE_START = {
+    "parquet wider: first": "first from the run's start",
+    **dict.fromkeys(
+        [
+            "pad_to: drop",
+            "bucket: raise",
+            "bucket: drop",
+            "pack: split",
+            "pack: truncate",
+            "pack: drop",
+        ],
+        "from saved state, cut or filter out such rows in an earlier stage instead",
+    ),
+}
+
+
+def test_on_error_is_not_advised_for_a_result_that_breaks_its_spec():
+    assert "on_error" not in described(until_error(iter(of_two_dtypes(None)))[1])
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_cure_works_from_the_last_checkpoint(name, tmp_path):
     case = CASES[name]
-    before, state = failure(case.words, case.plan(tmp_path))
+    before, state = failure(FROM_THE_START.get(name, case.words), case.plan(tmp_path))
+    if name in FROM_THE_START:
+        refusal("another plan", case.plan(tmp_path, **case.cure), state)
+        return
     found = ids(before + rest(case.plan(tmp_path, **case.cure), state, EVERY_WORD))
     assert sorted(found) == case.expected(tmp_path)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("jsonl")])
+@pytest.mark.parametrize("name", [name for name in CASES if re.match("jsonl(?!.*skip)", name)])
 def test_a_cure_works_from_the_last_checkpoint_of_a_dataset(name, tmp_path):
     case = CASES[name]
     before, state = failure(case.words, case.plan(tmp_path, stream=False))
@@ -302,23 +323,26 @@ def picky(row):
 
 
 @pytest.mark.parametrize(
-    "shape",
+    ("shape", "may_skip"),
     [
-        lambda rows, mapped: mapped(rows).shuffle(0).repeat(2).batch(4, "pad"),
-        lambda rows, mapped: mapped(rows.shuffle(0)).repeat(2).batch(4, "pad"),
-        lambda rows, mapped: in_lanes(mapped(rows).shuffle(0).repeat(2)),
-        lambda rows, mapped: in_lanes(mapped(rows.shuffle(0)).repeat(2)),
-        lambda rows, mapped: in_lanes(mapped(rows.shuffle(0).repeat(2))),
+        (lambda rows, mapped: mapped(rows).shuffle(0).repeat(2).batch(4, "pad"), False),
+        (lambda rows, mapped: mapped(rows.shuffle(0).repeat(2)).batch(4, "pad"), True),
+        (lambda rows, mapped: in_lanes(mapped(rows).shuffle(0).repeat(2)), False),
+        (lambda rows, mapped: in_lanes(mapped(rows.shuffle(0)).repeat(2)), False),
+        (lambda rows, mapped: in_lanes(mapped(rows.shuffle(0).repeat(2))), True),
     ],
-    ids=["first", "second", "first in lanes", "second in lanes", "last in lanes"],
+    ids=["first", "last", "first in lanes", "second in lanes", "last in lanes"],
 )
-def test_a_map_of_a_dataset_is_given_on_error(shape):
-    def plan(on_error="raise"):
-        return shape(jf.zip({"id": jf.arange(40)}), lambda rows: rows.map(picky, on_error=on_error))
+def test_a_map_of_a_dataset_is_mended_or_given_on_error(shape, may_skip):
+    def plan(function=picky, on_error="raise"):
+        rows = jf.zip({"id": jf.arange(40)})
+        return shape(rows, lambda rows: rows.map(function, on_error=on_error))
 
-    before, state = failure('on_error="skip"', plan())
-    found = ids(before + rest(plan("skip"), state, "functions"))
-    assert before and sorted(found) == sorted([*{*range(40)} - {21}] * 2)
+    before, state = failure("mend the record or the function", plan())
+    assert before and sorted(ids(before + rest(plan(dict), state))) == sorted([*range(40)] * 2)
+    if may_skip:
+        found = ids(before + rest(plan(on_error="skip"), state, "functions"))
+        assert sorted(found) == sorted([*{*range(40)} - {21}] * 2)
 
 
 @pytest.mark.parametrize("stage", ["filter", "flat_map"])
@@ -371,36 +395,40 @@ class TestAFileThatChanges:
         built = plan()
         iter(built).get_state()
         path.write_bytes(sound)
-        before, state = failure("finish writing it and build the plan again", built)
-        assert before and sorted(ids(before + rest(plan(), state, EVERY_WORD))) == list(EVERY)
+        assert failure("finish writing it, build the plan again and start afresh", built)[0]
+        assert sorted(ids(plan())) == list(EVERY)
 
-    def test_has_a_record_mended(self, run):
+    def test_has_a_record_mended_at_the_same_size(self, run):
         plan, path, sound = run
-        path.write_bytes(sound.replace(b"%d" % BAD, b'"%d"' % BAD))
+        path.write_bytes(sound.replace(b"%d" % BAD, b'"70"'))
         before, state = failure("Mend the record", plan(types={"id": "i8"}))
         path.write_bytes(sound)
-        after = rest(plan(types={"id": "i8"}), state, EVERY_WORD)
+        after = rest(plan(types={"id": "i8"}), state)
         assert before and sorted(ids(before + after)) == list(EVERY)
 
 
-def test_a_bad_record_of_a_dataset_that_is_packed_is_left_out(tmp_path):
+def test_a_bad_record_of_a_dataset_that_is_packed_is_mended(tmp_path):
     path = saved(tmp_path / "a", "".join(f'{{"id": {n}}}\n' for n in EVERY).replace("1070", "?"))
 
-    def plan(**options):
-        rows = jf.read_jsonl(path, **options).map(corpora.tokenise)
+    def plan():
+        rows = jf.read_jsonl(path).map(corpora.tokenise)
         return rows.pack(32, split=True, window=100).batch(32, "pad")
 
-    before, state = failure('pass on_error="skip"', plan())
-    found = corpora.documents(before + rest(plan(on_error="skip"), state, EVERY_WORD))
-    assert before and found == dict.fromkeys({*EVERY} - {BAD}, 1)
+    before, state = failure("If it comes from a Dataset, mend the record", plan())
+    path.write_text(path.read_text().replace("?", "1070"))
+    refusal('state["digests"].update(files=None, data=None)', plan(), state, ())
+    state["digests"].update(files=None, data=None)
+    assert before and corpora.documents(before + rest(plan(), state)) == dict.fromkeys(EVERY, 1)
 
 
 def test_a_shard_that_is_gone_for_good_is_excluded(tmp_path):
     pattern = corpora.write(tmp_path, [ROWS] * SHARDS)
     built = in_lanes(streamed(pattern), 40)
     iter(built).get_state()
-    (tmp_path / "00010.jsonl.zst").unlink()
-    before, state = failure("pass exclude= to its reader", built)
+    size = (lost := tmp_path / "00010.jsonl.zst").stat().st_size
+    lost.unlink()
+    before, state = failure(f"put any {size} bytes in its place, and exclude it", built)
+    lost.write_bytes(bytes(size))
     found = ids(before + rest(in_lanes(streamed(pattern, exclude="00010.*"), 40), state, "shards"))
     assert sorted(found) == [n for n in EVERY if n // ROWS != 10]
 
@@ -412,19 +440,17 @@ def test_the_parts_of_a_zip_are_made_to_end_together(cure):
         long, short = long.take(20) if cure == "take" else long, short
         return jf.zip({"id": long, "y": short.repeat() if cure == "repeat" else short}).batch(4)
 
-    before, state = failure("Cut the longer with take(n), or repeat() the shorter", plan())
-    expected = list(range(20 if cure == "take" else 30))
-    assert ids(plan(cure)) == expected
-    assert ids(before + rest(plan(cure), state, EVERY_WORD)) == expected
+    assert failure("with take(n), or repeat() the shorter, from the run's start", plan())[0]
+    assert ids(plan(cure)) == list(range(20 if cure == "take" else 30))
 
 
 def test_a_last_batch_that_does_not_divide_among_hosts_is_padded():
     rows = jf.from_shards(range(3), lambda n: ({"id": 5 * n + i} for i in range(5)))
     with rows.batch(4).iterate(share=(0, 2)) as share:
         before, error = until_error(share)
-        state = share.get_state()
-    assert 'remainder="drop" or "pad"' in str(error) and len(before) == 3
-    assert ids(rest(rows.batch(4, "pad"), state, EVERY_WORD)) == [12, 13, 14]
+    assert '"pad" for a short last batch, from the run' in str(error) and len(before) == 3
+    shares = [ids(rows.batch(4, "pad").iterate(share=(host, 2))) for host in range(2)]
+    assert sorted(shares[0] + shares[1]) == list(range(15))
 
 
 @pytest.mark.parametrize("cure", ["cast", "host"])

@@ -83,7 +83,7 @@ def test_a_new_stage_that_is_like_another_gets_a_version(web):
         return in_lanes(packed(rows.filter(bool)))
 
     before, state = checkpoint(plan(), 3)
-    refusal("Give that a version=", plan(version=None), state)
+    refusal("Pass version= to it", plan(version=None), state)
     assert documents(before + rest(plan(version="new"), state, "functions")) == once(WEB)
 
 
@@ -275,14 +275,13 @@ class TestTheBatchSizesOfBucket:
 
     def test_give_way_to_padded_batch(self, web):
         before, state = checkpoint(self.plan(web, 4), 2)
-        with pytest.raises(jf.StateError, match="padded_batch with widths=") as raised:
+        with pytest.raises(jf.StateError, match="padded_batch with widths= from the run's start"):
             rest(self.plan(web, 8), state, "batch_size")
 
         def padded(size):
             return streamed(web).map(tokenise).padded_batch(size, widths=[12, 24], remainder="pad")
 
-        if "run's start" in str(raised.value):
-            before, state = checkpoint(padded(4), 2)
+        before, state = checkpoint(padded(4), 2)
         assert documents(before + rest(padded(8), state, "batch_size")) == once(WEB)
 
 

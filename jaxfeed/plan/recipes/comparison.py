@@ -108,7 +108,7 @@ def as_built(node: Node, saved: Outline, where: str = "the plan") -> Earlier:
         return Earlier(exact, exact, found + list(_changes(functions, tags, choice, where)))
     options = [set(each) for each in zip(*fitting, strict=True)]
     if any(own - {None, tag} and len(own) > 1 for own, tag in zip(options, tags, strict=True)):
-        text = f"{where} has alike stages, of which any may be the new one. Give that a version="
+        text = f"{where} has alike stages, of which any may be the new one. Pass version= to it"
         return Earlier(same, same, [*found, Difference(None, text)])
     wide = [tag if len(own) > 1 else own.pop() for own, tag in zip(options, tags, strict=True)]
     found += [

@@ -67,7 +67,7 @@ class Table:
         return self
 
     def runs(self) -> list[tuple[Array, Table]]:
-        return [(up_to(len(self)), self)]
+        return [(up_to(len(self)), self)] if self.columns else []
 
     def nbytes(self) -> int:
         return int(self.row_bytes * len(self))
@@ -264,6 +264,13 @@ def with_places(items: Items, places: Array) -> Items:
     if others or isinstance(source, Table) or not np.array_equal(items.index, up_to(len(items))):
         return Deferred.of(items.read, len(items), items, places=places)
     return Deferred([dataclasses.replace(source, places=places)], items.which, items.index)
+
+
+def places_with_ids(ids: Any) -> Array:
+    """Returns places for the items that a worker has made, which keep their ids."""
+    places = np.full((len(ids), 3), NO_SOURCE)
+    places[:, 2] = ids
+    return places
 
 
 def _places_of(items: Items | _Unread) -> Array:

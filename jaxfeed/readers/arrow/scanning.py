@@ -103,7 +103,7 @@ class GroupScanner(Scanner):
             raise DataError(
                 f"{self.reader}: {file.path!r} needs the spec {schema.spec_tree()}, but the files "
                 f"that were sampled have {self.schema.spec_tree()}. Leave that column out of "
-                "columns=, or list this file first."
+                "columns=, or list this file first from the run's start."
             )
         return leaves
 

@@ -155,8 +155,8 @@ class JsonDecoder:
         for number, row in enumerate(rows if self.known else ()):
             if self.known and (key := _unknown_key(row, self.known)) is not None:
                 why = (
-                    f"it has the key {key!r}, which the first lines lack. Name it in types= to "
-                    "read it, or list the others in columns="
+                    f"it has the key {key!r}, which the first lines lack. Name it in types= and "
+                    "nulls= to read it, or list the others in columns="
                 )
                 raise BadRecordError(number, why)
         return found
