@@ -97,10 +97,12 @@ def batched_window(rows: Node) -> int | None:
     if rows.traits.is_live:
         return None
     chain = chain_of(rows)
-    specs = [f.spec for node in (rows, chain.base if chain else rows) for f in node.schema.fields]
+    row_bytes = max(map(_row_bytes, (rows, chain.base if chain else rows)))
+    return next((size for size in _WINDOWS if size * row_bytes <= _MOST_BYTES), None)
+
+
+def _row_bytes(rows: Node) -> float:
+    specs = [field.spec for field in rows.schema.fields]
     if any(spec.is_text or spec.dtype is object or not spec.is_fixed for spec in specs):
-        return None
-    row_bytes = sum(
-        math.prod(filter(None, own.shape or ())) * own.storage.itemsize for own in specs
-    )
-    return next((rows for rows in _WINDOWS if rows * row_bytes <= _MOST_BYTES), None)
+        return math.inf
+    return sum(math.prod(filter(None, own.shape or ())) * own.storage.itemsize for own in specs)
