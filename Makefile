@@ -7,7 +7,8 @@ BIN := $(VENV)/bin
 # These run on the lowest stated versions, and on the newest Python and JAX.
 CORE_TESTS := tests/test_laws.py tests/audio tests/video tests/image tests/streams/test_groups.py \
 	tests/formats/test_access.py tests/compatibility/test_golden.py tests/infeed/test_infeed.py \
-	tests/text/test_tokenize.py tests/remote/test_serving.py
+	tests/text/test_tokenize.py tests/remote/test_serving.py \
+	tests/storage/test_gcs.py::test_folders_patterns_and_names_without_leave_to_list
 NEWEST_PYTHON ?= python3.14
 
 .PHONY: train test test-slow test-oldest test-newest lint docs bench soak clean
