@@ -132,7 +132,7 @@ def _bucketed_fields(
     if not numbers:
         raise SpecError(
             f"No field of {schema.structure} is left to take the widths: each is a scalar or has "
-            "a pad_to. Name one with by=."
+            "a pad_to. Name one that is no scalar with by=, and give it no pad_to of its own."
         )
     for number in numbers:
         if targets[number][0] is not None and targets[number][1]:

@@ -100,7 +100,9 @@ class Placement:
         leaf.device_dtype = _device_dtype(leaf, shardings.x64)
         ranks = {None if shape is None else len(shape) for shape in shapes}
         if len(ranks) > 1 or (rank := ranks.pop()) is None:
-            raise SpecError(f"{leaf.name} has no single rank. Reshape it in a map.")
+            raise SpecError(
+                f"{leaf.name} has no single rank. Reshape it in a map, or give its shape in spec=."
+            )
         leaf.sharding, leaf.format = shardings.resolve(entry, rank, self.row_axis)
         order = getattr(leaf.format and leaf.format.layout, "major_to_minor", None)  # AUTO has none
         if leaf.format and (order is None or sorted(order) != list(range(rank))):

@@ -59,7 +59,7 @@ def host_shard(sharding: Any = None, *, axis: int = 0) -> tuple[int, int]:
         found.add((runs.index(own_share(each, rank, axis).rows(finest).tolist()), len(runs)))
     if len(split := found - {(0, 1)}) > 1:
         raise SpecError(
-            f"The fields' shardings give this host different rows: {sorted(split)}. Pass the "
-            "sharding of one field."
+            f"The fields' shardings give this host different rows: {sorted(split)}. Split every "
+            "field's rows alike, or cut each field by the host_shard of its own sharding."
         )
     return min(split, default=(0, 1))
