@@ -1,6 +1,7 @@
 """Runs a user's `Source` as a `ColumnSource`, and checks all that it returns."""
 
 import contextlib
+import dataclasses
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from jaxfeed.sources.indexable import UserSource
 from jaxfeed.storage.chunks import Chunk, ChunkCache
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Custom(UserSource):
     """Asks for each distinct row once and in order, then copies the rows to where they go."""
 

@@ -51,6 +51,8 @@ class Foreign:
 # Each is the advice, what is refused, what it says to write, and the rows of that.
 CASES = [
     ("Set it to a tree of jf.Spec", own("spec"), own(), ROWS),
+    ("for bytes, use hex()", own(fingerprint=b"a"), own(fingerprint=b"a".hex()), ROWS),
+    ("chunk_rows", own(chunk_rows=-1), own(chunk_rows=2), ROWS),
     ("Return a tree like the spec", own(read=lambda _, rows, __: rows), own(), ROWS),
     ("Return one row for each index", own(read=lambda *_: {"x": [0, 1, 2]}), own(), ROWS),
     (
