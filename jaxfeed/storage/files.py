@@ -17,6 +17,7 @@ from jaxfeed.storage.stores import Store, put_back
 
 _SAMPLE_BYTES = 1024
 _SAMPLED_FILES = 4
+_REBUILD = "Build the plan again, which restores it; if it is part of a save, run that again first."
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -108,7 +109,7 @@ class File:
         try:
             status = os.stat(self.path)
         except FileNotFoundError:
-            cure = put_back(self.size) if self.stamp else "Build the plan again, which restores it."
+            cure = put_back(self.size) if self.stamp else _REBUILD
             raise MissingFileError(
                 f"{self.path!r} has been removed since the plan was built. {cure}"
             ) from None

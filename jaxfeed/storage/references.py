@@ -102,7 +102,8 @@ def whole(file: File | bytes) -> bytes:
     if file.size > limits.RECORD_BYTES:
         raise DataError(
             f"{file.path!r} would have to be read whole, but has {file.size} bytes, over the limit "
-            f"of {limits.RECORD_BYTES}. Ask for seconds= of an MP4, Matroska, FLAC or WAV file."
+            f"of {limits.RECORD_BYTES}. For sound or video, ask for seconds= of an MP4, Matroska, "
+            f"FLAC or WAV file, {_SKIP}."
         )
     return file.read_all()
 

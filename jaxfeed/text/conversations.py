@@ -175,8 +175,8 @@ class _Chat(RowsFunction):
         for path in (f.path for f in schema.fields if f.path.startswith(tuple(irregular))):
             raise SpecError(
                 f"chat needs tools and their calls as they were written, but row{path} comes as a "
-                "column, which gives every message the same keys. Name that field in the reader's "
-                "objects=, or put chat before any batched map, zip, cache or save."
+                "column, which gives every message the same keys. Put chat before any batched map, "
+                "zip, cache or save."
             )
         return read, fields.replaced(schema, list(names), self._added, "chat")
 

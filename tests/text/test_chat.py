@@ -236,5 +236,5 @@ def test_tool_calls_that_come_as_columns_are_refused(tokenizer, tmp_path):
     path = _lines(rows, tmp_path / "a.jsonl")
     for file, tools in ((path, None), (_lines(rows[:1], tmp_path / "b.jsonl"), "tools")):
         function = jf.text.chat(tokenizer, template=TEMPLATES["tools"], tools=tools)
-        with pytest.raises(jf.SpecError, match="objects="):
+        with pytest.raises(jf.SpecError, match="Put chat before"):
             list(jf.read_jsonl(file, nulls="zero").map(lambda c: c, batched=True).map(function))

@@ -91,7 +91,8 @@ def _fitted(row: list[str], names: list[str], number: int) -> list[str]:
     unnamed = [cell for place, cell in enumerate(padded) if place >= len(names) or not names[place]]
     if any(names[len(row) :]) or any(map(str.strip, unnamed)):
         why = f"it has {len(row)} cell(s), for the {sum(map(bool, names))} columns of the header"
-        raise BadRecordError(number, f"{why}. Quote each cell that holds the separator")
+        cure = "Give each column a cell, and quote any that holds the separator"
+        raise BadRecordError(number, f"{why}. {cure}")
     return padded[: len(names)]
 
 

@@ -41,8 +41,8 @@ def _shards(finder: Finder, folder: str, split: str | None) -> list[File]:
     found = [(match, file) for match, file in found if split in (None, split_of[match[2]])]
     if len(sets := sorted({f"{match[1]}-*-of-{match[4]}" for match, _ in found})) > 1:
         raise DataError(
-            f"{where} holds several versions or configs: {sets[:8]}. Pass one, such as "
-            f"{os.path.join(urls.redacted(folder), sets[0])!r}."
+            f"{where} holds several versions or configs: {sets[:8]}. Pass one, without split=, "
+            f"such as {os.path.join(urls.redacted(folder), sets[0])!r}."
         )
     (first, _), *_ = found
     present = {int(match[3]) for match, _ in found}

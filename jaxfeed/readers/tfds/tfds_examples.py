@@ -25,7 +25,7 @@ _AGAIN = "Prepare or copy the dataset again"
 CURES = Cures(
     _AGAIN,
     "Check that features.json belongs to these shards",
-    "Leave it out of columns=, or read it as bytes with read_tfrecord",
+    "Leave it out of columns=, or read it as bytes with read_tfrecord or read_array_record",
 )
 
 

@@ -106,7 +106,7 @@ def features(described: Any, columns: Sequence[str] | None, where: str) -> list[
         why = found[0].complaint if found else ""
         raise SpecError(
             f"read_tfds: the row of {where!r} {why or 'has no named feature'}. Read the shards "
-            "with read_tfrecord."
+            "with read_tfrecord or read_array_record."
         )
     if columns is not None:
         names = [_names(feature) for feature in found]

@@ -66,7 +66,8 @@ class Prepared:
         if (described := _json(self.finder, self.folder, _FEATURES)) is None:
             raise MissingFileError(
                 f"read_tfds: {self.path_of(_FEATURES)!r} does not exist. Copy it too, or prepare "
-                "the dataset with TFDS 4 or later. Without it, use read_tfrecord."
+                "the dataset with TFDS 4 or later. Without it, use read_tfrecord or "
+                "read_array_record."
             )
         return described, self.path_of(_FEATURES)
 
