@@ -58,7 +58,7 @@ def _explained(error: Exception, what: str) -> Exception:
     if status in (401, 403) or (status == 400 and cause is error and error.__cause__):
         return PermissionError(
             f"The store refused {what} with status {status}. Check the credentials in "
-            "storage_options=, or whether a token or a signed URL has expired."
+            "storage_options= or the environment, or whether a token or a signed URL has expired."
         )
     if status not in (None, 404, 410):
         kind = OSError if status in (408, 429) or status >= 500 else DataError
