@@ -1,6 +1,7 @@
 """Looking into a run: where rows come from, how far each source has got, and shares of it."""
 
 import collections
+import contextlib
 import json
 
 import numpy as np
@@ -208,3 +209,32 @@ def test_epochs_go_on_when_an_open_window_is_packed_to_another_length(tmp_path):
         unchanged = epochs(first, 20)
     with resumed(plan(64), state, allow="row_length") as longer:
         assert before < epochs(longer, 10) == pytest.approx(unchanged, rel=0.02)
+
+
+@pytest.mark.parametrize("sound_reads", range(3))
+@pytest.mark.parametrize(("bad", "failures"), [(7, 1), (7, 9), (30, 1)])
+def test_a_passing_error_in_an_earlier_recipes_window_changes_nothing(bad, failures, sound_reads):
+    """Row 7 has been delivered, and row 30 has not. A restore reads each a few times."""
+    fails = []
+
+    def read(row):
+        if row == bad and fails and fails.pop(0):
+            raise OSError("No answer")
+        return row
+
+    def plan(blocks):
+        rows = jf.from_shards([0], lambda _: range(200)).map(read).filter(bool, window=50)
+        return (rows.filter(lambda n: n % 5 > 0, version=1) if blocks else rows).batch(4)
+
+    with iter(plan(False)) as first:
+        take(first, 3)
+        state = first.get_state()
+    expected, found = listed(resumed(plan(True), state, allow="functions")), []
+    with plan(True).iterate(jf.Threads(0)) as batches:
+        batches.set_state(state, "functions")
+        fails += [False] * sound_reads + [True] * failures
+        with contextlib.suppress(StopIteration):
+            for _ in range(2 * len(expected)):
+                with contextlib.suppress(OSError):
+                    found += listed([next(batches)])
+    assert found == expected

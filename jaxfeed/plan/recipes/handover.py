@@ -113,6 +113,11 @@ class _Handover(Cursor):
         self._current().expect(wanted)
 
     def ready(self, wanted: int) -> int:
+        """The new plan may be the cure for a bad row, so it takes over at a row that fails twice.
+
+        A read that fails only once must not change the batches.
+        """
+        failed_at = None
         while True:
             cursor, window = self._current(), self._window
             try:
@@ -121,10 +126,16 @@ class _Handover(Cursor):
                 self._switch(window.end())
             except (ClosedError, WorkerError, MemoryError, StateError):
                 raise
-            except Exception:  # the new plan may be the cure, so it takes over at the bad row
-                if window is None or (good := window.rows_before_error()) is None:
+            except Exception:
+                good = None if window is None else window.rows_before_error()
+                if good is None or failed_at not in (None, good):
                     raise
+                if failed_at is None:
+                    self._drop_cursor()
+                    failed_at = good
+                    continue
                 self._switch(self._after_rows(good))
+            failed_at = None
 
     def _after_rows(self, count: int) -> WindowPosition:
         """Returns the earlier plan's position after some input rows of the open window."""
@@ -163,9 +174,12 @@ class _Handover(Cursor):
             tally.counts[name] += replayed.counts[name]
 
     def _switch(self, closed: Position) -> None:
+        self._drop_cursor()
+        self.position = carrying.carried(self._old, self._new, closed, self._traversal.lane)
+
+    def _drop_cursor(self) -> None:
         self.close()
         self._cursor = self._window = None
-        self.position = carrying.carried(self._old, self._new, closed, self._traversal.lane)
 
     def laps(self) -> int:
         return self._cursor.laps() if self._cursor else 0

@@ -360,9 +360,10 @@ class OneWindow(WindowCursor):
         return self.position if self._marks is None else self._marks.after(0)
 
     def rows_before_error(self) -> int | None:
-        """If a row has failed, and the output of all before it has been taken, returns how many."""
+        """If a row has failed, and just the output before it has been taken, returns how many."""
         done = self._done
-        return done.good if done and done.error and self._chain.is_row_wise else None
+        is_reached = done and done.error and self._offset == len(done.items)
+        return done.good if done and is_reached and self._chain.is_row_wise else None
 
 
 def gather(source: Cursor, size: int, gathered: list[Items]) -> int:
