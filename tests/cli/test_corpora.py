@@ -42,6 +42,7 @@ def check_refused(done, words):
     assert done.returncode == 1 and words in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_save_refuses_another_plan_unless_it_overwrites(config, tmp_path):
     save = ["save", *config, f"--output={tmp_path}/out"]
     assert jaxfeed(*save, "--processes=2").stdout == f"Saved 160 rows to '{tmp_path}/out'.\n"

@@ -70,6 +70,7 @@ def test_functions_run_in_all_the_workers(staged):
         assert found and found <= {p.pid for p in workers()}
 
 
+@pytest.mark.slow
 def test_random_draws_differ_and_repeat_over_workers_hosts_and_epochs():
     plan = jf.arange(64).random_map(lambda _, rng: rng.integers(2**62), 0).repeat(2).batch(8)
 
@@ -235,6 +236,7 @@ for batch in jf.arange(999).map(row).batch(2).iterate(jf.Processes(2)):
 """
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_trainer_however_it_ends():
     endings = {
         "pass": 0,

@@ -158,6 +158,7 @@ def test_usable_cores_are_the_tightest_limit_shared_among_neighbours(monkeypatch
     assert cores.usable() == 1
 
 
+@pytest.mark.slow
 def test_a_tuned_executor_never_computes_on_the_callers_thread(monkeypatch):
     monkeypatch.setattr(Tuner, "review", lambda tuner, *_: setattr(tuner, "threads", 0))
     monkeypatch.setattr(Tuner, "had_to_wait", lambda tuner: None)

@@ -280,6 +280,7 @@ def test_what_tensorflow_writes_parses_as_tensorflow_parses_it(compression, tmp_
     assert plain(ours) == {name: theirs[name].numpy().tolist() for name in ours}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(240)
 def test_the_parsers_survive_fuzzing_with_bounds_checks_on():
     done = run_python("tests/formats/fuzz.py", 6000)

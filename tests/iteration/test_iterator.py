@@ -317,6 +317,7 @@ def test_state_stays_small():
     assert len(json.dumps(iter(plan).get_state())) < 400
 
 
+@pytest.mark.slow
 def test_a_thousand_iterators_leave_no_thread_file_or_mapping(tmp_path):
     np.arange(1 << 16, dtype="u2").tofile(tmp_path / "a.bin")
     rows = jf.read_tokens(tmp_path / "a.bin", dtype="uint16", length=2048).shuffle(0).repeat()

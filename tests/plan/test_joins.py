@@ -76,6 +76,7 @@ def test_a_mix_that_may_leave_rows_out_must_be_told_how_to_end():
     assert len(list(jf.mix([long.repeat(), short.filter(bool)], [1, 1]))) >= 18
 
 
+@pytest.mark.slow
 def test_a_deep_pile_of_concatenations_stays_flat():
     ds = jf.arange(1)
     for _ in range(1100):
@@ -195,6 +196,7 @@ def interleaved(parts, cycle, block):
                 slots[turn] = slots[turn] if len(drawn) == block else None
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.integers(0, 20), min_size=1, max_size=7),
     st.integers(1, 5),

@@ -37,6 +37,7 @@ def read_until(found, expected, condition):
             return
 
 
+@pytest.mark.slow
 def test_a_killed_and_a_paused_worker_are_logged_and_used_again(caplog):
     caplog.set_level(logging.INFO, "jaxfeed")
     with processes(SLOW, SLOW, SLOW) as (killed, paused, last), iter(local("rows")) as expected:

@@ -44,6 +44,7 @@ def test_the_items_counts_and_state_are_the_local_plans(name, rows):
             assert counts(far) == counts(near) and rest
 
 
+@pytest.mark.slow
 def test_hosts_fetch_only_their_lanes_from_worker_processes(rows):
     plan = PLANS["lanes"](rows)
     with jf.Worker(plan, executor=jf.Processes(2)) as worker:
@@ -51,6 +52,7 @@ def test_hosts_fetch_only_their_lanes_from_worker_processes(rows):
     assert found == [{name: leaf[4:] for name, leaf in plain(batch).items()} for batch in plan]
 
 
+@pytest.mark.slow
 def test_another_worker_goes_on_where_a_lost_one_was(rows):
     plan = packed(rows).batch(8, lanes=4).take(1500)
     with jf.Worker(plan) as stays, jf.Worker(plan) as goes:

@@ -74,6 +74,7 @@ def test_an_unmarked_encoding_is_not_guessed(corpus, tmp_path, saved):
         list(corpus.paragraphs(str(tmp_path)))
 
 
+@pytest.mark.slow
 def test_the_actors_example_learns():
     done = run_python("examples/actors.py")
     assert done.returncode == 0, done.stderr
@@ -81,6 +82,7 @@ def test_the_actors_example_learns():
     assert scores[-1] > scores[0] + 1
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_its_ratios(tmp_path):
     flags = ["--workloads=arrays", "--libraries=jaxfeed,limit", "--rounds=1", "--seconds=0.05"]
     done = run_python("scripts/benchmark.py", f"--data={tmp_path}", *flags)

@@ -23,6 +23,7 @@ def stored(tmp_path):
     return "".join(entry.source[-1] for entry in disk_budget.entries(tmp_path / "cache"))
 
 
+@pytest.mark.slow
 def test_the_entry_used_longest_ago_goes_first(files, tmp_path):
     for name in "abac":
         assert run_python(files[name], code=READ).stdout == "999000\n"

@@ -42,6 +42,7 @@ for build, expected in [
 """
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_leaves_nothing_to_trust(tmp_path):
     alone = ["unshare", "--map-root-user", "--mount"]
     (disk := tmp_path / "disk").mkdir()

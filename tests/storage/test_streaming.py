@@ -123,6 +123,7 @@ def test_a_read_that_breaks_goes_on_from_where_it_was(fault, server, monkeypatch
     assert sum(size for _, size in server.log) <= len(data) + 16
 
 
+@pytest.mark.slow
 def test_the_hub_streams(server, hub, tmp_path):
     server.files = {f"{n:02d}.txt": TEXT for n in range(40)}
     rows = jf.read_text("hf://datasets/x/y/*.txt", stream=True, storage_options=hub)

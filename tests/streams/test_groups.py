@@ -39,6 +39,7 @@ def check_hosts(plan, hosts):
             assert jf.merge_states(share.get_state() for share in shares) == whole.get_state()
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=40)
 @hypothesis.given(
     st.lists(st.integers(1, 40), min_size=1, max_size=5),
