@@ -238,3 +238,22 @@ def test_a_passing_error_in_an_earlier_recipes_window_changes_nothing(bad, failu
                 with contextlib.suppress(OSError):
                     found += listed([next(batches)])
     assert found == expected
+
+
+def test_added_shards_wait_for_the_epochs_that_a_returning_parts_window_has_begun():
+    def plan(name, shards):
+        def rows(shard):
+            first = 1000 * (name == "b") + 20 * shard
+            return ({"id": n} for n in range(first, first + 20))
+
+        documents = jf.from_shards(range(shards), rows).shuffle(0).repeat(3).map(corpora.tokenise)
+        part = documents.pack(32, split=True, window=70)
+        return jf.mix({name: part}, {name: 1}).batch(2, "pad", lanes=2)
+
+    with iter(plan("a", 5)) as first:
+        found, state = take(first, 2), first.get_state()
+    with resumed(plan("b", 5), state, allow="sources") as second:
+        state = second.get_state()
+    found += listed(resumed(plan("a", 7), state, allow={"sources", "shards"}))
+    counts = corpora.documents(found)
+    assert counts == dict.fromkeys(range(100), 3) | dict.fromkeys(range(100, 140), 1)

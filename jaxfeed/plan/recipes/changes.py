@@ -80,7 +80,9 @@ def carry(
         except DataError:  # no window reaches past it, and it may be the reason for the change
             return position
 
-    reads = "duration" in changed or any(getattr(s, "joins", ()) for s in stages_of(old))
+    # How far open windows reach decides where added shards join, also in a part that returns.
+    may_join = any(getattr(stage, "joins", ()) for stage in stages_of(old))
+    reads = may_join or "duration" in changed or ("sources" in changed and "shards" in allowed)
     reading = refusals.Reading(saved.compares_data, allowed, advance=advance if reads else None)
     try:
         refusals.check(old, new, root, reading)
