@@ -1,32 +1,38 @@
 """What an error in the middle of a run advises, for going on from the last checkpoint."""
 
+from collections.abc import Iterator
+
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.plan.node import Node, stages_of
 
 
 def from_saved_state(plan: Node, error: Exception) -> str:
     """Offers only what a restore of this plan would accept."""
+    return "jaxfeed: " + " ".join(_sentences(plan, error))
+
+
+def _sentences(plan: Node, error: Exception) -> Iterator[str]:
     skipped = '"skip"' if isinstance(error, DataError) else type(error).__name__
     may_skip = not isinstance(error, SpecError)  # a result that breaks its spec is never skipped
     allow = 'restore with allow={"functions"}'
     if plan.random_access:
-        cures = ["to go on from saved state, skip(1), or mend the record or the function."]
-        cures += [
-            f"A map that no shuffle or repeat follows can also be given on_error={skipped}, if you "
-            f"{allow}."
-        ] * may_skip
-        return "jaxfeed: " + " ".join(cures)
-    reader = " or a streaming reader" * isinstance(error, DataError)
-    option = f", or pass on_error={skipped} to a map{reader} that raised this"
-    cures = [
+        yield "to go on from saved state, skip(1), or mend the record or the function."
+        if may_skip:
+            yield (
+                f"A map that no shuffle or repeat follows can also be given on_error={skipped}, "
+                f"if you {allow}."
+            )
+        return
+    raiser = "a map or a streaming reader" if isinstance(error, DataError) else "a map"
+    option = f", or pass on_error={skipped} to {raiser} that raised this" if may_skip else ""
+    yield (
         "a Stream tries again. To go on from saved state, add a map or a filter before this stage"
-        f"{option * may_skip}, and {allow}."
-    ]
-    cures += [
-        "To leave out a whole shard, keep its file as it is, pass exclude= to its reader, and "
-        'restore with allow={"shards"}.'
-    ] * plan.traits.has_shards
-    cures += ["If it comes from a Dataset, mend the record or the function instead."] * any(
-        stage.random_access for stage in stages_of(plan)
+        f"{option}, and {allow}."
     )
-    return "jaxfeed: " + " ".join(cures)
+    if plan.traits.has_shards:
+        yield (
+            "To leave out a whole shard, keep its file as it is, pass exclude= to its reader, and "
+            'restore with allow={"shards"}.'
+        )
+    if any(stage.random_access for stage in stages_of(plan)):
+        yield "If it comes from a Dataset, mend the record or the function instead."
