@@ -10,8 +10,9 @@ import numpy as np
 from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.image import colors
-from jaxfeed.image.codecs import Source, library
+from jaxfeed.image.codecs import Source
 from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names
+from jaxfeed.image.libraries import library
 from jaxfeed.image.resampling import rounded
 from jaxfeed.image.transforms import extract
 from jaxfeed.rows.spec import Array

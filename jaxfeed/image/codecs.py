@@ -1,6 +1,5 @@
 """Decodes images: JPEG with simplejpeg, and other formats with Pillow."""
 
-import functools
 import io
 import re
 import struct
@@ -8,10 +7,12 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from jaxfeed import errors, extras
+from jaxfeed import errors
 from jaxfeed.errors import DataError
 from jaxfeed.image import headers
 from jaxfeed.image.headers import REMEDY
+from jaxfeed.image.jpeg import DATA_LOST, Jpeg
+from jaxfeed.image.libraries import library
 from jaxfeed.rows.marked_arrays import is_pillow_image
 from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
@@ -29,19 +30,9 @@ _PILLOW_ERRORS = (
     RuntimeError,
     struct.error,
 )
-# libjpeg only warns of these errors, and fills the lost pixels with grey.
-_DATA_LOST = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.I)
-# libjpeg gives this warning after it has decoded every row, if data is left. It is harmless.
-_ROWS_LEFT_OVER = re.compile("extraneous bytes before marker 0xd9")
 _ANIMATED = ("GIF", "PNG", "WEBP", "AVIF")
-_MCU_ROWS = 16  # libjpeg decodes up to this many rows together
 _ORIENTATION = 0x0112  # the EXIF tag
 _UPSIDE_DOWN, _MIRRORED = (3, 4, 7, 8), (2, 3, 6, 7)  # its values, of which 5 to 8 first transpose
-
-
-@functools.cache
-def library(name: str) -> Any:
-    return extras.load(name, "image", "jf.image")
 
 
 class Source(NamedTuple):
@@ -49,13 +40,13 @@ class Source(NamedTuple):
 
     height: int
     width: int
-    content: Any  # JPEG bytes for simplejpeg, a Pillow image, or an array
+    content: Any  # a `Jpeg`, a Pillow image, or an array
     data: bytes | None = None  # the file, if there is one
     orientation: int = 1  # EXIF's. The height and width are those after turning.
 
     @classmethod
     def of(cls, image: Any, exif: bool = False) -> Self:
-        source = cls._stored(image)
+        source = cls._of_file(image) if type(image) is bytes else cls._stored(image)
         if exif and (orientation := _orientation(source)) > 1:
             height, width = source[1::-1] if orientation > 4 else source[:2]
             return source._replace(height=height, width=width, orientation=orientation)
@@ -80,18 +71,19 @@ class Source(NamedTuple):
                 f"The image is a {type(image).__name__}. Pass a file's bytes, a uint8 array or a "
                 "Pillow image; for a path, pass root=."
             )
-        data, source = bytes(image), None
+        return cls._of_file(bytes(image))
+
+    @classmethod
+    def _of_file(cls, data: bytes) -> Self:
         try:
-            height, width, space, _ = library("simplejpeg").decode_jpeg_header(data)
-            source = cls(height, width, data, data) if space not in ("CMYK", "YCCK") else None
+            opened: Any = Jpeg(data)
         except (ValueError, LookupError):
-            pass
-        if source is None:
+            opened = None
+        if opened is None or opened.space in ("CMYK", "YCCK"):
             opened = _open_with_pillow(data)
-            source = cls(opened.height, opened.width, opened, data)
-        if source.height * source.width > limits.PIXELS:
-            raise _too_large_error(f"{source.width} x {source.height}")
-        return source
+        if opened.height * opened.width > limits.PIXELS:
+            raise _too_large_error(f"{opened.width} x {opened.height}")
+        return cls(opened.height, opened.width, opened, data)
 
     @property
     def is_deep(self) -> bool:
@@ -140,16 +132,18 @@ class Source(NamedTuple):
             stored = self._replace(height=height, width=width, orientation=1)
             pixels = stored.pixels(mode, _stored_box(box, self), shrink, fast)
             return _upright(pixels, self.orientation)
+        if mode == "RGB" and type(self.content) is Jpeg:
+            return self._rgb(box, shrink, fast)
         if self.data and getattr(self.content, "format", None) == "TIFF":
             self._check_tiff(mode == "native")
         elif mode == "native" and self.data and getattr(self.content, "format", "") in _ANIMATED:
             headers.check_still(self.content)
-        if mode == "native" and not isinstance(self.content, bytes):
+        if mode == "native" and type(self.content) is not Jpeg:
             return _within(self._native(), box)
         pixels = self._rgb(box, shrink, fast)
         if mode == "L":
             pixels = np.array(library("PIL.Image").fromarray(pixels).convert("L"))[..., None]
-        elif mode == "native" and library("simplejpeg").decode_jpeg_header(self.data)[2] == "Gray":
+        elif mode == "native" and self.content.space == "Gray":
             pixels = pixels[..., :1].copy()
         return pixels
 
@@ -177,23 +171,16 @@ class Source(NamedTuple):
         return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
 
     def _rgb(self, box: Box, shrink: int, fast: bool) -> Array:
-        if isinstance(self.content, np.ndarray):
-            return _within(_to_rgb(self.content), box)
-        if not isinstance(self.content, bytes):
-            return _within(_decode_with_pillow(self.content), box)
-        bottom = box[0] + box[2] + 2 * (not fast)  # exact upsampling looks at the rows below
-        height = min(-(-bottom // _MCU_ROWS) * _MCU_ROWS, self.height)
-        if height < self.height and (upper := _with_height(self.content, height)):
-            pixels, warning = _decode_jpeg(upper, height, self.width, shrink, fast)
-            if warning is None or _ROWS_LEFT_OVER.search(warning):
+        if type(content := self.content) is Jpeg:
+            pixels, warning = content.decode(box[0] + box[2], shrink, fast)
+            if warning is None:
                 return _within(pixels, box, shrink)
-        pixels, warning = _decode_jpeg(self.content, self.height, self.width, shrink, fast)
-        if warning is None:
-            return _within(pixels, box, shrink)
-        if _DATA_LOST.search(warning):
-            raise _damaged_error(warning)
-        # Pillow tolerates harmless flaws, such as stray bytes before a marker.
-        return _within(_decode_with_pillow(_open_with_pillow(self.content)), box)
+            if DATA_LOST.search(warning):
+                raise _damaged_error(warning)
+            # Pillow tolerates harmless flaws, such as stray bytes before a marker.
+            content = _open_with_pillow(content.data)
+        is_array = isinstance(content, np.ndarray)
+        return _within(_to_rgb(content) if is_array else _decode_with_pillow(content), box)
 
 
 def _within(pixels: Array, box: Box, shrink: int = 1) -> Array:
@@ -206,10 +193,10 @@ def _orientation(source: Source) -> int:
     """Returns the EXIF orientation that is still to be applied. A damaged tag counts as none."""
     opened, data = source.content, source.data
     try:
-        if isinstance(opened, bytes):
-            if not (segment := headers.jpeg_exif(opened)):
+        if type(opened) is Jpeg:
+            if not opened.exif:
                 return 1
-            (tags := library("PIL.Image").Exif()).load(segment)
+            (tags := library("PIL.Image").Exif()).load(opened.exif)
         elif isinstance(opened, np.ndarray) or opened.format == "TIFF":  # Pillow turns a TIFF
             return 1
         elif data and opened.format == "PNG":  # to find tags that follow the pixels, it decodes
@@ -245,30 +232,6 @@ def _decode_deep_colour(data: bytes, channels: int) -> Array:
         raise _damaged_error("OpenCV cannot read its 16-bit channels")
     is_grey = data.startswith(b"\x89PNG") and data[25] == 4  # with alpha
     return pixels.take([0, 3] if is_grey else [2, 1, 0, 3][:channels], 2)
-
-
-def _decode_jpeg(
-    data: bytes | memoryview, height: int, width: int, shrink: int, fast: bool
-) -> tuple[Array, str | None]:
-    """Returns the pixels as far as they were decoded, and libjpeg's first warning, if any."""
-    out = np.empty((-(-height // shrink), -(-width // shrink), 3), np.uint8)
-    min_size = {"min_height": len(out), "min_width": out.shape[1]} if shrink > 1 else {}
-    try:
-        decoded = library("simplejpeg").decode_jpeg(
-            data, fastdct=fast, fastupsample=fast, buffer=out, **min_size
-        )
-    except ValueError as error:
-        return out, str(error)
-    return out, None if decoded.shape == out.shape else "it was scaled otherwise"
-
-
-def _with_height(data: bytes, height: int) -> memoryview | None:
-    """Lowers the height in a sequential JPEG's header, so that decoding stops at that row."""
-    if (at := headers.jpeg_height_at(data)) is None:
-        return None
-    changed = np.frombuffer(data, np.uint8).copy().data  # NumPy copies without the GIL
-    changed[at : at + 2] = height.to_bytes(2)
-    return changed
 
 
 def _open_with_pillow(data: bytes) -> Any:

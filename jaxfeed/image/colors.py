@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxfeed.image.codecs import library
+from jaxfeed.image.libraries import library
 from jaxfeed.rows.spec import Array
 
 _LEVELS = np.arange(256)

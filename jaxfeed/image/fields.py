@@ -99,9 +99,10 @@ class Images(NamedTuple):
         exif: bool,
         root: Root = None,
     ) -> "Images":
-        is_plain = interpolation is None and mode is None and root is None
-        if type(image) is bytes and type(field) is str and is_plain:
-            return cls(None, [Field(field, [Source.of(image, exif)], None, "RGB", False, False)])
+        if type(field) is str and interpolation is None and mode is None and root is None:
+            row = image if type(image) is dict else None
+            if type(file := image if row is None else row.get(field)) is bytes:  # the usual call
+                return cls(row, [Field(field, [Source.of(file, exif)], None, "RGB", False, False)])
         is_row, several = isinstance(image, Mapping), not isinstance(field, str | tuple | int)
         if several and not (is_row and isinstance(field, Mapping) and field):
             raise SpecError(

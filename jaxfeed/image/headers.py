@@ -2,13 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from jaxfeed.errors import DataError
 
 REMEDY = 'Replace it, or leave such rows out with on_error="skip".'
-_START_OF_SCAN, _SEQUENTIAL_FRAMES, _APP_1 = 0xDA, (0xC0, 0xC1), 0xE1  # JPEG markers
 _BITS, _COLOURS, _DESCRIPTION, _SAMPLES, _PLANAR, _SIGNED = 258, 262, 270, 277, 284, 339  # TIFF's
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _USE_TIFFFILE = "Read it in a map, with tifffile.imread(io.BytesIO(data))."
@@ -21,29 +19,6 @@ _OTHER_FORMATS = {  # by an offset and the bytes there
     (0, b"\0\0\1\0"): "ICO",
     (128, b"DICM"): "DICOM",
 }
-
-
-def _jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """Yields the marker, start and end of each segment before the pixels."""
-    at = 2
-    while at + 9 < len(data) and data[at] == 0xFF and (marker := data[at + 1]) != _START_OF_SCAN:
-        end = at + 1 if marker == 0xFF else at + 2 + (data[at + 2] << 8 | data[at + 3])
-        yield marker, at, end
-        at = end
-
-
-def jpeg_height_at(data: bytes) -> int | None:
-    """Returns the offset of the height in a JPEG's header, if the JPEG is sequential."""
-    return next(
-        (at + 5 for kind, at, _ in _jpeg_segments(data) if kind in _SEQUENTIAL_FRAMES), None
-    )
-
-
-def jpeg_exif(data: bytes) -> bytes | None:
-    for marker, at, end in _jpeg_segments(data):
-        if marker == _APP_1 and data.startswith(b"Exif\0\0", at + 4):
-            return data[at + 4 : end]
-    return None
 
 
 def check_tiff(opened: Any, keeps_bands: bool) -> None:

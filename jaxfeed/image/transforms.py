@@ -243,6 +243,8 @@ def random_flip(
 
 
 def checked_size(size: Any) -> tuple[int, int]:
+    if type(size) is int and size > 0 and size * size <= limits.PIXELS:
+        return size, size
     if isinstance(size, np.random.Generator):
         raise TypeError("This function is not random. Give it to map, not to random_map.")
     size = size.tolist() if isinstance(size, np.ndarray) else size

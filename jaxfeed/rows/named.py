@@ -24,6 +24,8 @@ def get(row: Mapping[str, Any], name: Name) -> Any:
 
 def replaced(row: Mapping[str, Any], name: Name, value: Any) -> dict[str, Any]:
     """Returns a copy of the row with `value` under `name`."""
+    if type(name) is str and name in row:
+        return {**row, name: value}
     key, *rest = _keys(row, name)
     return {**row, key: replaced(row[key], tuple(rest), value) if rest else value}
 

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import threading
+import types
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, cast
@@ -182,20 +183,20 @@ class ProcessPool:
         return self._start()
 
     def _exchange(
-        self, process: _Process, message: memoryview, leases: list[Array], allocate: Allocate
+        self, process: _Process, message: list[Array], leases: list[Array], allocate: Allocate
     ) -> bytes:
         """Sends a call and returns the reply. Arrays that the worker asks for go into `leases`."""
         connection = process.connection
         if not process.knows_plan_is_ready:
             connection.send_bytes(b"")
             process.knows_plan_is_ready = True
-        shared = self._destination.empty((len(message),), np.dtype(np.uint8))
-        if self._destination.owns(shared):  # a socket would take it a few pages at a time
-            shared[:] = np.frombuffer(message, np.uint8)
-            place = *self._destination.place_of(shared), len(message)
+        joined = self._destination.empty((sum(map(len, message)),), np.dtype(np.uint8))
+        np.concatenate(message, out=joined)
+        if self._destination.owns(joined):  # a socket would take it a few pages at a time
+            place = *self._destination.place_of(joined), len(joined)
             connection.send_bytes(b"S" + pickle.dumps(place))
         else:
-            connection.send_bytes(message)
+            connection.send_bytes(joined.data)
         while (reply := connection.recv_bytes())[:1] == b"A":
             shape, dtype, is_result = pickle.loads(reply[1:])
             array = allocate(shape, dtype) if is_result else None
@@ -209,7 +210,8 @@ class ProcessPool:
 
     def _pickle_call(
         self, function: Any, arguments: Any
-    ) -> tuple[memoryview, dict[int, Report], Allocate]:
+    ) -> tuple[list[Array], dict[int, Report], Allocate]:
+        """Returns the pickle in pieces, which are copied only once more: to the worker."""
         names, scratch, reports = self._names, self._context.scratch, {}
 
         finals: list[Allocate] = [self._destination.empty]
@@ -232,8 +234,11 @@ class ProcessPool:
                 finals.extend([value.allocate] * (kind == "final"))
                 return object.__new__, (Request,), vars(value) | {"allocate": _AllocatorName(kind)}
 
-        Pickler(message := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump((function, arguments))
-        return message.getbuffer(), reports, finals[-1]
+        pieces: list[Any] = []
+        file = types.SimpleNamespace(write=pieces.append)
+        Pickler(file, pickle.HIGHEST_PROTOCOL).dump((function, arguments))
+        message = [np.frombuffer(pickle.PickleBuffer(each).raw(), np.uint8) for each in pieces]
+        return message, reports, finals[-1]
 
     def _unpickle_reply(self, reply: bytes, leases: list[Array], reports: dict[int, Report]) -> Any:
         (source := io.BytesIO(reply)).seek(1)
