@@ -84,7 +84,9 @@ class MapColumns(Map):
             twice = request.select(np.zeros(2, np.int64))
             argument = as_given.columns_tree(self._input_schema, self.input.read(twice))
             with self._noting(request):
-                return user_columns.infer_from_columns(self.function.call(argument))
+                return user_columns.infer_from_columns(
+                    self.function.call(argument), self.input.schema
+                )
 
         schema = self.function.declared or next(
             sampling.probes(self.input, infer, str(self.function))

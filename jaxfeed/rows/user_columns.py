@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxfeed.rows import collate, columns, leaves, tree
 from jaxfeed.rows.columns import Column
-from jaxfeed.rows.spec import Field, Schema, Spec
+from jaxfeed.rows.spec import PYTHON_OBJECT, Field, Schema, Spec
 
 
 def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
@@ -42,15 +42,23 @@ def columns_tree(schema: Schema, found: list[Column]) -> Any:
     return schema.structure.build(list(map(columns.for_user, found, schema.fields)))
 
 
-def infer_from_columns(result: Any) -> Schema:
-    """Returns the schema of the rows in what a batched function returned."""
+def infer_from_columns(result: Any, given: Schema) -> Schema:
+    """Returns the schema of the rows in what a batched function made of rows of `given`."""
     structure, values = tree.flatten(result)
-    fields = []
+    objects, fields = {tree.subscript(name) for name in given.objects}, []
     for path, value in zip(structure.paths(), values, strict=True):
-        _, spec = leaves.to_column(value, "result" + path)
+        is_kept = path in objects and _holds_objects(value)
+        if is_kept or (spec := leaves.to_column(value, "result" + path)[1]) is PYTHON_OBJECT:
+            fields.append(Field(path, PYTHON_OBJECT))
+            continue
         free = None if spec.shape is None else [None] * len(spec.shape)
         fields.append(Field(path, Spec(free, spec.dtype), is_inferred=spec.is_fixed))
     return Schema.of(structure.build(fields))
+
+
+def _holds_objects(column: Any) -> bool:
+    is_listed = isinstance(column, list) or getattr(column, "dtype", None) == np.dtype(object)
+    return is_listed and any(isinstance(row, dict | list | None) for row in column)
 
 
 def checked_columns(schema: Schema, values: list[Any], noun: str) -> list[Column]:
@@ -59,7 +67,9 @@ def checked_columns(schema: Schema, values: list[Any], noun: str) -> list[Column
     for field, value in zip(schema.fields, values, strict=True):
         name, hint = noun + field.path, collate.hint(field)
         column: Column
-        if type(value) is np.ndarray and value.dtype is field.spec.dtype and value.ndim:
+        if field.spec.dtype is object:
+            column = np.fromiter(value, object)
+        elif type(value) is np.ndarray and value.dtype is field.spec.dtype and value.ndim:
             column = value
         elif isinstance(value, list):
             rows = [leaves.conform(row, field.spec, name, hint) for row in value]

@@ -46,3 +46,20 @@ def test_structs_and_maps_of_parquet(tmp_path):
     schema = pa.schema({"said": said, "counts": pa.map_(pa.string(), pa.int64())})
     parquet.write_table(pa.Table.from_pylist(rows, schema), path := tmp_path / "a.parquet")
     assert list(jf.read_parquet(path, objects=["said", "counts"])) == rows
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_objects_pass_through_a_batched_function(tmp_path, stream):
+    rows = write(path := tmp_path / "a.jsonl", "jsonl")(path, objects=["x"], stream=stream)
+    passed = rows.map(lambda columns: columns | {"n": columns["n"] + 1}, batched=True)
+    assert [(row["n"], row["x"]) for row in passed] == list(enumerate(VALUES, 1))
+    texts = passed.map(lambda columns: {"x": list(map(json.dumps, columns["x"]))}, batched=True)
+    assert next(iter(texts.batch(7)))["x"].tolist() == list(map(json.dumps, VALUES))
+
+
+def test_a_batched_function_may_make_conversations():
+    def said(number):
+        return [{"role": "user", "content": str(number)}]
+
+    rows = jf.from_arrays([1, 2, 3]).map(lambda ns: {"said": list(map(said, ns))}, batched=True)
+    assert [row["said"] for row in rows] == [said(1), said(2), said(3)]
