@@ -19,10 +19,10 @@ from jaxfeed.plan.recipes.outline import part_names
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.chain import Output
 from jaxfeed.plan.streams.cursor import Tally, Traversal
 from jaxfeed.plan.streams.shard_node import ShardNode
 from jaxfeed.plan.streams.tables import Items, Table
+from jaxfeed.plan.streams.window import Output
 from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows import columns, user_columns
 from jaxfeed.rows.columns import Column

@@ -22,10 +22,10 @@ from jaxfeed.plan.node import ItemShapes, blaming
 from jaxfeed.plan.recipes import carrying, handover
 from jaxfeed.plan.recipes.refusals import Reading, check_fields
 from jaxfeed.plan.streams import checksums, tables
-from jaxfeed.plan.streams.chain import Window
 from jaxfeed.plan.streams.cursor import Cursor, Position, Tally, Traversal, Undecided
 from jaxfeed.plan.streams.positions import window_has_changed
 from jaxfeed.plan.streams.tables import Items, Table
+from jaxfeed.plan.streams.window import Window
 from jaxfeed.plan.streams.windows import gather, open_cursor
 from jaxfeed.plan.traits import Traits
 from jaxfeed.rows.indices import ENDLESS

@@ -30,9 +30,9 @@ from jaxfeed.plan.recipes.refusals import Reading
 from jaxfeed.plan.relay import Relay
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.chain import Window
 from jaxfeed.plan.streams.cursor import Cursor, Position, Tally, Traversal
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
+from jaxfeed.plan.streams.window import Window
 from jaxfeed.plan.streams.window_node import WindowRows
 from jaxfeed.plan.streams.windows import gather, open_cursor
 from jaxfeed.plan.traits import Traits

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxfeed.errors import ClosedError
-from jaxfeed.plan.streams import checksums, tables
+from jaxfeed.plan.streams import tables
+from jaxfeed.plan.streams.checksums import Checksums
 from jaxfeed.plan.streams.cursor import Cursor, EarlierPosition, Position, Traversal
 from jaxfeed.plan.streams.in_turn import TURNS_AT_ONCE, ready_in_turn, take_in_turn
 from jaxfeed.plan.streams.positions import window_has_changed
 from jaxfeed.plan.streams.tables import Items, Table
 from jaxfeed.plan.streams.windows import gather, open_cursor
-from jaxfeed.rows.indices import ENDLESS, groups
+from jaxfeed.rows.indices import ENDLESS, groups, up_to
 from jaxfeed.rows.spec import Array
 
 if TYPE_CHECKING:
@@ -123,7 +124,8 @@ class BulkCursor(MixCursor):
         super().__init__(mix, traversal, position)
         self._size, self._offset = size, self._start.ahead
         self._before = self._after = self._start._replace(ahead=0, seen=None)
-        self._is_checked, self._ids = mix.traits.reshapes and not traversal.trace, np.arange(0)
+        self._is_checked = mix.traits.reshapes and not traversal.trace
+        self._ids = Checksums(up_to(0))
         self._buffer: Items = Table([])
         self._error: Exception | None = None
 
@@ -135,13 +137,13 @@ class BulkCursor(MixCursor):
             self._refill()
             self._offset, self._before = offset, before
             if self._is_checked and len(self._buffer):
-                self._ids = self._buffer.ids
-                if 0 < offset <= len(self._ids) and self._start.seen not in (None, self._seen()):
+                self._ids = Checksums(self._buffer.ids)
+                if 0 < offset <= len(self._buffer) and self._start.seen not in (None, self._seen()):
                     self._buffer, self._error = Table([]), window_has_changed()
         return len(self._buffer) - self._offset
 
     def _seen(self) -> dict[str, list[int]]:
-        return {"seen": [checksums.checksum(self._ids[: self._offset]), 0]}
+        return {"seen": [self._ids.of(0, self._offset), 0]}
 
     def _refill(self) -> None:
         """If a part fails, the buffer ends where its next row would have been."""

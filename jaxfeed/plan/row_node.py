@@ -17,8 +17,8 @@ from jaxfeed.plan.contracts.operation import options_of
 from jaxfeed.plan.contracts.row_op import RowOp
 from jaxfeed.plan.node import ItemShapes, Node, Unary, each_row, function_of, rewritten
 from jaxfeed.plan.request import Request
-from jaxfeed.plan.streams.chain import Output, Window
 from jaxfeed.plan.streams.tables import Deferred, Table
+from jaxfeed.plan.streams.window import Output, Window
 from jaxfeed.plan.streams.window_node import WindowNode, WindowRows, one_row
 from jaxfeed.plan.traits import Traits
 from jaxfeed.rows import collate

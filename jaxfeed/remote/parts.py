@@ -12,8 +12,9 @@ from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.chain import Span, Window
+from jaxfeed.plan.streams.chain import Span
 from jaxfeed.plan.streams.cursor import Tally, Traversal
+from jaxfeed.plan.streams.window import Window
 from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
 from jaxfeed.readers import sample
 from jaxfeed.remote import description, messages

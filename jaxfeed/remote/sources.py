@@ -13,8 +13,9 @@ from jaxfeed.plan.contracts.block_op import Windowing
 from jaxfeed.plan.node import Node, describe
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.chain import Chain, Output, Window
+from jaxfeed.plan.streams.chain import Chain
 from jaxfeed.plan.streams.tables import Deferred, Table
+from jaxfeed.plan.streams.window import Output, Window
 from jaxfeed.plan.streams.window_node import WindowNode, one_row
 from jaxfeed.plan.traits import Traits
 from jaxfeed.remote import description, messages, wire

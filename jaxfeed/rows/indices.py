@@ -60,3 +60,8 @@ def first(mask: Array) -> int | None:
 def distinct(labels: Array, count: int) -> Array:
     """Returns the labels that occur, in rising order. All are below `count`."""
     return np.flatnonzero(np.bincount(labels)) if count <= 4 * len(labels) else np.unique(labels)
+
+
+def at(values: Array, rows: Array | slice) -> Array:
+    """Returns `values[rows]`. `take` is about twice as fast as indexing by an array."""
+    return values[rows] if isinstance(rows, slice) else values.take(rows, 0)

@@ -29,8 +29,8 @@ from jaxfeed.plan.node import ItemShapes, Node, blaming, each_row, function_of
 from jaxfeed.plan.relay import InOrder
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.routing import Read
-from jaxfeed.plan.streams.chain import Output, Window
 from jaxfeed.plan.streams.tables import Deferred, Items, Table
+from jaxfeed.plan.streams.window import Output, Window
 from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
 from jaxfeed.plan.traits import Traits
 from jaxfeed.rows import as_given, columns

@@ -2,6 +2,8 @@
 
 import zlib
 
+import numpy as np
+
 from jaxfeed.rows.spec import Array
 
 _KEPT_BITS, _STRIDE = 0xFFFFFF, 1024
@@ -13,7 +15,7 @@ def checksum(numbers: Array, start: int = 0) -> int:
 
 
 def _crc(numbers: Array, start: int) -> int:
-    return zlib.crc32(numbers.astype("<i8", copy=False).tobytes(), start)
+    return zlib.crc32(np.ascontiguousarray(numbers, "<i8").data, start)
 
 
 class Checksums:

@@ -28,7 +28,7 @@ from jaxfeed.plan.routing import Read
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Allocate, Column
 from jaxfeed.rows.dense import DenseColumns
-from jaxfeed.rows.indices import all_of, groups, up_to
+from jaxfeed.rows.indices import all_of, at, groups, up_to
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime import spans
 
@@ -113,11 +113,16 @@ class _Unread:
 
 @dataclasses.dataclass
 class Deferred:
-    """Items that have not been read. Item `i` is item `index[i]` of `sources[which[i]]`."""
+    """Items that have not been read. Item `i` is item `index[i]` of `sources[which[i]]`.
+
+    Attributes:
+        known_ids: Their `ids`, once those have been gathered. Items made of these inherit them.
+    """
 
     sources: Sequence[Table | _Unread]
     which: Array
     index: Array
+    known_ids: Array | None = None
 
     @classmethod
     def of(cls, read: Read, count: int, *inputs: Items, **known: Any) -> Deferred:
@@ -144,9 +149,13 @@ class Deferred:
             return None
         return self._own([_places_of(source) for source in self.sources])
 
-    @lazy
+    @property
     def ids(self) -> Array:
-        return self._own([source.ids for source in self.sources]) if len(self) else up_to(0)
+        if self.known_ids is None:
+            self.known_ids = (
+                self._own([each.ids for each in self.sources]) if len(self) else up_to(0)
+            )
+        return self.known_ids
 
     def _own(self, held: list[Array]) -> Array:
         """Returns the items' entries, given those of each source."""
@@ -180,10 +189,11 @@ class Deferred:
         return part
 
     def picked(self, rows: Array | slice, allocate: Allocate) -> Deferred:
-        return Deferred(self.sources, self.which[rows], self.index[rows])
+        ids = None if self.known_ids is None else at(self.known_ids, rows)
+        return Deferred(self.sources, at(self.which, rows), at(self.index, rows), ids)
 
     def read(self, request: Request) -> list[Column]:
-        which, index = self.which[request.index], self.index[request.index]
+        which, index = self.which.take(request.index), self.index.take(request.index)
         is_whole = request.columns is None and not request.lengths
         if is_whole and (found := self._in_one_pass(which, index, request.allocate)):
             return found
@@ -303,7 +313,7 @@ def joined(parts: Sequence[Items], allocate: Allocate) -> Items:
 def references(parts: Sequence[Items]) -> Deferred:
     """Returns the items of all parts, in order, without copying any."""
     sources: dict[int, tuple[int, Table | _Unread]] = {}
-    which, index = [], []
+    which, index, ids = [], [], list[Any]()
     for part in parts:
         if isinstance(part, Table):
             part = Deferred([part], all_of(0, len(part)), up_to(len(part)))
@@ -311,8 +321,10 @@ def references(parts: Sequence[Items]) -> Deferred:
         is_kept = numbers == list(range(len(numbers)))
         which.append(part.which if is_kept else np.array(numbers).take(part.which))
         index.append(part.index)
+        ids.append(part.known_ids)
     distinct = [source for _, source in sources.values()]
-    return Deferred(distinct, np.concatenate(which), np.concatenate(index))
+    known = None if any(each is None for each in ids) else np.concatenate(ids)
+    return Deferred(distinct, np.concatenate(which), np.concatenate(index), known)
 
 
 def scattered(parts: Sequence[Items], places: Sequence[Array], allocate: Allocate) -> Items:

@@ -14,10 +14,11 @@ from jaxfeed.plan.node import ItemShapes, Node
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.chain import Chain, Output, Window
+from jaxfeed.plan.streams.chain import Chain
 from jaxfeed.plan.streams.cursor import Cursor, StreamNode, Tally, Traversal
 from jaxfeed.plan.streams.positions import WindowPosition, parse_position
 from jaxfeed.plan.streams.tables import Items, Table
+from jaxfeed.plan.streams.window import Output, Window
 from jaxfeed.plan.streams.windows import WindowCursor, gather, open_cursor
 from jaxfeed.plan.traits import Traits
 from jaxfeed.rows.columns import Column

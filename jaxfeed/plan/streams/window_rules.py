@@ -10,9 +10,9 @@ import numpy as np
 from jaxfeed.errors import WorkerError
 from jaxfeed.plan import measuring
 from jaxfeed.plan.contracts.block_op import WindowRule
-from jaxfeed.plan.streams.chain import Window
 from jaxfeed.plan.streams.intake import Intake
 from jaxfeed.plan.streams.tables import Items, Table
+from jaxfeed.plan.streams.window import Window
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array
 from jaxfeed.runtime.context import Context
