@@ -11,14 +11,14 @@ INTERPOLATIONS = ("nearest", *FILTERS)
 
 def quickly(pixels: Array, rows: int, columns: int, flip: bool) -> Array:
     """Resizes RGB pixels. To limit aliasing, it halves them until under a factor of 2 is left."""
-    cv2 = library("cv2")
+    cv2, given = library("cv2"), pixels
     while len(pixels) >= 2 * rows or pixels.shape[1] >= 2 * columns:
         # Interpolating halfway averages two pixels, far faster than INTER_AREA does.
         sizes = zip(pixels.shape[1::-1], (columns, rows), strict=True)
         pixels = cv2.resize(pixels, [-(-n // 2) if n >= 2 * target else n for n, target in sizes])
     if pixels.shape[:2] != (rows, columns):
         pixels = cv2.resize(pixels, (columns, rows))
-    result: Array = cv2.flip(pixels, 1) if flip else pixels
+    result: Array = cv2.flip(pixels, 1, None if pixels is given else pixels) if flip else pixels
     return result
 
 

@@ -18,6 +18,7 @@ from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Cursor, Position, Tally, Traversal, Undecided
 from jaxfeed.plan.streams.intake import Intake
+from jaxfeed.plan.streams.tables import Deferred
 from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows import columns
 
@@ -135,7 +136,7 @@ class DeferredUnits:
         self._intake: Intake | None = None
         start: StreamPosition = position or StreamPosition(None, 0)
         self._mix_rows, self._whole_shards = start.mix_rows, start.whole_shards
-        self._ended, self._run = False, run
+        self._ended, self._run, self._has_batches = False, run, bool(node.traits.batch_axes)
 
     def __call__(self, count: int) -> WorkUnit | None:
         if self._ended:
@@ -159,4 +160,6 @@ class DeferredUnits:
             progress.append((position, tally.counts if tally else None))
         self._ended = intake.has_ended
         end = intake.error or ((END, None, intake.tally.counts) if self._ended else None)
-        return WorkUnit(tables.joined(parts, np.empty).read, range(count), progress, end)
+        made = tables.joined(parts, np.empty)
+        read = made.read_apart if self._has_batches and isinstance(made, Deferred) else made.read
+        return WorkUnit(read, range(count), progress, end)

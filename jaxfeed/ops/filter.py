@@ -50,16 +50,16 @@ class FilterColumns(CallsEachRow):
         return super().windowing()._replace(reads_runs=True)
 
     def apply(self, block: Block) -> Keep:
-        keep = np.empty(len(block), bool)
-        for rows, run in (runs := block.runs()):
+        keep, judged = np.empty(len(block), bool), []
+        for rows, run in block.runs():
             try:
-                keep[rows] = self._verdicts(run, 0, len(rows))
+                keep[rows] = verdicts = self._verdicts(run, 0, len(rows))
             except Exception:
                 for place in range(len(rows)):  # names the first row that fails alone
                     self._alone(rows, run, place)
                 raise
-        rows, run = max(runs, key=lambda each: len(each[0]))
-        self._check_row_wise(rows, run, keep[rows])
+            judged.append((rows, run, verdicts.copy()))
+        self._check_row_wise(*max(judged, key=lambda each: len(each[0])))
         block.count("filtered_rows", np.flatnonzero(~keep))
         return Keep(np.flatnonzero(keep))
 

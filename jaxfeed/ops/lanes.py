@@ -199,6 +199,7 @@ class LanesCursor(Cursor):
             for n in self._numbers
         ]
         self._planned: collections.deque[Runs] = collections.deque()
+        self._unread: Deferred | None = None  # the first of those
         self._has_begun = self._has_ended = False
         self._error: Exception | None = None
 
@@ -253,19 +254,29 @@ class LanesCursor(Cursor):
         return [None, *(batch.position for batch in self._planned)].__getitem__
 
     def take(self, count: int) -> Items:
+        if self._traversal.defers and not self._unread:
+            self._unread = self._alike_batches()
         batches, run = [self._planned.popleft() for _ in range(count)], self._traversal.run
         self.position = batches[-1].position
         self._traversal.tally.add(batches[0].tally)
-        read = _Batches(self._node, self._held, batches).read
         made: Items
-        if self._traversal.defers:
-            made = Deferred.of(read, count, *(part for batch in batches for part in batch.parts))
+        if (unread := self._unread) is not None:
+            made = unread.cut(0, count)
+            self._unread = unread.cut(count, len(unread)) if count < len(unread) else None
         else:
+            read = _Batches(self._node, self._held, batches).read
             request = Request.of(range(count), run.context, allocate=run.destination.empty)
             made = Table(read(request))
             self._traversal.tally.counts += request.report.total()
         trace = self._traversal.trace
         return trace.joined(made, [batch.parts for batch in batches]) if trace else made
+
+    def _alike_batches(self) -> Deferred:
+        """Those of one shape are built in one call, even if their counts part them in `take`."""
+        form = self._planned[0].run, self._planned[0].width
+        batches = list(itertools.takewhile(lambda b: (b.run, b.width) == form, self._planned))
+        read = _Batches(self._node, self._held, batches).read
+        return Deferred.of(read, len(batches), *(part for b in batches for part in b.parts))
 
     def close(self) -> None:
         for lane in self._lanes:

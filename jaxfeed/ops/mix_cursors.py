@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxfeed.errors import ClosedError
 from jaxfeed.plan.streams import tables
-from jaxfeed.plan.streams.checksums import Checksums
+from jaxfeed.plan.streams.checksums import Checksums, Seen
 from jaxfeed.plan.streams.cursor import Cursor, EarlierPosition, Position, Traversal
 from jaxfeed.plan.streams.in_turn import TURNS_AT_ONCE, ready_in_turn, take_in_turn
 from jaxfeed.plan.streams.positions import window_has_changed
@@ -40,7 +41,7 @@ class MixPosition(NamedTuple):
     offsets: list[int] | None = None
     parked: dict[str, tuple[int, EarlierPosition]] | None = None
     ahead: int = 0
-    seen: dict[str, list[int]] | None = None
+    seen: Mapping[str, list[int]] | None = None
 
 
 class MixCursor(Cursor):
@@ -142,8 +143,8 @@ class BulkCursor(MixCursor):
                     self._buffer, self._error = Table([]), window_has_changed()
         return len(self._buffer) - self._offset
 
-    def _seen(self) -> dict[str, list[int]]:
-        return {"seen": [self._ids.of(0, self._offset), 0]}
+    def _seen(self) -> Seen:
+        return Seen(self._ids, 0, self._offset)
 
     def _refill(self) -> None:
         """If a part fails, the buffer ends where its next row would have been."""

@@ -64,7 +64,14 @@ def columns_tree(schema: Schema, found: list[Column]) -> Any:
             return ragged.unchecked(column.values.view(GuardedArray), column.offsets)
         return column.view(GuardedArray)
 
-    return schema.structure.build(list(map(column_of, found, schema.fields)))
+    return schema.structure.build(
+        [
+            column
+            if field.spec.shape == () and type(column) is np.ndarray
+            else column_of(column, field)
+            for column, field in zip(found, schema.fields, strict=True)
+        ]
+    )
 
 
 def _has_record(structure: Structure) -> bool:

@@ -149,3 +149,13 @@ def test_state_from_another_number_of_lanes_is_refused():
     for lanes in (8, None):
         with pytest.raises(jf.StateError, match=f"with lanes=4, but this plan has lanes={lanes}"):
             resumed(shards([9]).repeat().batch(8, lanes=lanes), state)
+
+
+def test_each_step_has_its_own_counts_though_batches_are_built_together():
+    rows = shards([3000] * 4).filter(lambda columns: columns["id"] % 7 > 0, batched=True, window=50)
+    plan, found = rows.batch(16, "drop", lanes=2), []
+    for executor in (jf.Threads(0), jf.Threads(2), None):
+        with plan.iterate(executor) as batches:
+            found.append([(b["id"].tolist(), batches.stats()["filtered_rows"]) for b in batches])
+    assert found[0] == found[1] == found[2]
+    assert len({count for _, count in found[0]}) > 100

@@ -136,7 +136,8 @@ class BlockNode(OperationNode, WindowNode):
 
     def _keep(self, request: Request, window: Window, rows: Array) -> Output:
         self._check_rows(rows, len(request))
-        if np.bincount(rows).max(initial=0) > 1:
+        is_rising = self.computes_rows and (rows[:-1] < rows[1:]).all()
+        if not is_rising and np.bincount(rows).max(initial=0) > 1:
             raise TypeError(f"{self.name} kept a row twice. To repeat rows, return Expand.")
         if not self.computes_rows and np.array_equal(rows, window.all_rows):
             return Output(window.items, None)

@@ -180,9 +180,9 @@ class Chain:
         count, lane = len(span.rows), traversal.lane
         origins = up_to(count)
         identities = positions = origins + span.rows.start
-        numbers = list(range(span.number, span.number - count // -span.size))
+        numbers = range(span.number, span.number - count // -span.size)
         if lane is not None:  # each lane has rows and random draws of its own
-            numbers = list(map(lane.distinct, numbers))
+            numbers = range(lane.distinct(numbers.start), lane.distinct(numbers.stop), lane.lanes)
             if self.base.random_access:
                 identities = positions = lane.rows(positions, traversal.random_epoch)
             else:

@@ -1,6 +1,7 @@
 """Checksums of items' ids, by which a restore notices that a window holds other items."""
 
 import zlib
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -34,3 +35,19 @@ class Checksums:
         if done < strides:
             crc = known[start, strides] = _crc(ids[done * _STRIDE : strides * _STRIDE], crc)
         return checksum(ids[strides * _STRIDE :], crc)
+
+
+class Seen(Mapping[str, list[int]]):
+    """A `WindowPosition.seen` whose checksum is worked out when it is read. Most never are."""
+
+    def __init__(self, ids: Checksums, start: int, count: int, rows: int = 0) -> None:
+        self._ids, self._run, self._rows = ids, (start, count), rows
+
+    def __getitem__(self, key: str) -> list[int]:
+        return {"seen": [self._ids.of(*self._run), self._rows]}[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(["seen"])
+
+    def __len__(self) -> int:
+        return 1

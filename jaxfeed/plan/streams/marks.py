@@ -1,11 +1,11 @@
 """The position after any item of a computed span, with the checksum that a restore compares."""
 
 import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from jaxfeed.plan.streams.chain import Span
-from jaxfeed.plan.streams.checksums import Checksums
+from jaxfeed.plan.streams.checksums import Checksums, Seen
 from jaxfeed.plan.streams.cursor import Position
 from jaxfeed.plan.streams.positions import WindowPosition
 
@@ -30,16 +30,15 @@ class Marks(NamedTuple):
     ids: Checksums | None
     per_item: int | None
 
-    def seen(self, window: int, count: int) -> dict[str, list[int]] | None:
+    def seen(self, window: int, count: int) -> Mapping[str, list[int]] | None:
         """Returns `WindowPosition.seen` after so many items of a window."""
         if self.ids is None:
             return None
         (_, rows, size, _), (first, stop) = self.span, self.edges[window : window + 2]
         size = min(size, len(rows) - (start := window * size))
         if self.per_item:
-            used = min(count * self.per_item, size)
-            return {"seen": [self.ids.of(start, used), 0]}
-        return {"seen": [self.ids.of(first, count), count * size // (stop - first)]}
+            return Seen(self.ids, start, min(count * self.per_item, size))
+        return Seen(self.ids, first, count, count * size // (stop - first))
 
     def position(self, before: int, count: int) -> WindowPosition:
         """Returns the position after `before + count` items."""

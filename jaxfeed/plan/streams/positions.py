@@ -1,11 +1,12 @@
 """Positions as saved state stores them: nested lists, without the fields that have defaults."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 from jaxfeed.errors import StateError
 from jaxfeed.plan.node import Node
+from jaxfeed.plan.streams.checksums import Seen
 from jaxfeed.plan.streams.cursor import EarlierPosition, Position, StreamNode
 
 
@@ -26,7 +27,7 @@ class WindowPosition(NamedTuple):
     first_row: int | None = None
     size: int | None = None
     taken: dict[str, int] | None = None
-    seen: dict[str, list[int]] | None = None
+    seen: Mapping[str, list[int]] | None = None
 
 
 def parse_position(node: Node, stored: Any) -> Position:
@@ -47,7 +48,7 @@ def position_text(position: Position) -> str:
 
 def as_stored(position: Position) -> Any:
     """Returns a position as plain JSON values, without the last fields if they have defaults."""
-    if isinstance(position, dict):
+    if isinstance(position, dict | Seen):
         return {key: as_stored(inner) for key, inner in position.items()}
     if not isinstance(position, tuple | list):
         return position

@@ -263,7 +263,7 @@ class _ShardsCursor(InterleaveCursor):
             slots = list(before)
             for place, (number, start) in enumerate(starts[:count]):
                 offset = start.offset + len(range(place, count, len(starts)))
-                slots[number] = slots[number][0], start._replace(offset=offset)
+                slots[number] = slots[number][0], ShardPosition(*start[:2], offset)
             turn = (starts[(count - 1) % len(starts)][0] + 1) % len(slots)
             return InterleavePosition(opened, turn, 0, slots)
 

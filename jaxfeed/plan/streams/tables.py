@@ -162,7 +162,9 @@ class Deferred:
         if len(held) == 1:
             return held[0].take(self.index, 0)
         starts = np.array([0, *itertools.accumulate(map(len, held))])
-        return np.asarray(np.concatenate(held).take(starts.take(self.which) + self.index, 0))
+        places = starts.take(self.which)
+        places += self.index
+        return np.asarray(np.concatenate(held).take(places, 0))
 
     def runs(self) -> list[tuple[Array, Table]]:
         """Returns views of the tables that hold the items, each with its items' numbers.
@@ -202,6 +204,17 @@ class Deferred:
             for number, rows in groups(which)
         ]
         return routing.read_rows(routes, request)
+
+    def read_apart(self, request: Request) -> list[Column]:
+        """Like `read`, but leaves the items of several sources in a list, which copies none."""
+        if len(self.sources) == 1:
+            return self.read(request)
+        items: list[Any] = [None] * len(request)
+        for _, rows in groups(self.which.take(request.index)):
+            by_item = zip(*map(columns.arrays, self.read(request.select(rows))), strict=True)
+            for row, item in zip(rows.tolist(), by_item, strict=True):
+                items[row] = item
+        return list(map(list, zip(*items, strict=True)))
 
     def _in_one_pass(self, which: Array, index: Array, allocate: Allocate) -> list[Column] | None:
         """Writes each row straight to its place, if the sources are all dense or all packed."""
