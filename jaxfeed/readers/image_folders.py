@@ -169,6 +169,9 @@ class ImageFolders(FileSource):
     def describe(self, row: int) -> str:
         return repr(self.images[row].path)
 
+    def place_of(self, row: int) -> tuple[str, int]:
+        return self.images[row].path, 0
+
     @lazy
     def _identity(self) -> dict[str, Any]:
         listing = json.dumps([files.identity(self.images), self.classes])

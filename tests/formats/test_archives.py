@@ -116,6 +116,14 @@ def test_images_are_labelled_by_their_folders(folder):
         jf.read_images(folder)
 
 
+def test_an_image_is_the_only_record_of_its_file(folder):
+    paths = [str(folder / name) for name in ("emu/c.jpeg", "emu/d.jpg")]
+    rows = jf.read_images(folder, ["label", "__file__", "__record__"])
+    assert listed(rows)[2:] == [{"label": 1, "__file__": p, "__record__": 0} for p in paths]
+    found = jf.read_images(folder).batch(2).source_rows(1)
+    assert [(row.path, row.record) for row in found] == [(path, 0) for path in paths]
+
+
 def test_a_broken_image_is_named_or_skipped(folder):
     path = saved(folder / "emu/c.jpeg", encoded(picture())[:-200])
     before, error = until_error(iter(jf.read_images(folder).map(jf.image.center_crop).batch(1)))
