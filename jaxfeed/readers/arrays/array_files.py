@@ -12,9 +12,10 @@ import numpy as np
 
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.lazy import lazy
-from jaxfeed.plan.contracts.column_source import ColumnSource, ReadRequest
+from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.readers import sample
+from jaxfeed.readers.files import FileSource
 from jaxfeed.rows import columns, streaming
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.indices import groups, locate
@@ -74,15 +75,18 @@ class Shard:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ArrayFiles(ColumnSource):
+class ArrayFiles(FileSource):
     """The rows of several files, end to end."""
 
     name = "array files"
+    noun = "row"
     shards: tuple[Shard, ...]
     spec: Spec
     reader: str
     unused_tokens: int
-    skipped_files: int
+
+    def contents(self) -> list[tuple[File, int]]:
+        return [(shard.data, shard.count) for shard in self.shards]
 
     @lazy
     def _records(self) -> records.Records:
@@ -98,15 +102,8 @@ class ArrayFiles(ColumnSource):
         return kinds == {(self.shards[0].dtype, "C", None)}
 
     @lazy
-    def length(self) -> int:
-        return int(self._records.starts[-1])
-
-    @lazy
     def schema(self) -> Schema:
         return Schema.of(self.spec)
-
-    def _locate(self, index: Array) -> tuple[Array, Array]:
-        return locate(self._records.starts, index)
 
     def read(self, request: ReadRequest) -> list[Column]:
         if self._is_remote and not request.lengths:
@@ -114,7 +111,7 @@ class ArrayFiles(ColumnSource):
         if len(self.shards) == 1 and not request.lengths:
             rows = self.shards[0].rows(request.context)
             return [columns.gather(rows, request.index, self._output(request))]
-        shard_of, index = self._locate(request.index)
+        shard_of, index = locate(self.starts, request.index)
         if request.lengths:
             return [np.array([shard.shape[1] for shard in self.shards])[shard_of]]
         if self.spec.is_fixed:
@@ -133,7 +130,7 @@ class ArrayFiles(ColumnSource):
         found = self._records.fetch(request.index, request.context, request.locality).joined(
             request.context.scratch
         )
-        shard_of, _ = self._locate(request.index)
+        shard_of, _ = locate(self.starts, request.index)
         parts, places = [], []
         for number, where in groups(shard_of):
             shard, own = self.shards[number], columns.take(found, where)
@@ -170,22 +167,11 @@ class ArrayFiles(ColumnSource):
     def knows_lengths(self, column: int) -> bool:
         return True
 
-    def describe(self, row: int) -> str:
-        (number,), (within,) = self._locate(np.array([row]))
-        return f"row {within} of {self.shards[number].data.path!r}"
-
-    def place_of(self, row: int) -> tuple[str, int]:
-        (number,), (within,) = self._locate(np.array([row]))
-        return self.shards[number].data.path, int(within)
-
     def left_out(self) -> dict[str, int]:
         return {"unused_tokens": self.unused_tokens, "skipped_files": self.skipped_files}
 
     def fingerprint(self) -> Fingerprint:
-        names, data = (
-            files.identity([s.data for s in self.shards]),
-            sample.fingerprint(self, rows=4),
-        )
+        names, data = files.identity(self.files), sample.fingerprint(self, rows=4)
         lengths = [self.length, self.spec.shape, *filter(None, [self.shards[0].stride])]
         return Fingerprint(lengths=lengths, files=names, data=data)
 
@@ -226,7 +212,8 @@ def tokens(
         rows = (run.shape[0] - length) // stride + 1
         shards.append(dataclasses.replace(run, shape=(rows, length), stride=odd_stride))
         unused += run.shape[0] - length - (rows - 1) * min(stride, length)
-    return ArrayFiles(tuple(shards), spec, "read_tokens", unused, finder.mention_passed_over())
+    skipped = finder.mention_passed_over()
+    return ArrayFiles(tuple(shards), spec, "read_tokens", unused, skipped_files=skipped)
 
 
 def _each(describe: Callable[[File], Shard], found: list[File], reader: str) -> list[Shard]:
@@ -300,7 +287,8 @@ def npy(finder: Finder, paths: Paths) -> ArrayFiles:
                 f"holds {first.dtype}. Read them apart, cast one with map, and concatenate."
             )
         spec = Spec(loosened(spec.shape, shard.shape[1:]), spec.dtype)
-    return ArrayFiles(tuple(shards), spec, "read_npy", 0, finder.mention_passed_over())
+    skipped = finder.mention_passed_over()
+    return ArrayFiles(tuple(shards), spec, "read_npy", 0, skipped_files=skipped)
 
 
 def _npy_shard(file: File, reader: str) -> Shard:
