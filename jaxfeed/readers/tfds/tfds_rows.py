@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -11,14 +10,12 @@ from jaxfeed.errors import DataError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.plan.contracts.step_source import StepReader, StepSource
-from jaxfeed.readers import indexed
 from jaxfeed.readers.arrow.parquet import Parquet
 from jaxfeed.readers.examples import examples, tfrecord
 from jaxfeed.readers.examples.array_record import ArrayRecords
-from jaxfeed.readers.examples.tfrecord import TFRecordFraming
 from jaxfeed.readers.files import FileSource
 from jaxfeed.readers.framing import BadRecordError
-from jaxfeed.readers.indexed import IndexedSource
+from jaxfeed.readers.indexed import IndexedRecords, IndexedSource
 from jaxfeed.readers.tfds.tfds_examples import TfdsParser
 from jaxfeed.readers.tfds.tfds_steps import IndexedSteps
 from jaxfeed.rows.columns import Column
@@ -27,10 +24,6 @@ from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.storage.files import File
 
 PARQUET_COLUMN = "data"  # holds each Example
-
-
-class _Framed(IndexedSource):
-    name = "read_tfds"
 
 
 def cut_short(found: int, declared: int) -> str:
@@ -64,8 +57,8 @@ class TfdsRows(FileSource, StepSource):
         files = [file for file, _ in declared]
         stored: FileSource
         if form == "tfrecord":
-            scanner = functools.partial(indexed.index_frames, framing=TFRecordFraming())
-            stored = _Framed(indexed.parts(files, cls.name, TFRecordFraming().key(), scanner))
+            raw = tfrecord.tfrecord_format(None)._replace(name=cls.name)
+            stored = IndexedRecords.of(files, raw)
         elif form == "array_record":
             stored = ArrayRecords.of(files, None)
         else:
