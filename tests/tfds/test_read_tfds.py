@@ -158,6 +158,12 @@ def test_columns_name_nested_features_and_spare_unknown_kinds(tmp_path):
     assert ids(jf.read_tfds(tmp_path, columns="id")) == [0, 1]
 
 
+@pytest.mark.parametrize("name", ["x", "x/y", "x.y"])
+def test_nulls_names_a_nested_feature_in_any_spelling(tmp_path, name):
+    rows = one_feature(tmp_path, features(y=TEXT), {"x/y": [b"a"]}, {}, nulls={name: "-"})
+    assert listed(rows) == [{"x": {"y": "a"}}, {"x": {"y": "-"}}]
+
+
 def test_uneven_and_missing_values_are_filled_only_on_request(tmp_path):
     described, uneven = sequence(sequence(tensor("int32"))), ragged([1, 2, 3], [1, 2])
     with pytest.raises(jf.DataError, match=r"record 0 of .*list of 1 where 2.*nulls="):

@@ -126,10 +126,6 @@ def features(described: Any, columns: Sequence[str] | None, where: str) -> list[
 
 def with_fills(found: list[Feature], nulls: Any) -> list[Feature]:
     """Applies a `nulls=` argument, which may spell nested names as `columns=` does."""
-    if isinstance(nulls, Mapping):
-        paths = (feature.keys[: n + 1] for feature in found for n in range(len(feature.keys)))
-        dotted = {"/".join(keys): ".".join(keys) for keys in paths}
-        nulls = {dotted.get(name, name): value for name, value in nulls.items()}
     return cast(list[Feature], nested.with_fills(found, nulls))
 
 
