@@ -12,7 +12,6 @@ from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import nested
 from jaxfeed.readers.examples import examples
 from jaxfeed.readers.examples.examples import Cures
-from jaxfeed.readers.framing import BadRecordError
 from jaxfeed.readers.nested import NestedColumn
 from jaxfeed.readers.tfds.tfds_features import Feature
 from jaxfeed.rows import ragged
@@ -76,6 +75,7 @@ class _FeatureReader:
 
     def __init__(self, feature: Feature) -> None:
         self._feature = feature
+        self._rows = NestedColumn(feature)  # has no levels, so a place in it is a row
         stored = feature.stored().values()
         self._lists = [NestedColumn(dataclasses.replace(feature, spec=spec)) for spec in stored]
 
@@ -111,15 +111,12 @@ class _FeatureReader:
             values, sizes = self._decoded(values, counts, shapes, entries, allocate)
         return self._arranged(values, sizes, entries)
 
-    def _refuse(self, row: int, why: str) -> BadRecordError:
-        return BadRecordError(row, f"{self._feature} {why}")
-
     def _fill(self, missing: Array, filled: list[Array]) -> Array:
         """Returns the values that stand for a feature that some records lack, and counts those."""
         feature = self._feature
         if (fill := feature.default if feature.fill is None else feature.fill) is None:
             cure = f'Pass nulls={{{feature}: value}} or nulls="zero", or leave it out of columns='
-            raise self._refuse(int(missing.argmax()), f"is missing. {cure}")
+            raise self._rows.refuse(int(missing.argmax()), f"is missing. {cure}")
         filled.append(np.flatnonzero(missing))
         return np.full([size or 0 for size in feature.shape], fill, feature.spec.storage)
 
@@ -132,12 +129,10 @@ class _FeatureReader:
         return *examples.with_fill(strings, counts, missing, nested.objects([raw], 1)), shapes
 
     def _divided(self, counts: Array, shape: Shape) -> Array:
-        return examples.free_sizes(counts, shape, NestedColumn(self._feature), CURES.wrong_kind)
+        return examples.free_sizes(counts, shape, self._rows, CURES.wrong_kind)
 
     def _reshaped(self, values: Array, counts: Array, shape: Any) -> Column:
-        return examples.reshaped(
-            values, counts, shape, NestedColumn(self._feature), CURES.wrong_kind
-        )
+        return examples.reshaped(values, counts, shape, self._rows, CURES.wrong_kind)
 
     def _levels(self, entries: Array, lengths: list[tuple[Array, Array]]) -> list[Array]:
         """Returns the length of each sequence, level by level, once they are seen to add up."""
@@ -147,7 +142,7 @@ class _FeatureReader:
             wrong = np.bincount(owners, sizes, len(counts)) != expected
             wrong[owners[sizes < 0]] = True
             if (row := first(wrong)) is not None:
-                raise self._refuse(row, f"has sequences whose lengths do not add up. {_AGAIN}")
+                raise self._rows.refuse(row, f"has sequences whose lengths do not add up. {_AGAIN}")
         return [lengths[0][1], *(sizes for sizes, _ in lengths)] if lengths else [entries]
 
     def _decoded(
@@ -159,7 +154,7 @@ class _FeatureReader:
         if shapes is None:
             sizes = np.tile(declared, (len(strings), 1))
         elif (row := first(shapes[1] != counts * len(shape))) is not None:
-            raise self._refuse(row, f"lacks the shape of a tensor. {_AGAIN}")
+            raise self._rows.refuse(row, f"lacks the shape of a tensor. {_AGAIN}")
         else:
             sizes = shapes[0].reshape(len(strings), len(shape))
             wrong = (sizes < 0) | ((declared >= 0) & (sizes != declared))
