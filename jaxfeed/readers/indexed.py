@@ -79,10 +79,10 @@ class Scan:
         with (self.folder / "table").open("ab") as out:
             out.write(table.tobytes())
 
-    def add_damage(self, start: int, why: str, *rest: int) -> None:
+    def add_damage(self, start: int, why: str) -> None:
         """Notes a stretch that counts as one bad record."""
         self.notes["damage"][str(self.count)] = why
-        self.add([start, start, *rest, *[-1] * (self.notes["width"] - 2 - len(rest))])
+        self.add([start, start, *[-1] * (self.notes["width"] - 2)])
 
 
 Scanner: TypeAlias = Callable[[Scan], None]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfeed.errors import DataError, SpecError
+from jaxfeed.errors import SpecError
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers.framing import BadRecordError
 from jaxfeed.rows import leaves, ragged
@@ -126,10 +126,6 @@ def as_written(found: Iterable[Leaf], names: Collection[str]) -> tuple[Schema, t
 def is_real(spec: Spec) -> bool:
     """Whether a spec's dtype is bool, an integer or a float."""
     return spec.storage.kind in "biuf" or spec.storage.name == "bfloat16"
-
-
-def too_deep(where: str) -> DataError:
-    return DataError(f"{where} nests deeper than the limit of {limits.NESTING}. Flatten it.")
 
 
 @dataclasses.dataclass

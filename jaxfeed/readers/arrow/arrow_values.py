@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxfeed.errors import SpecError
+from jaxfeed.errors import DataError, SpecError
 from jaxfeed.plan.contracts.column_source import ReadRequest
 from jaxfeed.readers import nested
 from jaxfeed.readers.framing import BadRecordError
@@ -36,7 +36,9 @@ _LISTS = (
 def leaves(kind: Any, keys: tuple[str, ...], shape: tuple[int | None, ...] = ()) -> Iterator[Leaf]:
     """Yields the leaves of a column of type `kind`. A list of structs is a dict of lists."""
     if len(keys) + len(shape) > limits.NESTING:
-        raise nested.too_deep(f"The column {keys[0]!r}")
+        raise DataError(
+            f"The column {keys[0]!r} nests deeper than the limit of {limits.NESTING}. Flatten it."
+        )
     if isinstance(kind, pa.FixedShapeTensorType):
         yield from leaves(kind.value_type, keys, (*shape, *_tensor_order(kind).shape))
     elif isinstance(kind, pa.BaseExtensionType):

@@ -90,10 +90,6 @@ class Parquet(RowGroups):
         )
 
     @lazy
-    def is_remote(self) -> bool:
-        return any(file.store for file in self.sources)
-
-    @lazy
     def _names(self) -> list[str]:
         return sorted({leaf.keys[0] for leaf in self.leaves})
 

@@ -141,9 +141,9 @@ class RowGroups(FileSource):
         """Returns the group as an Arrow table or batch, and the memory that it holds."""
         raise NotImplementedError
 
-    @property
+    @lazy
     def is_remote(self) -> bool:
-        return False
+        return any(file.store for file in self.sources)
 
     @lazy
     def _group_starts(self) -> Array:
