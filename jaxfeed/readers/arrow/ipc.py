@@ -55,9 +55,8 @@ def open_batches(
     def batches() -> Iterator[Any]:
         yield from stream
         while goes_on():
-            if not (later := pa.ipc.open_stream(source, options=options)).schema.equals(
-                stream.schema
-            ):
+            later = pa.ipc.open_stream(source, options=options)
+            if not later.schema.equals(stream.schema):
                 raise pa.ArrowInvalid("a stream with other columns follows")
             yield from later
 

@@ -103,9 +103,8 @@ class Parquet(RowGroups):
         from pyarrow import OSFile, parquet
 
         file, chunks = self.sources[group.file], self._column_chunks(group)
-        if (
-            size := sum(chunk.total_uncompressed_size for chunk in chunks)
-        ) > limits.ROW_GROUP_BYTES:
+        size = sum(chunk.total_uncompressed_size for chunk in chunks)
+        if size > limits.ROW_GROUP_BYTES:
             raise DataError(
                 f"read_parquet: row group {group.number} of {file.path!r} unpacks to {size} bytes, "
                 f"over the limit of {limits.ROW_GROUP_BYTES}. Write it with smaller row groups."

@@ -63,10 +63,8 @@ def describe(
     for number, (file, schema) in enumerate(zip(files, schemas, strict=True)):
         if number and schema.equals(schemas[0]):
             continue
-        own, counts = (
-            nested.chosen(reader, names, schema.names, repr(file.path)),
-            collections.Counter(schema.names),
-        )
+        own = nested.chosen(reader, names, schema.names, repr(file.path))
+        counts = collections.Counter(schema.names)
         if twice := [name for name in own if counts[name] > 1]:
             raise SpecError(
                 f"{reader}: {file.path!r} has two columns named {twice[0]!r}. Omit them."

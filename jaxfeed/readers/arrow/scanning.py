@@ -125,10 +125,8 @@ class GroupScanner(Scanner):
                     held, nbytes = arrow_values.held(table, leaves), table.get_total_buffer_size()
                     nbytes += sum(map(arrow_values.expanded_bytes, table.columns))
                     room = _VIEW_BYTES if all(map(arrow_values.is_column, held)) else _BLOCK_BYTES
-                    step, decode = (
-                        max(room * count // max(nbytes, 1), 1),
-                        functools.partial(_decode, leaves, held),
-                    )
+                    step = max(room * count // max(nbytes, 1), 1)
+                    decode = functools.partial(_decode, leaves, held)
                     for row in range(first_row, count, step):
                         rows = range(row, min(row + step, count))
                         after = [number, rows.stop] if rows.stop < count else [number + 1, 0]

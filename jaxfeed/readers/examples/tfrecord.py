@@ -42,15 +42,12 @@ class TFRecordFraming:
     def frames(self, data: PlainBytes, header: Header, start: list[int]) -> Iterator[Frames]:
         from jaxfeed.readers import scan_kernels as kernels
 
-        (at,), spans = (
-            start,
-            np.empty((framing.SCAN_BYTES // (HEADER_BYTES + _FOOTER_BYTES), 2), np.int64),
-        )
+        (at,) = start
+        spans = np.empty((framing.SCAN_BYTES // (HEADER_BYTES + _FOOTER_BYTES), 2), np.int64)
         while len(array := data.view(at, at + framing.SCAN_BYTES)):
             count, stop = kernels.find_records(array, limits.RECORD_BYTES, spans)
-            if (
-                frames := Frames(spans[:count] + at, [at + stop]) if count else _one(data, at)
-            ) is None:
+            frames = Frames(spans[:count] + at, [at + stop]) if count else _one(data, at)
+            if frames is None:
                 why = data.cut or "the file ends within it, so it was cut short"
                 yield Frames.damaged(why, at, [at])
                 return

@@ -36,12 +36,9 @@ def _samples(scan: Scan) -> tuple[list[TarSample], list[str]]:
     """Groups members by their keys, wherever they lie. Also returns those that are passed over."""
     source = scan.data if scan.data.store is None else ScannedFile.of(scan.data, Context())
     walk, found = Walk(data := PlainBuffer(source, None, least_read=1 << 13)), list[TarSample]()
-    data.path, data.cut, latest, contents = (
-        scan.path,
-        scan.cut,
-        dict[str, TarSample](),
-        dict[Any, Any](),
-    )
+    data.path, data.cut = scan.path, scan.cut
+    latest: dict[str, TarSample] = {}
+    contents: dict[Any, Any] = {}
     done = 0
     for name, key, field, offset, span, link, fault in walk.members():
         scan.advance((offset - done) * (scan.data is scan.file))

@@ -190,10 +190,8 @@ def csv_format(
             why = next((why for sample in samples for why in sample.damage.values()), "it is empty")
             raise DataError(f"read_csv: {next(iter(headers))!r} has no columns: {why}.")
         chosen = _columns(headed, names)
-        cells, where = (
-            _sampled_cells(samples, chosen, Sample.first_records),
-            f"read_csv: {next(iter(headed))!r}",
-        )
+        cells = _sampled_cells(samples, chosen, Sample.first_records)
+        where = f"read_csv: {next(iter(headed))!r}"
         as_text = (Leaf((name,), Spec((), str)) for name in chosen)
         typed = {leaf.keys[0]: leaf for leaf in values.with_types(as_text, types)}
         for name, leaf in typed.items():

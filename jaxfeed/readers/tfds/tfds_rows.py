@@ -84,11 +84,8 @@ class TfdsRows(FileSource, StepSource):
 
     def records(self, request: ReadRequest) -> tuple[Array, Array]:
         """Returns the requested Examples, checked, and the span of each."""
-        is_whole, starts, index = (
-            self.stored.length == self.length,
-            self.stored.starts,
-            request.index,
-        )
+        is_whole = self.stored.length == self.length
+        starts, index = self.stored.starts, request.index
         if not is_whole:
             file_of, rows = locate(self.starts, index)
             index = starts[file_of] + rows

@@ -245,10 +245,8 @@ class IndexedSteps(StepReader):
 
     def _tables(self, request: ReadRequest, starts: Array, steps: Array) -> tuple[Array, Array]:
         """Returns the requested records' first tables, and the rows wanted of their second."""
-        file_of, (carried, stepped) = (
-            locate(self.source.starts, request.index)[0],
-            self.layout.widths,
-        )
+        file_of, _ = locate(self.source.starts, request.index)
+        carried, stepped = self.layout.widths
         origins = (
             self._table_starts[request.index] - self._table_starts[self.source.starts[file_of]]
         )
