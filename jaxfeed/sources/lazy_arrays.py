@@ -52,15 +52,14 @@ class LazyArrays(ColumnSource):
         if not any(arrays):
             return memory.Arrays.of(given)
         found = [
-            (array, _spec(array, name)) if array else leaves.to_column(value, name)
+            (array, _spec(array, name)) if array else memory.column_and_field(value, name)
             for array, value, name in zip(arrays, values, names, strict=True)
         ]
         stored: tuple[Any, ...] = tuple(column for column, _ in found)
         lengths = [c.shape[0] if isinstance(c, StoredArray) else len(c) for c in stored]
         memory.check_lengths(names, lengths)
-        return cls(
-            stored, Schema.of(structure.build([spec for _, spec in found])), lengths[0], version
-        )
+        schema = Schema.of(structure.build([described for _, described in found]))
+        return cls(stored, schema, lengths[0], version)
 
     def read(self, request: ReadRequest) -> list[Column]:
         return [self._column(number, request) for number in request.wanted(len(self.stored))]

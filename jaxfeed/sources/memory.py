@@ -57,12 +57,8 @@ class Arrays(ColumnSource):
         structure, values = tree.flatten(given)
         names = ["arrays" + path for path in structure.paths()]
         _warn_of_large_copy(values)
-        found = list(map(leaves.to_column, values, names))
-        fields = [
-            Field("", spec, given_as="stored list" if type(value) is list else None)
-            for value, (_, spec) in zip(values, found, strict=True)
-        ]
-        schema = Schema.of(structure.build(fields))
+        found = list(map(column_and_field, values, names))
+        schema = Schema.of(structure.build([field for _, field in found]))
         stored = tuple(column for column, _ in found)
         check_lengths(names, list(map(len, stored)))
         return cls(stored, schema)
@@ -89,6 +85,11 @@ class Arrays(ColumnSource):
 
     def value_key(self, is_portable: bool) -> Any:
         return [repr(self.schema.spec_tree()), *map(sample.checksum, self.stored)]
+
+
+def column_and_field(value: Any, name: str) -> tuple[Column, Field]:
+    column, spec = leaves.to_column(value, name)
+    return column, Field("", spec, given_as="stored list" if type(value) is list else None)
 
 
 def check_lengths(names: list[str], lengths: list[int]) -> None:

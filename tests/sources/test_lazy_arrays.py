@@ -60,6 +60,18 @@ def test_rows_are_those_of_the_array_in_memory(array, rows, block):
         assert listed(lazy) == listed(held)
 
 
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_list_beside_a_stored_array_refuses_to_add_a_list(lazy, batched):
+    rows = jf.from_arrays({"x": zarr.array(np.arange(2)), "ids": [[1, 2], [3, 4]]}, lazy=lazy)
+
+    def with_end(given):
+        return [ids + [9] for ids in given["ids"]] if batched else given["ids"] + [9]  # noqa: RUF005
+
+    with pytest.raises(TypeError, match=r"np\.concatenate"):
+        rows.map(with_end, batched=batched)[0]
+
+
 def test_it_resumes_and_hosts_read_their_rows(array):
     lazy, held = (ds.batch(20, remainder="drop") for ds in both(array))
     with iter(lazy) as batches:
