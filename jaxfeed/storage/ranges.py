@@ -2,9 +2,10 @@
 
 import ctypes
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from jaxfeed.storage.mapping import MappedFiles
 
 _GAP = 1 << 16  # reading this much more costs less than another request
 _LONGEST_READ = 1 << 24
+Span: TypeAlias = tuple[int, int, int]  # a file's number, a start and a stop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,11 +96,8 @@ class Ranges:
             remote, addresses = self._is_remote[file_of], starts.copy()
             local = file_of[~remote], starts[~remote], stops[~remote]
             addresses[~remote], owners = self._mapped.find(*local, context)
-
-            def read_all(wanted: list[tuple[int, int, int]]) -> list[Any]:
-                return _read([(self._files[n], start, stop) for n, start, stop in wanted], context)
-
             if remote.any():
+                read_all = functools.partial(_read, self._files, context)
                 bases, held = coalesced(file_of[remote], starts[remote], stops[remote], read_all)
                 addresses[remote] += bases
                 owners.append(held)
@@ -115,13 +114,14 @@ def coalesced(
     file_of: Array,
     starts: Array,
     stops: Array,
-    read_all: Callable[[list[tuple[int, int, int]]], list[Any]],
-) -> tuple[Array, list[Any]]:
-    """Has `read_all` read few `(file, start, stop)` that cover the ranges, and returns its answers.
+    read_all: Callable[[list[Span]], list[bytes]],
+) -> tuple[Array, list[tuple[int, bytes]]]:
+    """Has `read_all` read few `(file, start, stop)` that cover the ranges.
 
-    With them comes, for each range, the address at which its file would start in memory.
+    Returns, for each range, the address at which its file would start in memory; and the
+    `(start, bytes)` that were read, which keep those addresses valid.
     """
-    wanted, range_of = list[tuple[int, int, int]](), np.zeros(starts.size, np.int64)
+    wanted, range_of = list[Span](), np.zeros(starts.size, np.int64)
     files, firsts, lasts = file_of.repeat(starts[:1].size), starts.ravel(), stops.ravel()
     order = np.lexsort((firsts, files))
     order = order[lasts[order] >= 0]
@@ -134,30 +134,23 @@ def coalesced(
         else:
             wanted.append((file, start, stop))
         range_of[place] = len(wanted) - 1
-    held = read_all(wanted)
-    bases = [
-        np.frombuffer(data, np.uint8).ctypes.data - at
-        for data, (_, at, _) in zip(held, wanted, strict=True)
-    ]
+    held = [(start, data) for (_, start, _), data in zip(wanted, read_all(wanted), strict=True)]
+    bases = [np.frombuffer(data, np.uint8).ctypes.data - start for start, data in held]
     return np.array(bases or [0])[range_of].reshape(starts.shape), held
 
 
 def download(file: File, spans: Array, context: Context) -> list[tuple[int, bytes]]:
     """Returns few `(start, bytes)` of one file that cover the `(start, stop)` in `spans`."""
-
-    def read_all(wanted: list[tuple[int, int, int]]) -> list[Any]:
-        starts.extend(start for _, start, _ in wanted)
-        return _read([(file, start, stop) for _, start, stop in wanted], context)
-
-    starts: list[int] = []
+    read_all = functools.partial(_read, [file], context)
     _, held = coalesced(np.zeros(len(spans), np.int64), spans[:, 0], spans[:, 1], read_all)
-    return list(zip(starts, held, strict=True))
+    return held
 
 
-def _read(wanted: Sequence[tuple[File, int, int]], context: Context) -> list[bytes]:
-    def read(each: tuple[File, int, int]) -> bytes:
+def _read(files: Sequence[File], context: Context, spans: list[Span]) -> list[bytes]:
+    def read(span: Span) -> bytes:
+        number, start, stop = span
         context.check_open()
-        each[0].check_once(context)
-        return each[0].read(*each[1:])
+        files[number].check_once(context)
+        return files[number].read(start, stop)
 
-    return thread_map(read, wanted, stores.CONNECTIONS)
+    return thread_map(read, spans, stores.CONNECTIONS)
