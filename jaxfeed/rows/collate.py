@@ -21,7 +21,7 @@ from jaxfeed.rows.spec import PYTHON_OBJECT, Array, Field, GivenAs, Schema, Spec
 _SMALL_ROW_BYTES = 1 << 14
 
 
-def infer(rows: Iterable[Any], noun: str = "row") -> Schema:
+def infer(rows: Iterable[Any]) -> Schema:
     """Infers a schema from the first of `rows`: its structure, dtypes and ranks.
 
     An empty list has no dtype, so further rows are read while any field has held nothing else.
@@ -39,7 +39,7 @@ def infer(rows: Iterable[Any], noun: str = "row") -> Schema:
             for a, b in zip(values, later, strict=True)
         ]
     fields = [
-        _field(noun + path, value) for path, value in zip(structure.paths(), values, strict=True)
+        _field("row" + path, value) for path, value in zip(structure.paths(), values, strict=True)
     ]
     return Schema.of(structure.build(fields))
 

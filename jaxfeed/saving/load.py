@@ -155,8 +155,8 @@ class Saved(ColumnSource):
         return True
 
     def describe(self, row: int) -> str:
-        (shard,), (number,) = locate(self.starts, np.array([row]))
-        return f"row {number} of {self.shards[shard].file.path!r}"
+        path, number = self.place_of(row)
+        return f"row {number} of {path!r}"
 
     def place_of(self, row: int) -> tuple[str, int]:
         (shard,), (number,) = locate(self.starts, np.array([row]))

@@ -52,7 +52,7 @@ def encode(schema: Schema, found: Sequence[Column]) -> tuple[bytes, dict[str, An
         varies = (each != each[0]).any(axis=0)
         shapes.append([None if v else n for n, v in zip(each[0].tolist(), varies, strict=True)])
         arrays |= {f"{number}.{kind}": a for kind, a in _arrays(field.spec, column, each).items()}
-    out, places = io.BytesIO(), {}
+    out = io.BytesIO()
     with zipfile.ZipFile(out, "w") as archive:
 
         def add(name: str, array: Array) -> int:

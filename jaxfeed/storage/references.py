@@ -59,7 +59,7 @@ def locate(root: str | os.PathLike[str], path: Any) -> File:
 
 def _check_root(folder: str) -> None:
     """Under a wrong root every row would be missing, and `on_error="skip"` would hide it."""
-    if folder.startswith(("http://", "https://")):  # a server need not list its folders
+    if urls.is_http(folder):  # a server need not list its folders
         return
     if not (_has_folder(folder) if "://" in folder else os.path.isdir(folder)):
         raise SpecError(f"root is {urls.redacted(folder)!r}, which is no folder. Check the path.")
@@ -78,7 +78,7 @@ def _store(url: str) -> Store:
 @functools.lru_cache(1 << 12)
 def _in_store(folder: str, name: str, minute: float) -> File:
     store = _store(folder)
-    own = urllib.parse.quote(name) if folder.startswith(("http://", "https://")) else name
+    own = urllib.parse.quote(name) if urls.is_http(folder) else name
     info = store.info(full := f"{store.root.rstrip('/')}/{own}")
     if info["type"] != "file" or info["size"] is None:
         raise FileNotFoundError(name)
