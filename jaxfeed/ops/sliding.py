@@ -13,7 +13,7 @@ from jaxfeed.lazy import lazy
 from jaxfeed.ops.gathering import are_stored_arrays
 from jaxfeed.plan.contracts.column_source import SCATTERED
 from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.node import ItemShapes, Node, Unary, blame
+from jaxfeed.plan.node import Unary, blame
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns
 from jaxfeed.rows.columns import Column
@@ -81,9 +81,6 @@ class Sliding(Unary):
     @lazy
     def _inputs(self) -> list[int | None]:
         return self.schema.columns_of(self.parent.schema)
-
-    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
-        return Node.item_shapes(self, start, stop)
 
     def knows_lengths(self, column: int) -> bool:
         number = self._inputs[column]

@@ -18,7 +18,7 @@ from jaxfeed.ops.sliding import distinct_rows
 from jaxfeed.plan import measuring
 from jaxfeed.plan.contracts.column_source import SCATTERED
 from jaxfeed.plan.contracts.operation import Fingerprint
-from jaxfeed.plan.node import ItemShapes, Node, Unary, blame, checked
+from jaxfeed.plan.node import Node, Unary, blame, checked
 from jaxfeed.plan.request import Request
 from jaxfeed.rows import columns, named, ragged
 from jaxfeed.rows.columns import Column
@@ -99,9 +99,6 @@ class SlidingOffsets(Unary):
                 )
             beside[name] = Field("", Spec((len(each.steps),), bool), tag=each)
         return Schema.of(row)
-
-    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
-        return Node.item_shapes(self, start, stop)
 
     def knows_lengths(self, column: int) -> bool:
         return measuring.length_in(self.schema, column) is not None

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxfeed.lazy import lazy
-from jaxfeed.plan.node import ItemShapes, Node, Unary
+from jaxfeed.plan.node import Unary
 from jaxfeed.plan.request import Request
 from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Schema, Spec
@@ -18,9 +18,6 @@ class WithIndex(Unary):
     def schema(self) -> Schema:
         added = dict.fromkeys(("index", "epoch"), Spec((), np.int64))
         return self.parent.schema.extended(added, "with_index")
-
-    def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
-        return Node.item_shapes(self, start, stop)
 
     def knows_lengths(self, column: int) -> bool:
         number = self.schema.columns_of(self.parent.schema)[column]

@@ -211,7 +211,9 @@ class Unary(Node):
         return self.parent.read(self.upstream(request))
 
     def item_shapes(self, start: int, stop: int) -> list[ItemShapes]:
-        return self.parent.item_shapes(start, stop)
+        if only_chooses(self):
+            return self.parent.item_shapes(start, stop)
+        return super().item_shapes(start, stop)
 
 
 def only_chooses(node: Node) -> bool:
