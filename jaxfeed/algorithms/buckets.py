@@ -19,7 +19,7 @@ class Buckets:
     """The widths, in increasing order, and the batch size at each width."""
 
     widths: tuple[int, ...]
-    batch_sizes: tuple[int, ...] = dataclasses.field(metadata={"wire_name": "heights"})
+    batch_sizes: tuple[int, ...]
 
     @classmethod
     def of(

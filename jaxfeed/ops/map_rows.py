@@ -35,9 +35,6 @@ class MapRows(Map):
             raise SpecError(f"{self.function} gives {schema.spec_tree()}. Omit spec=.")
         return schema
 
-    def prepare_for_workers(self) -> None:
-        _ = self.length_columns
-
     def results(self, request: Request, inputs: list[Column] | None) -> Callable[[int], Any]:
         return RowOp.results(self, request, cast(list[Column], inputs))
 

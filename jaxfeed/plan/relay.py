@@ -113,10 +113,6 @@ class HybridNode(Relay):
         """
         raise NotImplementedError
 
-    def rows_given(self, rows: int) -> Counts:
-        """For a Dataset: returns how many rows each named part gives to its first `rows`."""
-        return taken.in_parents(self, rows)
-
     def check_rows(self, new: Any, rows: int, where: str) -> None:
         """For a Dataset: raises a `StateError` unless `new` begins with the same `rows` items."""
         refusals.check_parents(self, new, rows, where)

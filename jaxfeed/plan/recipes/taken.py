@@ -1,7 +1,6 @@
 """`stats()["sources"]`: what each named part has given. It follows from the position alone."""
 
 import collections
-import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
@@ -100,10 +99,7 @@ def in_dataset(node: Node, rows: int) -> Counts:
     """Returns the counts behind a Dataset's first rows. A shuffled mix counts as if in order."""
     if not is_counted(node) or not (rows := min(rows, node.length)):
         return Counts()
-    counts: Counts = getattr(node, "rows_given", functools.partial(in_parents, node))(rows)
-    return counts
-
-
-def in_parents(node: Node, rows: int) -> Counts:
+    if hasattr(node, "rows_given"):  # a mix, or a repeat, counts for itself
+        return cast(Counts, node.rows_given(rows))
     bounds = (rows if bound == ENDLESS else bound for bound in node.parent_rows_read(rows))
     return sum(map(in_dataset, node.parents, bounds), Counts())
