@@ -135,14 +135,6 @@ class Schedule:
             if quota
         )
 
-    def fingerprint_parts(self, rows_read: int) -> dict[str, Any]:
-        """Returns the settings that decide the first `rows_read` rows, for the fingerprint."""
-        return {
-            "structure": self.on_exhausted,
-            "seeds": self.seed,
-            "weights": self.begun(rows_read),
-        }
-
     def begun(self, rows_read: int) -> list[tuple[int, tuple[int, ...]]]:
         """Returns the phases that decide the first `rows_read` rows."""
         return [phase for phase in self.phases if phase[0] < max(rows_read, 1)]

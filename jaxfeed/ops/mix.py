@@ -106,10 +106,9 @@ class Mix(MixChanges):
         return ENDLESS if goes_on and any(n == ENDLESS and quota for n, quota in last) else None
 
     def fingerprint(self, rows_read: int) -> Fingerprint:
-        parts = self.schedule.fingerprint_parts(rows_read)
-        if self.names is not None:
-            parts["structure"] = [parts["structure"], self.names]
-        return Fingerprint(**parts)
+        ending, phases = self.schedule.on_exhausted, self.schedule.begun(rows_read)
+        structure = ending if self.names is None else [ending, self.names]
+        return Fingerprint(structure=structure, seeds=self.schedule.seed, weights=phases)
 
     def left_out(self) -> collections.Counter[str]:
         if not self.random_access:  # the cursor counts them when the mix ends
