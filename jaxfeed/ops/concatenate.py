@@ -83,7 +83,4 @@ class Concatenate(RowJoin):
         def open_part(number: int, inner: Any) -> Cursor:
             return open_cursor(self.parts[number], traversal, inner)
 
-        def rows_taken(number: int, end: Any) -> dict[str, int]:
-            return traversal.rows_taken(self.parts[number], end)
-
-        return SequenceCursor(len(self.parts), open_part, position, ENDLESS, rows_taken)
+        return SequenceCursor(self, len(self.parts), open_part, traversal, position)

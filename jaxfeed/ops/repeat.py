@@ -153,8 +153,4 @@ class Repeat(HybridNode, Unary):
             return open_cursor(self.parent, this_pass, inner)
 
         most_empty = traversal.most_empty_passes if endless else ENDLESS
-
-        def rows_taken(number: int, end: Any) -> dict[str, int]:
-            return traversal.rows_taken(self.parent, end)
-
-        return SequenceCursor(self.count, open_pass, position, most_empty, rows_taken)
+        return SequenceCursor(self, self.count, open_pass, traversal, position, most_empty)

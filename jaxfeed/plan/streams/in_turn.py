@@ -34,25 +34,26 @@ class SequenceCursor(Cursor):
     """Reads `count` cursors one after another, opening each only when the one before has ended.
 
     Args:
+        node: It reads its parents in turn, or its one parent many times.
         most_empty: Raise if more cursors than this in a row have no items, since an endless
             `repeat` would then hang.
-        rows_taken: Given a cursor's number and its last position, returns what it adds to `taken`.
     """
 
     def __init__(
         self,
+        node: Node,
         count: int,
         open_part: Callable[[int, Any], Cursor],
+        traversal: Traversal,
         position: Any,
-        most_empty: float,
-        rows_taken: Callable[[int, Position], dict[str, int]],
+        most_empty: float = ENDLESS,
     ) -> None:
         self._count, self._open_part, self.position = count, open_part, position
         self._most_empty, self._empty = most_empty, 0
         self._number: int
         self._taken: dict[str, int] | None
         self._number, inner, self._taken = position or SequencePosition(0, None)
-        self._rows_taken = rows_taken
+        self._parents, self._traversal = node.parents, traversal
         self._part = open_part(self._number, inner) if self._number < count else None
 
     def expect(self, wanted: int) -> None:
@@ -67,7 +68,8 @@ class SequenceCursor(Cursor):
             if self._empty > self._most_empty:
                 raise empty_pass()
             self._part.close()
-            if taken := self._rows_taken(self._number, self._part.position):
+            parent = self._parents[min(self._number, len(self._parents) - 1)]
+            if taken := self._traversal.rows_taken(parent, self._part.position):
                 self._taken = dict(collections.Counter(self._taken) + collections.Counter(taken))
             self._number += 1
             self._part = self._open_part(self._number, None) if self._number < self._count else None
