@@ -5,27 +5,25 @@ They serve plans of very many parts. Import this lazily: Numba is slow to load.
 
 import numpy as np
 
+from jaxfeed.algorithms.randomness import GOLDEN, MULTIPLIER_1, MULTIPLIER_2
 from jaxfeed.rows.kernels import compiled
 from jaxfeed.rows.spec import Array
 
 _U64 = np.uint64
-_GOLDEN = _U64(0x9E3779B97F4A7C15)
-_MULTIPLIER_1 = _U64(0xBF58476D1CE4E5B9)
-_MULTIPLIER_2 = _U64(0x94D049BB133111EB)
 
 
 @compiled
 def _fold(key: np.uint64, number: int) -> np.uint64:
-    mixed = key + (_U64(number) + _U64(1)) * _GOLDEN
-    mixed = (mixed ^ (mixed >> _U64(30))) * _MULTIPLIER_1
-    mixed = (mixed ^ (mixed >> _U64(27))) * _MULTIPLIER_2
+    mixed = key + (_U64(number) + _U64(1)) * GOLDEN
+    mixed = (mixed ^ (mixed >> _U64(30))) * MULTIPLIER_1
+    mixed = (mixed ^ (mixed >> _U64(27))) * MULTIPLIER_2
     return mixed ^ (mixed >> _U64(31))
 
 
 @compiled
 def _scramble(half: np.uint64, key: np.uint64) -> np.uint64:
-    noise = (half ^ key) * _MULTIPLIER_1
-    return (noise ^ (noise >> _U64(32))) * _MULTIPLIER_2
+    noise = (half ^ key) * MULTIPLIER_1
+    return (noise ^ (noise >> _U64(32))) * MULTIPLIER_2
 
 
 @compiled

@@ -13,9 +13,9 @@ import numpy as np
 from jaxfeed.rows.spec import Array
 
 _U64 = np.uint64
-_GOLDEN = _U64(0x9E3779B97F4A7C15)
-_MULTIPLIER_1 = _U64(0xBF58476D1CE4E5B9)
-_MULTIPLIER_2 = _U64(0x94D049BB133111EB)
+GOLDEN = _U64(0x9E3779B97F4A7C15)
+MULTIPLIER_1 = _U64(0xBF58476D1CE4E5B9)
+MULTIPLIER_2 = _U64(0x94D049BB133111EB)
 _HALF_BITS = _U64(32)
 
 # A Feistel network is biased on small ranges, so those are permuted by sorting random keys.
@@ -31,11 +31,11 @@ def key(*parts: int | str) -> Array:
 
 def fold(keys: Array, numbers: Array) -> Array:
     """Returns an independent key for each number: SplitMix64's output at that position."""
-    mixed: Array = keys + (numbers.astype(_U64) + _U64(1)) * _GOLDEN
+    mixed: Array = keys + (numbers.astype(_U64) + _U64(1)) * GOLDEN
     mixed ^= mixed >> _U64(30)
-    mixed *= _MULTIPLIER_1
+    mixed *= MULTIPLIER_1
     mixed ^= mixed >> _U64(27)
-    mixed *= _MULTIPLIER_2
+    mixed *= MULTIPLIER_2
     mixed ^= mixed >> _U64(31)
     return mixed
 
@@ -121,9 +121,9 @@ class _Feistel:
 
 def _scramble(half: Array, keys: Array) -> Array:
     noise: Array = half ^ keys
-    noise *= _MULTIPLIER_1
+    noise *= MULTIPLIER_1
     noise ^= noise >> _HALF_BITS
-    noise *= _MULTIPLIER_2
+    noise *= MULTIPLIER_2
     return noise
 
 
