@@ -66,19 +66,40 @@ class Worker:
             credentials = security.for_own_user(credentials, address, is_worker=True)
         cache_bytes = arguments.integer("cache_bytes", cache_bytes, 0)
         kind, executor = type(plan).__name__, executors.checked(executor)
-        served = Service(node_of(plan), kind, executor, credentials, cache_bytes)
-        self._server = _Server(served, address, credentials)
-        self.address = self._server.address
-        # The guard watches the server, so dropping the last reference to `self` does not stop it.
-        self._guard = lifetime.Guard(self._server, self._server.stop)
+        self._service = Service(node_of(plan), kind, executor, credentials, cache_bytes)
+        self._stopped = threading.Event()
+        self._threads, self._health = _ThreadPerCall(), _Health(self._service)
+        self._grpc = grpc.server(
+            self._threads, options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
+        )
+        handlers = {
+            "Describe": grpc.unary_unary_rpc_method_handler(self._describe),
+            "Fetch": grpc.unary_stream_rpc_method_handler(self._fetch),
+        }
+        self._grpc.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(messages.SERVICE, handlers)]
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        self._health.set(messages.SERVICE, "SERVING")
+        try:
+            host, _ = security.host_and_port(address)
+            self.address = f"{host}:{self._listen(address, credentials)}"
+        except BaseException:
+            self._service.close()
+            raise
+        self._grpc.start()
+        if not credentials.certificate:  # a direct call would bypass the TLS checks
+            service.BY_ADDRESS[self.address] = self._service
+        # The guard refers to `self`, so dropping the user's last reference does not stop it.
+        self._guard = lifetime.Guard(self, self._shut_down)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Blocks until the worker stops or `timeout` seconds pass. Returns whether it stopped."""
-        return self._server.stopped.wait(arguments.timeout(timeout))
+        return self._stopped.wait(arguments.timeout(timeout))
 
     def stop(self, grace: float = 0) -> None:
         """Refuses new calls, gives running calls `grace` seconds, and frees all resources."""
-        self._server.stop(arguments.timeout(grace) or 0)
+        self._shut_down(arguments.timeout(grace) or 0)
         self._guard.close()
 
     def stats(self) -> dict[str, float]:
@@ -87,13 +108,59 @@ class Worker:
         `requests`, `failures`, `refusals`, `sent_bytes`, `compute_seconds`, `cache_hits` and
         `cache_misses` are totals since it started. `cache_bytes` is the cache's current size.
         """
-        return self._server.service.stats()
+        return self._service.stats()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+    def _listen(self, address: str, credentials: Credentials) -> int:
+        try:
+            if credentials.certificate is None:
+                return int(self._grpc.add_insecure_port(address))
+            pair = security.read_pem(credentials.key), security.read_pem(credentials.certificate)
+            authority = security.read_pem(credentials.authority)
+            tls = grpc.ssl_server_credentials([pair], authority, authority is not None)
+            return int(self._grpc.add_secure_port(address, tls))
+        except RuntimeError:
+            raise WorkerError(
+                f"The worker cannot listen at {address}. Check that the port is free, that the "
+                "host is this machine, and that any key matches its certificate."
+            ) from None
+
+    def _shut_down(self, grace: float = 0) -> None:
+        if service.BY_ADDRESS.get(self.address) is self._service:
+            del service.BY_ADDRESS[self.address]
+        self._health.enter_graceful_shutdown()
+        # gRPC starts a thread to stop, which Python may refuse at exit.
+        with contextlib.suppress(RuntimeError):
+            drained = self._grpc.stop(grace)
+            lifetime.join(list(self._threads.running), time.monotonic() + grace)
+            drained.wait(_FLUSH_SECONDS)  # briefly, since a health watch never drains
+            self._grpc.stop(0)
+        self._service.close()
+        lifetime.join(list(self._threads.running), lifetime.deadline())
+        self._stopped.set()
+
+    def _describe(self, request: bytes, context: Any) -> bytes:
+        try:
+            return self._service.describe(request, context.invocation_metadata())
+        except RefusedError as refusal:
+            raise context.abort(refusal.code, str(refusal)) from None
+
+    def _fetch(self, request: bytes, context: Any) -> Iterator[bytes]:
+        def started() -> None:
+            if context.is_active():
+                context.send_initial_metadata([messages.STARTED])
+
+        try:
+            yield from self._service.fetch(
+                request, context.invocation_metadata(), started, context.is_active
+            )
+        except RefusedError as refusal:
+            context.abort(refusal.code, str(refusal))
 
 
 class _ThreadPerCall(concurrent.futures.ThreadPoolExecutor):
@@ -130,78 +197,3 @@ class _Health(health.HealthServicer):  # type: ignore[misc]
         for name in ("", messages.SERVICE):
             self.set(name, "NOT_SERVING" if self._served.is_stuck() else "SERVING")
         return super().Check(request, context)
-
-
-class _Server:
-    """Exposes a `Service` over gRPC, along with the standard health check."""
-
-    def __init__(self, served: Service, address: str, credentials: Credentials) -> None:
-        self.service, self.stopped = served, threading.Event()
-        self._threads, self._health = _ThreadPerCall(), _Health(served)
-        self._grpc = grpc.server(
-            self._threads, options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
-        )
-        handlers = {
-            "Describe": grpc.unary_unary_rpc_method_handler(self._describe),
-            "Fetch": grpc.unary_stream_rpc_method_handler(self._fetch),
-        }
-        self._grpc.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(messages.SERVICE, handlers)]
-        )
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        self._health.set(messages.SERVICE, "SERVING")
-        try:
-            host, _ = security.host_and_port(address)
-            self.address = f"{host}:{self._listen(address, credentials)}"
-        except BaseException:
-            served.close()
-            raise
-        self._grpc.start()
-        if not credentials.certificate:  # a direct call would bypass the TLS checks
-            service.BY_ADDRESS[self.address] = served
-
-    def _listen(self, address: str, credentials: Credentials) -> int:
-        try:
-            if credentials.certificate is None:
-                return int(self._grpc.add_insecure_port(address))
-            pair = security.read_pem(credentials.key), security.read_pem(credentials.certificate)
-            authority = security.read_pem(credentials.authority)
-            tls = grpc.ssl_server_credentials([pair], authority, authority is not None)
-            return int(self._grpc.add_secure_port(address, tls))
-        except RuntimeError:
-            raise WorkerError(
-                f"The worker cannot listen at {address}. Check that the port is free, that the "
-                "host is this machine, and that any key matches its certificate."
-            ) from None
-
-    def stop(self, grace: float = 0) -> None:
-        if service.BY_ADDRESS.get(self.address) is self.service:
-            del service.BY_ADDRESS[self.address]
-        self._health.enter_graceful_shutdown()
-        # gRPC starts a thread to stop, which Python may refuse at exit.
-        with contextlib.suppress(RuntimeError):
-            drained = self._grpc.stop(grace)
-            lifetime.join(list(self._threads.running), time.monotonic() + grace)
-            drained.wait(_FLUSH_SECONDS)  # briefly, since a health watch never drains
-            self._grpc.stop(0)
-        self.service.close()
-        lifetime.join(list(self._threads.running), lifetime.deadline())
-        self.stopped.set()
-
-    def _describe(self, request: bytes, context: Any) -> bytes:
-        try:
-            return self.service.describe(request, context.invocation_metadata())
-        except RefusedError as refusal:
-            raise context.abort(refusal.code, str(refusal)) from None
-
-    def _fetch(self, request: bytes, context: Any) -> Iterator[bytes]:
-        def started() -> None:
-            if context.is_active():
-                context.send_initial_metadata([messages.STARTED])
-
-        try:
-            yield from self.service.fetch(
-                request, context.invocation_metadata(), started, context.is_active
-            )
-        except RefusedError as refusal:
-            context.abort(refusal.code, str(refusal))
