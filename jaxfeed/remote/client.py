@@ -1,6 +1,6 @@
 """What a trainer calls."""
 
-import dataclasses
+import functools
 import json
 import threading
 from collections.abc import Callable, Iterable
@@ -17,9 +17,8 @@ from jaxfeed.plan.streams.chain import Span
 from jaxfeed.plan.streams.cursor import Tally, Traversal
 from jaxfeed.plan.streams.window_node import WindowNode
 from jaxfeed.plan.streams.windows import FALLBACK_WINDOW
-from jaxfeed.remote import description, discovery, security
-from jaxfeed.remote.cluster import Cluster
-from jaxfeed.remote.discovery import Addresses, Replicas
+from jaxfeed.remote import cluster, description, discovery, security
+from jaxfeed.remote.discovery import Addresses
 from jaxfeed.remote.in_order import RemoteStream
 from jaxfeed.remote.security import Credentials
 from jaxfeed.remote.sources import Fetch, Positions, RemoteItems, RemoteWindows
@@ -57,7 +56,8 @@ def connect(
     fewest = None if min_workers is None else arguments.integer("min_workers", min_workers, 1)
     settings = _settings(credentials, timeout, deadline)
     replicas, described = discovery.find(addresses, settings, fewest)
-    kind, plan, _ = plan_of(described, replicas.identity, _Through(replicas), compress)
+    fetch = functools.partial(cluster.fetch, replicas)
+    kind, plan, _ = plan_of(described, replicas.identity, fetch, compress)
     return _KINDS[kind](plan)
 
 
@@ -96,14 +96,6 @@ def _settings(credentials: Any, timeout: Any, deadline: Any) -> Settings:
     if not (seconds := arguments.timeout(timeout)):
         raise SpecError(f"timeout is {timeout!r}. Give a number of seconds above 0.")
     return Settings(security.checked(credentials), seconds, arguments.timeout(deadline))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Through:
-    replicas: Replicas
-
-    def __call__(self, context: Context, *request: Any) -> Any:
-        return Cluster.of(self.replicas, context).fetch(*request)
 
 
 class WorkerClient:

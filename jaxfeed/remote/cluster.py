@@ -7,7 +7,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from grpc import StatusCode
 
@@ -67,6 +67,13 @@ class _Attempt(NamedTuple):
     load: float
 
 
+def fetch(replicas: Replicas, context: Context, *request: Any) -> Any:
+    """Calls `Cluster.fetch` on the run's own cluster, which the first request opens."""
+    with _CREATION_LOCK:  # a duplicate would hold connections that nobody closes
+        cluster = context.resource(replicas, lambda: Cluster(replicas, context), lasting=True)
+    return cluster.fetch(*request)
+
+
 class Cluster:
     """One run's connections to the workers. Threads that wait in `fetch` do its housekeeping."""
 
@@ -84,18 +91,13 @@ class Cluster:
             self._update_call_limit()
         context.on_close.add(self.close)
 
-    @classmethod
-    def of(cls, replicas: Replicas, context: Context) -> Self:
-        with _CREATION_LOCK:  # a duplicate would hold connections that nobody closes
-            return context.resource(replicas, lambda: cls(replicas, context), lasting=True)
-
     def fetch(
         self,
         request: bytes,
         read: Callable[[wire.Reader, str], T],
         what: Callable[[], str],
         size: tuple[Any, int],
-        affinity: bytes | None = None,
+        affinity: bytes | None,
     ) -> T:
         """Sends `request` to one worker, or more if it is slow, and decodes the first answer.
 
