@@ -62,7 +62,6 @@ class Iterator:
         self._given_plan = plan  # after a change of recipe, `_plan` is another form of it
         self._shares = shares  # the rows wanted of each field, if the plan `can_share`
         self._is_live = plan is None or plan.traits.is_live
-        self._is_indexed = plan is not None and plan.random_access
         self._step = 0
         self._position: Any = None
         self._reader: Reader | None = None
@@ -134,7 +133,7 @@ class Iterator:
         self._seek(step, position)
 
     def _use_plan(self, plan: Node) -> None:
-        self._plan, self._is_indexed = plan, plan.random_access
+        self._plan = plan
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """For Orbax's v1 API: takes the state now, and returns the work of writing it."""
@@ -151,7 +150,7 @@ class Iterator:
         self._check_open()
         if self._is_live:
             self._skip_by_reading(n)
-        elif n and not self._at_end and self._is_indexed:
+        elif n and not self._at_end and self._stateful().random_access:
             self._seek(min(self._step + n, self._stateful().length), None)
         elif n and not self._at_end:
             self._skip_planned(self._stateful(), n)
@@ -306,7 +305,7 @@ class Iterator:
             self._check_open()
         if self._failed and self._is_live:
             raise ClosedError("The live input has failed and cannot go on. Make a new iterator.")
-        if self._is_indexed:
+        if self._plan is not None and self._plan.random_access:
             passed = self._failed and self._moves_past_errors
             self._step += passed
             self._counts["failed"] += passed
