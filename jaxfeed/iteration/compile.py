@@ -21,7 +21,7 @@ def compile_plan(
     finish: Finish,
     destination: Arena | None,
     totals: Totals,
-    exchange: Exchange | None = None,
+    exchange: Exchange | None,
 ) -> Reader:
     """Returns the reader of a plan's items. Nothing is read until it is asked.
 

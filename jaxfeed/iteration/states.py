@@ -94,7 +94,7 @@ def _deals_shards(plan: Node) -> bool:
     return plan.traits.lanes > 1 and plan.traits.has_shards
 
 
-def parsed(plan: Node, stored: Any, whole_shards: bool = False) -> StreamPosition:
+def parsed(plan: Node, stored: Any, whole_shards: bool) -> StreamPosition:
     try:
         return StreamPosition(parse_position(plan, stored[0]), stored[1], whole_shards)
     except KeyError:

@@ -77,7 +77,7 @@ class Service:
         }
         self._run = Run(executor, plan)
 
-    def describe(self, request: bytes, metadata: Any) -> bytes:
+    def describe(self, metadata: Any) -> bytes:
         self._check_access(metadata)
         if self.is_stuck():  # so that clients do not take the worker back
             raise RefusedError(

@@ -23,9 +23,7 @@ T = TypeVar("T")
 class CallError(WorkerError):
     """A call failed with the gRPC status `code`. If `had_started`, the worker was computing it."""
 
-    def __init__(
-        self, address: str, code: StatusCode, details: str, had_started: bool = False
-    ) -> None:
+    def __init__(self, address: str, code: StatusCode, details: str, had_started: bool) -> None:
         super().__init__(f"The worker {address} gave {code.name}: {details}")
         self.code, self.had_started = code, had_started
 
@@ -124,7 +122,7 @@ class Connection:
         def ask() -> Any:
             metadata = self._metadata
             if self._local is not None:
-                return messages.Description.FromString(self._local.describe(b"", metadata))
+                return messages.Description.FromString(self._local.describe(metadata))
             call.attach(rpc := self._describe.future(b"", timeout, metadata))
             return messages.Description.FromString(rpc.result())
 

@@ -146,7 +146,7 @@ class Worker:
 
     def _describe(self, request: bytes, context: Any) -> bytes:
         try:
-            return self._service.describe(request, context.invocation_metadata())
+            return self._service.describe(context.invocation_metadata())
         except RefusedError as refusal:
             raise context.abort(refusal.code, str(refusal)) from None
 

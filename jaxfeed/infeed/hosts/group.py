@@ -44,9 +44,7 @@ class HostGroup:
                 "Call jax.distributed.initialize() first."
             )
 
-    def agree(
-        self, facts: Mapping[str, Any], excused: Callable[[str], bool] = lambda name: False
-    ) -> None:
+    def agree(self, facts: Mapping[str, Any], excused: Callable[[str], bool]) -> None:
         """Raises on every host if two hosts give one name different values, or one comes too late.
 
         `None` agrees with any value, and `excused` says which names may differ. Each host also
