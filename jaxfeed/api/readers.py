@@ -179,14 +179,14 @@ def read_text(
         skip_blank: Leave out the lines that hold only spaces and tabs.
         encoding: The text encoding. A byte-order mark overrides it.
     """
-    wanted, extras = Extras.of(_listed(columns), exclude)
+    wanted, extras = Extras.of(_listed(columns), on_error, exclude)
     finder = Finder("read_text", storage_options, _with_compression(".txt"), stream)
-    skips, files = arguments.skips_errors(on_error), finder.files(paths)
+    files = finder.files(paths)
     if wanted is not None and (wanted != ("text",) or not extras.places):
         raise SpecError(
             f'read_text: columns is {columns!r}. Name "text" and "__file__" or "__record__".'
         )
-    return _read_records(files, lines.text_format(encoding, skip_blank), finder, skips, extras)
+    return _read_records(files, lines.text_format(encoding, skip_blank), finder, extras)
 
 
 @overload
@@ -220,11 +220,11 @@ def read_jsonl(
         types: A dtype or a `Spec` by column. The others' come from the first 1,000 lines.
         encoding: The text encoding. A byte-order mark overrides it.
     """
-    wanted, extras = Extras.of(_listed(columns), exclude)
+    wanted, extras = Extras.of(_listed(columns), on_error, exclude)
     finder = Finder("read_jsonl", storage_options, _with_compression(".jsonl", ".ndjson"), stream)
-    skips, files = arguments.skips_errors(on_error), finder.files(paths)
+    files = finder.files(paths)
     form = jsonl.jsonl_format(files, encoding, wanted, types, nulls, _listed(objects) or ())
-    return _read_records(files, form, finder, skips, extras)
+    return _read_records(files, form, finder, extras)
 
 
 @overload
@@ -290,11 +290,11 @@ def read_csv(
         skip_lines,
         quoted is None or bool(quoted),
     )
-    wanted, extras = Extras.of(_listed(columns), exclude)
+    wanted, extras = Extras.of(_listed(columns), on_error, exclude)
     finder = Finder("read_csv", storage_options, _with_compression(".csv", ".tsv"), stream)
-    skips, files = arguments.skips_errors(on_error), finder.files(paths)
+    files = finder.files(paths)
     form = csv_rows.csv_format(layout, decimal, wanted, types, nulls)
-    return _read_records(files, form._replace(minds_doubts=quoted is None), finder, skips, extras)
+    return _read_records(files, form._replace(minds_doubts=quoted is None), finder, extras)
 
 
 @overload
@@ -321,12 +321,12 @@ def read_parquet(
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns a dict for each row. Shuffle large data with `block=` the rows in a row group."""
-    wanted, extras = Extras.of(_listed(columns), exclude)
+    wanted, extras = Extras.of(_listed(columns), on_error, exclude)
     finder = Finder("read_parquet", storage_options, (".parquet", ".parq", ".pq"), stream)
-    skips, given = arguments.skips_errors(on_error), entries(paths, finder.reader)
+    given = entries(paths, finder.reader)
     files = delta.live_files(finder, given)
     options = wanted, nulls, _listed(objects) or (), Partitions.of(files, given, wanted)
-    return _read(parquet.Parquet.of, ParquetScanner.of, files, options, finder, skips, extras)
+    return _read(parquet.Parquet.of, ParquetScanner.of, files, options, finder, extras)
 
 
 @overload
@@ -353,13 +353,13 @@ def read_arrow(
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns a dict for each row of Arrow IPC files or streams, such as Feather files."""
-    wanted, extras = Extras.of(_listed(columns), exclude)
+    wanted, extras = Extras.of(_listed(columns), on_error, exclude)
     finder = Finder(
         "read_arrow", storage_options, _with_compression(".arrow", ".arrows", ".feather"), stream
     )
-    skips, files = arguments.skips_errors(on_error), finder.files(paths)
+    files = finder.files(paths)
     options = wanted, nulls, _listed(objects) or ()
-    return _read(ipc.Arrow.of, ArrowScanner.of, files, options, finder, skips, extras)
+    return _read(ipc.Arrow.of, ArrowScanner.of, files, options, finder, extras)
 
 
 @overload
@@ -399,17 +399,16 @@ def read_tfrecord(
         defaults: Values for features that a record lacks, and for padding uneven steps.
         split: Which to read, if `paths` is a directory that TFDS has prepared.
     """
-    features, extras = Extras.of(features, exclude)
+    features, extras = Extras.of(features, on_error, exclude)
     finder = Finder(
         "read_tfrecord",
         storage_options,
         _with_compression(".tfrecord", ".tfrecords", ".tfrec"),
         stream,
     )
-    skips, parser = arguments.skips_errors(on_error), _parser(features, sequences, defaults)
-    return _read_records(
-        split_files.files(finder, paths, split), tfrecord_format(parser), finder, skips, extras
-    )
+    parser = _parser(features, sequences, defaults)
+    files = split_files.files(finder, paths, split)
+    return _read_records(files, tfrecord_format(parser), finder, extras)
 
 
 @overload
@@ -441,11 +440,11 @@ def read_array_record(
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns the records of ArrayRecord files. The options are those of `read_tfrecord`."""
-    features, extras = Extras.of(features, exclude)
+    features, extras = Extras.of(features, on_error, exclude)
     finder = Finder("read_array_record", storage_options, (".array_record", ".arrayrecord"), stream)
-    skips, parser = arguments.skips_errors(on_error), _parser(features, sequences, defaults)
+    parser = _parser(features, sequences, defaults)
     files = split_files.files(finder, paths, split)
-    return _read(ArrayRecords.of, ArrayRecordScanner.of, files, (parser,), finder, skips, extras)
+    return _read(ArrayRecords.of, ArrayRecordScanner.of, files, (parser,), finder, extras)
 
 
 @overload
@@ -471,12 +470,10 @@ def read_webdataset(
     storage_options: StorageOptions = None,
 ) -> Dataset | Stream:
     """Returns a dict for each sample: `__key__`, and each member's `bytes` by its extension."""
-    wanted, extras = Extras.of(_listed(columns), exclude)
+    wanted, extras = Extras.of(_listed(columns), on_error, exclude)
     finder = Finder("read_webdataset", storage_options, _with_compression(".tar", ".tgz"), stream)
-    skips, files = arguments.skips_errors(on_error), finder.files(paths)
-    return _read(
-        webdataset.WebDataset.of, TarScanner.of, files, (wanted, nulls), finder, skips, extras
-    )
+    files = finder.files(paths)
+    return _read(webdataset.WebDataset.of, TarScanner.of, files, (wanted, nulls), finder, extras)
 
 
 def read_images(
@@ -494,11 +491,10 @@ def read_images(
         columns: Any of `image`, `label`, `class_name` and `path`.
         classes: The folders' names, in the order of their labels. By default they are sorted.
     """
-    wanted, extras = Extras.of(_listed(columns))
+    wanted, extras = Extras.of(_listed(columns), on_error)
     finder = Finder("read_images", storage_options, image_folders.SUFFIXES)
-    skips = arguments.skips_errors(on_error)
     source = image_folders.ImageFolders.of(finder, paths, _listed(classes), wanted)
-    return _dataset(source, finder, skips, extras)
+    return _dataset(source, finder, extras)
 
 
 def _listed(names: Names) -> tuple[str, ...] | None:
@@ -517,9 +513,9 @@ def _parser(features: Features, sequences: Features, defaults: Any) -> Parser | 
 
 
 def _read_records(
-    files: list[File], form: RecordFormat, finder: Finder, skips: bool, extras: Extras
+    files: list[File], form: RecordFormat, finder: Finder, extras: Extras
 ) -> Dataset | Stream:
-    return _read(IndexedRecords.of, RecordScanner.of, files, (form,), finder, skips, extras)
+    return _read(IndexedRecords.of, RecordScanner.of, files, (form,), finder, extras)
 
 
 def _read(
@@ -528,20 +524,19 @@ def _read(
     files: list[File],
     options: tuple[Any, ...],
     finder: Finder,
-    skips: bool,
     extras: Extras,
 ) -> Dataset | Stream:
     """Reads files in one of the two ways that each format has. Both take the same `options`."""
     if not finder.is_streaming:
-        return _dataset(indexed(files, *options), finder, skips, extras)
-    source = StreamedFiles(finder.reader, files, scanner(files, *options), skips=skips)
+        return _dataset(indexed(files, *options), finder, extras)
+    source = StreamedFiles(finder.reader, files, scanner(files, *options), skips=extras.skips)
     return extras.streamed(dataclasses.replace(source, skipped_files=finder.mention_passed_over()))
 
 
-def _dataset(source: FileSource, finder: Finder, skips: bool, extras: Extras) -> Dataset:
+def _dataset(source: FileSource, finder: Finder, extras: Extras) -> Dataset:
     node = extras.indexed(
         source := dataclasses.replace(source, skipped_files=finder.mention_passed_over())
     )
-    if skips and len(bad := bad_rows(source)):
+    if extras.skips and len(bad := bad_rows(source)):
         return Dataset(IndexMapNode.of(node, SkipBadRecords, bad))
     return Dataset(node)

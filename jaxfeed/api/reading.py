@@ -1,4 +1,4 @@
-"""What the readers share once they have their source: `exclude=`, and the columns of places."""
+"""What the readers share once they have their source: `exclude=`, `on_error=` and places."""
 
 import collections
 import fnmatch
@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from jaxfeed import arguments
 from jaxfeed.api.dataset import Stream
 from jaxfeed.errors import SpecError
 from jaxfeed.plan import place_columns
@@ -23,17 +24,19 @@ class Extras(NamedTuple):
     """The options that do not depend on the format."""
 
     exclude: Any = None
+    skips: bool = False
     places: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, columns: Any, exclude: Any = None) -> tuple[Any, "Extras"]:
+    def of(cls, columns: Any, on_error: Any, exclude: Any = None) -> tuple[Any, "Extras"]:
         """Returns `columns`, or a dict of features, without those of places; and the extras."""
+        skips = arguments.skips_errors(on_error)
         if columns is None or not (places := tuple(n for n in place_columns.NAMES if n in columns)):
-            return columns, cls(exclude)
+            return columns, cls(exclude, skips)
         if not (own := [name for name in columns if name not in places]):
             raise SpecError(f"Only {list(places)} is to be read. Name a column of the files too.")
         rest = {name: columns[name] for name in own} if isinstance(columns, Mapping) else tuple(own)
-        return rest, cls(exclude, places)
+        return rest, cls(exclude, skips, places)
 
     def indexed(self, source: ColumnSource) -> Node:
         if self.exclude is not None:

@@ -6,7 +6,6 @@ from typing import Literal, Unpack, overload
 
 import numpy as np
 
-from jaxfeed import arguments
 from jaxfeed.api.dataset import Dataset, Stream
 from jaxfeed.api.readers import ColumnOptions
 from jaxfeed.api.reading import Extras
@@ -72,23 +71,20 @@ def read_tfds(
     """
     if not isinstance(columns, Iterable | None):
         raise TypeError(f'read_tfds: columns is {columns!r}. Pass names, such as ["image"].')
-    skips = arguments.skips_errors(on_error)
+    names = [columns] if isinstance(columns, str) else None if columns is None else list(columns)
+    names, extras = Extras.of(names, on_error, exclude)
     prepared = Prepared.find(Finder("read_tfds", storage_options, is_streaming=stream), path)
     described, where = prepared.features()
-    names = [columns] if isinstance(columns, str) else None if columns is None else list(columns)
-    names, extras = Extras.of(names, exclude)
     features = tfds_features.features(described, names, where)
     parser = TfdsParser(tfds_features.with_fills(features, nulls))
     form, shards = prepared.shards(split)
     if stream:
-        source = dataclasses.replace(StreamedTfds.of(form, shards, parser), skips=skips)
+        source = dataclasses.replace(StreamedTfds.of(form, shards, parser), skips=extras.skips)
         return extras.streamed(source)
-    return Dataset(_indexed(form, shards, parser, skips, extras))
+    return Dataset(_indexed(form, shards, parser, extras))
 
 
-def _indexed(
-    form: str, shards: list[Shard], parser: TfdsParser, skips: bool, extras: Extras
-) -> Node:
+def _indexed(form: str, shards: list[Shard], parser: TfdsParser, extras: Extras) -> Node:
     """Splits first and skips afterwards, so that a bad record moves no row to another split."""
     declared = {shard.file.path: (shard.file, shard.records) for shard in shards}
     source = TfdsRows.of(form, list(declared.values()), parser)
@@ -97,6 +93,6 @@ def _indexed(
     node = extras.indexed(source)
     if len(shards) > len(declared) or any(len(shard.rows) < shard.records for shard in shards):
         node = IndexMapNode.of(node, splitting.Split, ranges)
-    if skips and len(bad := splitting.places_in(ranges, bad_rows(source))):
+    if extras.skips and len(bad := splitting.places_in(ranges, bad_rows(source))):
         node = IndexMapNode.of(node, SkipBadRecords, bad)
     return node
