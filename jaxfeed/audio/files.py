@@ -5,7 +5,7 @@ import functools
 import io
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -57,23 +57,14 @@ def _reader() -> Any:
     return type("Reader", (library("soundfile").SoundFile,), {"seekable": lambda self: False})
 
 
-class Decoded(NamedTuple):
+class Decoded:
     """A sound file whose length is only known once all of it has been decoded."""
 
-    samples: Array
-    rate: int
-
-    @property
-    def channels(self) -> int:
-        return int(self.samples.shape[1])
-
-    @property
-    def length(self) -> int:
-        return len(self.samples)
-
-    @property
-    def seconds(self) -> float:
-        return self.length / self.rate
+    def __init__(self, samples: Array, rate: int) -> None:
+        self.samples, self.rate = samples, rate
+        self.length: int = len(samples)
+        self.channels: int = samples.shape[1]
+        self.seconds = self.length / rate
 
     def read(self) -> Array:
         return self.samples
