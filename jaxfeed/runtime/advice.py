@@ -16,6 +16,7 @@ ITERABLE = "iterable"
 
 _MIN_BUSY_SECONDS = 0.005  # less job time than this is too little to judge by
 _MIN_ACTIVE_THREADS = 0.5  # with fewer threads active on average, jobs mostly wait for I/O
+_MOST_CROWDING = 8  # at most so many computing threads are taken to share a core
 # Jobs are bound by the GIL if together they use under this many cores, and are active for under
 # this fraction of their time. The second test rules out a machine that is merely overloaded.
 _GIL_BOUND_CORES, _GIL_BOUND_ACTIVITY = 1.3, 0.88
@@ -91,6 +92,9 @@ def advise(
     levels = {n: t for n, t in dict(totals.by_concurrency).items() if t.busy > _MIN_BUSY_SECONDS}
     active_threads = {n: n * times.active / times.busy for n, times in levels.items()}
     lowest = min(levels, default=0)
+    if levels and not in_processes:  # on a crowded machine, each wake-up waits for a core too
+        most_active = _MOST_CROWDING * levels[lowest].cpu / levels[lowest].busy
+        active_threads[lowest] = min(active_threads[lowest], most_active)
     # While the cores are busy, a job that waits is waiting for one of them, or for its helpers.
     cores_used = sum(t.cpu / n for n, t in levels.items())
     are_busy = cores_used > _BUSY_SHARE * cores * sum(t.busy / n for n, t in levels.items())

@@ -9,7 +9,8 @@ import pytest
 
 import jaxfeed as jf
 from jaxfeed.runtime import advice, spans
-from jaxfeed.runtime.totals import Sampler, Totals
+from jaxfeed.runtime.spans import Meter, Span
+from jaxfeed.runtime.totals import JobTimes, Sampler, Totals
 
 LENGTHS = np.arange(400) % 8 + 1
 ROWS = jf.from_arrays({"x": jf.Ragged(np.ones(LENGTHS.sum(), "i4"), np.cumsum([0, *LENGTHS]))})
@@ -110,3 +111,11 @@ def test_only_a_starved_loop_is_warned_and_only_once(stage, step, warnings, monk
     found = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
     assert len(found) == warnings
     assert all("waiting for input. `map(nap)` waits on storage" in text for text in found)
+
+
+@pytest.mark.parametrize(("cpu", "text"), [(0.02, "waits on storage"), (0.3, "computes on one")])
+def test_waiting_for_a_core_after_each_read_is_not_computing(cpu, text):
+    totals, span = Totals(), Span("map(f)", 0, 0.0, seconds=1.0, cpu_seconds=cpu)
+    totals.add(Meter([span]), 1, 1)
+    totals.by_concurrency[1] = JobTimes(busy=1.0, active=0.7, cpu=cpu)
+    assert text in str(advice.advise(totals, False, 1, 2, {}))
