@@ -14,6 +14,7 @@ from jaxfeed.ops import split as splitting
 from jaxfeed.ops.skip_bad_records import SkipBadRecords
 from jaxfeed.plan.adapters import IndexMapNode
 from jaxfeed.plan.node import Node
+from jaxfeed.readers import nested
 from jaxfeed.readers.files import bad_rows
 from jaxfeed.readers.tfds import tfds_features
 from jaxfeed.readers.tfds.scanning import StreamedTfds
@@ -76,7 +77,7 @@ def read_tfds(
     prepared = Prepared.find(Finder("read_tfds", storage_options, is_streaming=stream), path)
     described, where = prepared.features()
     features = tfds_features.features(described, names, where)
-    parser = TfdsParser(tfds_features.with_fills(features, nulls))
+    parser = TfdsParser(nested.with_fills(features, nulls))
     form, shards = prepared.shards(split)
     if stream:
         source = dataclasses.replace(StreamedTfds.of(form, shards, parser), skips=extras.skips)

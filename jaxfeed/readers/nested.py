@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -39,6 +39,9 @@ class Leaf:
         return repr(".".join(self.keys))
 
 
+L = TypeVar("L", bound=Leaf)
+
+
 def chosen(reader: str, columns: Any, available: Sequence[str], where: str) -> list[str]:
     """Checks a `columns=` argument."""
     if columns is None:
@@ -63,7 +66,7 @@ def chosen_objects(reader: str, objects: Sequence[str], read: Collection[str]) -
         )
 
 
-def with_fills(found: Iterable[Leaf], nulls: Any) -> list[Leaf]:
+def with_fills(found: Iterable[L], nulls: Any) -> list[L]:
     """Applies a `nulls=` argument. A name covers all the leaves under it."""
     found = list(found)
     if not isinstance(nulls, Mapping):

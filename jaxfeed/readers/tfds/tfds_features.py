@@ -8,7 +8,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -122,11 +122,6 @@ def features(described: Any, columns: Sequence[str] | None, where: str) -> list[
         if why:
             raise SpecError(f"read_tfds: {feature} in {where!r} {why}. Leave it out of columns=.")
     return found
-
-
-def with_fills(found: list[Feature], nulls: Any) -> list[Feature]:
-    """Applies a `nulls=` argument, which may spell nested names as `columns=` does."""
-    return cast(list[Feature], nested.with_fills(found, nulls))
 
 
 def _names(feature: Feature) -> list[str]:
