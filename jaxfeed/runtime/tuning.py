@@ -72,7 +72,9 @@ class Tuner:
             self.threads = min(2 * self.threads, self._cores())
 
     def review(self, period: Period, now: float) -> None:
-        self._is_starting = False
+        is_first, self._is_starting = self._is_starting, False
+        if is_first and period.rate and period.may_be_gil_bound:
+            return  # it may have paid for imports, so any trial would seem a gain
         if self._before_trial is not None:
             self._end_trial(*self._before_trial, period, now)
             return

@@ -166,3 +166,11 @@ def test_a_tuned_executor_never_computes_on_the_callers_thread(monkeypatch):
     rows = jf.arange(30_000).map(lambda _: threading.get_ident(), spec=jf.Spec((), "u8"))
     for plan in (rows.batch(2), rows.filter(bool).batch(2)):
         assert threading.get_ident() not in np.concatenate(list(plan))
+
+
+def test_a_first_period_that_pays_for_imports_costs_no_threads():
+    tuner = Tuner(None, lambda: 2)
+    tuner.had_to_wait()
+    for tick, period in enumerate([Period(13, 1, 1.8, 1.2, 0), parallel(2, 2), parallel(2, 2)]):
+        tuner.review(period, tick)
+        assert tuner.threads == 2
