@@ -1,6 +1,7 @@
 """WebDataset tars and image folders."""
 
 import gzip
+import io
 import tarfile
 
 import pytest
@@ -145,3 +146,16 @@ def test_a_stream_refuses_a_sample_whose_members_lie_apart(tmp_path):
     assert [row["__key__"] for row in jf.read_webdataset(path)] == ["a", "b"]
     with pytest.raises(jf.DataError, match=r"'a\.y' .* does not lie beside"):
         list(jf.read_webdataset(path, stream=True))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_extended_headers_are_passed_over_only_if_they_hold_just_times(tmp_path, stream):
+    names = ["a", "é", "b" * 120, "c", "d"]
+    with tarfile.open(path := tmp_path / "a.tar", "w", format=tarfile.PAX_FORMAT) as archive:
+        for number, name in enumerate(names):
+            member = tarfile.TarInfo(f"{name}.bin")
+            member.size, member.mtime = 256 * number, 1.7e9 + number % 4 / 8
+            archive.addfile(member, io.BytesIO(b"x" * member.size))
+    rows = jf.read_webdataset(path, ["__key__", "bin"], stream=stream)
+    found = [(row["__key__"], row["bin"]) for row in rows]
+    assert found == [(name, b"x" * 256 * number) for number, name in enumerate(names)]

@@ -13,12 +13,15 @@ from jaxfeed.storage import limits, names
 from jaxfeed.storage.plain_bytes import PlainBuffer, PlainFile
 
 _BLOCK, _LONGEST_HEADER, _PIECE = tarfile.BLOCKSIZE, 1 << 20, 1 << 20
-# The header of a regular file with no prefix to its name: the name, the size and the checksum.
+# A header with no prefix to its name: the name, the size, the checksum, and the type, which is a
+# regular file or the extended header of the next member.
 _PLAIN_HEADER = re.compile(
     rb"(?=([ -~]{0,99}[!-.0-~])\0).{100}[0-7 \0]{24}"
-    rb"([0-7]{11})[ \0][0-7 \0]{12}([0-7]{6})\0 0.{188}\0",
+    rb"([0-7]{11})[ \0][0-7 \0]{12}([0-7]{6})\0 ([0x]).{188}\0",
     re.DOTALL,
 )
+# All that Python's tarfile and `tar --posix` usually put in an extended header.
+_ONLY_TIMES = re.compile(rb"(?:\d\d [acm]time=[\d.]+\n)+")
 # A name that is plainly `KEY.FIELD`. Any other may be hidden, or one of `names.is_junk`.
 _PLAIN_NAME = re.compile(
     r"(?!.*(?:\.db|\.ini|\$)$)((?:[^_./][^/$]*/)*[^_./][^./]*)\.([^/]*)", re.IGNORECASE
@@ -100,17 +103,29 @@ class Walk:
         self.damage = self._damage_at_end()
 
     def _plain_member(self) -> tuple[Member, int] | None:
-        """Parses the usual header, several times as fast as tarfile does."""
-        header = self._data.read(at := self.end, at + _BLOCK)
-        if self._pax_headers or len(header) < _BLOCK or not (match := _PLAIN_HEADER.match(header)):
+        """Parses the usual headers, several times as fast as tarfile does."""
+        found = None if self._pax_headers else self._plain_header(self.end)
+        if found and found[0] is None:
+            start, stop = found[1]
+            is_plain = stop - start <= _BLOCK and _ONLY_TIMES.fullmatch(
+                self._data.read(start, stop)
+            )
+            found = self._plain_header(start + _BLOCK) if is_plain else None
+        if not found or found[0] is None:
             return None
+        return self._member(found[0], found[1]), found[1][1] + -found[1][1] % _BLOCK
+
+    def _plain_header(self, at: int) -> tuple[str | None, tuple[int, int]] | None:
+        """Returns a file's name, or `None` for an extended header, and where its bytes lie."""
+        header = self._data.read(at, at + _BLOCK)
+        if len(header) < _BLOCK or not (match := _PLAIN_HEADER.match(header)):
+            return None
+        name, size, checksum, kind = match.groups()
         # The checksum is the sum of the bytes, with spaces in its own place. Adler-32 holds a sum.
         total = zlib.adler32(header, 0) & 0xFFFF
-        if total - sum(match[3]) + 7 * ord(" ") != int(match[3], 8):
+        if total - sum(checksum) + 7 * ord(" ") != int(checksum, 8):
             return None
-        size = int(match[2], 8)
-        member = self._member(match[1].decode(), (at + _BLOCK, at + _BLOCK + size))
-        return member, at + _BLOCK + -(size // -_BLOCK) * _BLOCK
+        return name.decode() if kind == b"0" else None, (at + _BLOCK, at + _BLOCK + int(size, 8))
 
     def _any_member(self) -> tuple[Member | None, int] | None:
         source = cast(Any, PlainFile(self._data, self.end))
