@@ -18,6 +18,7 @@ from jaxfeed.algorithms.rules import FirstShapes
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.rows import columns, ragged
 from jaxfeed.rows.columns import Column
+from jaxfeed.rows.indices import up_to
 from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Field, Schema, Spec
 
@@ -56,9 +57,10 @@ class Layout:
     @functools.cached_property
     def by_row(self) -> Ragged:
         """The pieces of each row, in the order of their places in it."""
-        counts = np.bincount(self.pieces.row, minlength=self.rows)
-        order = np.lexsort((self.pieces.segment, self.pieces.row))
-        return ragged.unchecked(order, ragged.offsets_of(counts))
+        row, segment = self.pieces.row, self.pieces.segment
+        edges, order = ragged.offsets_of(np.bincount(row, minlength=self.rows)), np.empty_like(row)
+        order[edges.take(row) + segment - 1] = up_to(len(row))
+        return ragged.unchecked(order, edges)
 
     @property
     def first_examples(self) -> Array:

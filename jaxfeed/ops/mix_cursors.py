@@ -144,7 +144,8 @@ class BulkCursor(MixCursor):
         return len(self._buffer) - self._offset
 
     def _seen(self) -> Seen:
-        return Seen(self._ids, 0, self._offset)
+        ids = self._ids
+        return Seen(lambda count: [ids.of(0, count), 0], self._offset)
 
     def _refill(self) -> None:
         """If a part fails, the buffer ends where its next row would have been."""

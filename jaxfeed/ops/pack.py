@@ -108,8 +108,8 @@ class Pack(BlockOp):
 
     def _mention_waste(self, block: Block, layout: Layout) -> None:
         """A window's last row is half empty on average, whatever it happens to be in this one."""
-        waste = self._packer.avoidable_waste(layout)
-        if waste > _MOST_WASTE and layout.rows * _MOST_WASTE < 0.5 and block.is_first_time():
+        waste = self._packer.avoidable_waste(layout) if layout.rows * _MOST_WASTE < 0.5 else 0
+        if waste > _MOST_WASTE and block.is_first_time():
             logging.getLogger("jaxfeed").warning(
                 "pack leaves %.1f%% of its slots empty, because a window of %d examples fills only "
                 "%d rows, and the last of them is not full. Pass window=%d or more.",

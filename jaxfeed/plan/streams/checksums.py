@@ -1,7 +1,7 @@
 """Checksums of items' ids, by which a restore notices that a window holds other items."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -38,13 +38,15 @@ class Checksums:
 
 
 class Seen(Mapping[str, list[int]]):
-    """A `WindowPosition.seen` whose checksum is worked out when it is read. Most never are."""
+    """A `WindowPosition.seen` that is worked out when it is read. Most never are."""
 
-    def __init__(self, ids: Checksums, start: int, count: int, rows: int = 0) -> None:
-        self._ids, self._run, self._rows = ids, (start, count), rows
+    __slots__ = ("_arguments", "_numbers")
+
+    def __init__(self, numbers: Callable[..., list[int]], *arguments: int) -> None:
+        self._numbers, self._arguments = numbers, arguments
 
     def __getitem__(self, key: str) -> list[int]:
-        return {"seen": [self._ids.of(*self._run), self._rows]}[key]
+        return {"seen": self._numbers(*self._arguments)}[key]
 
     def __iter__(self) -> Iterator[str]:
         return iter(["seen"])

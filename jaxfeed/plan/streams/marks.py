@@ -1,7 +1,7 @@
 """The position after any item of a computed span, with the checksum that a restore compares."""
 
 import bisect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxfeed.plan.streams.chain import Span
@@ -30,15 +30,14 @@ class Marks(NamedTuple):
     ids: Checksums | None
     per_item: int | None
 
-    def seen(self, window: int, count: int) -> Mapping[str, list[int]] | None:
-        """Returns `WindowPosition.seen` after so many items of a window."""
-        if self.ids is None:
-            return None
+    def seen(self, window: int, count: int) -> list[int]:
+        """Returns the two numbers of `WindowPosition.seen` after so many items of a window."""
+        assert self.ids is not None
         (_, rows, size, _), (first, stop) = self.span, self.edges[window : window + 2]
         size = min(size, len(rows) - (start := window * size))
         if self.per_item:
-            return Seen(self.ids, start, min(count * self.per_item, size))
-        return Seen(self.ids, first, count, count * size // (stop - first))
+            return [self.ids.of(start, min(count * self.per_item, size)), 0]
+        return [self.ids.of(first, count), count * size // (stop - first)]
 
     def position(self, before: int, count: int) -> WindowPosition:
         """Returns the position after `before + count` items."""
@@ -47,7 +46,7 @@ class Marks(NamedTuple):
         if offset == edges[window + 1] and not (self.has_error and window == len(edges) - 2):
             return self.after(window)
         within, inner = offset - edges[window], self.trail(window * size)
-        rest = self.taken, self.seen(window, within)
+        rest = self.taken, None if self.ids is None else Seen(self.seen, window, within)
         if self.is_even:
             return WindowPosition(first + window, within, inner, None, None, *rest)
         own = rows[window * size : (window + 1) * size]

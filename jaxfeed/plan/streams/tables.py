@@ -51,9 +51,12 @@ class Table:
         return len(self.columns[0]) if self.columns else 0
 
     def cut(self, start: int, stop: int) -> Table:
-        if stop - start == len(self):
+        if not self.columns or stop - start == len(self.columns[0]):
             return self
-        parts = [columns.cut(column, start, stop) for column in self.columns]
+        parts = [
+            column[start:stop] if type(column) is np.ndarray else columns.cut(column, start, stop)
+            for column in self.columns
+        ]
         return Table(parts, None if self.places is None else self.places[start:stop])
 
     def picked(self, rows: Array, allocate: Allocate) -> Table:
@@ -271,6 +274,11 @@ def set_places(made: Items, places: Array | None) -> None:
 
 def stamped(items: Items, salt: int, positions: Array, origins: Array) -> Items:
     """Adds `salt` to the items' places. Item `i`, if it has none, gets `positions[origins[i]]`."""
+    if not has_places(items):
+        places = np.empty((len(items), 3), np.int64)
+        places[:, 0], places[:, 1] = NO_SOURCE + (salt << 32), -1
+        places[:, 2] = positions.take(origins)
+        return with_places(items, places)
     if not (unknown := items.ids == NO_ID).any() and not salt:
         return items
     places = _places_of(items).copy()

@@ -83,8 +83,9 @@ class Window:
         )
 
     def note_sizes(self, sizes: Iterable[Array]) -> None:
-        ids = self.items.ids  # rows that a worker has made have places already
-        ids = np.where(ids == tables.NO_ID, self.positions[self.origins], ids)
+        ids = self.positions.take(self.origins)
+        if tables.has_places(self.items):  # as do rows that a worker has made
+            ids = np.where(self.items.ids == tables.NO_ID, ids, self.items.ids)
         for each in (self.origins, ids, *sizes):
             self.salt = checksums.checksum(each, self.salt)
 

@@ -251,8 +251,8 @@ class WindowCursor(Cursor):
         """Whether a restored window begins with the items that the saving run took from it."""
         if self._offset > done.edges[1]:
             return done.error is not None  # which is the better thing to raise
-        was, now = self._resume_seen, marks.seen(0, self._offset)
-        return not (was and now) or was["seen"][0] == now["seen"][0]
+        was = self._resume_seen
+        return not (was and marks.ids) or was["seen"][0] == marks.seen(0, self._offset)[0]
 
     def _enter_windows(self, done: _Done) -> None:
         """Passes on the next window's counts. Those after it that have none are ready with it."""
