@@ -62,9 +62,9 @@ class Tuner:
         self.threads, self._is_fixed, self._before_trial = threads, True, None
 
     def spare_jobs(self, nbytes: int) -> int:
-        """Returns `spare`, or fewer for large jobs, until threads have been seen to idle."""
-        fitting = _SPARE_BYTES // max(nbytes, 1)
-        return self.spare if self.spare > _MIN_SPARE else min(self.spare, fitting)
+        """Returns `spare`, or fewer for large jobs, whose slices keep idle threads busy anyway."""
+        room = _SPARE_BYTES * (max(self.threads // 2, 1) if self.spare > _MIN_SPARE else 1)
+        return min(self.spare, room // max(nbytes, 1))
 
     def had_to_wait(self) -> None:
         """Doubles the threads if the first period has not ended, to ramp up without trials."""

@@ -88,6 +88,7 @@ def test_a_given_count_stays_but_read_ahead_grows_behind_slow_jobs():
         tuner.had_to_wait()
         tuner.review(Period(10, 0.5, 1.2, 1.2, 0), tick)
     assert (tuner.threads, tuner.spare) == (4, 32)
+    assert [tuner.spare_jobs(megabytes << 20) for megabytes in (1, 16, 100)] == [32, 6, 0]
 
 
 @pytest.mark.parametrize(
