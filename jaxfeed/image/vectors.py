@@ -7,8 +7,8 @@ edits to this file, so after one, touch `kernels.py`.
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
+
+from jaxfeed.rows.compiler import cgutils, intrinsic, types
 
 TILE, LANES = 16, 32
 PRECISION = 22  # the bits after the point in a weight, as in Pillow

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
+
+from jaxfeed.rows.compiler import cgutils, intrinsic, types
 
 _BYTE, _INT16, _INT32 = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 _LINE = ir.VectorType(_INT32, 16)  # one 64-byte cache line

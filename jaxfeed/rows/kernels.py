@@ -8,13 +8,11 @@ import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
-from numba.core import caching
-from numba.core.runtime.nrt import rtsys
 
 from jaxfeed.errors import Error
 from jaxfeed.rows import intrinsics
+from jaxfeed.rows.compiler import caching, numba, rtsys
 from jaxfeed.rows.spec import Array
 
 F = TypeVar("F", bound=Callable[..., Any])

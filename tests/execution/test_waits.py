@@ -3,6 +3,8 @@
 import functools
 import logging
 import re
+import subprocess
+import sys
 import threading
 
 import grpc
@@ -140,3 +142,25 @@ def test_a_skip_that_is_stuck_says_so(logged, caplog):
     with iter(jf.arange(2000).filter(lambda n: n != 700 or logged.wait(WAIT)).batch(9)) as batches:
         batches.skip(99)
     assert "an iterator to skip" in caplog.text
+
+
+def test_ctrl_c_is_not_lost_while_numba_is_imported():
+    code = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+class Presses:
+    def find_spec(self, name, *details):
+        if name == "numba._devicearray":  # C code imports it, and would only print the error
+            signal.raise_signal(signal.SIGINT)
+
+sys.meta_path.insert(0, Presses())
+import jaxfeed as jf
+rows = jf.from_arrays({"x": [[1], [2, 3]]})
+try:
+    list(rows.pack(4))
+except KeyboardInterrupt:
+    print("stopped", len(list(rows.pack(4))))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr) == ("stopped 1\n", "")

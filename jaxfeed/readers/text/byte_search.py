@@ -7,8 +7,8 @@ the files that define kernels.
 from typing import Any
 
 from llvmlite import ir
-from numba.core import types
-from numba.extending import intrinsic
+
+from jaxfeed.rows.compiler import intrinsic, types
 
 WIDTH = 32
 _BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)

@@ -8,11 +8,11 @@ in a loop.
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
 
 from jaxfeed.readers.text import byte_search
 from jaxfeed.readers.text.byte_search import WIDTH
+from jaxfeed.rows.compiler import numba
 from jaxfeed.rows.kernels import compiled
 from jaxfeed.rows.spec import Array
 

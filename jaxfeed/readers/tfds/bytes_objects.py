@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
+from jaxfeed.rows.compiler import cgutils, intrinsic, types
 from jaxfeed.rows.kernels import compiled
 from jaxfeed.rows.spec import Array
 

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
 from jaxfeed.algorithms import randomness
 from jaxfeed.readers.examples.example_kernels import BYTES, FLOATS, _field
 from jaxfeed.readers.tfds import bytes_objects
 from jaxfeed.rows import intrinsics
+from jaxfeed.rows.compiler import cgutils, intrinsic, numba, types
 from jaxfeed.rows.kernels import compiled
 from jaxfeed.rows.spec import Array
 
