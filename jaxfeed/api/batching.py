@@ -1,15 +1,19 @@
 """Builds the stage that groups items, for random-access nodes and for streams alike."""
 
 import contextlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from jaxfeed import arguments
 from jaxfeed.algorithms import options
+from jaxfeed.algorithms.buckets import Buckets
 from jaxfeed.algorithms.options import Padding
 from jaxfeed.errors import NoRowsError, SpecError
 from jaxfeed.ops.batch import Batch, Grouping
+from jaxfeed.ops.bucket import Bucket
 from jaxfeed.ops.drop_overlong import DropOverlong
+from jaxfeed.ops.lane_buckets import FEWEST_ROWS_IN_LANE, LaneBuckets
 from jaxfeed.ops.lanes import LaneBatches
 from jaxfeed.plan.functions import static_shapes
 from jaxfeed.plan.node import Node, checked, stages_of
@@ -63,3 +67,27 @@ def grouped(
         return LaneBatches.of(rows, groups, arguments.integer("lanes", lanes, 1))
     node = Batch.of(rows, groups)
     return checked(node) if padding is not None or remainder == "pad" else node
+
+
+def bucketed(
+    rows: Node,
+    padding: Padding,
+    remainder: Any,
+    seed: Any,
+    window: Any,
+    lanes: Any,
+    batch_size: Any,
+    max_tokens: Any,
+    multiple_of: Any,
+) -> Node:
+    lanes = None if lanes is None else arguments.integer("lanes", lanes, 1)
+    if lanes and max_tokens is not None:
+        multiple_of = math.lcm(arguments.integer("multiple_of", multiple_of, 1), lanes)
+    buckets = Buckets.of(padding.widths, batch_size, max_tokens, multiple_of)
+    rows, seed = fitting(rows, padding), arguments.integer("seed", seed)
+    groups = grouping(buckets.batch_sizes[-1], remainder, padding)
+    if lanes is None:
+        return checked(BlockNode.of(rows, Bucket, groups, buckets, seed, buckets.window(window)))
+    if window is None:
+        window = max(buckets.window(None), FEWEST_ROWS_IN_LANE * lanes)
+    return LaneBuckets.of(rows, groups, lanes, buckets, seed, buckets.window(window))

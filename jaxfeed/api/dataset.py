@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, cast, get_args, overload
 
@@ -11,7 +10,6 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxfeed import arguments
-from jaxfeed.algorithms.buckets import Buckets
 from jaxfeed.algorithms.options import (
     FieldName,
     Fill,
@@ -30,11 +28,9 @@ from jaxfeed.api.types import BatchSize, LengthsFrom, OnError, Version
 from jaxfeed.errors import DataError, NoRowsError, SpecError
 from jaxfeed.iteration.iterator import Iterator
 from jaxfeed.ops import shuffle
-from jaxfeed.ops.bucket import Bucket
 from jaxfeed.ops.filter import Filter, FilterColumns, batched_window
 from jaxfeed.ops.flat_map import FlatMap
 from jaxfeed.ops.label import with_labelled_tokens
-from jaxfeed.ops.lane_buckets import FEWEST_ROWS_IN_LANE, LaneBuckets
 from jaxfeed.ops.map import Map
 from jaxfeed.ops.map_columns import MapColumns
 from jaxfeed.ops.map_rows import MapRows
@@ -338,18 +334,10 @@ class Rows(Plan):
                 width. Every batch size is a multiple of this.
         """
         padding = Padding.of(pad_to, fill, lengths, overlong, pad_multiple, widths, by, side)
-        lanes = None if lanes is None else arguments.integer("lanes", lanes, 1)
-        if lanes and max_tokens is not None:
-            multiple_of = math.lcm(arguments.integer("multiple_of", multiple_of, 1), lanes)
-        buckets = Buckets.of(padding.widths, batch_size, max_tokens, multiple_of)
-        rows, seed = batching.fitting(self._node, padding), arguments.integer("seed", seed)
-        groups = batching.grouping(buckets.batch_sizes[-1], remainder, padding)
-        if lanes is None:
-            node = BlockNode.of(rows, Bucket, groups, buckets, seed, buckets.window(window))
-            return Batches(checked(node))
-        if window is None:
-            window = max(buckets.window(None), FEWEST_ROWS_IN_LANE * lanes)
-        return Batches(LaneBuckets.of(rows, groups, lanes, buckets, seed, buckets.window(window)))
+        sizes = batch_size, max_tokens, multiple_of
+        return Batches(
+            batching.bucketed(self._node, padding, remainder, seed, window, lanes, *sizes)
+        )
 
 
 class Dataset(Rows):
