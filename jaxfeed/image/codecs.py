@@ -132,8 +132,6 @@ class Source(NamedTuple):
             stored = self._replace(height=height, width=width, orientation=1)
             pixels = stored.pixels(mode, _stored_box(box, self), shrink, fast)
             return _upright(pixels, self.orientation)
-        if mode == "RGB" and type(self.content) is Jpeg:
-            return self._rgb(box, shrink, fast)
         if self.data and getattr(self.content, "format", None) == "TIFF":
             self._check_tiff(mode == "native")
         elif mode == "native" and self.data and getattr(self.content, "format", "") in _ANIMATED:

@@ -199,7 +199,9 @@ class LanesCursor(Cursor):
             for n in self._numbers
         ]
         self._planned: collections.deque[Runs] = collections.deque()
-        self._unread: Deferred | None = None  # the first of those
+        self._unread: Deferred | None = (
+            None  # the next planned batches of one shape, once one is taken
+        )
         self._has_begun = self._has_ended = False
         self._error: Exception | None = None
 

@@ -53,10 +53,7 @@ class Table:
     def cut(self, start: int, stop: int) -> Table:
         if not self.columns or stop - start == len(self.columns[0]):
             return self
-        parts = [
-            column[start:stop] if type(column) is np.ndarray else columns.cut(column, start, stop)
-            for column in self.columns
-        ]
+        parts = [columns.cut(column, start, stop) for column in self.columns]
         return Table(parts, None if self.places is None else self.places[start:stop])
 
     def picked(self, rows: Array, allocate: Allocate) -> Table:
