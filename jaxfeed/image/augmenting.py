@@ -11,7 +11,7 @@ from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.image import colors
 from jaxfeed.image.codecs import Source
-from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names
+from jaxfeed.image.fields import IMAGE, Field, Fields, Fills, Image, Images, Modes, check_names
 from jaxfeed.image.libraries import library
 from jaxfeed.image.resampling import rounded
 from jaxfeed.image.transforms import extract
@@ -49,7 +49,7 @@ def color_jitter(
     saturation: float = 0.4,
     hue: float = 0.0,
     *,
-    field: Fields = "image",
+    field: Fields = IMAGE,
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
@@ -91,7 +91,7 @@ def rand_augment(
     magnitude: float = 9,
     *,
     fill: Fills = 0,
-    field: Fields = "image",
+    field: Fields = IMAGE,
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,

@@ -25,6 +25,13 @@ _MODES = ("RGB", "L", "native")
 _ONE_BAND = ("1", "L", "P", "I", "I;16", "F")  # Pillow's modes
 
 
+class _Default(str):
+    """A name that the caller did not give."""
+
+
+IMAGE = _Default("image")
+
+
 class Field(NamedTuple):
     """One image, or the frames of a clip."""
 
@@ -99,7 +106,7 @@ class Images(NamedTuple):
         exif: bool,
         root: Root = None,
     ) -> "Images":
-        if type(field) is str and interpolation is None and mode is None and root is None:
+        if isinstance(field, str) and interpolation is None and mode is None and root is None:
             row = image if type(image) is dict else None
             if type(file := image if row is None else row.get(field)) is bytes:  # the usual call
                 return cls(row, [Field(field, [Source.of(file, exif)], None, "RGB", False, False)])
@@ -119,6 +126,11 @@ class Images(NamedTuple):
                 arguments.choice("interpolation", own, INTERPOLATIONS)
             own_mode = mode.get(name) if isinstance(mode, Mapping) else mode
             value: Any = named.get(image, name) if is_row else image  # type: ignore[arg-type]
+            if name is IMAGE and is_row and _holds_files(value) and not _is_batch(value):
+                raise SpecError(
+                    f"{name!r} is an array of {len(value)} files, which may be a batch. Call this "
+                    'function before batch; if they are the frames of a clip, pass field="image".'
+                )
             value = value if root is None else _files_at(root, value)
             found.append(_opened(name, value, own, own_mode, exif, several, is_row))
         return cls(image if is_row else None, _with_flat_frames(found) if several else found)
@@ -169,6 +181,14 @@ def check_names(option: str, value: Any, names: Any) -> None:
         raise SpecError(f"{option} names {strays[0]!r}, but the fields are {list(names)}.")
 
 
+def _holds_files(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
+
+
+def _is_batch(value: Any) -> bool:
+    return any(value is each for each in WHOLE_BATCH.get())
+
+
 def _files_at(root: Any, paths: Any) -> Any:
     """Among frames, an empty path is padding."""
     if not (isinstance(paths, list) or np.ndim(paths)):
@@ -187,7 +207,7 @@ def _opened(
     is_row: bool,
 ) -> Field:
     is_array = isinstance(value, np.ndarray)
-    holds_files = is_array and is_row and value.dtype == object and value.ndim == 1
+    holds_files = is_row and _holds_files(value)
     has_frames = isinstance(value, list) or holds_files or (is_array and value.ndim == 4)
     if has_frames:
         check_clip(len(value), 1, 1)
@@ -206,7 +226,7 @@ def _opened(
         has_labels = mode == "native" and first.has_labels
         interpolation = "nearest" if has_labels else interpolation or "bilinear"
     is_plane = value.ndim == 2 if is_array else is_row and getattr(value, "mode", "") in _ONE_BAND
-    is_batch = has_frames and any(value is each for each in WHOLE_BATCH.get())
+    is_batch = has_frames and _is_batch(value)
     is_flat = mode == "native" and is_plane
     return Field(name, sources, interpolation, mode, has_frames, is_flat, is_batch)
 

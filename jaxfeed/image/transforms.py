@@ -11,7 +11,7 @@ from jaxfeed import arguments
 from jaxfeed.errors import DataError, SpecError
 from jaxfeed.image import resampling
 from jaxfeed.image.codecs import Box, Source
-from jaxfeed.image.fields import Field, Fields, Fills, Image, Images, Modes, check_names
+from jaxfeed.image.fields import IMAGE, Field, Fields, Fills, Image, Images, Modes, check_names
 from jaxfeed.image.headers import REMEDY
 from jaxfeed.rows import named
 from jaxfeed.rows.named import Name
@@ -29,7 +29,7 @@ def decode(
     image: Image,
     size: Size | None = None,
     *,
-    field: Fields = "image",
+    field: Fields = IMAGE,
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
@@ -78,7 +78,7 @@ def resize(
     *,
     fit: str = "stretch",
     fill: Fills = 0,
-    field: Fields = "image",
+    field: Fields = IMAGE,
     interpolation: str | None = "bilinear",
     mode: Modes = None,
     exif: bool = True,
@@ -116,7 +116,7 @@ def crop(
     size: Size | None = None,
     *,
     flip: bool = False,
-    field: Fields = "image",
+    field: Fields = IMAGE,
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
@@ -146,7 +146,7 @@ def center_crop(
     size: Size = 224,
     *,
     fraction: float | None = 0.875,
-    field: Fields = "image",
+    field: Fields = IMAGE,
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
@@ -190,7 +190,7 @@ def random_resized_crop(
     scale: tuple[float, float] = (0.08, 1.0),
     ratio: tuple[float, float] = (3 / 4, 4 / 3),
     flip: bool = False,
-    field: Fields = "image",
+    field: Fields = IMAGE,
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,
@@ -230,7 +230,7 @@ def random_flip(
     image: Image,
     rng: np.random.Generator,
     *,
-    field: Fields = "image",
+    field: Fields = IMAGE,
     interpolation: str | None = None,
     mode: Modes = None,
     exif: bool = True,

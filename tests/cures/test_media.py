@@ -153,3 +153,13 @@ def test_times_are_chosen_within_a_video_or_it_is_left_out(kind):
     assert np.array_equal(last, every_frame(data)[-1:])
     (kept,) = mapped(jf.video.decode, long, data, on_error="skip", seconds=[2])
     assert np.array_equal(kept, every_frame(long)[[50]])
+
+
+def test_an_array_of_files_is_a_clip_only_if_its_field_is_named():
+    rows, crop = jf.from_arrays({"image": [PNG] * 3}), jf.image.center_crop
+    expected = [{"image": [crop(PNG, 4).tolist()] * 3}]
+    refused("Call this function before batch", lambda: crop(rows.batch(3)[0], 4))
+    assert listed(rows.map(functools.partial(crop, size=4)).batch(3)) == expected
+    runs = rows.sliding(3)
+    refused('pass field="image"', lambda: runs.map(functools.partial(crop, size=4)))
+    assert listed(runs.map(functools.partial(crop, size=4, field="image"))) == expected
