@@ -144,7 +144,7 @@ class IterableReader:
 
     def _infer_placement(self, first: Any) -> Placement:
         if first is END:
-            raise NoRowsError("The input has no batches to take a spec from. Pass spec=.")
+            raise NoRowsError("The input has no batches to take a spec from.")
         values, treedef = _flatten(first, self._shardings)
         paths = _paths(treedef)
         specs = []

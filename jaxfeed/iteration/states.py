@@ -95,13 +95,7 @@ def _deals_shards(plan: Node) -> bool:
 
 
 def parsed(plan: Node, stored: Any, whole_shards: bool) -> StreamPosition:
-    try:
-        return StreamPosition(parse_position(plan, stored[0]), stored[1], whole_shards)
-    except KeyError:
-        raise StateError(
-            "The state's position is of a form that only connect() reads. Restore it through "
-            "workers, take a step, and save again."
-        ) from None
+    return StreamPosition(parse_position(plan, stored[0]), stored[1], whole_shards)
 
 
 def merged(one: Any, other: Any) -> Any:

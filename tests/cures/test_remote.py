@@ -10,8 +10,8 @@ import pytest
 import trustme
 
 import jaxfeed as jf
-from jaxfeed.remote import client, service
-from tests.cures.following import failure, follow, refused, rest
+from jaxfeed.remote import client, in_order, service
+from tests.cures.following import checkpoint, failure, follow, refused, rest
 from tests.remote.test_serving import remote, serving
 from tests.support import WAIT, in_thread, listed, run_with_ray
 
@@ -177,3 +177,14 @@ def test_ray_is_asked_for_what_the_cluster_has_room_for(tmp_path):
     done = run_with_ray(ON_RAY, tmp_path)
     assert "Check that the cluster has room" in done.stdout, done.stderr
     assert str([ROWS]) in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("plan", [IN_ORDER, IN_ORDER.repeat(2).filter(np.isfinite)])
+def test_a_state_from_within_an_answer_is_restored_through_a_worker(plan, monkeypatch):
+    expect = in_order._StretchCursor.expect
+    with remote(plan, over_grpc=False) as far:
+        with monkeypatch.context() as larger_answers:
+            larger_answers.setattr(in_order._StretchCursor, "expect", lambda own, _: expect(own, 3))
+            before, state = checkpoint(far, 1)
+        refused("Restore it through a jf.Worker", lambda: rest(plan, state))
+        assert before + rest(far, state) == listed(plan)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxfeed as jf
+from jaxfeed.ops.mix import Mix
 from tests.cures.following import (
     checkpoint,
     in_lanes,
@@ -157,13 +158,20 @@ def test_a_changed_part_starts_afresh_under_a_new_name(web, books, given):
     assert _starts(after, WEB) == list(WEB) and _starts(before + after, BOOKS) == list(BOOKS)
 
 
-def test_a_part_under_a_later_window_is_dropped_after_weight_0(web, books):
+@pytest.mark.parametrize("is_foreseen", [True, False])
+def test_a_part_under_a_later_window_is_dropped_after_weight_0(
+    web, books, is_foreseen, monkeypatch
+):
     def plan(weight):
         parts = {"books": streamed(books)} | ({} if weight is None else {"web": streamed(web)})
         return in_lanes(packed(mixed(parts, **{} if weight is None else {"web": weight})))
 
     first, state = checkpoint(plan(1), 2)
-    second, state = checkpoint(plan(0), 3, state, refusal("Give it weight 0", plan(None), state))
+    with monkeypatch.context() as unchecked:
+        if not is_foreseen:  # then the window fails when it reads the part
+            unchecked.setattr(Mix, "check_change", lambda *_: None)
+        words = refusal('Give it weight 0 with allow={"weights"}', plan(None), state)
+    second, state = checkpoint(plan(0), 3, state, words)
     found = documents(first + second + rest(plan(None), state, "sources"))
     assert set(found.values()) == {1} and set(BOOKS) < set(found)
 

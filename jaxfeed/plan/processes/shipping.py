@@ -37,7 +37,7 @@ class _Live(Node):
     @lazy
     def schema(self) -> Schema:
         if self.described is None:
-            raise NoRowsError("The input has no rows to take a spec from. Pass spec=.")
+            raise NoRowsError("The input has no rows to take a spec from.")
         return self.described
 
 

@@ -137,8 +137,8 @@ class Dropped(Node):
 
     def produce(self, request: Request) -> list[Column]:
         raise StateError(
-            "An open window holds rows of a part that has been dropped. Restore with that part at "
-            "weight 0, and drop it at a later checkpoint."
+            "An open window holds rows of a part that has been dropped. Give it weight 0 with "
+            'allow={"weights"}, and drop it at a later checkpoint.'
         )
 
 

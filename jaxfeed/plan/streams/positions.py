@@ -36,6 +36,11 @@ def parse_position(node: Node, stored: Any) -> Position:
         return None
     if isinstance(stored, dict) and "earlier" in stored:
         return EarlierPosition(*stored["earlier"])
+    if isinstance(stored, dict) and "after" in stored and not node.traits.is_remote_stream:
+        raise StateError(
+            "The state was saved partway through a worker's answer, at a position that only "
+            "connect() reads. Restore it through a jf.Worker, which may run in this process."
+        )
     if node.random_access:
         return WindowPosition(*stored)
     return cast(StreamNode, node).parse_position(stored)
