@@ -162,7 +162,8 @@ class Images(NamedTuple):
             if field.is_batch:
                 raise SpecError(
                     f"{field.name!r} is a whole batch, whose images would all get the same random "
-                    "draw. Call random_map before batch; if the batch is one clip, pass a copy."
+                    "draw. Call random_map before batch; if the batch is one clip, pass a copy, "
+                    "and name it with field=."
                 )
         return rng.random(shape).tolist()
 

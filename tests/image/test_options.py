@@ -246,7 +246,7 @@ def test_one_random_draw_for_a_whole_batch_is_refused(name, image):
         with pytest.raises(jf.SpecError, match="same random draw. Call random_map before batch"):
             batches.random_map(each, 0)[0]
     as_clip = batches.random_map(
-        lambda batch, rng: function({"image": batch["image"].copy()}, rng), 0
+        lambda batch, rng: function({"image": batch["image"].copy()}, rng, field="image"), 0
     )
     assert len(as_clip[0]["image"]) == 4
 
