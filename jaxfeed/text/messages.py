@@ -24,6 +24,8 @@ REASONING_NAMES = (REASONING, "thinking", "reasoning", "tool_plan")
 TOOL_ROLES = ("tool", "ipython", "function")
 ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_ARGUMENTS_NAMES = ("arguments", "parameters", "args", "input")
+_ABOUT_A_CALL = {"function", "name", "type", "index", "id", "call_id", "tool_call_id", "status"}
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
@@ -128,12 +130,20 @@ def _message(given: Message, number: int) -> Message:
 def _call(given: Any, what: str) -> dict[str, Any]:
     call = without_nulls(given) if isinstance(given := _parsed(given, what), dict) else {}
     if "function" not in call:
-        call["function"] = {key: call.pop(key) for key in ("name", "arguments") if key in call}
+        call["function"] = {
+            key: call.pop(key) for key in ("name", *_ARGUMENTS_NAMES) if key in call
+        }
     if not isinstance(function := call["function"], dict) or type(function.get("name")) is not str:
         raise DataError(f"{what} is {reprlib.repr(given)}, which names no function. {CURE}")
     function = without_nulls(function)
-    arguments = function.pop("parameters", None) if "arguments" not in function else None
-    arguments = _parsed(arguments or function.get("arguments") or {}, f"{what}'s arguments")
+    named = [function.pop(name) for name in _ARGUMENTS_NAMES if name in function]
+    stated, others = list(filter(None, named)), (call | function).keys() - _ABOUT_A_CALL
+    if len(stated) > 1 or (others and not named):
+        raise DataError(
+            f"{what} is {reprlib.repr(given)}, whose arguments are not plain to see. Put them all "
+            f'in one dict under "arguments", beside the name. {CURE}'
+        )
+    arguments = _parsed(stated[0] if stated else {}, f"{what}'s arguments")
     if not isinstance(arguments, dict):
         raise DataError(f"{what} has the arguments {reprlib.repr(arguments)}, not a dict. {CURE}")
     call.setdefault("type", "function")

@@ -370,3 +370,31 @@ def test_an_empty_answer_is_blamed_and_only_a_switch_that_works_is_advised():
     with pytest.raises(jf.DataError, match="show_thinking") as error:
         chat([asked, {"role": "assistant", "content": "b", "reasoning": "c"}])
     assert "no_thinking" not in str(error.value)
+
+
+def _learned_of_call(call):
+    messages = [user("?"), {"role": "assistant", "tool_calls": [call]}]
+    return learned(chat(PLAIN)({"messages": messages}))
+
+
+@pytest.mark.parametrize("key", ["arguments", "parameters", "args", "input"])
+def test_a_calls_arguments_are_found_under_each_usual_key(key):
+    call = {"name": "f", key: {"k": 1}}
+    for written in (call | {"id": "1"}, {"function": call}):
+        assert _learned_of_call(written) == ['<call>f {"k": 1}<end>']
+    assert _learned_of_call({"name": "f", "id": "1", key: {}}) == ["<call>f {}<end>"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"name": "f", "k": 1},
+        {"name": "f", "k": 0},
+        {"name": "f", "params": {"k": 1}},
+        {"function": {"name": "f"}, "arguments": {"k": 1}},
+        {"name": "f", "args": {"j": 1}, "input": {"k": 1}},
+    ],
+)
+def test_arguments_that_would_be_left_out_are_refused(call):
+    with pytest.raises(jf.DataError, match='in one dict under "arguments", beside the name'):
+        _learned_of_call(call)
