@@ -121,7 +121,8 @@ class Clip:
     """A sound file whose header has been read. With a `reader`, the header is taken as it is."""
 
     def __init__(self, data: Any, reader: Reader | None = None) -> None:
-        self._reader, is_local = reader, isinstance(data, File) and data.store is None
+        self._data, self._reader = data, reader
+        is_local = isinstance(data, File) and data.store is None
         if reader is None and (stated := ogg.stated_size(data)) > len(data):
             raise damaged_error("audio", f"it has {len(data)} of its {stated} bytes")
         try:
@@ -169,8 +170,8 @@ class Clip:
         count = max(min(count, self.length - first), 0)
         if self._reader:
             self._reader.expect(0)
-        # An MP3 frame borrows bits from those before it, which libsndfile does not decode.
-        lead = min(first, self.rate) if self._file.format == "MP3" else 0
+        lead = min(first, self._lead(first, self.length)) if first and count else 0
+        check_samples((lead + count) * self.channels)
         try:
             if first > lead and count:
                 self._file.seek(first - lead)
@@ -182,6 +183,16 @@ class Clip:
             found = first + len(samples)
             raise damaged_error("audio", f"it has {found} of its {self.length} samples")
         return samples
+
+    def _lead(self, first: int, length: int) -> int:
+        """Returns how many samples before `first` must be decoded too, for want of a true seek."""
+        if self._file.format == "MP3":  # a frame borrows bits from those before it
+            return self.rate
+        if self._file.subtype == "VORBIS" and length - first <= ogg.MOST_VORBIS_SAMPLES:
+            # libsndfile lands too late within the last page, whose end is trimmed.
+            tail = references.tail(self._data, 2 * ogg.LONGEST_PAGE)
+            return max(first - length + ogg.samples_in_last_page(tail) + 1, 0)
+        return 0 if library("soundfile").SoundFile.seekable(self._file) else first
 
     def _next(self, count: int) -> Array:
         # libsndfile converts 8 KB at a time, and takes the GIL to fetch each piece.

@@ -115,6 +115,12 @@ def head(file: File | bytes, count: int) -> bytes:
         return bytes(memoryview(out := bytearray(count))[: reader.readinto(out)])
 
 
+def tail(file: File | bytes, count: int) -> bytes:
+    if isinstance(file, bytes):
+        return file[-count:]
+    return file.read(max(file.size - count, 0), file.size)
+
+
 @functools.lru_cache(_MOST_FILES)
 def _header(file: File) -> list[tuple[int, bytes]]:
     """Holds what was fetched of a remote file to open it, as `(start, bytes)`."""

@@ -12,6 +12,8 @@ from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
 
 _SKIPPING_CODECS = ("h264", "hevc")  # these can pass over frames that no other refers to
+# Streams with no container, to which FFmpeg gives an average rate of 25 whatever they state.
+_BARE_FORMATS = ("h264", "hevc", "mpegvideo", "m4v", "obu")
 # Stored times are rounded, so a frame counts as on show from this long before its own.
 _SLACK_SECONDS = 0.001
 
@@ -41,9 +43,11 @@ class Track:
                 f"The video's header is damaged, or its frames are over the limit of "
                 f"{limits.PIXELS} pixels. {ffmpeg.REMEDY}"
             )
-        self.rate = float(stream.average_rate or stream.guessed_rate or 25)
+        average = None if self.format in _BARE_FORMATS else stream.average_rate
+        self.rate = float(average or stream.guessed_rate or 25)
         self._slack = min(_SLACK_SECONDS, 0.25 / self.rate)
-        self.seconds = ffmpeg.seconds_of(container, stream)
+        is_timed = self.format not in (*_BARE_FORMATS, "mpeg")  # FFmpeg only estimates those
+        self.seconds = ffmpeg.seconds_of(container, stream) if is_timed else None
         self._converter = ffmpeg.library().video.reformatter.VideoReformatter()
         ffmpeg.only(container, stream)
 

@@ -106,3 +106,17 @@ def test_the_limit_is_on_what_is_asked_for(root, kind, monkeypatch):
     assert len(jf.audio.decode(kind, RATE, seconds=(9, 10), root=root)) == RATE
     with pytest.raises(jf.DataError, match="over the limit"):
         jf.audio.decode(kind, RATE, seconds=(0, 10), root=root)
+
+
+@pytest.mark.parametrize(("kind", "subtype"), [("OGG", "VORBIS"), ("WAV", "GSM610")])
+def test_stretches_where_the_decoder_cannot_seek_truly(tmp_path, kind, subtype):
+    noise = np.random.default_rng(0).normal(0, 0.1, 5 * 44_100)
+    soundfile.write(tmp_path / "a", noise, 44_100, subtype, format=kind)
+    expected = jf.audio.decode("a", None, root=tmp_path)
+    for tenth in (1, *range(40, 49)):
+        seconds, first = (tenth / 10, (tenth + 1) / 10), tenth * 4410
+        for found in (
+            jf.audio.decode("a", None, seconds=seconds, root=tmp_path),
+            jf.audio.decode((tmp_path / "a").read_bytes(), None, seconds=seconds),
+        ):
+            assert np.abs(found - expected[first : first + 4410]).max() < 1e-4

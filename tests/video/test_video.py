@@ -187,3 +187,19 @@ def test_several_fields_give_the_same_frames():
 def test_the_length_replaces_no_field():
     with pytest.raises(jf.SpecError, match="already has a field 'frames'"):
         jf.video.length({"frames": video()}, field="frames")
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "rate"),
+    [("h264", "libx264", 10), ("mpeg2video", "mpeg2video", 30), ("mpeg", "mpeg2video", 25)],
+)
+def test_times_in_a_file_that_has_no_index(format, codec, rate):
+    with av.open(file := io.BytesIO(), "w", format=format) as container:
+        stream = container.add_stream(codec, rate, width=64, height=48)
+        for number in range(COUNT):
+            frame = av.VideoFrame.from_ndarray(np.roll(picture(), number, 1), "rgb24")
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    info = jf.video.info(data := file.getvalue())
+    assert (info["rate"], info["seconds"]) == (rate, pytest.approx(COUNT / rate))
+    assert np.array_equal(jf.video.decode(data, seconds=[1]), every_frame(data)[[rate]])
