@@ -31,6 +31,7 @@ _FORMATS = {
     "read_megatron": ("Megatron-LM's tokens", ".idx"),
     "read_images": ("images in folders", *image_folders.SUFFIXES),
 }
+_NEEDS_PATTERN = re.compile(r"\.(json|npy|idx)(\.\w+)?$")  # their readers take no folder of them
 _STREAMING = list(_FORMATS)[:-3]
 
 
@@ -65,14 +66,17 @@ def show(path: str, most_rows: int) -> None:
 def _readable(
     reader: Any, path: str, options: dict[str, Any], rows: int
 ) -> tuple[Plan, dict[str, Any]]:
-    """Returns the plan, with the option that nulls in its first rows call for."""
+    """Returns the plan, with the options that nulls or mixed values in its first rows call for."""
     plan = reader(path, **options)
     try:
         list(plan.take(max(rows, 1)))
     except DataError as error:
-        if 'nulls="zero"' not in str(error):
+        cured = options | ({"nulls": "zero"} if 'nulls="zero"' in str(error) else {})
+        if mixed := re.search(r"pass objects=\['([^'\\]+)'\]", str(error)):
+            cured["objects"] = sorted({*options.get("objects", ()), mixed[1]})
+        if cured == options:
             raise
-        return reader(path, **options, nulls="zero"), options | {"nulls": "zero"}
+        return _readable(reader, path, cured, rows)
     return plan, options
 
 
@@ -108,7 +112,8 @@ def _reader_for(path: str, listed: list[str]) -> tuple[str, str, str]:
             "jf.read_tokens with a dtype."
         )
     own = [name for name in data if names.has_suffix(name, endings[reader])]
-    ending = re.search(r"\.(json|npy|idx)(\.\w+)?$", own[0])  # these readers take no folder of them
-    if ending and fsspec.core.url_to_fs(path)[0].isdir(path):
-        return reader, _FORMATS[reader][0], f"{path.rstrip('/')}/**/*{ending[0]}"
+    found = {match[0] if match else "" for match in map(_NEEDS_PATTERN.search, own)}
+    if all(found) and fsspec.core.url_to_fs(path)[0].isdir(path):
+        ending = min(found) if len(found) == 1 else f".{min(found).split('.')[1]}*"
+        return reader, _FORMATS[reader][0], f"{path.rstrip('/')}/**/*{ending}"
     return reader, _FORMATS[reader][0], path.removesuffix(".idx")

@@ -184,6 +184,7 @@ def _check(
 ) -> None:
     if wrong := kinds - allowed - {_NULL}:
         place = next(place for place, value in enumerate(values) if type(value) in wrong)
-        raise lists.refuse(
-            place, f"holds {reprlib.repr(values[place])}, not {name}. {_cure(lists)}"
-        )
+        cure = _cure(lists)
+        if allowed & {list, dict} or type(values[place]) in (list, dict):  # no dtype holds both
+            cure += f"; for values of several kinds, pass objects=[{lists.leaf.keys[0]!r}]"
+        raise lists.refuse(place, f"holds {reprlib.repr(values[place])}, not {name}. {cure}")

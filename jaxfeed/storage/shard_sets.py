@@ -12,7 +12,7 @@ from jaxfeed.storage import names
 # The start of a name, a shard's number, the count of all, and any hash before the extension.
 _NUMBERED = re.compile(r"(.*?)(\d+)([-_]of[-_])(\d+)([^./]*)([^/]*)")
 _MOST_TRIED = 1 << 16  # missing shards, in search of one that a pattern asks for
-_BY_NAME = "pass a list of the files, such as sorted(glob.glob(pattern))"
+_BY_NAME = "pass a list of the files, such as sorted(glob.glob(pattern, recursive=True))"
 
 
 def check(where: str, relative: Collection[str], pattern: str = "*") -> None:

@@ -207,3 +207,14 @@ def test_inspect_of_a_path_names_what_it_cannot_read(tmp_path):
 def test_the_version_and_each_commands_usage():
     assert re.fullmatch(r"jaxfeed \d+\.\d+\S*\n", jaxfeed("--version").stdout)
     assert jaxfeed("inspect", "--help").stdout.startswith("Usage: jaxfeed inspect PATH")
+
+
+def test_inspect_of_a_folder_leaves_no_file_out(tmp_path, capsys):
+    (tmp_path / "a.json").write_text('{"x": "text"}\n{"x": ["a list"]}')
+    (tmp_path / "b.json.gz").write_bytes(gzip.compress(b'{"x": 1}'))
+    data_files.show(str(tmp_path), 3)
+    rows = eval(capsys.readouterr().out.splitlines()[-1])
+    assert [row["x"] for row in rows] == ["text", ["a list"], 1]
+    (tmp_path / "c.jsonl").write_text('{"x": 2}')
+    with pytest.raises(jf.DataError, match="may or may not be data"):
+        data_files.show(str(tmp_path), 3)

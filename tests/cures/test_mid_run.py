@@ -467,3 +467,15 @@ def test_a_value_that_a_device_would_narrow(cure):
     with jf.Infeed(plan(cure == "cast"), shardings) as feed:
         feed.set_state(state, {"functions"})
         assert before and sorted(ids(before + listed(feed))) == list(FEW)
+
+
+def test_a_value_of_another_kind_is_read_as_an_object(tmp_path):
+    values = ["text"] * 5000 + [["a", "list"], "text"]
+    (path := tmp_path / "a.jsonl").write_text("".join(json.dumps({"x": x}) + "\n" for x in values))
+
+    def plan(**options):
+        return streamed(path, **options).map(lambda row: len(row["x"])).batch(2)
+
+    before, state = failure("pass objects=['x']", plan())
+    found = np.concatenate(before + rest(plan(objects=["x"]), state))
+    assert found.tolist() == list(map(len, values))
