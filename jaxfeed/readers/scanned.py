@@ -117,4 +117,5 @@ class RecordScanner(Scanner):
 
         if frames.damage:
             return Run.damaged(where, frames.damage, resume_at)
-        return Run(range(len(frames.table)), decode, where, resume_at)
+        release = functools.partial(data.shrink, frames.resume_at[0])
+        return Run(range(len(frames.table)), decode, where, resume_at, release=release)

@@ -80,6 +80,7 @@ class Run(NamedTuple):
         where: Names one of them, and its file.
         resume_at: Where the scan goes on after them, as JSON. Saved state holds it.
         counts: What to add to the counters in `stats()`.
+        release: Frees their bytes once they are decoded. The next run may not be due for long.
     """
 
     rows: range
@@ -87,6 +88,7 @@ class Run(NamedTuple):
     where: Callable[[int], str]
     resume_at: Any
     counts: Mapping[str, int] = {}
+    release: Callable[[], object] = int
 
     @classmethod
     def damaged(
@@ -242,6 +244,7 @@ class StreamedFiles(ShardSource):
             except BadRecordError:
                 yield self._block(context, run)
             else:
+                run.release()
                 yield ShardBlock(found, run.resume_at, counts, None, count, own - run.rows.start)
             first_row += count
 
@@ -270,6 +273,7 @@ class StreamedFiles(ShardSource):
                 logging.getLogger("jaxfeed").warning(
                     "Leaving out a bad record, and counting any others in stats(). %s", complaint
                 )
+        run.release()
         joined = (
             parts[0]
             if len(parts) == 1

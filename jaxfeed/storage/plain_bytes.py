@@ -69,6 +69,13 @@ class PlainBuffer:
             del self._held[0]
         self._end, self._released = max(self._end, offset), offset
 
+    def shrink(self, offset: int) -> None:
+        """Like `release`, but copies the short rest of a chunk, so that the chunk is freed too."""
+        self.release(offset)
+        for at, data in self._held[:1]:
+            if 2 * (offset - at) > len(data):
+                self._held[0] = offset, memoryview(data[offset - at :].tobytes())
+
     def _extend(self, stop: int) -> bool:
         chunk: bytes | None = None
         if self._chunks is None:

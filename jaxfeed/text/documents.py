@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,8 @@ from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.text import fields, libraries
 
-_TEXTS_AT_ONCE = 512  # a library's own results are several times larger than int32 tokens
+# A library's own results are several times larger than int32 tokens, and should fit a core's cache.
+_TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 1 << 18
 MOST_CHARACTERS = 1 << 23
 _CURE = 'Mend it in a map, or pass on_error="skip".'
 
@@ -122,13 +124,12 @@ class _Tokenize(RowsFunction):
         return read, fields.replaced(schema, [self._field], added, "tokenize")
 
     def compute(self, schema: Schema, read: Sequence[Column]) -> list[Column]:
-        texts, parts = (
-            read[0].tolist() if isinstance(read[0], np.ndarray) else columns.leaves(read[0]),
-            [],
-        )
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        texts = read[0].tolist() if isinstance(read[0], np.ndarray) else columns.leaves(read[0])
+        calls = sum(map(operator.length_hint, texts)) // _CHARACTERS_AT_ONCE + 1
+        parts, step = [], min(-(len(texts) // -calls), _TEXTS_AT_ONCE)
+        for start in range(0, len(texts), step):
             try:
-                parts.append(self._tokens(texts[start : start + _TEXTS_AT_ONCE]))
+                parts.append(self._tokens(texts[start : start + step]))
             except RowError as wrapper:
                 raise RowError(start + wrapper.row, wrapper.error) from None
         return [columns.concatenate(parts)]

@@ -98,6 +98,7 @@ def find(
     while len(piece := data.view(end, end - end % step + step)):
         state[kernels.EMPTY_ROWS] = 0
         end, out = end + len(piece), kernels.find_lines(piece, end, state, rules)
+        del piece  # the reader may free the block before it asks for the next
         begun, line = int(state[kernels.START]), int(state[kernels.FIRST_LINE])
         if end - (out.item(0) if len(out) else begun) > limits.LINE_BYTES:
             _check_lengths(data, np.append(out, [[begun, end, line]], axis=0))
