@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -134,11 +133,6 @@ class Packer:
             )
         }
         self.schema = schema.with_shapes(shapes).with_siblings(added, "pack")
-
-    @functools.cached_property
-    def row_bytes(self) -> int:
-        specs = [field.spec for field in self.schema.fields]
-        return sum(s.storage.itemsize * math.prod(n or 1 for n in s.shape or ()) for s in specs)
 
     def _capacity(self, field: Field, length: Any) -> int:
         name = f"row{field.path}"

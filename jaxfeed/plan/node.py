@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copy
 import dataclasses
 import functools
 import hashlib
@@ -159,8 +158,7 @@ class Node:
         it shares no memory with the source, unless the request `borrows`.
         """
         answer = spans.timed(self.label, None if request.lengths else list, self.produce, request)
-        if request.context.errors:
-            raise copy.copy(request.context.errors[0])
+        request.context.check_sound()
         return answer
 
     def produce(self, request: Request) -> list[Column]:

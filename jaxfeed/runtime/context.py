@@ -79,6 +79,11 @@ class Context:
         if self._closed or (self._is_wanted is not None and not self._is_wanted()):
             raise ClosedError("The iterator was closed.")
 
+    def check_sound(self) -> None:
+        """Raises if what has just been copied from a mapped file cannot be trusted."""
+        if self.errors:
+            raise copy.copy(self.errors[0])
+
     def close(self) -> None:
         self._closed = True
         self._lasting.clear()

@@ -185,3 +185,29 @@ def test_how_stores_mark_a_version(in_listing, looked_up, is_same, monkeypatch):
     monkeypatch.setattr(store, "info", lambda name: looked_up | {"size": 1})
     with contextlib.nullcontext() if is_same else pytest.raises(jf.DataError, match="has changed"):
         store.check_unchanged("a", 1, store.stamp("a", in_listing))
+
+
+@linux_only
+def test_a_save_cut_short_before_its_rows_are_packed(tmp_path):
+    program = """
+        import os, pathlib, sys, numpy as np, jaxfeed as jf
+        from jaxfeed.algorithms.packed_rows import PackedRows
+        jf.from_arrays({"x": [np.ones(n % 9 + 1, "i4") for n in range(9999)]}).save(sys.argv[1])
+        batches = jf.load(sys.argv[1]).pack(16, split=True).batch(4).iterate(jf.Threads(0))
+        next(batches)
+        write = PackedRows.write
+
+        def write_after_the_cut(*arguments):
+            for path in pathlib.Path(sys.argv[1]).glob("*.npz"):
+                os.truncate(path, 0)
+            write(*arguments)
+
+        PackedRows.write = write_after_the_cut
+        try:
+            for batch in batches:
+                assert (batch["x"] == (batch["x_segment_ids"] > 0)).all()
+        except jf.DataError as error:
+            print(error)
+    """
+    done = run_python(tmp_path / "save", code=program)
+    assert done.returncode == 0 and "cut short while" in done.stdout, done.stderr

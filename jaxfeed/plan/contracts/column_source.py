@@ -31,7 +31,7 @@ class ReadRequest:
         lengths: Answer with the size of each row's first axis, in place of its values.
         allocate: Provides the memory for the answer.
         python_rows: Answer with one column of whole rows, each as the user's code gave it.
-        borrows: The caller copies the rows at once, so the answer may point into the source.
+        borrows: The caller copies the rows itself, so the answer may point into the source.
     """
 
     index: Array

@@ -34,11 +34,9 @@ from jaxfeed.plan.streams.window import Output, Window
 from jaxfeed.plan.streams.window_node import WindowNode, WindowRows
 from jaxfeed.plan.traits import Traits
 from jaxfeed.rows import as_given, columns
-from jaxfeed.rows.columns import Column, LazyRagged
+from jaxfeed.rows.columns import Column
 from jaxfeed.rows.spec import Array, Schema
 from jaxfeed.runtime import spans
-
-_MOST_BYTES_PACKED_AT_ONCE = 8 << 20
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -163,13 +161,11 @@ class BlockNode(OperationNode, WindowNode):
                 own = packer.writer(self.rows.read(asked.replace(borrows=True)), part)
             return request.answer(own.read(np.arange(part.rows), request.allocate))
 
-        is_large = layout.rows * packer.row_bytes > _MOST_BYTES_PACKED_AT_ONCE
-        is_own = not any(isinstance(column, LazyRagged) for column in held)
         timed = functools.partial(self._timed, read)
         packed: Items = Deferred.of(
             timed, layout.rows, window.items, packed=rows and (rows, self.label)
         )
-        if rows and not (window.defers or (window.may_end_unread and is_large and is_own)):
+        if rows and not (window.defers or window.may_end_unread):
             packed = Table(rows.read(np.arange(layout.rows), examples.allocate))
         return Output(packed, layout.first_examples, None, layout.examples_of, splits_rows=True)
 

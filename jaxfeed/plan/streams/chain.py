@@ -278,6 +278,7 @@ class Chain:
             output = stage.run(asked, window)
             if outputs is not None:
                 outputs.append(output)
+            context.check_sound()  # the stage may have copied borrowed rows
             window = after(window, output)
         return window
 

@@ -197,13 +197,14 @@ class Deferred:
     def read(self, request: Request) -> list[Column]:
         which, index = self.which.take(request.index), self.index.take(request.index)
         is_whole = request.columns is None and not request.lengths
-        if is_whole and (found := self._in_one_pass(which, index, request.allocate)):
-            return found
-        routes = [
-            (self.sources[number].read, request.select(rows, index=index[rows]), rows)
-            for number, rows in groups(which)
-        ]
-        return routing.read_rows(routes, request)
+        if not (found := is_whole and self._in_one_pass(which, index, request.allocate)):
+            routes = [
+                (self.sources[number].read, request.select(rows, index=index[rows]), rows)
+                for number, rows in groups(which)
+            ]
+            found = routing.read_rows(routes, request)
+        request.context.check_sound()
+        return found
 
     def read_apart(self, request: Request) -> list[Column]:
         """Like `read`, but leaves the items of several sources in a list, which copies none."""
