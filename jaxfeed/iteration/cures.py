@@ -31,7 +31,7 @@ def _sentences(plan: Node, error: Exception) -> Iterator[str]:
     )
     if plan.traits.has_shards:
         yield (
-            "To leave out a whole shard, keep its file as it is, pass exclude= to its reader, and "
+            "If a shard cannot be read, keep its file as it is, pass exclude= to its reader, and "
             'restore with allow={"shards"}.'
         )
     if any(stage.random_access for stage in stages_of(plan)):

@@ -1,6 +1,5 @@
 """How many passes a run has made over its sources. It is worked out from the position alone."""
 
-import collections
 import functools
 import statistics
 from collections.abc import Callable, Collection, Sequence
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxfeed.algorithms.lanes import Lane, RowShare
 from jaxfeed.plan.node import Node
-from jaxfeed.plan.recipes import carrying, taken
+from jaxfeed.plan.recipes import added_shards, carrying, taken
 from jaxfeed.plan.recipes.outline import Dropped, part_names
 from jaxfeed.plan.recipes.places import Place, at_row
 from jaxfeed.plan.relay import Relay
@@ -23,27 +22,14 @@ from jaxfeed.rows.indices import ENDLESS
 def lane_epochs(plan: Node, position: Any) -> dict[str, list[int]]:
     """Returns the lowest and highest epoch that a lane is in, for the source with the most drift.
 
-    It is empty for a plan without lanes or shards, and for one that workers compute.
+    It is empty for a plan without lanes or shards, and for one whose shards workers read.
     """
-    epochs: dict[Node, list[int]] = collections.defaultdict(list)
-
-    def visit(node: Node, at: Position, lane: Lane | None, epoch: int) -> None:
-        if at is None or isinstance(at, EarlierPosition) or not node.traits.has_shards:
-            return
-        if not node.parents:
-            epochs[node].append(epoch)
-        elif chain := chain_of(node):
-            visit(chain.base, at.input, lane, epoch)
-        else:
-            relay = cast(Relay, node)
-            inner = relay.epoch_at(at, epoch)
-            relay.with_inputs(at, lane, lambda n, own, its: visit(node.parents[n], own, its, inner))
-
-    if not (plan.traits.lanes and plan.traits.has_shards) or plan.traits.is_remote_stream:
+    if not plan.traits.lanes:
         return {}
-    visit(plan, position and position.root, None, 0)
-    widest = max(epochs.values(), key=lambda each: max(each) - min(each), default=[0])
-    return {"lane_epochs": [min(widest), max(widest)]}
+    by_source = added_shards.lane_epochs(plan, position and position.root).values()
+    epochs = ([epoch for _, epoch in lanes] for lanes in by_source)
+    widest = max(epochs, key=lambda each: (max(each) - min(each), max(each)), default=None)
+    return {"lane_epochs": [min(widest), max(widest)]} if widest else {}
 
 
 class _Way(NamedTuple):

@@ -21,6 +21,7 @@ from jaxfeed.ops.lanes import CUT_SHORT, HELD_LANES_ENDED, held_lanes
 from jaxfeed.plan.contracts.operation import Change
 from jaxfeed.plan.node import Node, stages_of
 from jaxfeed.plan.recipes import taken
+from jaxfeed.plan.recipes.added_shards import without_passed_lists
 from jaxfeed.plan.recipes.places import at_row
 from jaxfeed.plan.run import Exchange, Run
 from jaxfeed.runtime import advice, cores, lifetime
@@ -60,6 +61,7 @@ class Iterator:
     ) -> None:
         self._plan, self._executor = plan, executor
         self._given_plan = plan  # after a change of recipe, `_plan` is another form of it
+        self._saved_plan: Node | None = None  # that form, less the lists of shards it has passed
         self._shares = shares  # the rows wanted of each field, if the plan `can_share`
         self._is_live = plan is None or plan.traits.is_live
         self._step = 0
@@ -109,7 +111,10 @@ class Iterator:
     def get_state(self) -> dict[str, Any]:
         """Returns the position after what has been consumed, as a small dict that JSON can hold."""
         plan = self._stateful()
-        return states.save(plan, self._step, self._position, plan is not self._given_plan)
+        if is_changed := plan is not self._given_plan:
+            root = self._position and self._position.root
+            plan = self._saved_plan = without_passed_lists(self._saved_plan or plan, root)
+        return states.save(plan, self._step, self._position, is_changed)
 
     def set_state(self, state: dict[str, Any], allow: Iterable[Change] = ()) -> None:
         """Moves to a saved position without reading what lies before it.
@@ -128,6 +133,7 @@ class Iterator:
         assert self._given_plan is not None
         self._release()  # checking may read the sources, which workers must not be doing too
         plan, step, position = states.load(self._given_plan, state, allow)
+        self._saved_plan = None
         if plan is not self._plan:
             self._use_plan(plan)
         self._seek(step, position)

@@ -16,7 +16,7 @@ from jaxfeed.errors import StateError
 from jaxfeed.iteration.stream_reader import StreamPosition
 from jaxfeed.plan.contracts.operation import DIGESTS
 from jaxfeed.plan.node import Node, stages_of, varies
-from jaxfeed.plan.recipes import changes, forms
+from jaxfeed.plan.recipes import added_shards, changes, forms
 from jaxfeed.plan.recipes.comparison import differences
 from jaxfeed.plan.recipes.outline import (
     ON_WORKERS,
@@ -62,9 +62,7 @@ def save(plan: Node, step: int, position: Any, is_changed: bool = False) -> dict
         state |= _position_entries(step, position[:2] if position else (None, 0))
     state |= {"lanes": plan.traits.lanes} if plan.traits.lanes else {}
     state |= {"as_stream": 1} if is_changed else {}
-    state |= (
-        {"joins": 1} if is_changed and any(getattr(s, "joins", ()) for s in stages_of(plan)) else {}
-    )
+    state |= {"joins": 1} if is_changed and added_shards.has_joins(plan) else {}
     return state | {"recipe": _outline_text(plan)}
 
 
@@ -190,9 +188,13 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
     if state.get("joins"):  # some lanes may still be in an epoch from before shards were added
         for each in differences(_outline(state), same, compares_data=False):
             raise StateError(f"The state cannot be restored, since {each.text}.")
-        if any(map(served, stages_of(plan))):
-            raise StateError(f"The recipe {ON_WORKERS}.")
         same = forms.as_it_was(same, _outline(state), keeps_form=False)
+        if not added_shards.has_joins(same):
+            raise StateError(
+                "Shards were added in this run, and some lane is still in an epoch without them, "
+                "which workers cannot serve. Go on without workers until every lane has reached "
+                "the new shards' first epoch, and save again."
+            )
     if not same.random_access:
         if "position" not in state:
             raise StateError(

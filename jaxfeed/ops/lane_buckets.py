@@ -13,7 +13,7 @@ import numpy as np
 from jaxfeed.algorithms import options, randomness
 from jaxfeed.algorithms.buckets import Buckets
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.errors import ClosedError, DataError
+from jaxfeed.errors import ClosedError, DataError, StateError
 from jaxfeed.lazy import lazy
 from jaxfeed.ops.lanes import CUT_SHORT, LaneBatches, LanesCursor, Runs
 from jaxfeed.plan import measuring, routing
@@ -165,7 +165,7 @@ class _BucketsCursor(LanesCursor):
             dropped = sum(len(window.buckets) - total for window in windows)
             self._tally.counts.update({"dropped_rows": dropped, CUT_SHORT: int(most and not total)})
         checks = {str(n): own.checksum() for n, own in zip(self._numbers, windows, strict=True)}
-        if at.checks and not checks.items() <= at.checks.items():
+        if at.checks and not self._traversal.trace and not checks.items() <= at.checks.items():
             raise window_has_changed()
         self._windows, self._has_ended = None, not total
         if total:
@@ -218,6 +218,12 @@ class _BucketsCursor(LanesCursor):
                 *self._measured(parts, traversal, False),
                 cursor.position,
                 node.parent.traits.reshapes,
+            )
+        if node.parent.traits.is_remote_stream:
+            steps = -(node.window // -node.grouping.size)
+            raise StateError(
+                "A window of bucket was open when the recipe changed, and workers cannot finish "
+                f"it. Go on without workers for {steps} steps, and save again."
             )
         lane, end = Lane(number, node.count), self._next.lanes[number]
         earlier, start = carrying.recalled(node.parent, end, lane)

@@ -124,7 +124,9 @@ class Repeat(HybridNode, Unary):
         if self.count != new.count and (reading.is_past or number >= new.count):
             raise refusals.passed(self, reading.where)
         reading = reading.replace(
-            is_past=reading.is_past or number > 0, epoch=self.epoch_at(position, reading.epoch)
+            is_past=reading.is_past or number > 0,
+            epoch=self.epoch_at(position, reading.epoch),
+            order_epoch=self.epoch_at(position, reading.order_epoch),
         )
         if self.parent.length != ENDLESS:  # an open window may reach into the next pass
             refusals.check(self.parent, new.parent, None, reading)

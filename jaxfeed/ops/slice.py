@@ -41,7 +41,7 @@ class Slice(HybridNode, Unary):
     A missing `stop` is `ENDLESS`. A stream has no stride and no negative bounds.
     """
 
-    name = "slice"
+    name, resets_order = "slice", True
 
     start: Any
     stop: Any
@@ -137,6 +137,7 @@ class Slice(HybridNode, Unary):
         return SlicePosition(passed := (self.start or 0) + rows, inner(0, passed))
 
     def check_change(self, new: Slice, position: Any, reading: Reading) -> None:
+        reading = reading.replace(order_epoch=0)
         reached = min((position.passed if position else 0) + reading.ahead, self.stop)
         if self.stop != new.stop and (reading.is_past or reached > new.stop):
             raise refusals.passed(self, reading.where)

@@ -26,6 +26,8 @@ class Relay(StreamNode):
     another recipe and counted. A node overrides one of those only if it has more to say.
     """
 
+    resets_order = False  # it reads its input in the order of epoch 0, in every epoch
+
     def position_of(self, stored: Any) -> Position:
         """Returns this node's own part of a stored position. Its inputs' stay as they are."""
         return stored

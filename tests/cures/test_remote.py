@@ -13,7 +13,7 @@ import jaxfeed as jf
 from jaxfeed.remote import client, in_order, service
 from tests.cures.following import checkpoint, failure, follow, refused, rest
 from tests.remote.test_serving import remote, serving
-from tests.support import WAIT, in_thread, listed, run_with_ray
+from tests.support import WAIT, in_thread, listed, resumed, run_with_ray
 
 FOUR, ROWS = jf.arange(4), [0, 1, 2, 3]
 IN_ORDER = jf.from_shards([0, 2], lambda n: (n, n + 1))
@@ -188,3 +188,46 @@ def test_a_state_from_within_an_answer_is_restored_through_a_worker(plan, monkey
             before, state = checkpoint(far, 1)
         refused("Restore it through a jf.Worker", lambda: rest(plan, state))
         assert before + rest(far, state) == listed(plan)
+
+
+def _through_workers_after(words, old, new, allow, steps):
+    """Workers refuse the state of a change, and take one from so many steps later."""
+    state = checkpoint(new, 0, checkpoint(old, 1)[1], allow)[1]
+    later = checkpoint(new, steps, state)[1]
+    with remote(new, over_grpc=False) as far:
+        refused(words, lambda: checkpoint(far, 1, state))
+        assert checkpoint(far, 30, later)[0] == checkpoint(new, 30, later)[0]
+        with resumed(far, later) as batches:
+            assert "lane_epochs" not in batches.stats()
+
+
+def _rows_of(count):
+    rows = jf.from_shards(range(count), lambda n: (np.full(1 + k % 7, n) for k in range(20)))
+    return rows.repeat()
+
+
+def test_added_shards_are_served_from_their_first_epoch_on():
+    old, new = (_rows_of(count).padded_batch(8, 8, lanes=2) for count in (4, 5))
+    _through_workers_after("until every lane has reached", old, new, "shards", 10)
+
+
+def test_a_change_within_a_window_of_buckets_is_served_after_that_window():
+    def plan(weight):
+        rows = jf.mix({"a": _rows_of(2), "b": _rows_of(3)}, {"a": weight, "b": 1})
+        return rows.bucket([3, 8], batch_size=4, lanes=2, window=16)
+
+    _through_workers_after("Go on without workers for 4 steps", plan(1), plan(3), "weights", 4)
+
+
+def test_shards_are_added_to_a_part_beside_one_that_workers_compute():
+    with remote(FOUR.repeat(), over_grpc=False) as far:
+
+        def plan(count):
+            own = jf.from_shards(range(count), lambda n: range(10 * n + 10, 10 * n + 20)).repeat()
+            return jf.mix({"far": far, "own": own}, {"far": 1, "own": 1}).batch(2)
+
+        state = checkpoint(plan(1), 1)[1]
+        expected, _ = checkpoint(plan(2), 41, state, "shards")
+        assert (
+            checkpoint(plan(2), 40, checkpoint(plan(2), 1, state, "shards")[1])[0] == expected[1:]
+        )

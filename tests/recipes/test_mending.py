@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import os
+import pathlib
 import re
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ STAGES = st.tuples(
     st.sampled_from(["filter", "map", "flat_map"]),
 )
 CHANGES = st.fixed_dictionaries(
-    {"steps": st.integers(0, 5)},
+    {"steps": st.integers(0, 5) | st.integers(6, 60)},
     optional={
         "stage": STAGES,
         "skips": st.just(True),
@@ -374,3 +375,74 @@ def test_the_advice_for_another_kind_of_error_names_its_class():
         state = iterator.get_state()
     assert "on_error=ValueError" in described(error) and '"skip"' not in described(error)
     assert listed(resumed(plan(ValueError), state, allow=word_in(error))) == [[3]]
+
+
+@pytest.mark.parametrize("lanes", [None, 2])
+@pytest.mark.parametrize("steps", [30, 45, 60, 75])
+def test_shards_are_added_in_a_later_epoch(tmp_path, lanes, steps):
+    corpora.write(tmp_path, [50, 20, 90, 30, 40])
+    files = sorted(tmp_path.iterdir())
+
+    def plan(count):
+        return streamed(files[:count]).shuffle(0, window=8).repeat(6).batch(8, "pad", lanes=lanes)
+
+    before, state = until_checkpoint(plan(4), steps)
+    with resumed(plan(5), state, allow="shards") as iterator:
+        batches = before + take(iterator, 60)
+        assert "joins" not in (later := iterator.get_state())
+        rest = listed(iterator)
+    assert listed(resumed(plan(5), later)) == rest
+    found = collections.Counter(
+        n for b in batches + rest for n, real in zip(b["id"], b["valid"], strict=True) if real
+    )
+    assert {found[n] for n in range(190)} == {6}
+    assert len({found[n] for n in range(190, 230)}) == 1 and found[190] >= 1
+
+
+def test_state_does_not_grow_as_shards_keep_being_added():
+    def plan(count):
+        return jf.from_shards(range(count), lambda n: [n]).repeat().batch(64, lanes=2)
+
+    state, sizes = iter(plan(2)).get_state(), []
+    for count in range(3, 20):
+        with resumed(plan(count), state, allow="shards") as iterator:
+            assert count - 1 in np.concatenate(take(iterator, 3))
+            sizes.append(len((state := iterator.get_state())["recipe"]))
+    assert max(sizes) < sizes[0] + 40
+
+
+def test_a_slice_that_is_repeated_keeps_its_rows_when_shards_are_added():
+    def plan(count):
+        return jf.from_shards(range(count), lambda n: [n]).repeat().take(6).repeat().batch(1)
+
+    _, state = until_checkpoint(plan(2), 1)
+    with resumed(plan(3), state, allow="shards") as iterator:
+        for _ in range(3):
+            take(iterator, 4)
+            state = iterator.get_state()
+            assert take(resumed(plan(3), state), 12) == take(iterator, 12)
+
+
+def test_an_excluded_shard_that_an_open_window_holds_must_stay_as_it_was(paths):
+    def plan(**options):
+        return streamed(paths, **options).batch(4)
+
+    before, state = until_checkpoint(plan(), 50)
+    path = sorted(pathlib.Path(paths).parent.iterdir())[1]
+    sound = path.read_bytes()
+    path.write_bytes(bytes(len(sound)))
+    with pytest.raises(jf.StateError, match="Put the file back as it was"):
+        listed(resumed(plan(exclude=path.name), state, allow="shards"))
+    path.write_bytes(sound)
+    after = listed(resumed(plan(exclude=path.name), state, allow="shards"))
+    assert [n for batch in before + after for n in batch["id"]] == [*range(200), *range(300, 600)]
+
+
+def test_source_rows_within_a_window_of_buckets(paths):
+    rows = streamed(paths).filter(lambda row: row["id"] % 5).shuffle(0, window=16)
+    rows = rows.map(lambda row: {"x": np.full(1 + row["id"] % 7, row["id"])})
+    plan = jf.mix({"a": rows}, {"a": 1}).bucket([3, 8], 4, lanes=2, window=16, remainder="pad")
+    for step in range(1, 5):
+        _, state = until_checkpoint(plan, step)
+        expected = next(resumed(plan, state))["x"][:, 0]
+        assert sorted(row.read()["id"] for row in plan.source_rows(step, state)) == sorted(expected)

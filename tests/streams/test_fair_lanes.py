@@ -90,3 +90,9 @@ def test_lanes_that_share_a_shard_do_not_start_it_again_and_again():
     opened = collections.Counter()
     assert len(list(numbered([50_000] * 2, opened).batch(1000, "drop", lanes=20))) == 100
     assert max(opened.values()) <= 2
+
+
+def test_a_lane_in_its_epochs_first_window_is_counted():
+    with iter(numbered([50] * 4).shuffle(0).repeat().batch(8, lanes=2)) as batches:
+        take(batches, 260)
+        assert batches.stats()["lane_epochs"] == [10, 10]

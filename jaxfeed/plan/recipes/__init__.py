@@ -9,5 +9,6 @@ Nothing here names an operation: each states its own `Setting`, and a `Relay` it
     carrying   turns the earlier plan's position into the new plan's
     handover   the cursor that finishes an open window under the earlier plan
     taken      the rows that named parts have given, for `stats()`
+    added_shards  the epoch of each lane, and the lists of shards that all have passed
     changes    the steps of `set_state(allow=)`
 """

@@ -6,11 +6,10 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple, cast, get_args
 
-from jaxfeed.algorithms.lanes import Lane
 from jaxfeed.errors import DataError, SpecError, StateError
 from jaxfeed.plan.contracts.operation import Change
-from jaxfeed.plan.node import Node, rewritten, stages_of
-from jaxfeed.plan.recipes import carrying, forms, handover, refusals
+from jaxfeed.plan.node import Node, rewritten
+from jaxfeed.plan.recipes import added_shards, carrying, forms, handover, refusals
 from jaxfeed.plan.recipes.comparison import differences
 from jaxfeed.plan.recipes.outline import Difference
 from jaxfeed.plan.recipes.places import at_row
@@ -74,21 +73,23 @@ def carry(
     run = Run(Threads(0), old)
     traversal = Traversal(run, Tally(), history=handover.Recipes(), whole_shards=saved.whole_shards)
 
-    def advance(node: Node, position: Position, count: int, lane: Lane | None) -> Position:
+    def advance(node: Node, position: Position, count: int, at: refusals.Reading) -> Position:
+        own = traversal.replace(lane=at.lane, order_epoch=at.order_epoch, random_epoch=at.epoch)
         try:
-            return handover.skipped(traversal.replace(lane=lane), node, position, count)
+            return handover.skipped(own, node, position, count)
         except DataError:  # no window reaches past it, and it may be the reason for the change
             return position
 
     # How far open windows reach decides where added shards join, also in a part that returns.
-    may_join = any(getattr(stage, "joins", ()) for stage in stages_of(old))
+    may_join = added_shards.has_joins(old)
     reads = may_join or "duration" in changed or ("sources" in changed and "shards" in allowed)
     reading = refusals.Reading(saved.compares_data, allowed, advance=advance if reads else None)
     try:
         refusals.check(old, new, root, reading)
     finally:
         run.close(lifetime.deadline())
-    return _with_joins(new, reading.joins), carrying.carried(old, new, root, None, saved.step)
+    carried = carrying.carried(old, new, root, None, saved.step)
+    return added_shards.without_passed_lists(_with_joins(new, reading.joins), carried), carried
 
 
 def _with_joins(node: Node, joins: dict[Node, dict[Any, int]]) -> Node:

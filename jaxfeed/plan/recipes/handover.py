@@ -1,15 +1,17 @@
 """The cursor that finishes what an earlier recipe left open, and then goes on with the new one."""
 
+import contextlib
 import copy
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.errors import ClosedError, StateError, WorkerError
+from jaxfeed.errors import ClosedError, DataError, StateError, WorkerError
 from jaxfeed.plan.node import Node, stages_of
-from jaxfeed.plan.recipes import carrying, taken
+from jaxfeed.plan.recipes import added_shards, carrying, taken
 from jaxfeed.plan.recipes.outline import Dropped, Outline, value_of, with_settings
 from jaxfeed.plan.recipes.places import Place, at_row, counterparts
 from jaxfeed.plan.request import Request
@@ -78,7 +80,8 @@ class _Handover(Cursor):
         lane = self._traversal.lane
         old, at = carrying.recalled(self._new, position, lane)
         if position.skip:
-            at = skipped(self._replay, old, at, position.skip, position.checksum)
+            with self._naming_excluded(old):
+                at = skipped(self._replay, old, at, position.skip, position.checksum)
         elif (
             isinstance(at, WindowPosition)
             and not old.random_access
@@ -129,13 +132,29 @@ class _Handover(Cursor):
             except Exception:
                 good = None if window is None else window.rows_before_error()
                 if good is None or failed_at not in (None, good):
-                    raise
+                    with self._naming_excluded(self._old if window else self._new):
+                        raise
                 if failed_at is None:
                     self._drop_cursor()
                     failed_at = good
                     continue
                 self._switch(self._after_rows(good))
             failed_at = None
+
+    @contextlib.contextmanager
+    def _naming_excluded(self, old: Node) -> Iterator[None]:
+        """Explains an error in a shard that the new plan excludes, but that `old` must read."""
+        try:
+            yield
+        except DataError as error:
+            paths = _excluded(self._new) - _excluded(old)
+            if path := next((each for each in paths if repr(each) in str(error)), None):
+                raise StateError(
+                    f"{path!r} is excluded, but a window that was open at the checkpoint holds "
+                    "rows of it, and they can no longer be read. Put the file back as it was "
+                    "until a later checkpoint, or restore one from before the shard was opened."
+                ) from error
+            raise
 
     def _after_rows(self, count: int) -> WindowPosition:
         """Returns the earlier plan's position after some input rows of the open window."""
@@ -187,6 +206,11 @@ class _Handover(Cursor):
     def close(self) -> None:
         if self._cursor is not None:
             self._cursor.close()
+
+
+def _excluded(node: Node) -> set[str]:
+    sources = added_shards.sources(node)
+    return {str(source.op.name_of(shard)) for source in sources for shard in source.excluded}
 
 
 def replaying(traversal: Traversal) -> Traversal:

@@ -40,6 +40,7 @@ class Reading:
         is_past: The run has been to the node's end before.
         advance: If counts have changed, returns a node's position after some more of its items.
         epoch: The one that the node is in.
+        order_epoch: The one whose order it is read in.
         joins: Collects, by the new plan's sources of shards, each list of them that the run has
             read, with the first epoch that no lane has begun with it.
     """
@@ -52,8 +53,9 @@ class Reading:
     holder: str | None = None
     regrouper: str | None = None
     is_past: bool = False
-    advance: Callable[[Node, Position, int, Lane | None], Position] | None = None
+    advance: Callable[[Node, Position, int, "Reading"], Position] | None = None
     epoch: int = 0
+    order_epoch: int = 0
     joins: dict[Node, dict[Any, int]] = dataclasses.field(default_factory=dict)
 
     def afresh(self, **changes: Any) -> "Reading":
@@ -107,7 +109,7 @@ def check_earlier(
     old, inner = carrying.recalled(new, position, reading.lane)
     check(old, new, inner, reading.replace(ahead=reading.ahead + position.skip))
     if reading.advance and position.skip and not old.random_access:
-        check(old, new, reading.advance(old, inner, position.skip, reading.lane), reading)
+        check(old, new, reading.advance(old, inner, position.skip, reading), reading)
 
 
 def _check_window(old: Node, new: Node, position: Any, reading: Reading) -> None:
@@ -136,7 +138,7 @@ def _check_window(old: Node, new: Node, position: Any, reading: Reading) -> None
     check(base, new_base := stages[0].parents[0], at, inner)
     # Only reading the window tells whether it has reached a count.
     if reading.advance and base is not new_base and not base.random_access:
-        after = reading.advance(base, at, place.rows_read - place.first_row, reading.lane)
+        after = reading.advance(base, at, place.rows_read - place.first_row, reading)
         check(base, new_base, after, inner.replace(ahead=0, holder=None, regrouper=None))
 
 
