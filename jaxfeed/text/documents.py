@@ -20,7 +20,7 @@ from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Schema, Spec
 from jaxfeed.text import fields, libraries
 
-# A library's own results are several times larger than int32 tokens, and should fit a core's cache.
+# A library's own results are several times larger than int32 tokens, and malloc keeps their room.
 _TEXTS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 1 << 18
 MOST_CHARACTERS = 1 << 23
 _CURE = 'Mend it in a map, or pass on_error="skip".'
