@@ -19,7 +19,7 @@ from jaxfeed.text import fields, libraries
 from jaxfeed.text.dialects import ANSWERED, ASKED, Dialect
 from jaxfeed.text.markers import Markers
 from jaxfeed.text.masks import Masker
-from jaxfeed.text.messages import CURE, Message, messages_of, plain, tools_of
+from jaxfeed.text.messages import CURE, Message, messages_of, plain, refuse_unread, tools_of
 from jaxfeed.text.templates import Template
 from jaxfeed.text.transcripts import Transcriber, Transcript
 
@@ -223,6 +223,7 @@ class _Chat(RowsFunction):
         if self.asks and not messages:
             raise DataError(f"The conversation is empty. {CURE}")
         transcriber = self.transcribers[tools is not None]
+        refuse_unread(messages, transcriber.source)
         learns = [] if self.asks else self._learns(messages, context)
         transcript = transcriber.transcript(messages, tools, learns)
         if not (self.asks or transcript.learned):

@@ -7,6 +7,7 @@ with the arguments as a dict.
 
 import dataclasses
 import json
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -24,6 +25,11 @@ REASONING_NAMES = (REASONING, "thinking", "reasoning", "tool_plan")
 TOOL_ROLES = ("tool", "ipython", "function")
 ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_CALLS_NAMES = ("tool_calls", "function_call")
+# Keys under which other formats keep what was said or thought. Any other may be a mere note.
+_SAID = ("refusal", "toolCalls", "function_calls", "invalid_tool_calls", "parts", "images", "audio")
+_THOUGHTS = ("thinking_blocks", "reasoning_details")
+_ABOUT_A_MESSAGE = {"role", "content", "tool_calls", REASONING, "name", "id", "tool_call_id"}
 _ARGUMENTS_NAMES = ("arguments", "parameters", "args", "input")
 _ABOUT_A_CALL = {"function", "name", "type", "index", "id", "call_id", "tool_call_id", "status"}
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -119,12 +125,45 @@ def _message(given: Message, number: int) -> Message:
         shown = reprlib.repr(thoughts)
         raise DataError(f"The reasoning of message {number} is {shown}, not one text. {CURE}")
     message |= {REASONING: thoughts[0]} if thoughts else {}
-    given_calls = message.pop("tool_calls", None) or message.pop("function_call", None)
-    if calls := _parsed(given_calls or None, f"The call in message {number}"):
-        calls = calls if isinstance(calls, list) else [calls]
-        message["tool_calls"] = [_call(each, f"A call in message {number}") for each in calls]
+    calls, older = (_calls(message.pop(key, None), number) for key in _CALLS_NAMES)
+    known = [call["function"] for call in calls]
+    if calls := calls + [call for call in older if call["function"] not in known]:
+        message["tool_calls"] = calls
     message["content"] = _content(message, number)
     return message
+
+
+def refuse_unread(messages: list[Message], template: str) -> None:
+    """Refuses words and calls under a key that neither jaxfeed nor the template's source knows."""
+    for number, message in enumerate(messages):
+        if len(message) == 2:
+            continue
+        is_empty = message["content"] == "" and not message.keys() & {"tool_calls", REASONING}
+        for key in sorted(message.keys() - _ABOUT_A_MESSAGE):
+            value, is_repeated = message[key], key in _THOUGHTS and REASONING in message
+            if key == "additional_kwargs" and isinstance(value, dict):  # LangChain's
+                is_repeated = "tool_calls" in message
+                value = any(value.get(name) for name in (*_CALLS_NAMES, *REASONING_NAMES, *_SAID))
+            is_said = key in (*_SAID, *_THOUGHTS, "additional_kwargs") or (
+                is_empty and isinstance(value, str | list | dict)
+            )
+            if value and is_said and not is_repeated and not re.search(_read_as(key), template):
+                raise DataError(
+                    f"Message {number} has {reprlib.repr(message[key])} under {key!r}, which the "
+                    'chat template does not read. In a map, move it to "content", "tool_calls" or '
+                    f'"{REASONING}", or delete the key. Or pass on_error="skip".'
+                )
+
+
+def _read_as(key: str) -> str:
+    """Returns the pattern of a template's use of a message's key."""
+    return rf"""(\.|\[\s*['"]|get\(\s*['"]){re.escape(key)}\b"""
+
+
+def _calls(given: Any, number: int) -> list[dict[str, Any]]:
+    calls = _parsed(given or None, f"The call in message {number}") or []
+    listed = calls if isinstance(calls, list) else [calls]
+    return [_call(each, f"A call in message {number}") for each in listed]
 
 
 def _call(given: Any, what: str) -> dict[str, Any]:

@@ -58,7 +58,7 @@ class Transcriber:
 
     def __init__(self, dialect: Dialect, markers: Markers, asks: bool) -> None:
         self._dialect, self._markers, self._asks = dialect, markers, asks
-        self._turns = Turns(dialect, markers)
+        self._turns, self.source = Turns(dialect, markers), dialect.template.source
 
     def __reduce__(self) -> Any:
         return Transcriber, (self._dialect, self._markers, self._asks)

@@ -398,3 +398,31 @@ def test_a_calls_arguments_are_found_under_each_usual_key(key):
 def test_arguments_that_would_be_left_out_are_refused(call):
     with pytest.raises(jf.DataError, match='in one dict under "arguments", beside the name'):
         _learned_of_call(call)
+
+
+def test_a_call_in_the_older_form_is_kept_beside_others_but_not_twice():
+    one, other = {"name": "f", "arguments": {"k": 1}}, {"name": "g", "arguments": {}}
+    for older, count in ((one, 1), (other, 2)):
+        answer = {"role": "assistant", "tool_calls": [one], "function_call": older}
+        assert (
+            text(chat(PLAIN)({"messages": [user("?"), answer]})["tokens"]).count("<call>") == count
+        )
+
+
+@pytest.mark.parametrize(
+    ("content", "key", "value"),
+    [
+        ("", "refusal", "No"),
+        ("", "output", "text"),
+        ("", "additional_kwargs", {"tool_calls": [{"name": "f"}]}),
+        ("A", "function_calls", "f()"),
+        ("A", "thinking_blocks", [{"thinking": "Hm"}]),
+        ("A", "images", ["a.png"]),
+    ],
+)
+def test_words_under_a_key_that_nothing_reads_are_refused(content, key, value):
+    answer = {"role": "assistant", "content": content, key: value}
+    with pytest.raises(jf.DataError, match=f"under '{key}'.* move it to .content."):
+        chat(PLAIN)({"messages": [user("?"), answer]})
+    moved = {"role": "assistant", "content": "B", key: None, "note": "kept aside"}
+    assert learned(chat(PLAIN)({"messages": [user("?"), moved]})) == ["B<end>"]
