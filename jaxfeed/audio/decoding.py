@@ -97,7 +97,7 @@ def length(
 
 
 def info(audio: Audio, *, field: Name = "audio", root: Root = None) -> dict[str, Any]:
-    """Returns a dict of the file's own `rate`, and its length in `seconds`, from its header."""
+    """Returns a dict of the file's own `rate`, and its length in `seconds`."""
     file = _file_in(audio, field, root)
     with references.naming(file), files.opened(file, 0) as clip:
         seconds = len(clip.read()) / clip.rate if clip.seconds is None else clip.seconds

@@ -20,7 +20,10 @@ _FORMATS = {
         "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,ivf,ogg,gif,h264,hevc",
         "MP4, MOV, WebM, Matroska, AVI, MPEG, FLV, Ogg or GIF",
     ),
-    "audio": ("mov,matroska,aac,ogg,wav,avi,mpegts,flv", "M4A, AAC, WebM, Matroska, Ogg or WAV"),
+    "audio": (
+        "mov,matroska,aac,ogg,wav,avi,mpegts,mpeg,flv",
+        "M4A, AAC, WebM, Matroska, Ogg or WAV",
+    ),
 }
 
 

@@ -21,15 +21,17 @@ from jaxfeed.storage.references import Reader
 
 # libsndfile reads what there is of a file that is cut short, and only says so in its log.
 _SIZES = re.compile(r"(?:data|SSND|riff|(?:Data|Riff) [Ss]ize) +: (\d+) \(should be (\d+)\)")
+_LATE_START = re.compile(r"Granule pos offset +: [1-9]")
 _STREAMED_SIZES = range(0x7F00_0000, 1 << 32)  # what a program writes when it cannot seek back
 _UNKNOWN_LENGTH = (1 << 63) - 1
+_GUESSED_LENGTHS = ("MPEG_LAYER_I", "MPEG_LAYER_II")  # from the size of the first frame
 _UNRECOGNISED = 1  # libsndfile's error code
 _BLOCK = 1 << 16
 SLACK_SECONDS = 0.01  # by which a stretch may pass the end, since manifests round their times
-# MP4, Matroska, bare AAC, FLAC in Ogg, MP3 in WAV, and the sound of AVI, FLV and MPEG-TS.
+# MP4, Matroska, bare AAC, FLAC in Ogg, MP3 in WAV, and the sound of AVI, FLV and MPEG.
 _FOR_FFMPEG = re.compile(
     rb"....ftyp|\x1aE\xdf\xa3|\xff[\xf0\xf1\xf8\xf9]|OggS.{24}\x7fFLAC|RIFF....WAVEfmt ....U\0"
-    rb"|RIFF....AVI |FLV\x01|G.{187}G.{187}G",
+    rb"|RIFF....AVI |FLV\x01|G.{187}G.{187}G|....G.{191}G.{191}G|\0\0\x01\xba",
     re.DOTALL,
 )
 _BY_RANGE = re.compile(rb"fLaC|RIFF|RF64|FORM|OggS")  # libsndfile can seek in these
@@ -139,7 +141,8 @@ class Clip:
             ) from None
         self.rate: int = file.samplerate
         self.channels: int = file.channels
-        self.length: int | None = None if file.frames == _UNKNOWN_LENGTH else file.frames
+        is_known = file.frames != _UNKNOWN_LENGTH and file.subtype not in _GUESSED_LENGTHS
+        self.length: int | None = file.frames if is_known else None
         self.seconds = self.length and self.length / self.rate
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(file.close)
@@ -173,7 +176,7 @@ class Clip:
         lead = min(first, self._lead(first, self.length)) if first and count else 0
         check_samples((lead + count) * self.channels)
         try:
-            if first > lead and count:
+            if count and (first > lead or self._starts_late()):
                 self._file.seek(first - lead)
         except library("soundfile").LibsndfileError as error:
             raise damaged_error("audio", error.error_string) from None
@@ -184,6 +187,10 @@ class Clip:
             raise damaged_error("audio", f"it has {found} of its {self.length} samples")
         return samples
 
+    def _starts_late(self) -> bool:
+        """Of such an Opus file, libsndfile keeps the encoder's padding until it seeks."""
+        return self._file.subtype == "OPUS" and bool(_LATE_START.search(self._file.extra_info))
+
     def _lead(self, first: int, length: int) -> int:
         """Returns how many samples before `first` must be decoded too, for want of a true seek."""
         if self._file.format == "MP3":  # a frame borrows bits from those before it
@@ -192,7 +199,8 @@ class Clip:
             # libsndfile lands too late within the last page, whose end is trimmed.
             tail = references.tail(self._data, 2 * ogg.LONGEST_PAGE)
             return max(first - length + ogg.samples_in_last_page(tail) + 1, 0)
-        return 0 if library("soundfile").SoundFile.seekable(self._file) else first
+        can_seek = library("soundfile").SoundFile.seekable(self._file)
+        return 0 if can_seek and not self._file.subtype.startswith("DWVW") else first
 
     def _next(self, count: int) -> Array:
         # libsndfile converts 8 KB at a time, and takes the GIL to fetch each piece.

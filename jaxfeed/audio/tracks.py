@@ -8,9 +8,13 @@ import numpy as np
 
 from jaxfeed.audio import ffmpeg
 from jaxfeed.errors import DataError
+from jaxfeed.lazy import lazy
 from jaxfeed.rows.spec import Array
 
 _ROUNDING_SECONDS = 0.0015
+_GAP_SECONDS = 0.015  # a frame that starts so much later than the last one ended follows silence
+# A seek gives wrong times in an Ogg file's last page, and lands within a frame of an MPEG stream.
+_NO_TRUE_SEEK = ("ogg", "mpeg")
 _LEAD_SECONDS = 0.3  # a lossy decoder needs the sound before a stretch to get that right
 
 
@@ -19,7 +23,6 @@ class Track:
 
     Attributes:
         length: It is `None`, since only decoding tells exactly.
-        seconds: What the header says, if anything.
     """
 
     length = None
@@ -34,9 +37,17 @@ class Track:
             raise ffmpeg.damaged_error("audio", "it has no samples")
         self._first, self.rate, self.channels = first, first.sample_rate, len(first.layout.channels)
         self._delay = self._samples_after_first_picture()
-        is_guessed = container.format.name == "aac"  # from the bit rate
-        stated = None if is_guessed else ffmpeg.seconds_of(container, self._stream)
-        self.seconds = stated and stated + self._delay / self.rate * bool(self._stream.duration)
+        self._can_seek = first.pts is not None and container.format.name not in _NO_TRUE_SEEK
+
+    @lazy
+    def seconds(self) -> float | None:
+        """Decodes the end, since a header may count padding, a late start or a longer video."""
+        stated = ffmpeg.seconds_of(self._container, self._stream) or 0
+        is_guessed = self._container.format.name == "aac"  # from the bit rate
+        if is_guessed or not self._can_seek or stated <= _LEAD_SECONDS:
+            return None
+        at, frames = self._before(stated)
+        return float((at + sum(map(len, self._samples(frames, at))) + self._delay) / self.rate)
 
     def _samples_after_first_picture(self) -> int:
         """In a video, times count from the first frame, which the sound need not start with."""
@@ -50,7 +61,7 @@ class Track:
     def read(self) -> Array:
         """Returns all the samples, in the shape `(samples, channels)`."""
         parts, count = [], 0
-        for samples in self._samples(itertools.chain([self._first], self._frames)):
+        for samples in self._samples(itertools.chain([self._first], self._frames), 0):
             ffmpeg.check_samples(count := count + samples.size)
             parts.append(samples)
         return np.concatenate(parts)
@@ -60,7 +71,7 @@ class Track:
         first -= self._delay
         at, frames = self._before(first / self.rate)
         parts = [np.zeros((min(max(-first, 0), count), self.channels), np.float32)]
-        for samples in self._samples(frames):
+        for samples in self._samples(frames, at):
             if at + len(samples) > first:
                 parts.append(samples[max(first - at, 0) : max(first + count - at, 0)])
             if (at := at + len(samples)) >= first + count:
@@ -70,14 +81,17 @@ class Track:
     def _before(self, second: float) -> tuple[int, Iterable[Any]]:
         """Returns the frames from some way before a time, and the number of their first sample."""
         lead, origin, unit = _LEAD_SECONDS, self._first.pts, self._stream.time_base
-        if second <= lead or origin is None:
+        if second <= lead or not self._can_seek:
             return 0, itertools.chain([self._first], self._frames)
         while True:
             self._container.seek(origin + int(max(second - lead, 0) / unit), stream=self._stream)
             frames = self._container.decode(self._stream)
-            if (frame := next(frames, None)) is None:
-                return 0, ()
-            if frame.pts is not None and (frame.pts - origin) * unit <= second:
+            frame = next(frames, None)
+            if (
+                frame is not None
+                and frame.pts is not None
+                and (frame.pts - origin) * unit <= second
+            ):
                 return self._place_of(frame), itertools.chain([frame], frames)
             if lead >= second:
                 raise ffmpeg.damaged_error("audio", f"second {second} cannot be found")
@@ -91,11 +105,17 @@ class Track:
         is_rounded = unit * self.rate > 1 and abs(place - stated) <= _ROUNDING_SECONDS * self.rate
         return place if is_rounded else stated
 
-    def _samples(self, frames: Iterable[Any]) -> Iterator[Array]:
+    def _samples(self, frames: Iterable[Any], at: int) -> Iterator[Array]:
+        """Yields the samples from number `at` on, with silence where the frames' times skip."""
         converter = ffmpeg.library().AudioResampler("flt")
         for frame in frames:
             forms = {(self.rate, self.channels), (frame.sample_rate, len(frame.layout.channels))}
             ffmpeg.check_one_form(forms)
-            yield from (
-                own.to_ndarray().reshape(-1, self.channels) for own in converter.resample(frame)
-            )
+            due = self._place_of(frame) if self._can_seek and frame.pts is not None else at
+            if due - at > _GAP_SECONDS * self.rate:
+                ffmpeg.check_samples(due - at)
+                yield np.broadcast_to(np.float32(0), (due - at, self.channels))
+                at = due
+            for own in converter.resample(frame):
+                at += own.samples
+                yield own.to_ndarray().reshape(-1, self.channels)

@@ -99,17 +99,13 @@ def length(video: Video, *, field: Name = "video", into: str = "frames", root: R
 def info(video: Video, *, field: Name = "video", rotate: bool = True, root: Root = None) -> Any:
     """Returns a dict of `height`, `width`, `rate` (frames per second) and `seconds`.
 
-    It reads the header and, for `rotate`, the first frame, which tells whether the video is turned.
+    It decodes only the first frame, which tells whether the video is turned.
     """
     if not isinstance(file := _video_in(video, _checked_name(field), root), bytes | File):
         return image.info({"frames": file}, field="frames")
     height, width = _decode_file(file, np.zeros(1), None, "bilinear", rotate, True).shape[1:3]
     with files.opened(file, by_time=True) as track:
-        rate, seconds = track.rate, track.seconds
-    if seconds is None:
-        with files.opened(file) as track:
-            seconds = track.length / rate
-    return {"height": height, "width": width, "rate": rate, "seconds": seconds}
+        return {"height": height, "width": width, "rate": track.rate, "seconds": track.seconds}
 
 
 def _decode_file(

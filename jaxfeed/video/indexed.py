@@ -12,6 +12,7 @@ from jaxfeed.storage.references import Reader
 from jaxfeed.video.track import Track
 
 _FARTHEST_REORDERING = 16  # frames between a packet's place and its frame's
+_PAST_ANY_END = 1 << 40  # in a stream's units
 
 
 class Indexed(Track):
@@ -50,6 +51,15 @@ class Indexed(Track):
         )
         is_plain = abs(span + 1 - count) < 0.5 and not any(index[n].is_discard for n in ends)
         return count * is_plain
+
+    @lazy
+    def seconds(self) -> float:
+        """Only a plain MP4's header is sure not to count a late start or a longer sound."""
+        if self.length and (stated := ffmpeg.seconds_of(self._container, self._stream)):
+            return stated
+        packets, _ = self._packets(_PAST_ANY_END, _PAST_ANY_END)
+        shown = [packet for packet in packets if not packet.is_discard] or packets
+        return self._end(self._stream.start_time or 0, max(shown, key=lambda packet: packet.pts))
 
     def at_times(self, seconds: list[float]) -> Iterator[tuple[Sequence[Any], Any]]:
         origin = self._stream.start_time or 0

@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxfeed.errors import DataError
 from jaxfeed.video.track import Track, past_the_end
 
+_MOST_SKIPPED = 0.75  # of a frame's time, between two that count as evenly spaced
 _TRUE_TIMES = ("mov", "matroska", "mpegts", "flv")  # these store when each frame is shown
 
 
@@ -29,9 +31,29 @@ class Scanned(Track):
             and decode_times == sorted(decode_times)  # not so where recordings were joined
             and (self.format in _TRUE_TIMES or not decoder.has_b_frames)
         )
+        self._has_times = self._can_seek or (
+            self.format == "mpeg"
+            and len(times) == len(self._packets)
+            and decode_times == sorted(decode_times)
+        )
         if len(times) == len(self._packets) and (lost := self._lost_at_start()):
             self._shown = [number for number in self._shown if number not in lost]
         self.length = len(self._shown)
+
+    @property
+    def seconds(self) -> float:
+        shown = self._in_order() if self._has_times else []
+        return self._end(shown[0].pts, shown[-1]) if shown else self.length / self.rate
+
+    def _check_even(self) -> None:
+        """Only a skip forwards counts, since recordings that were joined each start afresh."""
+        known = [(n, p.dts) for n, p in enumerate(self._packets) if p.dts is not None]
+        for (first, start), (last, stop) in itertools.pairwise(known):
+            if (stop - start) * self._stream.time_base * self.rate > last - first + _MOST_SKIPPED:
+                raise DataError(
+                    "The video's frames are unevenly spaced, and the file does not say when each "
+                    "is shown. Choose them by number, with frames=."
+                )
 
     def _lost_at_start(self) -> set[int]:
         """Finds the frames that refer to others before the file's start, as after a cut."""
@@ -49,9 +71,11 @@ class Scanned(Track):
         return self._frames({number: [number] for number in numbers})
 
     def at_times(self, seconds: list[float]) -> Iterator[tuple[Sequence[Any], Any]]:
-        """Where a file stores no true times, its frames are taken to be evenly spaced."""
+        """Where a file stores no true times, its frames must be evenly spaced."""
         wanted = collections.defaultdict(list)
-        shown = self._in_order() if self._can_seek else []
+        shown = self._in_order() if self._has_times else []
+        if not shown:
+            self._check_even()
         for second in seconds:
             if shown:
                 self._check_shown(second, shown[0].pts, shown[-1])

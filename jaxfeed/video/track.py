@@ -46,8 +46,6 @@ class Track:
         average = None if self.format in _BARE_FORMATS else stream.average_rate
         self.rate = float(average or stream.guessed_rate or 25)
         self._slack = min(_SLACK_SECONDS, 0.25 / self.rate)
-        is_timed = self.format not in (*_BARE_FORMATS, "mpeg")  # FFmpeg only estimates those
-        self.seconds = ffmpeg.seconds_of(container, stream) if is_timed else None
         self._converter = ffmpeg.library().video.reformatter.VideoReformatter()
         ffmpeg.only(container, stream)
 
@@ -78,11 +76,13 @@ class Track:
         """Returns the latest time, in the stream's units, at which the frame on show may start."""
         return origin + int((second + self._slack) / float(self._stream.time_base))
 
+    def _end(self, origin: int, last: Any) -> float:
+        """Returns the second at which a file ends, given the packet of its last frame."""
+        unit = self._stream.time_base
+        return float((last.pts - origin) * unit + ((last.duration or 0) * unit or 1 / self.rate))
+
     def _check_shown(self, second: float, origin: int, last: Any) -> None:
-        """`last` is the packet of the file's last frame."""
-        unit = float(self._stream.time_base)
-        end = (last.pts - origin) * unit + ((last.duration or 0) * unit or 1 / self.rate)
-        if second >= end:
+        if second >= (end := self._end(origin, last)):
             raise past_the_end(second, end)
 
     def _by_time(

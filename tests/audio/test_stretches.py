@@ -120,3 +120,41 @@ def test_stretches_where_the_decoder_cannot_seek_truly(tmp_path, kind, subtype):
             jf.audio.decode((tmp_path / "a").read_bytes(), None, seconds=seconds),
         ):
             assert np.abs(found - expected[first : first + 4410]).max() < 1e-4
+
+
+def encoded(format, codec, rate=48_000, start=0, is_kept=lambda second: True):
+    """Returns 4 s of a chirp, with only the packets whose times are kept."""
+    time = np.arange(4 * rate) / rate
+    samples = (0.5 * np.sin(2 * np.pi * (200 + 130 * time) * time)).astype("f4")
+    with av.open(file := io.BytesIO(), "w", format=format) as container:
+        stream, packets = container.add_stream(codec, rate, layout="mono"), []
+        for at in range(0, len(samples), 1000):
+            frame = av.AudioFrame.from_ndarray(samples[None, at : at + 1000], "flt", "mono")
+            frame.sample_rate, frame.pts = rate, at + start * rate
+            packets += stream.encode(frame)
+        container.mux([p for p in packets + stream.encode(None) if is_kept(p.pts / rate)])
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "options"),
+    [
+        ("oga", "flac", {"rate": 44_100}),
+        ("opus", "libopus", {"start": 5}),
+        ("webm", "libopus", {"start": 5}),
+        ("webm", "libopus", {"is_kept": lambda second: not 0.6 < second < 1.1}),
+        ("matroska", "libmp3lame", {"rate": 16_000}),
+        ("avi", "pcm_s16le", {"rate": 16_000}),
+        ("mpeg", "mp2", {}),
+        ("mp2", "mp2", {"rate": 44_100}),
+    ],
+)
+def test_stretches_and_info_agree_with_the_whole(format, codec, options):
+    data = encoded(format, codec, **options)
+    expected, info = jf.audio.decode(data, None), jf.audio.info(data)
+    assert info["seconds"] == pytest.approx(len(expected) / info["rate"], abs=0.002)
+    assert info["seconds"] == pytest.approx(4, abs=0.05)
+    for start in (0.25, 2, 3.5, 3.75):
+        found = jf.audio.decode(data, None, seconds=(start, start + 0.2))
+        first = round(start * info["rate"])
+        assert np.abs(found - expected[first : first + len(found)]).max() < 0.01

@@ -203,3 +203,29 @@ def test_times_in_a_file_that_has_no_index(format, codec, rate):
     info = jf.video.info(data := file.getvalue())
     assert (info["rate"], info["seconds"]) == (rate, pytest.approx(COUNT / rate))
     assert np.array_equal(jf.video.decode(data, seconds=[1]), every_frame(data)[[rate]])
+
+
+def shown_at(times, format, codec, options=None):
+    """Returns a video whose frames start at these numbers of 25ths of a second."""
+    with av.open(file := io.BytesIO(), "w", format=format) as container:
+        stream = container.add_stream(codec, 25, options, width=64, height=48)
+        for number, time in enumerate(times):
+            frame = av.VideoFrame.from_ndarray(np.roll(picture(), number, 1), "rgb24")
+            frame.pts = time
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(("format", "first"), [("matroska", 125), ("flv", 0), ("mpegts", 0)])
+def test_info_ends_with_the_last_frame(format, first):
+    data = shown_at(range(first, first + 50), format, "libx264")
+    assert jf.video.info(data)["seconds"] == pytest.approx(2)
+    assert np.array_equal(jf.video.decode(data, seconds=[1.99]), every_frame(data)[-1:])
+
+
+def test_uneven_frames_with_no_times_are_chosen_by_number():
+    data = shown_at([n + 25 * (n > 10) for n in range(50)], "avi", "mpeg4", {"bf": "2"})
+    with pytest.raises(jf.DataError, match="Choose them by number, with frames="):
+        jf.video.decode(data, seconds=[1.7])
+    assert np.array_equal(jf.video.decode(data, frames=[17]), every_frame(data)[[17]])
