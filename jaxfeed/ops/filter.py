@@ -24,6 +24,9 @@ class Filter(CallsEachRow):
 
     name = "filter"
 
+    def windowing(self) -> Windowing:
+        return super().windowing()._replace(only_looks=True)
+
     def apply(self, block: Block) -> Keep:
         keep, call = np.empty(len(block), bool), self.function.call
 
@@ -36,7 +39,7 @@ class Filter(CallsEachRow):
                 )
             keep[number] = bool(verdict)
 
-        block.each_row(visit)
+        block.each_row(visit, copies=True)
         block.count("filtered_rows", np.flatnonzero(~keep))
         return Keep(np.flatnonzero(keep))
 
@@ -47,7 +50,7 @@ class FilterColumns(CallsEachRow):
     name = "filter"
 
     def windowing(self) -> Windowing:
-        return super().windowing()._replace(reads_runs=True)
+        return super().windowing()._replace(reads_runs=True, only_looks=True)
 
     def apply(self, block: Block) -> Keep:
         keep, judged = np.empty(len(block), bool), []
@@ -74,9 +77,9 @@ class FilterColumns(CallsEachRow):
 
     def _verdicts(self, run: list[Column], start: int, stop: int) -> Array:
         views = [columns.cut(column, start, stop) for column in run]
-        for view in views:
-            if isinstance(view, np.ndarray):  # it may be a reader's own memory
-                view.setflags(write=False)
+        views = [[row.view() for row in v] if isinstance(v, list) else v for v in views]
+        for array in columns.buffers(views):  # it may be a reader's own memory
+            array.setflags(write=False)
         keep = np.asarray(self.function.call(as_given.columns_tree(self.input.schema, views)))
         if keep.dtype != bool or keep.shape != (stop - start,):
             raise SpecError(

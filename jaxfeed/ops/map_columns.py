@@ -1,7 +1,9 @@
 """`map(batched=True)`: a user's function on many rows at once."""
 
 import contextlib
+import copy
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -100,7 +102,8 @@ class MapColumns(Map):
             try:
                 request = self._first_rows(context)
                 asked = [request, *(request.select(i) for i in request.index[:, None])]
-                together, *alone = [self._columns(a, schema, self.input.read(a)) for a in asked]
+                inputs = [copy.deepcopy(self.input.read(each)) for each in asked]  # it may write
+                together, *alone = map(self._columns, asked, itertools.repeat(schema), inputs)
             except Exception:
                 return  # it is raised when its row is due
         apart = [columns.concatenate(parts) for parts in zip(*alone, strict=True)]

@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import importlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Field, Schema
 from jaxfeed.rows.tree import Structure
 
+_COPIED_BYTES = 1 << 20
+
 
 class StoredStruct(dict[str, Any]):
     """A dict from Arrow, which cannot tell a key that was missing from one that was null."""
@@ -22,12 +25,39 @@ class StoredStruct(dict[str, Any]):
 
 def rows_of(schema: Schema, found: list[Column]) -> list[Any]:
     """Returns columns as the rows that a user's function is called with."""
-    values, fields = list(map(_values, schema.fields, found)), schema.fields
+    values, fields = list(map(_values, schema.fields, _unshared(schema, found))), schema.fields
     are_users = any(field.given_as not in (None, "stored list") for field in fields)
     if not (are_users and (_has_record(schema.structure) or any(f.lists_at for f in fields))):
         return user_columns.built(schema.structure, values)
     lists_at = [field.lists_at for field in fields]
     return [_built(schema.structure, row, lists_at) for row in zip(*values, strict=True)]
+
+
+def copied_rows(schema: Schema, found: list[Column]) -> Iterator[Any]:
+    """Like `rows_of`, but no row shares memory with the columns. It copies a few at a time."""
+    is_shared = [field.spec.shape != () for field in schema.fields]
+    count, shared = len(found[0]), list(itertools.compress(found, is_shared))
+    step = max(count * _COPIED_BYTES // max(columns.nbytes(shared), 1), 1)
+    for start in range(0, count, step):
+        views = (columns.cut(column, start, start + step) for column in found)
+        pairs = zip(views, is_shared, strict=True)
+        yield from rows_of(schema, [copy.deepcopy(own) if must else own for own, must in pairs])
+
+
+def _unshared(schema: Schema, found: list[Any]) -> list[Column]:
+    """A copy of a column of objects still holds the same lists and dicts, so this copies those."""
+    return [
+        np.fromiter(map(_copied, column), object, len(column))
+        if field.spec.dtype is object and field.spec.shape == ()
+        else column
+        for column, field in zip(found, schema.fields, strict=True)
+    ]
+
+
+def _copied(value: Any) -> Any:
+    if type(value) in (dict, StoredStruct):
+        return type(value)(zip(value, map(_copied, value.values()), strict=True))
+    return list(map(_copied, value)) if type(value) is list else value
 
 
 def _values(field: Field, column: Column) -> list[Any]:
@@ -69,7 +99,7 @@ def columns_tree(schema: Schema, found: list[Column]) -> Any:
             column
             if field.spec.shape == () and type(column) is np.ndarray
             else column_of(column, field)
-            for column, field in zip(found, schema.fields, strict=True)
+            for column, field in zip(_unshared(schema, found), schema.fields, strict=True)
         ]
     )
 

@@ -34,6 +34,7 @@ class Windowing(NamedTuple):
         copies_input: All values are copied into the output, so the input may view a source.
         reads_runs: It takes its values from `Block.runs`, so they need not be copied together.
         makes_views: The output only views the input, and so is not worth a thread.
+        only_looks: A user's function is given the rows in a form in which it cannot change them.
     """
 
     size: int | None = None
@@ -46,6 +47,7 @@ class Windowing(NamedTuple):
     copies_input: bool = False
     reads_runs: bool = False
     makes_views: bool = False
+    only_looks: bool = False
 
 
 class Block(Protocol):
@@ -61,8 +63,11 @@ class Block(Protocol):
     def is_cut_short(self) -> bool:
         """Whether an error follows these rows, so that they are not the stream's true end."""
 
-    def each_row(self, visit: Callable[[int, Any], object]) -> None:
-        """Calls `visit(number, row)` for each row. An error gets a note that names its row."""
+    def each_row(self, visit: Callable[[int, Any], object], copies: bool = False) -> None:
+        """Calls `visit(number, row)` for each row. An error gets a note that names its row.
+
+        An operation that keeps the rows asks for `copies`, since a user's code may write to them.
+        """
 
     def runs(self) -> list[tuple[Array, list[Column]]]:
         """Returns the rows' values in one or more runs, each with the numbers of its rows."""

@@ -217,13 +217,14 @@ class _Block:
     def __len__(self) -> int:
         return len(self._request)
 
-    def each_row(self, visit: Callable[[int, Any], object]) -> None:
+    def each_row(self, visit: Callable[[int, Any], object], copies: bool = False) -> None:
         node = self._node
         if not node.needs_values:
             raise TypeError(f"{node.name} reads its rows, so its needs_values() must be true.")
-        rows = as_given.rows_of(node.parent.schema, self._window.columns)
+        rows_of = as_given.copied_rows if copies else as_given.rows_of
+        rows = iter(rows_of(node.parent.schema, self._window.columns))
         what = str(function_of(node) or node.name)
-        each_row(node.rows, self._request, what, lambda number: visit(number, rows[number]))
+        each_row(node.rows, self._request, what, lambda number: visit(number, next(rows)))
 
     def runs(self) -> list[tuple[Array, list[Column]]]:
         runs = self._window.runs or self._window.items.runs()

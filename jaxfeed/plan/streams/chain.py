@@ -15,7 +15,8 @@ from jaxfeed.errors import WorkerError
 from jaxfeed.lazy import lazy
 from jaxfeed.plan import routing
 from jaxfeed.plan.contracts.block_op import WindowRule
-from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.plan.contracts.rows_function import RowsFunction
+from jaxfeed.plan.node import Node, function_of, stages_of
 from jaxfeed.plan.request import Report, Request
 from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Traversal
@@ -108,6 +109,12 @@ class Chain:
     @lazy
     def reads_runs(self) -> bool:
         return len(self.stages) == 1 and self.stages[0].windowing.reads_runs
+
+    @lazy
+    def may_write(self) -> bool:
+        """Whether a user's code could change the input, which `compute` reuses after an error."""
+        functions = (function_of(s) for s in self.stages if not s.windowing.only_looks)
+        return any(each and not isinstance(each.call, RowsFunction) for each in functions)
 
     @lazy
     def eager_stages(self) -> int:
@@ -232,7 +239,8 @@ class Chain:
         is_last_copy = all(stage.windowing.makes_views for stage in stages)
         for_input = request if is_last_copy else request.as_input()
         runs = window.items.runs() if window.may_end_unread and self.reads_runs else []
-        items = window.items if runs else window.items.table(for_input)
+        copies = self.may_write and bool(stages) and stages[0] is self.stages[0]
+        items = window.items if runs else window.items.table(for_input, copies)
         window = dataclasses.replace(window, items=items, runs=runs)
         is_unread = not len(window.items)
         if (

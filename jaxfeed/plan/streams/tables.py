@@ -63,8 +63,8 @@ class Table:
     def read(self, request: Request) -> list[Column]:
         return [request.take_from(self.columns[n]) for n in request.wanted(len(self.columns))]
 
-    def table(self, request: Request) -> Table:
-        return self
+    def table(self, request: Request, copies: bool = False) -> Table:
+        return self.picked(up_to(len(self)), request.allocate) if copies else self
 
     def runs(self) -> list[tuple[Array, Table]]:
         return [(up_to(len(self)), self)] if self.columns else []
@@ -232,9 +232,12 @@ class Deferred:
             spans.timed(label, made, rows.write, index[places], out, places)
         return list(out)
 
-    def table(self, request: Request) -> Table:
-        """Reads all the items. `request` has a row for each, which gives its step."""
-        if len(self.sources) == 1 and isinstance(held := self.sources[0], Table):
+    def table(self, request: Request, copies: bool = False) -> Table:
+        """Reads all the items. `request` has a row for each, which gives its step.
+
+        Unless it `copies`, the result may be a view of a source.
+        """
+        if not copies and len(self.sources) == 1 and isinstance(held := self.sources[0], Table):
             start, stop = self.index.item(0), self.index.item(0) + len(self)
             is_writable = all(array.flags.writeable for array in columns.buffers(held.columns))
             if is_writable and np.array_equal(self.index, np.arange(start, stop)):
