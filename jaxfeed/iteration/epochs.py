@@ -27,7 +27,7 @@ def lane_epochs(plan: Node, position: Any) -> dict[str, list[int]]:
     if not plan.traits.lanes:
         return {}
     by_source = added_shards.lane_epochs(plan, position and position.root).values()
-    epochs = ([epoch for _, epoch in lanes] for lanes in by_source)
+    epochs = (lanes.values() for lanes in by_source)
     widest = max(epochs, key=lambda each: (max(each) - min(each), max(each)), default=None)
     return {"lane_epochs": [min(widest), max(widest)]} if widest else {}
 

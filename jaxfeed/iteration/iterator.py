@@ -54,6 +54,7 @@ class Iterator:
     """
 
     _moves_past_errors = True
+    _saves_all_lanes = True  # or its state must stay alike to those of the other shares
     _exchange: Exchange | None = None
 
     def __init__(
@@ -111,7 +112,7 @@ class Iterator:
     def get_state(self) -> dict[str, Any]:
         """Returns the position after what has been consumed, as a small dict that JSON can hold."""
         plan = self._stateful()
-        if is_changed := plan is not self._given_plan:
+        if (is_changed := plan is not self._given_plan) and self._saves_all_lanes:
             root = self._position and self._position.root
             plan = self._saved_plan = without_passed_lists(self._saved_plan or plan, root)
         return states.save(plan, self._step, self._position, is_changed)

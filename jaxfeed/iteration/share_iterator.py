@@ -24,6 +24,7 @@ class ShareIterator(Iterator):
     """Yields part `index` of `count` equal runs of each batch's rows."""
 
     _moves_past_errors = False  # the other shares would not have met the error
+    _saves_all_lanes = False
 
     def __init__(self, plan: Node, executor: Executor, share: Any) -> None:
         if not isinstance(share, tuple | list) or len(share) != 2:

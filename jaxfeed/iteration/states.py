@@ -193,7 +193,8 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
             raise StateError(
                 "Shards were added in this run, and some lane is still in an epoch without them, "
                 "which workers cannot serve. Go on without workers until every lane has reached "
-                "the new shards' first epoch, and save again."
+                "the new shards' first epoch, and save again. A state from merge_states must be "
+                "restored and saved once more."
             )
     if not same.random_access:
         if "position" not in state:
@@ -201,7 +202,8 @@ def load(plan: Node, state: Any, allow: Any = ()) -> Restored:
                 'The state has no "position", which a Stream needs. It was cut short, or was saved '
                 'before the plan gained a Stream stage, such as filter or on_error="skip".'
             )
-        return Restored(same, step, parsed(same, position, whole_shards))
+        at = parsed(same, position, whole_shards)
+        return Restored(added_shards.without_passed_lists(same, at.root), step, at)
     if state.get("as_stream"):
         raise StateError(f"The recipe {ON_WORKERS}.")
     if step > plan.length:

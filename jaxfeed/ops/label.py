@@ -11,7 +11,7 @@ from jaxfeed.lazy import lazy
 from jaxfeed.plan import measuring
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.contracts.row_op import RowOp
-from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.plan.node import Node
 from jaxfeed.plan.request import Request
 from jaxfeed.plan.row_node import row_node
 from jaxfeed.rows import columns, ragged, tree
@@ -63,6 +63,9 @@ class Label(_SetsField):
     def value_key(self, is_portable: bool) -> Any:
         return self.number
 
+    def labels_given(self) -> tuple[str, ...]:
+        return (self.field,)
+
     def schema(self) -> Schema:
         return self.input.schema.extended({self.field: Spec((), np.int32)}, "mix's label=")
 
@@ -98,7 +101,7 @@ def with_labelled_tokens(
 
     The tokens are the field that `segments` names, or else the one called so, or the first.
     """
-    names = sorted({stage.op.field for stage in stages_of(rows) if stage.name == Label.name})
+    names = rows.traits.labels
     paths = [field.path for field in rows.schema.fields if not field.spec.shape] if names else []
     labels = tuple(name for name in names if tree.subscript(name) in paths)
     for name in labels:

@@ -34,7 +34,7 @@ _ENDLESS_PASSES = 1 << 20
 class Repeat(HybridNode, Unary):
     """`count` passes over the parent, each in an epoch of its own."""
 
-    name = "repeat"
+    name, numbers_epochs = "repeat", True
 
     count: int
 
@@ -127,6 +127,8 @@ class Repeat(HybridNode, Unary):
             is_past=reading.is_past or number > 0,
             epoch=self.epoch_at(position, reading.epoch),
             order_epoch=self.epoch_at(position, reading.order_epoch),
+            is_repeated=True,
+            has_one_order=False,
         )
         if self.parent.length != ENDLESS:  # an open window may reach into the next pass
             refusals.check(self.parent, new.parent, None, reading)

@@ -137,7 +137,7 @@ class Slice(HybridNode, Unary):
         return SlicePosition(passed := (self.start or 0) + rows, inner(0, passed))
 
     def check_change(self, new: Slice, position: Any, reading: Reading) -> None:
-        reading = reading.replace(order_epoch=0)
+        reading = reading.replace(order_epoch=0, has_one_order=reading.is_repeated)
         reached = min((position.passed if position else 0) + reading.ahead, self.stop)
         if self.stop != new.stop and (reading.is_past or reached > new.stop):
             raise refusals.passed(self, reading.where)

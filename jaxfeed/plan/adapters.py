@@ -74,7 +74,9 @@ class SourceNode(OperationNode):
     @lazy
     def own_traits(self) -> Traits:
         return Traits(
-            runs_users_code=self.op.runs_users_code, has_python_rows=self.op.has_python_rows
+            runs_users_code=self.op.runs_users_code,
+            labels=self.op.labels_given(),
+            has_python_rows=self.op.has_python_rows,
         )
 
     @lazy

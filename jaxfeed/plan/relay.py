@@ -26,6 +26,7 @@ class Relay(StreamNode):
     another recipe and counted. A node overrides one of those only if it has more to say.
     """
 
+    numbers_epochs = False  # each of its passes over its input is an epoch
     resets_order = False  # it reads its input in the order of epoch 0, in every epoch
 
     def position_of(self, stored: Any) -> Position:

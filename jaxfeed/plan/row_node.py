@@ -53,6 +53,7 @@ class _RunsRowOp(OperationNode):
             schema_must_wait=self.parents[0].traits.may_block,
             runs_users_code=True,
             reshapes=bool(self.skips),
+            labels=self.op.labels_given(),
             has_python_rows=self.random_access and self.op.has_python_rows,
         )
 

@@ -24,6 +24,7 @@ class Traits(NamedTuple):
         has_named_mix: There is one whose parts have names.
         has_named_stream_that_ends: A part of a named mix of Streams may end.
         has_schedule: A mix changes its weights, so digests depend on how far it is read.
+        labels: The fields that a `mix(label=)` has added, which `pack` gives to each token.
         has_python_rows: The rows can be read as a user's code gave them. It is not inherited.
         is_remote_stream: A worker computes this node in order. It is not inherited.
     """
@@ -44,15 +45,18 @@ class Traits(NamedTuple):
     has_named_mix: bool = False
     has_named_stream_that_ends: bool = False
     has_schedule: bool = False
+    labels: tuple[str, ...] = ()
     has_python_rows: bool = False
     is_remote_stream: bool = False
 
     def after(self, parents: Iterable["Traits"]) -> "Traits":
         """Returns the traits of a node that says these of itself, given its parents' traits."""
-        before = Traits._make(map(max, zip(Traits(), *parents, strict=True)))
+        every = Traits(), *parents
+        before = Traits._make(map(max, zip(*every, strict=True)))
         return Traits._make(map(max, self, before))._replace(
             batch_axes=before.batch_axes + self.batch_axes,
             random_stages=before.random_stages + self.random_stages,
+            labels=tuple(sorted({name for each in (self, *every) for name in each.labels})),
             has_python_rows=self.has_python_rows,
             is_remote_stream=self.is_remote_stream,
         )

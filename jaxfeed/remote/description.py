@@ -277,7 +277,8 @@ class Described(Node):
 
     @lazy
     def traits(self) -> Traits:
-        return Traits(**self.summary["traits"])
+        traits = Traits(**self.summary["traits"])
+        return traits._replace(labels=tuple(traits.labels))
 
     @lazy
     def cycle(self) -> int:

@@ -110,6 +110,7 @@ class Cached(ColumnSource):
     made_from: dict[str, Any]  # the digests of the plan, which are the same on every machine
     schema: Schema
     stored: tuple[StoredColumn, ...]
+    labels: tuple[str, ...]
 
     @classmethod
     def open(cls, folder: pathlib.Path) -> Cached:
@@ -139,10 +140,14 @@ class Cached(ColumnSource):
             fields.append(Field("", spec, entry["guessed"]))
             stored.append(StoredColumn(spec, tuple(entry["shape"]), manifest["rows"], files))
         schema = Schema.of(structure_from(manifest["structure"]).build(fields))
-        return cls(folder, manifest["rows"], manifest["digests"], schema, tuple(stored))
+        labels = tuple(manifest.get("labels", ()))
+        return cls(folder, manifest["rows"], manifest["digests"], schema, tuple(stored), labels)
 
     def read(self, request: ReadRequest) -> list[Column]:
         return [self.stored[number].read(request) for number in request.wanted(len(self.stored))]
+
+    def labels_given(self) -> tuple[str, ...]:
+        return self.labels
 
     def knows_lengths(self, column: int) -> bool:
         return True

@@ -96,6 +96,7 @@ def _write(plan: Node, folder: pathlib.Path) -> None:
         "digests": plan.digests(ENDLESS),
         "structure": cache.describe_structure(schema.structure),
         "columns": [writer.finish(rows) for writer in writers],
+        "labels": plan.traits.labels,
     }
     (folder / cache.MANIFEST).write_text(json.dumps(manifest, indent=1))
 

@@ -110,6 +110,7 @@ class Saved(ColumnSource):
     shapes: tuple[Any, ...]
     places: dict[str, Array]
     counts: Mapping[str, int]
+    labels: tuple[str, ...]
 
     @classmethod
     def open(cls, folder: Folder) -> Saved:
@@ -142,6 +143,7 @@ class Saved(ColumnSource):
             tuple(functools.reduce(loosened, each) for each in shapes),
             {name: np.array([shard["arrays"][name] for shard in shards]) for name in arrays},
             counts,
+            tuple(plan.get("labels", ())),
         )
 
     @lazy
@@ -150,6 +152,9 @@ class Saved(ColumnSource):
 
     def left_out(self) -> dict[str, int]:
         return dict(self.counts)
+
+    def labels_given(self) -> tuple[str, ...]:
+        return self.labels
 
     def knows_lengths(self, column: int) -> bool:
         return True

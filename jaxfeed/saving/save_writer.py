@@ -157,7 +157,7 @@ def _begin(
             {"shape": f.spec.shape, "dtype": dtype_name(f.spec.dtype), "guessed": f.is_inferred}
             for f in plan.schema.fields
         ],
-    }
+    } | ({"labels": plan.traits.labels} if plan.traits.labels else {})
     if save_format.PLAN not in (sizes := folder.sizes()):
         folder.write(save_format.PLAN, save_format.sealed(ours))
         return ours, sizes

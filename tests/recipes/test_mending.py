@@ -446,3 +446,96 @@ def test_source_rows_within_a_window_of_buckets(paths):
         _, state = until_checkpoint(plan, step)
         expected = next(resumed(plan, state))["x"][:, 0]
         assert sorted(row.read()["id"] for row in plan.source_rows(step, state)) == sorted(expected)
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_labelled_dataset_in_lanes_gets_past_a_bad_row(steps):
+    def tokens(n):
+        if n == 30:
+            raise jf.DataError("Bad")
+        return {"t": np.full(3, n + 1)}
+
+    def plan(on_error, label):
+        parts = [jf.arange(n).repeat().map(tokens, on_error=on_error) for n in (40, 10)]
+        return jf.mix(parts, [1, 1], label=label).pack(6, window=4).batch(2, lanes=2)
+
+    def after_the_cure(label):
+        _, state = until_checkpoint(plan("raise", label), steps)
+        return [b["t"] for b in take(resumed(plan("skip", label), state, allow="functions"), 40)]
+
+    assert after_the_cure("source") == after_the_cure(None)
+
+
+@pytest.mark.parametrize("way", ["cache", "save", "worker"])
+def test_each_token_has_its_label_after_the_mix_was_stored_or_served(tmp_path, way):
+    parts = [jf.from_shards([n], lambda n: [{"t": np.full(k, n)} for k in (3, 1)]) for n in (0, 1)]
+    mixed = jf.mix(parts, [1, 1], label="source", on_exhausted="continue")
+    mixed.save(tmp_path / "save")
+    with jf.Worker(mixed) as worker:
+        rows = {
+            "cache": lambda: mixed.cache(tmp_path / "cache"),
+            "save": lambda: jf.load(tmp_path / "save"),
+            "worker": lambda: jf.connect(worker.address),
+        }[way]()
+        (row,) = listed(rows.pack(8))
+    assert row["source"] == row["t"] and sum(row["t"]) == 4
+
+
+def shards_of_20(count):
+    return jf.from_shards(range(count), lambda n: range(100 * n, 100 * n + 20))
+
+
+def test_parts_that_share_a_source_take_in_a_shard_each_at_its_own_epoch():
+    def plan(count, **weights):
+        rows = shards_of_20(count)
+        x, y = rows.map(lambda n: {"id": n}), rows.map(lambda n: {"id": n + 1000})
+        parts = {"x": x.repeat(12), "y": y.repeat(12)}
+        mixed = jf.mix({name: parts[name] for name in weights}, weights, on_exhausted="continue")
+        return mixed.batch(2, "pad", lanes=2)
+
+    first, state = until_checkpoint(plan(2, x=1, y=9), 220)
+    with resumed(plan(3, x=1), state, allow={"sources", "shards"}) as iterator:
+        second, state = take(iterator, 24), iterator.get_state()
+    third = listed(resumed(plan(3, x=1, y=1), state, allow={"sources", "shards"}))
+    pairs = (zip(b["id"], b["valid"], strict=True) for b in first + second + third)
+    found = collections.Counter(n for n, is_real in itertools.chain(*pairs) if is_real)
+    assert {found[n + k] for n in (0, 100, 1000, 1100) for k in range(20)} == {12}
+    assert [len({found[n + k] for k in range(20)}) for n in (200, 1200)] == [1, 1]
+
+
+def test_shards_that_a_repeated_slice_would_never_read_become_a_new_part():
+    def plan(count, **more):
+        parts = {"old": shards_of_20(count).skip(5).repeat()} | more
+        return jf.mix(parts, dict.fromkeys(parts, 1)).batch(2)
+
+    _, state = until_checkpoint(plan(2))
+    with pytest.raises(jf.StateError, match="they can be a new part"):
+        resumed(plan(3), state, allow="shards")
+    cured = plan(2, new=jf.from_shards([0], lambda _: [200]).repeat())
+    assert 200 in np.concatenate(take(resumed(cured, state, allow="sources"), 9))
+
+
+def test_shares_merge_after_shards_were_added_within_one_epoch():
+    def plan(count):
+        return shards_of_20(count).repeat().batch(6, lanes=2)
+
+    _, state = until_checkpoint(plan(2), 1)
+    sizes = []
+    for count in range(3, 12):
+        state = resumed(plan(count), state, allow="shards").get_state()
+        sizes.append(len(state["recipe"]))
+    assert max(sizes) < sizes[0] + 10
+    shares = [plan(11).iterate(share=(n, 3)) for n in range(3)]
+    for share in shares:
+        share.set_state(state), share.skip(50)
+    whole = resumed(plan(11), state)
+    whole.skip(50)
+    merged = jf.merge_states([share.get_state() for share in shares])
+    assert resumed(plan(11), merged).get_state() == whole.get_state()
+
+
+def test_sources_that_look_alike_have_epochs_of_their_own():
+    parts = {"a": shards_of_20(2).repeat(), "b": shards_of_20(2).repeat()}
+    with iter(jf.mix(parts, {"a": 9, "b": 1}).batch(20, lanes=2)) as batches:
+        batches.skip(25)
+        assert batches.stats()["lane_epochs"] == [11, 11]

@@ -115,6 +115,10 @@ class Operation(abc.ABC):
         """
         return self
 
+    def labels_given(self) -> tuple[str, ...]:
+        """See `Traits.labels`."""
+        return ()
+
     def varies(self) -> bool:
         """Whether reading a row again gives other values, so that a sample identifies nothing."""
         return False

@@ -7,7 +7,7 @@ import itertools
 from typing import TYPE_CHECKING, Any, cast
 
 from jaxfeed.algorithms.lanes import Lane
-from jaxfeed.plan.node import Node, function_of
+from jaxfeed.plan.node import Node
 from jaxfeed.plan.recipes import forms
 from jaxfeed.plan.recipes.outline import outline_of
 from jaxfeed.plan.recipes.places import (
@@ -17,6 +17,7 @@ from jaxfeed.plan.recipes.places import (
     below_functions,
     chains_down_to,
     counterparts,
+    is_function,
     kept,
     unwrapped,
 )
@@ -116,7 +117,7 @@ def _stream_at(dataset: Node, stream: Node, rows: int) -> Position:
             rows, lambda n, rows: _stream_at(base.parents[n], stream.parents[n], rows)
         )
     number = rows if chain.schedule else 0
-    for _ in itertools.filterfalse(function_of, chain.stages):
+    for _ in itertools.filterfalse(is_function, chain.stages):
         rows = min(base.parent_rows_read(rows)[0], base.parents[0].length)
         base = below_functions(base.parents[0])
     at = None if chain.base.random_access else _stream_at(base, chain.base, rows)

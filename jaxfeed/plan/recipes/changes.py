@@ -11,7 +11,7 @@ from jaxfeed.plan.contracts.operation import Change
 from jaxfeed.plan.node import Node, rewritten
 from jaxfeed.plan.recipes import added_shards, carrying, forms, handover, refusals
 from jaxfeed.plan.recipes.comparison import differences
-from jaxfeed.plan.recipes.outline import Difference
+from jaxfeed.plan.recipes.outline import Difference, part_name, part_names
 from jaxfeed.plan.recipes.places import at_row
 from jaxfeed.plan.run import Run
 from jaxfeed.plan.streams.cursor import Position, Tally, Traversal
@@ -88,15 +88,22 @@ def carry(
         refusals.check(old, new, root, reading)
     finally:
         run.close(lifetime.deadline())
+    joined = _with_joins(new, reading.joins, reading.where)
     carried = carrying.carried(old, new, root, None, saved.step)
-    return added_shards.without_passed_lists(_with_joins(new, reading.joins), carried), carried
+    return added_shards.without_passed_lists(joined, carried), carried
 
 
-def _with_joins(node: Node, joins: dict[Node, dict[Any, int]]) -> Node:
-    if not joins.get(node):
-        return rewritten(node, lambda parent: _with_joins(parent, joins))
-    lists = sorted(joins[node].items(), key=lambda pair: len(pair[0]))
-    return cast(Node, dataclasses.replace(cast(Any, node), joins=tuple((n, s) for s, n in lists)))
+def _with_joins(node: Node, joins: dict[tuple[str, Node], dict[Any, int]], where: str) -> Node:
+    """Parts that share a source may each be in another epoch of it."""
+    if not (known := joins.get((where, node))):
+        names = part_names(node)
+        places = iter([part_name(name, where) for name in names or ()])
+        return rewritten(node, lambda parent: _with_joins(parent, joins, next(places, where)))
+    lists: list[tuple[int, Any]] = []
+    for shards in sorted(known, key=len):
+        if not lists or known[shards] > lists[-1][0]:  # or no epoch would read it
+            lists.append((known[shards], shards))
+    return cast(Node, dataclasses.replace(cast(Any, node), joins=tuple(lists)))
 
 
 def rows_behind(plan: Node, saved: Saved) -> int:

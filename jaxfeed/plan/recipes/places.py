@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias, cast
 
 from jaxfeed.algorithms.lanes import Lane
+from jaxfeed.plan.contracts.row_op import RowOp
 from jaxfeed.plan.node import Node, function_of
 from jaxfeed.plan.streams.chain import Chain
 from jaxfeed.plan.streams.cursor import Position
@@ -87,7 +88,12 @@ def chains_down_to(first: Node, new: Node) -> list[Chain]:
     return [chain] if first in chain.stages else [chain, *chains_down_to(first, chain.base)]
 
 
+def is_function(node: Node) -> bool:
+    """Whether a stage runs a user's function, or a built-in one, on each row."""
+    return bool(function_of(node)) or isinstance(node.op, RowOp)
+
+
 def below_functions(node: Node) -> Node:
-    while function_of(node):
+    while is_function(node):
         node = node.parents[0]
     return node

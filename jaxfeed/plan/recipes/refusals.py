@@ -41,8 +41,10 @@ class Reading:
         advance: If counts have changed, returns a node's position after some more of its items.
         epoch: The one that the node is in.
         order_epoch: The one whose order it is read in.
-        joins: Collects, by the new plan's sources of shards, each list of them that the run has
-            read, with the first epoch that no lane has begun with it.
+        is_repeated: A later stage makes epochs of it.
+        has_one_order: All those epochs read it as the first did, since a slice lies between.
+        joins: Collects, by `where` and the new plan's source of shards, each list of them that the
+            run has read, with the first epoch that no lane has begun with it.
     """
 
     compares_data: bool
@@ -56,7 +58,9 @@ class Reading:
     advance: Callable[[Node, Position, int, "Reading"], Position] | None = None
     epoch: int = 0
     order_epoch: int = 0
-    joins: dict[Node, dict[Any, int]] = dataclasses.field(default_factory=dict)
+    is_repeated: bool = False
+    has_one_order: bool = False
+    joins: dict[tuple[str, Node], dict[Any, int]] = dataclasses.field(default_factory=dict)
 
     def afresh(self, **changes: Any) -> "Reading":
         """Returns how a node is read that no open window reaches."""
@@ -87,8 +91,14 @@ def check(old: Node, new: Node, position: Position, reading: Reading) -> None:
     elif old.parents:
         cast("Relay", old).check_change(kept(old, new), position, reading)
     elif old.own_traits.has_shards:
-        known = reading.joins.setdefault(kept(old, new), {})
+        known = reading.joins.setdefault((reading.where, kept(old, new)), {})
         for until, shards in cast(Any, old).joins:
+            if reading.has_one_order and until == ENDLESS:
+                raise StateError(
+                    f"Shards cannot be added in {reading.where}, since a take or skip before "
+                    "repeat keeps the same rows in every epoch. Leave them out there. In a mix "
+                    "with names, they can be a new part."
+                )
             known[shards] = max(
                 known.get(shards, 0), reading.epoch + 1 if until == ENDLESS else until
             )
