@@ -38,10 +38,13 @@ def copied_rows(schema: Schema, found: list[Column]) -> Iterator[Any]:
     is_shared = [field.spec.shape != () for field in schema.fields]
     count, shared = len(found[0]), list(itertools.compress(found, is_shared))
     step = max(count * _COPIED_BYTES // max(columns.nbytes(shared), 1), 1)
-    for start in range(0, count, step):
+
+    def rows_from(start: int) -> list[Any]:
         views = (columns.cut(column, start, start + step) for column in found)
         pairs = zip(views, is_shared, strict=True)
-        yield from rows_of(schema, [copy.deepcopy(own) if must else own for own, must in pairs])
+        return rows_of(schema, [copy.deepcopy(own) if must else own for own, must in pairs])
+
+    return itertools.chain.from_iterable(map(rows_from, range(0, count, step)))
 
 
 def _unshared(schema: Schema, found: list[Any]) -> list[Column]:

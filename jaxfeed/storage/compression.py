@@ -53,16 +53,20 @@ def is_zlib(head: bytes) -> bool:
 
 
 def chunks(file: File, advance: Advance, may_be_zlib: bool = False) -> Iterator[bytes]:
-    """Yields the file's bytes, decompressed if they are compressed."""
+    """Yields the file's bytes, decompressed if they are compressed. It holds on to no chunk."""
     produced, consumed, is_measured = 0, 0, False
+
+    def counted(chunk: bytes) -> bytes:
+        nonlocal produced, consumed, is_measured
+        advance(raw.tell() - consumed)
+        produced, consumed = produced + len(chunk), raw.tell()
+        if not is_measured and produced > _SUSPECT_BYTES + limits.UNPACKED_RATIO * consumed:
+            _refuse_bomb(file, may_be_zlib)
+            is_measured = True
+        return chunk
+
     with file.open() as raw:
-        for chunk in _decompressed(raw, file.read(0, 16), may_be_zlib):
-            advance(raw.tell() - consumed)
-            produced, consumed = produced + len(chunk), raw.tell()
-            if not is_measured and produced > _SUSPECT_BYTES + limits.UNPACKED_RATIO * consumed:
-                _refuse_bomb(file, may_be_zlib)
-                is_measured = True
-            yield chunk
+        yield from map(counted, filter(None, _decompressed(raw, file.read(0, 16), may_be_zlib)))
 
 
 def _refuse_bomb(file: File, may_be_zlib: bool) -> None:
@@ -95,8 +99,7 @@ def _zstd_frames(raw: BinaryIO) -> Iterator[bytes]:
         while not decompressor.eof:
             if decompressor.needs_input and not (data := data or raw.read(size)):
                 raise EOFError("Compressed file ended before the end-of-stream marker was reached")
-            if chunk := decompressor.decompress(data, CHUNK):
-                yield chunk
+            yield decompressor.decompress(data, CHUNK)
             data, size = b"", min(2 * size, _ZSTD_READ_BYTES)
         data = decompressor.unused_data
 
