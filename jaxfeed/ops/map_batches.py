@@ -28,11 +28,14 @@ class MapBatches(Map):
 
         def visit(row: int) -> None:
             values = collate.flatten_row(schema, result_of(row), "batch")
+            values = [
+                leaves.conform(value, field.spec, "batch" + field.path, collate.hint(field))
+                for field, value in zip(schema.fields, values, strict=True)
+            ]
             functions.copy_shared(values, given, request.allocate)
-            for field, value, column in zip(schema.fields, values, found, strict=True):
+            for value, column in zip(values, found, strict=True):
                 assert isinstance(column, list)
-                name = "batch" + field.path
-                column.append(leaves.conform(value, field.spec, name, collate.hint(field)))
+                column.append(value)
 
         each_row(self.input, request, str(self.function), visit)
         return request.answer(found)

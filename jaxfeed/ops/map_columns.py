@@ -69,8 +69,9 @@ class MapColumns(Map):
         argument = as_given.columns_tree(self._input_schema, inputs)
         with self._noting(request):
             values = collate.flatten_row(schema, self.function.call(argument))
-            functions.copy_shared(values, functions.owners(inputs), request.allocate)
             found = user_columns.checked_columns(schema, values, "result")
+            del values
+            functions.copy_shared(found, functions.owners(inputs), request.allocate)
             for field, column in zip(schema.fields, found, strict=True):
                 if len(column) != len(request):
                     raise SpecError(

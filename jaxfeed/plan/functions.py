@@ -17,8 +17,9 @@ from jaxfeed.plan import code
 from jaxfeed.plan.contracts.operation import Fingerprint
 from jaxfeed.plan.contracts.rows_function import RowsFunction
 from jaxfeed.plan.node import ItemShapes
-from jaxfeed.rows import collate, columns
+from jaxfeed.rows import collate, columns, ragged
 from jaxfeed.rows.columns import Allocate, Column
+from jaxfeed.rows.ragged import Ragged
 from jaxfeed.rows.spec import Array, Schema
 
 
@@ -103,23 +104,47 @@ def owners(inputs: list[Column]) -> set[int]:
     return set(map(_owner, columns.buffers(inputs)))
 
 
-def _owner(array: Array) -> int:
-    return id(array if array.base is None else array.base)
+def _owner(array: Any) -> int:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return id(array)
 
 
-def copy_shared(values: list[Any], given: set[int], allocate: Allocate) -> None:
-    """Replaces with a copy each array that its function can still reach: a buffer, or a constant.
+def copy_shared(found: list[Any], given: set[int], allocate: Allocate) -> None:
+    """Replaces with a copy each column of a function's result that cannot be written to freely.
 
-    New arrays and views of the input, whose `owners` are `given`, stay as they are. `values` must
-    be the caller's only reference to them.
+    New arrays stay as they are. So do views of the input, whose `owners` are `given`, unless they
+    overlap. `found` must be the caller's only reference to them.
     """
-    for number in range(len(values)):
-        if type(values[number]) is np.ndarray:
-            new = _references(values, number) <= _SOLE_REFERENCE and values[number].base is None
-            array = values[number]
-            if not new and _owner(array) not in given:
-                values[number] = allocate(array.shape, array.dtype)
-                values[number][...] = array
+    kept: list[Array] = []
+
+    def unshared(array: Array) -> Array:
+        is_own = array.flags.writeable and _owner(array) in given
+        if is_own and not any(np.may_share_memory(array, other) for other in kept):
+            kept.append(array)
+            return array
+        if type(array) is not np.ndarray:
+            return array.copy()
+        np.copyto(copied := allocate(array.shape, array.dtype), array)
+        return copied
+
+    for number in range(len(found)):
+        if isinstance(found[number], list):
+            rows = found[number]
+            found[number] = [
+                rows[n] if _is_new(rows, n) else rows[n].copy() for n in range(len(rows))
+            ]
+        elif isinstance(found[number], Ragged):
+            found[number] = ragged.unchecked(
+                unshared(found[number].values), found[number].offsets.copy()
+            )
+        elif not _is_new(found, number):
+            found[number] = unshared(found[number])
+
+
+def _is_new(arrays: list[Any], number: int) -> bool:
+    is_sole = _references(arrays, number) <= _SOLE_REFERENCE
+    return is_sole and arrays[number].base is None and arrays[number].flags.writeable
 
 
 def _references(values: list[Any], number: int) -> int:

@@ -17,6 +17,7 @@ from jaxfeed.rows.spec import Field, Schema
 from jaxfeed.rows.tree import Structure
 
 _COPIED_BYTES = 1 << 20
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 class StoredStruct(dict[str, Any]):
@@ -58,9 +59,12 @@ def _unshared(schema: Schema, found: list[Any]) -> list[Column]:
 
 
 def _copied(value: Any) -> Any:
+    """`copy.deepcopy`, but several times faster for JSON's types."""
+    if type(value) in _SCALARS:
+        return value
     if type(value) in (dict, StoredStruct):
         return type(value)(zip(value, map(_copied, value.values()), strict=True))
-    return list(map(_copied, value)) if type(value) is list else value
+    return list(map(_copied, value)) if type(value) is list else copy.deepcopy(value)
 
 
 def _values(field: Field, column: Column) -> list[Any]:

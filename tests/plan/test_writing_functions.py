@@ -77,3 +77,38 @@ def test_objects_before_an_error_are_written_to_once(tmp_path, lanes):
     with iter(rows.batch(2, "drop", lanes=lanes)) as batches:
         before, error = until_error(batches)
     assert before == [[2, 2]] * 4 and "Bad" in str(error)
+
+
+def test_a_filter_gets_copies_of_any_objects():
+    rows = jf.from_source([{"t": [{"a": np.array([n])}, {"b": "text"}]} for n in range(3)])
+    kept = rows.filter(lambda row: np.add(row["t"][0]["a"], 10, out=row["t"][0]["a"]).all())
+    assert listed(kept.map(lambda row: row["t"][0]["a"][0])) == [0, 1, 2]
+
+
+def add_one(value):
+    value += 1
+    return value
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_fields_that_view_one_array_are_written_to_apart(is_batched):
+    def shift(x):
+        return {"inputs": x[..., :-1], "targets": x[..., 1:]}
+
+    rows = jf.from_arrays(np.zeros((2, 3), int))
+    rows = rows.map(shift, batched=True) if is_batched else rows.batch(2).map(shift)
+    for row in rows.map(lambda row: row | {"inputs": add_one(row["inputs"])}):
+        assert row["inputs"].all() and not row["targets"].any()
+
+
+def test_what_a_function_keeps_is_not_written_to(tmp_path):
+    table, values = [np.zeros((n + 1, n + 2), int) for n in range(3)], np.zeros(9, int)
+    mapped = np.memmap(tmp_path / "a", int, "w+", shape=3)
+    for plan in (
+        jf.arange(3).map(lambda ids: [table[n] for n in ids], batched=True),
+        jf.arange(3).map(lambda i: jf.Ragged(values[: len(i)], range(len(i) + 1)), batched=True),
+        jf.arange(3).batch(3).map(lambda _: mapped),
+        jf.arange(3).batch(3).map(lambda x: np.broadcast_to(x[:1], 3)),
+    ):
+        assert all((row == 1).all() for row in plan.map(add_one).repeat(2))
+    assert not any(array.any() for array in (*table, values, mapped))
