@@ -6,10 +6,11 @@ with the arguments as a dict.
 """
 
 import dataclasses
+import itertools
 import json
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -27,9 +28,10 @@ ROLES = ("system", "developer", "user", "assistant", *TOOL_ROLES)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _CALLS_NAMES = ("tool_calls", "function_call")
 # Keys under which other formats keep what was said or thought. Any other may be a mere note.
-_SAID = ("refusal", "toolCalls", "function_calls", "invalid_tool_calls", "parts", "images", "audio")
 _THOUGHTS = ("thinking_blocks", "reasoning_details")
-_ABOUT_A_MESSAGE = {"role", "content", "tool_calls", REASONING, "name", "id", "tool_call_id"}
+_SAID: tuple[str, ...] = (*_THOUGHTS, "refusal", "parts", "images", "audio", "additional_kwargs")
+_SAID += ("toolCalls", "function_calls", "invalid_tool_calls")
+_SAID_IF_EMPTY = ("text", "value", "output", "result", "response")
 _ARGUMENTS_NAMES = ("arguments", "parameters", "args", "input")
 _ABOUT_A_CALL = {"function", "name", "type", "index", "id", "call_id", "tool_call_id", "status"}
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -125,7 +127,11 @@ def _message(given: Message, number: int) -> Message:
         shown = reprlib.repr(thoughts)
         raise DataError(f"The reasoning of message {number} is {shown}, not one text. {CURE}")
     message |= {REASONING: thoughts[0]} if thoughts else {}
-    calls, older = (_calls(message.pop(key, None), number) for key in _CALLS_NAMES)
+    calls, older = (
+        _calls(message.pop("tool_calls", None), number),
+        message.pop("function_call", None),
+    )
+    older = _calls(older, number) if any(_words(older)) else []  # a table fills it with blanks
     known = [call["function"] for call in calls]
     if calls := calls + [call for call in older if call["function"] not in known]:
         message["tool_calls"] = calls
@@ -139,20 +145,30 @@ def refuse_unread(messages: list[Message], template: str) -> None:
         if len(message) == 2:
             continue
         is_empty = message["content"] == "" and not message.keys() & {"tool_calls", REASONING}
-        for key in sorted(message.keys() - _ABOUT_A_MESSAGE):
-            value, is_repeated = message[key], key in _THOUGHTS and REASONING in message
+        for key in sorted(message.keys() & {*_SAID, *(_SAID_IF_EMPTY if is_empty else ())}):
+            value = message[key]
             if key == "additional_kwargs" and isinstance(value, dict):  # LangChain's
-                is_repeated = "tool_calls" in message
-                value = any(value.get(name) for name in (*_CALLS_NAMES, *REASONING_NAMES, *_SAID))
-            is_said = key in (*_SAID, *_THOUGHTS, "additional_kwargs") or (
-                is_empty and isinstance(value, str | list | dict)
-            )
-            if value and is_said and not is_repeated and not re.search(_read_as(key), template):
+                is_read = "tool_calls" in message
+                value = [value.get(name) for name in (*_CALLS_NAMES, *REASONING_NAMES, *_SAID)]
+            else:
+                is_read = key in _THOUGHTS and REASONING in message
+            is_read = is_read or set(_words(value)) <= set(_words(message["content"]))
+            if not (is_read or re.search(_read_as(key), template)):
                 raise DataError(
                     f"Message {number} has {reprlib.repr(message[key])} under {key!r}, which the "
                     'chat template does not read. In a map, move it to "content", "tool_calls" or '
                     f'"{REASONING}", or delete the key. Or pass on_error="skip".'
                 )
+
+
+def _words(value: Any) -> Iterator[str]:
+    """Yields the texts in a value that are not empty, but for the types of its parts."""
+    if isinstance(value, dict):
+        value = [each for key, each in value.items() if key != "type"]
+    if isinstance(value, list):
+        yield from itertools.chain.from_iterable(map(_words, value))
+    elif isinstance(value, str) and value:
+        yield value
 
 
 def _read_as(key: str) -> str:

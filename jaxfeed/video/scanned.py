@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxfeed.errors import DataError
+import numpy as np
+
+from jaxfeed.rows.spec import Array
 from jaxfeed.video.track import Track, past_the_end
 
-_MOST_SKIPPED = 0.75  # of a frame's time, between two that count as evenly spaced
+_MOST_DRIFT = 0.75  # of a frame's time, over a file that counts as evenly spaced
 _TRUE_TIMES = ("mov", "matroska", "mpegts", "flv")  # these store when each frame is shown
 
 
@@ -43,17 +45,25 @@ class Scanned(Track):
     @property
     def seconds(self) -> float:
         shown = self._in_order() if self._has_times else []
-        return self._end(shown[0].pts, shown[-1]) if shown else self.length / self.rate
+        return self._end(shown[0].pts, shown[-1]) if shown else float(self._guessed_times()[-1])
 
-    def _check_even(self) -> None:
-        """Only a skip forwards counts, since recordings that were joined each start afresh."""
-        known = [(n, p.dts) for n, p in enumerate(self._packets) if p.dts is not None]
-        for (first, start), (last, stop) in itertools.pairwise(known):
-            if (stop - start) * self._stream.time_base * self.rate > last - first + _MOST_SKIPPED:
-                raise DataError(
-                    "The video's frames are unevenly spaced, and the file does not say when each "
-                    "is shown. Choose them by number, with frames=."
-                )
+    def _guessed_times(self) -> Array:
+        """Returns when each frame starts and the last one ends, for a file that does not say.
+
+        The frames are evenly spaced, unless their times of decoding add up to another length.
+        """
+        packets = [self._packets[number] for number in self._shown]
+        known = [
+            (n, float(p.dts * p.time_base)) for n, p in enumerate(packets) if p.dts is not None
+        ]
+        numbers, times = np.array(known).reshape(-1, 2).T
+        steps, even = np.diff(times), np.arange(self.length + 1) / self.rate
+        if not len(steps) or steps.min() < 0:  # as where recordings were joined
+            return even
+        if abs(np.ptp(times) * self.rate - np.ptp(numbers)) < _MOST_DRIFT:
+            return even
+        starts = np.interp(np.arange(self.length), numbers, times - times[0])
+        return np.append(starts, starts[-1] + np.median(steps / np.diff(numbers)))
 
     def _lost_at_start(self) -> set[int]:
         """Finds the frames that refer to others before the file's start, as after a cut."""
@@ -71,20 +81,18 @@ class Scanned(Track):
         return self._frames({number: [number] for number in numbers})
 
     def at_times(self, seconds: list[float]) -> Iterator[tuple[Sequence[Any], Any]]:
-        """Where a file stores no true times, its frames must be evenly spaced."""
         wanted = collections.defaultdict(list)
         shown = self._in_order() if self._has_times else []
-        if not shown:
-            self._check_even()
+        times = [] if shown else self._guessed_times().tolist()
         for second in seconds:
             if shown:
                 self._check_shown(second, shown[0].pts, shown[-1])
                 tick = self._tick(second, shown[0].pts)
                 number = bisect.bisect(shown, tick, key=lambda packet: packet.pts) - 1
-            elif second >= self.length / self.rate:
-                raise past_the_end(second, self.length / self.rate)
+            elif second >= times[-1]:
+                raise past_the_end(second, times[-1])
             else:
-                number = min(int((second + self._slack) * self.rate), self.length - 1)
+                number = min(bisect.bisect(times, second + self._slack), self.length) - 1
             wanted[number].append(second)
         return self._frames(wanted)
 

@@ -426,3 +426,17 @@ def test_words_under_a_key_that_nothing_reads_are_refused(content, key, value):
         chat(PLAIN)({"messages": [user("?"), answer]})
     moved = {"role": "assistant", "content": "B", key: None, "note": "kept aside"}
     assert learned(chat(PLAIN)({"messages": [user("?"), moved]})) == ["B<end>"]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"function_call": {"name": "", "arguments": ""}},
+        {"function_call": {"name": None, "arguments": None}, "audio": {"id": None}},
+        {"parts": [{"type": "text", "text": "A"}], "output": "a note"},
+    ],
+)
+def test_keys_that_add_no_words_change_nothing(more):
+    asked = {"role": "system", "content": "", "timestamp": "noon"}, user("?")
+    answer = {"role": "assistant", "content": "A"} | more
+    assert learned(chat(PLAIN)({"messages": [*asked, answer]})) == ["A<end>"]

@@ -224,8 +224,8 @@ def test_info_ends_with_the_last_frame(format, first):
     assert np.array_equal(jf.video.decode(data, seconds=[1.99]), every_frame(data)[-1:])
 
 
-def test_uneven_frames_with_no_times_are_chosen_by_number():
-    data = shown_at([n + 25 * (n > 10) for n in range(50)], "avi", "mpeg4", {"bf": "2"})
-    with pytest.raises(jf.DataError, match="Choose them by number, with frames="):
-        jf.video.decode(data, seconds=[1.7])
-    assert np.array_equal(jf.video.decode(data, frames=[17]), every_frame(data)[[17]])
+@pytest.mark.parametrize(("format", "codec"), [("avi", "mpeg4"), ("mpeg", "mpeg2video")])
+def test_times_after_a_pause_in_a_file_that_stores_few(format, codec):
+    data = shown_at([n + 25 * (n > 10) for n in range(50)], format, codec, {"bf": "2"})
+    assert jf.video.info(data)["seconds"] == pytest.approx(3, abs=0.05)
+    assert np.array_equal(jf.video.decode(data, seconds=[0.2, 1.7]), every_frame(data)[[5, 17]])
