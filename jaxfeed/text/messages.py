@@ -127,10 +127,8 @@ def _message(given: Message, number: int) -> Message:
         shown = reprlib.repr(thoughts)
         raise DataError(f"The reasoning of message {number} is {shown}, not one text. {CURE}")
     message |= {REASONING: thoughts[0]} if thoughts else {}
-    calls, older = (
-        _calls(message.pop("tool_calls", None), number),
-        message.pop("function_call", None),
-    )
+    calls = _calls(message.pop("tool_calls", None), number)
+    older = message.pop("function_call", None)
     older = _calls(older, number) if any(_words(older)) else []  # a table fills it with blanks
     known = [call["function"] for call in calls]
     if calls := calls + [call for call in older if call["function"] not in known]:
