@@ -25,7 +25,7 @@ _LATE_START = re.compile(r"Granule pos offset +: [1-9]")
 _STREAMED_SIZES = range(0x7F00_0000, 1 << 32)  # what a program writes when it cannot seek back
 _UNKNOWN_LENGTH = (1 << 63) - 1
 _GUESSED_LENGTHS = ("MPEG_LAYER_I", "MPEG_LAYER_II")  # from the size of the first frame
-_UNRECOGNISED = 1  # libsndfile's error code
+_UNRECOGNISED, _UNSUPPORTED = 1, 4  # libsndfile's error codes
 _BLOCK = 1 << 16
 SLACK_SECONDS = 0.01  # by which a stretch may pass the end, since manifests round their times
 # MP4, Matroska, bare AAC, FLAC in Ogg, MP3 in WAV, and the sound of AVI, FLV and MPEG.
@@ -133,6 +133,9 @@ class Clip:
         except ValueError as error:
             raise damaged_error("audio", error) from None
         except library("soundfile").LibsndfileError as error:
+            if error.code == _UNSUPPORTED:
+                why = "The audio has an encoding that libsndfile cannot decode, or is damaged."
+                raise DataError(f"{why} {REMEDY}") from None
             if error.code != _UNRECOGNISED or reader:
                 raise damaged_error("audio", error.error_string) from None
             raise DataError(

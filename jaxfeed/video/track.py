@@ -12,8 +12,8 @@ from jaxfeed.rows.spec import Array
 from jaxfeed.storage import limits
 
 _SKIPPING_CODECS = ("h264", "hevc")  # these can pass over frames that no other refers to
-# Streams with no container, to which FFmpeg gives an average rate of 25 whatever they state.
-_BARE_FORMATS = ("h264", "hevc", "mpegvideo", "m4v", "obu")
+# FFmpeg's average rate is 25 for any stream with no container, and for AVI that of its clock.
+_NO_AVERAGE_RATE = ("h264", "hevc", "mpegvideo", "m4v", "obu", "avi")
 # Stored times are rounded, so a frame counts as on show from this long before its own.
 _SLACK_SECONDS = 0.001
 
@@ -43,7 +43,7 @@ class Track:
                 f"The video's header is damaged, or its frames are over the limit of "
                 f"{limits.PIXELS} pixels. {ffmpeg.REMEDY}"
             )
-        average = None if self.format in _BARE_FORMATS else stream.average_rate
+        average = None if self.format in _NO_AVERAGE_RATE else stream.average_rate
         self.rate = float(average or stream.guessed_rate or 25)
         self._slack = min(_SLACK_SECONDS, 0.25 / self.rate)
         self._converter = ffmpeg.library().video.reformatter.VideoReformatter()
@@ -79,7 +79,8 @@ class Track:
     def _end(self, origin: int, last: Any) -> float:
         """Returns the second at which a file ends, given the packet of its last frame."""
         unit = self._stream.time_base
-        return float((last.pts - origin) * unit + ((last.duration or 0) * unit or 1 / self.rate))
+        ticks = 0 if self.format == "avi" else last.duration or 0  # AVI says 1 for every frame
+        return float((last.pts - origin) * unit + (ticks * unit or 1 / self.rate))
 
     def _check_shown(self, second: float, origin: int, last: Any) -> None:
         if second >= (end := self._end(origin, last)):

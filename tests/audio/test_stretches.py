@@ -158,3 +158,12 @@ def test_stretches_and_info_agree_with_the_whole(format, codec, options):
         found = jf.audio.decode(data, None, seconds=(start, start + 0.2))
         first = round(start * info["rate"])
         assert np.abs(found - expected[first : first + len(found)]).max() < 0.01
+
+
+def test_an_encoding_that_cannot_be_decoded_is_named_and_can_be_skipped():
+    files = [encoded("caf", "alac"), encoded("caf", "pcm_s16le")]
+    decode = functools.partial(jf.audio.decode, rate=None)
+    with pytest.raises(jf.DataError, match="encoding that libsndfile cannot decode"):
+        decode(files[0])
+    (kept,) = jf.from_arrays(np.array(files, object)).map(decode, on_error="skip")
+    assert np.array_equal(kept, decode(files[1]))

@@ -229,3 +229,16 @@ def test_times_after_a_pause_in_a_file_that_stores_few(format, codec):
     data = shown_at([n + 25 * (n > 10) for n in range(50)], format, codec, {"bf": "2"})
     assert jf.video.info(data)["seconds"] == pytest.approx(3, abs=0.05)
     assert np.array_equal(jf.video.decode(data, seconds=[0.2, 1.7]), every_frame(data)[[5, 17]])
+
+
+@pytest.mark.parametrize("b_frames", ["0", "2"])
+def test_an_avi_file_whose_clock_ticks_faster_than_its_frames(b_frames):
+    original = shown_at(range(50), "mp4", "mpeg4", {"bf": b_frames})
+    with av.open(io.BytesIO(original)) as source, av.open(file := io.BytesIO(), "w", "avi") as copy:
+        stream = copy.add_stream_from_template(source.streams.video[0])
+        for packet in filter(lambda packet: packet.size, source.demux()):
+            packet.stream = stream
+            copy.mux(packet)
+    info = jf.video.info(data := file.getvalue())
+    assert (info["rate"], info["seconds"]) == (25, pytest.approx(2))
+    assert np.array_equal(jf.video.decode(data, seconds=[1, 1.99]), every_frame(data)[[25, 49]])
