@@ -14,7 +14,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,6 +33,7 @@ from jaxfeed.rows.spec import Array
 from jaxfeed.runtime import spans
 
 _SHORTEST_RUN = 1024  # on average; shorter ones are quicker to copy together
+_SHORT_TABLE = 1024  # rows, on average; joining so many scalars costs less than reading a table
 _BYTES_PER_REFERENCE = 32  # an estimate of what one deferred item costs, for the memory budget
 
 
@@ -84,6 +85,11 @@ class Table:
     @lazy
     def dense(self) -> DenseColumns:
         return DenseColumns(self.columns)
+
+    @lazy
+    def holds_scalars(self) -> bool:
+        """Whether each field of an item is one number, or one object such as a string."""
+        return {type(c) is np.ndarray and c.ndim == 1 for c in self.columns} == {True}
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Table, (self.columns, self.places)  # addresses mean nothing in another process
@@ -161,10 +167,7 @@ class Deferred:
         """Returns the items' entries, given those of each source."""
         if len(held) == 1:
             return held[0].take(self.index, 0)
-        starts = np.array([0, *itertools.accumulate(map(len, held))])
-        places = starts.take(self.which)
-        places += self.index
-        return np.asarray(np.concatenate(held).take(places, 0))
+        return np.asarray(np.concatenate(held).take(_once_joined(held, self.which, self.index), 0))
 
     def runs(self) -> list[tuple[Array, Table]]:
         """Returns views of the tables that hold the items, each with its items' numbers.
@@ -218,10 +221,11 @@ class Deferred:
         return list(map(list, zip(*items, strict=True)))
 
     def _in_one_pass(self, which: Array, index: Array, allocate: Allocate) -> list[Column] | None:
-        """Writes each row straight to its place, if the sources are all dense or all packed."""
+        """Writes each row straight to its place, if all the sources are of one plain kind."""
         sources: Sequence[Any] = self.sources
         if all(isinstance(source, Table) for source in sources):
-            return DenseColumns.gather([table.dense for table in sources], which, index, allocate)
+            dense = DenseColumns.gather([table.dense for table in sources], which, index, allocate)
+            return dense or _from_short_tables(sources, which, index, allocate)
         packed: list[Any] = [getattr(source, "packed", None) for source in sources]
         if not all(each and each[0].forms == packed[0][0].forms for each in packed):
             return None
@@ -256,6 +260,26 @@ def values(items: Items) -> list[Column]:
     """Returns the columns of items that are known to have been read."""
     assert isinstance(items, Table)
     return items.columns
+
+
+def _once_joined(parts: Sequence[Sized], which: Array, index: Array) -> Array:
+    """Returns where row `index[i]` of `parts[which[i]]` lies if the parts are put end to end."""
+    rows = np.array([0, *itertools.accumulate(map(len, parts))]).take(which)
+    rows += index
+    return rows
+
+
+def _from_short_tables(
+    held: Sequence[Table], which: Array, index: Array, allocate: Allocate
+) -> list[Column] | None:
+    """A shuffle of large records, such as files, draws a row or two from each of many tables."""
+    if not all(table.holds_scalars for table in held):
+        return None
+    fields = list(zip(*(table.columns for table in held), strict=True))
+    if sum(map(len, fields[0])) > _SHORT_TABLE * min(len(held), len(index)):
+        return None
+    rows = _once_joined(fields[0], which, index)
+    return [columns.take(columns.concatenate(parts), rows, allocate) for parts in fields]
 
 
 def _first_rows(out: list[Array], count: int, _: None) -> list[Array]:
