@@ -67,9 +67,8 @@ class _Child:
             self._mapped.popitem(last=False)
         return block
 
-    def _persistent_load(self, name: Any) -> Any:
-        """Returns this process's counterpart of an object that the parent sent by name."""
-        kind, number = name
+    def _counterpart(self, kind: str, number: int) -> Any:
+        """Returns this process's version of an object that the parent sent by name."""
         if kind == "stage":
             return self.stages[number]
         if kind == "report":
@@ -107,10 +106,14 @@ class _Child:
         return self._call(load)
 
     def answer(self, call: bytes, load_error: BaseException | None) -> None:
+        counterpart = self._counterpart
+
         class Unpickler(pickle.Unpickler):
             """Resolves the names that the parent sent in place of objects."""
 
-            persistent_load = staticmethod(self._persistent_load)
+            def find_class(self, module: str, name: str) -> Any:
+                found = super().find_class(module, name)
+                return counterpart if found is shipping.counterpart else found
 
         class Pickler(pickle.Pickler):
             """Sends large arrays as references into shared memory."""

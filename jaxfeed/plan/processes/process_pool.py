@@ -109,7 +109,7 @@ class ProcessPool:
         self._idle: queue.SimpleQueue[_Process | None] = queue.SimpleQueue()
         self._stopped = False
         stages = stages_of(plan)
-        self._names: dict[int, Any] = {id(s): ("stage", n) for n, s in enumerate(stages)}
+        self._numbers = {id(stage): number for number, stage in enumerate(stages)}
         try:
             for _ in range(count):  # the workers do their imports while the plan is written
                 self._idle.put(self._start())
@@ -212,24 +212,22 @@ class ProcessPool:
         self, function: Any, arguments: Any
     ) -> tuple[list[Array], dict[int, Report], Allocate]:
         """Returns the pickle in pieces, which are copied only once more: to the worker."""
-        names, scratch, reports = self._names, self._context.scratch, {}
-
+        numbers, scratch, reports = self._numbers, self._context.scratch, {}
         finals: list[Allocate] = [self._destination.empty]
 
         class Pickler(pickle.Pickler):
             """Sends a name in place of each object that the worker has its own version of."""
 
-            def persistent_id(self, value: Any) -> Any:
+            def reducer_override(self, value: Any) -> Any:  # unlike persistent_id, not for each str
                 if type(value) is Report:
                     reports[id(value)] = value
-                    return "report", id(value)
+                    return shipping.counterpart, ("report", id(value))
                 if isinstance(value, Context):
-                    return "context", 0
-                return (value.kind, 0) if type(value) is _AllocatorName else names.get(id(value))
-
-            def reducer_override(self, value: Any) -> Any:
+                    return shipping.counterpart, ("context", 0)
                 if type(value) is not Request:
-                    return NotImplemented
+                    number = numbers.get(id(value))
+                    is_stage = number is not None
+                    return (shipping.counterpart, ("stage", number)) if is_stage else NotImplemented
                 kind = "scratch" if value.allocate in (scratch, np.empty) else "final"
                 finals.extend([value.allocate] * (kind == "final"))
                 return object.__new__, (Request,), vars(value) | {"allocate": _AllocatorName(kind)}
@@ -268,6 +266,9 @@ class _AllocatorName(NamedTuple):
     """Replaces a request's allocator in transit. The worker substitutes its own of that kind."""
 
     kind: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shipping.counterpart, (self.kind, 0)
 
 
 class _Unpickler(pickle.Unpickler):

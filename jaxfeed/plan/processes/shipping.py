@@ -80,6 +80,11 @@ def read(descriptor: int) -> list[Node]:
     return stages
 
 
+def counterpart(kind: str, number: int) -> Any:
+    """Stands in a call's pickle for a worker's own version of an object. `child` supplies that."""
+    raise AssertionError("only a worker process loads a call")
+
+
 def _write_all(file: IO[bytes], data: Any) -> None:
     left = memoryview(data)
     while left:
