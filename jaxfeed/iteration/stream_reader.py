@@ -23,6 +23,7 @@ from jaxfeed.plan.streams.windows import open_cursor
 from jaxfeed.rows import columns
 
 Shares: TypeAlias = tuple[Share, ...] | None  # the rows wanted of each field, if not all
+_MOST_AT_ONCE = 32  # items in one take, since each take has a fixed cost
 
 
 class StreamPosition(NamedTuple):
@@ -55,6 +56,21 @@ class _ItemCursor:
         item = cursor.take(1) if cursor.ready(1) else END
         counts = tally.drain().counts if tally.counts else None
         return item, StreamPosition(cursor.position, tally.mix_rows, self._whole_shards), counts
+
+    def at_hand(self, most: int) -> list[Delivery]:
+        """Returns the leaves of the next few items, which are not deferred, or else the end."""
+        cursor, tally = self.cursor, self.tally
+        count = min(cursor.ready(1), most)
+        if count < 2 or (trail := cursor.trail()) is None:
+            item, position, counts = self.next()
+            leaves = item if item is END else [columns.leaves(each)[0] for each in item.columns]
+            return [(leaves, position, counts)]
+        items = zip(*map(columns.leaves, tables.values(cursor.take(count))), strict=True)
+        rest, counts = (tally.mix_rows, self._whole_shards), tally.drain().counts
+        return [
+            (leaves, StreamPosition(trail(taken), *rest), counts if taken == 1 else None)
+            for taken, leaves in enumerate(items, 1)
+        ]
 
     def abandon(self) -> None:
         """Closes this cursor, and cancels its jobs, while the run goes on."""
@@ -99,25 +115,28 @@ class StreamReader:
         self._is_live = node.traits.is_live
         self._items = _ItemCursor(node, position, run, defers=False)
         self._successor: Reader | None = None
+        self._ready: collections.deque[Delivery] = collections.deque()
 
     def read(self) -> Delivery:
+        if not (self._ready or self._successor):
+            self._take()
         if self._successor is not None:
             return self._successor.read()
+        item, position, counts = self._ready.popleft()
+        return item if item is END else self._finish(item), position, counts
+
+    def _take(self) -> None:
         open_deferred, self._open_deferred = self._open_deferred, None
         try:
-            item, position, counts = self._items.next()
+            self._ready += self._items.at_hand(1 if self._is_live else _MOST_AT_ONCE)
         except Exception as error:
-            if self._is_live and self._items.tally.counts:
-                return END, error, self._items.tally.drain().counts  # never to be read again
+            if self._is_live and self._items.tally.counts:  # they are never to be read again
+                self._ready.append((END, error, self._items.tally.drain().counts))
+                return
             if open_deferred is None or isinstance(error, ClosedError | WorkerError):
                 raise
             self._items.abandon()
             self._successor = open_deferred()
-        if self._successor is not None:
-            return self._successor.read()
-        if item is not END:
-            item = self._finish([columns.leaves(column)[0] for column in item.columns])
-        return item, position, counts
 
     def stop(self) -> None:
         self._run.stop()
@@ -125,6 +144,7 @@ class StreamReader:
     def close(self, until: float) -> None:
         self._run.close(until)
         self._items.close()
+        self._ready.clear()
         self._successor = self._open_deferred = None
 
 
