@@ -17,6 +17,9 @@ from jaxfeed.plan.streams.cursor import EarlierPosition, Position
 from jaxfeed.plan.streams.shard_node import ShardNode
 from jaxfeed.plan.streams.window_node import chain_of
 from jaxfeed.rows.indices import ENDLESS
+from jaxfeed.rows.spec import Array
+
+_UNEVEN_EPOCHS = 32  # that are added up. The shares of those before them have evened out.
 
 
 def lane_epochs(plan: Node, position: Any) -> dict[str, list[int]]:
@@ -116,18 +119,32 @@ class Epochs:
         return node.passes(at, statistics.fmean(known), whole) if known else None
 
     def _of_shards(self, node: ShardNode, at: Any, way: _Way) -> float | None:
+        """A lane's pass is an equal share. Its own may be more or less, as after `exclude`."""
+        lane, rate, sizes = way.lane or Lane(0, 1), node.rows_per_size, np.array(node.op.sizes())
+        sizes[list(node.excluded)] = 0
         stretches = functools.partial(self._stretches, node)
-        epochs, rate = (way.epoch, way.epoch), node.rows_per_size
-        share = node.share_of(way.lane or Lane(0, 1), epochs, self._whole_shards, stretches)
-        shards = node.shards_at(np.array(share.places), way.epoch)
-        sizes = np.take(node.op.sizes(), shards) * ~np.isin(shards, list(node.excluded))
-        own = np.array([share.partial.get(place, RowShare()).fraction for place in share.places])
-        done = np.where(np.arange(len(shards)) < (at.opened if at else 0), sizes * own, 0)
+
+        def shares(epoch: int) -> tuple[Array, Array, float]:
+            """Returns the sizes of the lane's shards, its part of each, and an equal share."""
+            share = node.share_of(lane, (epoch, epoch), self._whole_shards, stretches)
+            own = [share.partial.get(place, RowShare()).fraction for place in share.places]
+            equal = sizes[list(node.listed(epoch))].sum() if node.joins else sizes.sum()
+            shards = node.shards_at(np.array(share.places), epoch)
+            return sizes[shards], np.array(own), equal / lane.lanes
+
+        whole, own, equal = shares(way.epoch)
+        done = np.where(np.arange(len(own)) < (at.opened if at else 0), whole * own, 0)
         for number, position in filter(None, at.slots if at else ()):
             rows = position.rows_before * own[number] + position.offset if position else 0
             done[number] = min(rows / rate, done[number]) if rate else done[number] / 2
-        total = float(sizes @ own)
-        return float(done.sum() + (way.ahead / rate if rate else 0)) / total if total else None
+        if not equal:
+            return None
+        passes = (done.sum() + (way.ahead / rate if rate else 0)) / equal
+        if lane.lanes > 1 and (node.excluded or self._whole_shards):
+            first = max(way.epoch - _UNEVEN_EPOCHS, 0) // lane.lanes * lane.lanes
+            for whole, own, equal in map(shares, range(first, way.epoch)):
+                passes += whole @ own / equal - 1 if equal else 0
+        return float(passes)
 
 
 def _with_earlier_rows(node: Node, at: Any, repacked: Sequence[Any], lane: Lane | None) -> Any:
