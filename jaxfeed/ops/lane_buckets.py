@@ -100,6 +100,17 @@ class LaneBuckets(LaneBatches):
     def position_of(self, stored: Any) -> Any:
         return BucketsPosition(*super().position_of(stored), *stored[2:])
 
+    def rows_in_lanes(self, position: Any) -> int:
+        """The last window may be short, so rows that end count as far as the batches can hold."""
+        if not position or not position.offset or position.is_earlier:
+            return 0
+        most = position.offset * max(self.in_lane.batch_sizes)
+        return int(min(self.window // self.count, ENDLESS if self.length == ENDLESS else most))
+
+    def ahead_by_part(self, position: Any, lane: Lane | None, ahead: float) -> list[float]:
+        given = position.offset * float(np.mean(self.in_lane.batch_sizes)) if position else 0
+        return [ahead + min(given, self.rows_in_lanes(position))]
+
     def check_change(self, new: Any, position: Any, reading: Reading) -> None:
         if position is not None and position.offset:
             position, reading = self._after_window(new, position), reading.replace(holder="bucket")

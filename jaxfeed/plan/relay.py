@@ -75,6 +75,10 @@ class Relay(StreamNode):
         """Returns its passes from start to end, given its inputs'."""
         return whole
 
+    def rows_in_lanes(self, position: Any) -> int:
+        """Returns the rows that an open window holds of each of its lanes, past their positions."""
+        return 0
+
     def ahead_by_part(self, position: Any, lane: Lane | None, ahead: float) -> Sequence[float]:
         """Returns how many rows each parent gives, past its position, to `ahead` more items."""
         return [ahead] * len(self.parents)
@@ -89,7 +93,8 @@ class Relay(StreamNode):
             if own is lane:
                 counts.update(taken.rows_taken(self.parents[number], at, lane, ahead, held))
             elif own is not None and (held is None or own in held):
-                counts.update(taken.rows_taken(self.parents[number], at, own))
+                rows = self.rows_in_lanes(position)
+                counts.update(taken.rows_taken(self.parents[number], at, own, rows))
 
         self.with_inputs(position, lane, add)
         return counts

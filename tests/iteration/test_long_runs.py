@@ -127,6 +127,31 @@ def test_the_epochs_of_large_compressed_shards_are_estimated(tmp_path):
         assert batches.stats()["sources"]["web"]["epochs"] == pytest.approx(1.25, abs=0.05)
 
 
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("lanes", [2, 4])
+def test_epochs_follow_the_rows_where_exclusion_leaves_uneven_shares(lanes, shuffled):
+    """Of four lanes, one has nothing in each epoch. Of two, one has half of what the other has."""
+    rows = jf.from_shards(range(4), lambda n: range(100), exclude=[1])
+    rows = (rows.shuffle(0, window=8) if shuffled else rows).repeat()
+    with iter(jf.mix({"web": rows}, {"web": 1}).batch(20, lanes=lanes)) as batches:
+        for steps in (1, 6, 8, 20, 700):
+            batches.skip(steps)
+            found = batches.stats()["sources"]["web"]["epochs"]
+            assert found == pytest.approx(batches.step / 15, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("repeats", "rows"), [(True, [32, 32, 32, 32, 64, 64]), (False, [8, 16, 24, 32, 40, 48])]
+)
+def test_an_open_window_of_buckets_in_lanes_is_counted(repeats, rows):
+    web = jf.from_shards(range(4), lambda n: [{"id": n}] * 12).map(corpora.tokenise)
+    mix = jf.mix({"web": web.repeat() if repeats else web}, {"web": 1})
+    with iter(mix.bucket([12, 24], 8, window=32, remainder="pad", lanes=4)) as batches:
+        found = [batches.stats()["sources"]["web"] for _ in zip(rows, batches)]
+    assert [each["rows"] for each in found] == rows
+    assert [each["epochs"] for each in found] == pytest.approx(np.arange(1, 7) / 6)
+
+
 @pytest.mark.parametrize("form", ["lanes", "no lanes", "whole batches", "dataset"])
 def test_shares_and_their_states_join_into_the_whole(parts, form):
     plan = {
