@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 
 import numpy as np
 import pytest
@@ -257,6 +258,38 @@ def test_new_shards_are_listed_after_the_old(web, tmp_path):
     refusal("list new ones after them", plan([1, 0, 3, 2]), state)
     found = documents(before + rest(plan([1, 2, 3, 0]), state, "shards"))
     assert found == dict.fromkeys(WEB, 2) | once(WEB[:30])
+
+
+def test_added_shards_are_touched_in_a_copy(web, tmp_path):
+    files = sorted((tmp_path / "web").iterdir())
+
+    def plan(numbers=range(4)):
+        return in_lanes(packed(streamed([files[n] for n in numbers]).repeat(2)))
+
+    def stamp(numbers):
+        for time, number in enumerate(numbers, 1):
+            os.utime(files[number], (time, time))
+
+    stamp([0, 2, 3, 1])
+    before, state = checkpoint(plan([0, 2, 3]), 2)
+    more, state = checkpoint(plan(), 1, state, "shards")
+    stamp(range(4))  # as a copy does
+    refusal("Touch the added files", plan(), state)
+    files[1].touch()
+    assert documents(before + more + rest(plan(), state)) == dict.fromkeys(WEB, 2) | once(
+        WEB[30:60]
+    )
+
+
+def test_the_sizes_of_buckets_in_lanes_stay(web):
+    def plan(size):
+        return (
+            streamed(web).map(tokenise).bucket([12, 24], size, window=24, remainder="pad", lanes=2)
+        )
+
+    before, state = checkpoint(plan(4), 2)
+    refusal("has other sizes. With lanes=, bucket's batch sizes, widths and window", plan(8), state)
+    assert documents(before + rest(plan(4), state)) == once(WEB)
 
 
 def test_the_lanes_stay_while_the_hosts_change(web):

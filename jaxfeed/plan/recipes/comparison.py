@@ -27,6 +27,10 @@ _NO_LIST = (
     "neither its first {0:,} nor its oldest are those that the run had. Keep those as they were, "
     "with exclude= for any to be left out, and list new ones after them"
 )
+_NO_EARLIER_LIST = (
+    "its oldest are no longer the {0:,} that it had before shards were added. Touch the added "
+    "files, or upload them again, in the order in which they were added"
+)
 
 
 def differences(
@@ -174,16 +178,17 @@ def _earlier_shards(node: Any, entry: ShardsEntry, where: str, found: list[Diffe
     """Returns a source as it was, and adds to `found` how it has changed."""
     if as_stored(now := outline.shards_entry(node)) == as_stored(entry):
         return cast(Node, node)
-    what, joins = f"{node.name} in {where}", []
-    for until, count, digest in [*entry.joins, (ENDLESS, entry.shards, entry.digest)]:
+    what, joins = f"{node.name} in {where}", list[Any]()
+    for until, count, digest in [(ENDLESS, entry.shards, entry.digest), *reversed(entry.joins)]:
         orders = range(node.op.shard_count()), node.op.by_age()
         lists = (tuple(sorted(order[:count])) for order in orders if count <= len(order))
         if (
             own := next((s for s in lists if outline.list_digest(node, s) == digest), None)
         ) is None:
-            found.append(Difference(None, f"{what} has other files: {_NO_LIST.format(count)}"))
+            why = f"file times: {_NO_EARLIER_LIST}" if joins else f"files: {_NO_LIST}"
+            found.append(Difference(None, f"{what} has other {why.format(count)}"))
             return cast(Node, node)
-        joins.append((until, own))
+        joins.insert(0, (until, own))
     runs = zip(entry.excluded[::2], entry.excluded[1::2], strict=True)
     excluded = frozenset(shard for start, stop in runs for shard in joins[-1][1][start:stop])
     joins = [each for each in joins if len(each[1]) < node.op.shard_count()]
