@@ -38,6 +38,13 @@ class StreamPosition(NamedTuple):
     whole_shards: bool = False
 
 
+class _Closed(Cursor):
+    """What a thread finds if another has closed the iterator under it."""
+
+    def ready(self, wanted: int) -> int:
+        raise ClosedError("The iterator was closed.")
+
+
 class _ItemCursor:
     """Takes a stream's items one at a time."""
 
@@ -78,7 +85,7 @@ class _ItemCursor:
         self.close()
 
     def close(self) -> None:
-        self.cursor = Cursor()  # lets go of the windows, and of any generator
+        self.cursor = _Closed()  # lets go of the windows, and of any generator
 
 
 def skip(

@@ -125,7 +125,12 @@ class UnitReader:
         if self._following is None:
             self._following = Job(self._prefetcher.next)
             planner.start(self._following)
-        if (unit := self._following.result(self._run.context)) and unit.error is None:
+        self._run.pool.is_awaited = True
+        try:
+            unit = self._following.result(self._run.context)
+        finally:
+            self._run.pool.is_awaited = False
+        if unit and unit.error is None:
             cost = len(unit.deliveries), unit.seconds, unit.nbytes
 
             def following() -> _UnitResult | None:

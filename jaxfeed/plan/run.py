@@ -166,21 +166,28 @@ class Prefetcher(Generic[T]):
         return result
 
     def look_ahead(self, most: int = sys.maxsize) -> None:
-        """Submits up to `most` further jobs, as far as there is room."""
-        for _ in range(0 if self.is_inline else most):
+        """Submits up to `most` further jobs, as far as there is room.
+
+        Planning a job may mean waiting for its input, so a result that is awaited comes first.
+        A cursor still replaces the job that it has collected, or threads would run dry.
+        """
+        for count in range(0 if self.is_inline else most):
+            if (count or self._is_root) and self._pool.is_awaited and self._has_result():
+                return
             nbytes = self._jobs.expected_bytes()
             has_room = self._pool.has_room(nbytes, len(self._submitted), self._is_root)
             if not (has_room and self._submit(nbytes)):
                 return
+            if self._is_root:  # the consumer needs it before the windows that are computed ahead
+                self._pool.workers.hurry(self._submitted[0])
 
     def use_idle_threads(self) -> None:
         """If `next` would wait, submits a job for each idle thread, whatever others hold."""
         while not self.is_inline and len(self._submitted) < self._pool.size:
-            nbytes, is_ready = (
-                self._jobs.expected_bytes(),
-                self._submitted and self._submitted[0].is_done(),
-            )
-            if is_ready or not (self._pool.has_idle_thread(nbytes) and self._submit(nbytes)):
+            nbytes = self._jobs.expected_bytes()
+            if self._has_result() or not (
+                self._pool.has_idle_thread(nbytes) and self._submit(nbytes)
+            ):
                 return
 
     def hold(self, nbytes: int) -> None:
@@ -193,6 +200,9 @@ class Prefetcher(Generic[T]):
         self._pool.prefetchers -= 1
         while self._submitted:
             self._pool.forget(self._submitted.popleft())
+
+    def _has_result(self) -> bool:
+        return bool(self._submitted) and self._submitted[0].is_done()
 
     def _submit(self, nbytes: int) -> bool:
         if (job := self._jobs.next_job()) is not None:

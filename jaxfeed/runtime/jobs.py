@@ -114,6 +114,13 @@ class Workers:
                 self._wake.put(None)
                 self._add_threads()
 
+    def hurry(self, job: Job[Any]) -> None:
+        """Makes a job the next to start, if it is still waiting."""
+        with self._lock:
+            if job in self.waiting:
+                self.waiting.remove(job)
+                self.waiting.appendleft(job)
+
     def resize(self, size: int) -> None:
         with self._lock:
             self._size = size

@@ -43,7 +43,7 @@ class Pace:
         A request to a store, say, costs the same for one row as for many. So the least size is
         doubled for as long as that makes each item much cheaper.
         """
-        if self._has_found_least or count < self._least or count.bit_count() > 1:
+        if self._has_found_least or not self._least <= count <= self.size or count.bit_count() > 1:
             return
         (timed := self._trials.setdefault(count, [])).append(seconds)
         del timed[3:]

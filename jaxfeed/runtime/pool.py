@@ -38,6 +38,9 @@ class Pool:
         memory: The budget, in bytes, for open shards, open windows and the results of jobs.
         may_inline: Whether jobs may run on the planner's thread. A user's function must not, if
             that is the user's own thread.
+
+    Attributes:
+        is_awaited: The consumer is waiting for the planner.
     """
 
     def __init__(
@@ -52,7 +55,7 @@ class Pool:
         self._reserved: dict[Job[Any], int] = {}
         self._unstarted: list[Job[Any]] = []
         self._reserved_bytes = self._held_bytes = 0
-        self.prefetchers, self.least_job_seconds = 0, 0.0
+        self.prefetchers, self.least_job_seconds, self.is_awaited = 0, 0.0, False
         self._turn_jobs = 1  # how many jobs the worker thread runs in one turn
 
     @property

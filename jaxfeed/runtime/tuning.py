@@ -76,8 +76,10 @@ class Tuner:
         if is_first and period.rate and period.may_be_gil_bound:
             return  # it may have paid for imports, so any trial would seem a gain
         if self._before_trial is not None:
+            threads = self.threads
             self._end_trial(*self._before_trial, period, now)
-            return
+            if self.threads != threads or threads <= self._cores():
+                return  # otherwise the threads wait, and more may be tried at once
         are_idle = period.waiting > _STARVED_FRACTION and period.busy < 0.8 * self.threads
         self._idle_periods = (self._idle_periods + 1) * are_idle
         if self._idle_periods == _IDLE_PERIODS:  # threads keep idling behind slow jobs
@@ -96,7 +98,7 @@ class Tuner:
             yield 1
         are_blocked = period.active < 0.5 * min(period.busy, cores)
         if threads > cores and not are_blocked:
-            yield cores
+            yield max(threads // 2, cores)
         if period.waiting <= _STARVED_FRACTION:
             return
         limit = max(MOST_THREADS, 2 * cores) if are_blocked else cores
@@ -113,7 +115,7 @@ class Tuner:
         self._before_trial, move = None, (threads, self.threads)
         # Noise can hide a gain in rate, so the use of one more core also counts as evidence.
         uses_more_cores = period.cpu > before.cpu + 0.6
-        wins_ties = uses_more_cores or threads > self._cores() >= self.threads
+        wins_ties = uses_more_cores or threads > max(self._cores(), self.threads)
         rates = (
             (period.rate, before.rate)
             if period.rate and before.rate
@@ -192,6 +194,8 @@ class Periods:
         seconds, *changes = (b - a for a, b in zip(self._start, self._counters(), strict=True))
         rate, waiting, cpu, rows, *times = (change / seconds for change in changes)
         busy, active = times[2:] if is_slow else times[:2]
+        if busy > 2 * threads + 3:  # threads that have been dismissed are still finishing jobs
+            return self._restart()
         period = Period(rate * (not is_slow), waiting, busy, active, max(cpu - active, 0), rows)
         tuner.review(period, time.perf_counter())
         self._restart()

@@ -1,8 +1,10 @@
 """The flagship's work reaches every thread, within the budget, and the advice on it is true."""
 
+import functools
 import itertools
 import json
 import logging
+import math
 import signal
 import threading
 
@@ -10,9 +12,13 @@ import numpy as np
 import pytest
 
 import jaxfeed as jf
+from jaxfeed.api.plan import node_of
+from jaxfeed.plan.run import Prefetcher, Run
 from jaxfeed.plan.streams.open_shard import OpenShard
-from jaxfeed.runtime import advice
+from jaxfeed.runtime import advice, lifetime
 from jaxfeed.runtime.context import Context
+from jaxfeed.runtime.jobs import Job, Workers
+from jaxfeed.runtime.pace import Pace
 from jaxfeed.runtime.totals import JobTimes, StageTotal, Totals
 from tests.support import listed, until_error
 
@@ -59,6 +65,50 @@ def test_a_dataset_of_one_batch_uses_every_thread():
 def test_the_default_executor_adds_threads_for_rows_that_wait(shards):
     with iter(shards.repeat().map(crowd := Crowd(8)).batch(32, lanes=2)) as batches:
         assert any(crowd.is_full.is_set() for _ in itertools.islice(batches, 100))
+
+
+@pytest.mark.parametrize(
+    ("is_awaited", "is_root", "more"), [(True, True, 0), (True, False, 1), (False, True, 10)]
+)
+def test_a_result_that_is_awaited_comes_before_further_planning(is_awaited, is_root, more):
+    class Counted:
+        planned = 0
+
+        def expected_bytes(self):
+            return 0
+
+        def next_job(self):
+            self.planned += 1
+            return int
+
+    run = Run(jf.Threads(32), node_of(jf.arange(1)))
+    try:
+        (prefetcher := Prefetcher(run, jobs := Counted(), is_root=is_root)).look_ahead(1)
+        prefetcher._submitted[0].wait(run.context)
+        run.pool.is_awaited = is_awaited
+        prefetcher.look_ahead(10)
+    finally:
+        run.close(lifetime.deadline())
+    assert jobs.planned == 1 + more
+
+
+def test_a_job_that_is_hurried_starts_first():
+    workers, order = Workers("worker", 0), []
+    for job in (jobs := [Job(functools.partial(order.append, n)) for n in range(3)]):
+        workers.start(job)
+    workers.hurry(jobs[2])
+    workers.resize(1)
+    jobs[1].wait(Context())
+    workers.stop()
+    workers.join(lifetime.deadline())
+    assert order == [2, 0, 1]
+
+
+def test_slices_that_were_merged_do_not_make_later_ones_longer():
+    pace = Pace(1, math.inf)
+    for _ in range(20):
+        pace.note(rows := 8 * pace.size, 0.004 * rows, 0.05)
+    assert pace.size == 8
 
 
 def test_a_shard_of_large_rows_is_read_a_few_rows_at_a_time():
@@ -200,3 +250,11 @@ def test_a_job_that_failed_is_never_taken_for_the_end():
             list(items)
         with pytest.raises(jf.ClosedError, match="cut off by KeyboardInterrupt"):
             list(items)
+
+
+def test_a_thread_whose_stream_was_closed_under_it_is_told_so(shards):
+    with iter(shards.batch(2)) as batches:
+        next(batches)
+        reader = batches._reader
+    with pytest.raises(jf.ClosedError):
+        reader.read()

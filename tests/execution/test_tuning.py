@@ -175,3 +175,14 @@ def test_a_first_period_that_pays_for_imports_costs_no_threads():
     for tick, period in enumerate([Period(13, 1, 1.8, 1.2, 0), parallel(2, 2), parallel(2, 2)]):
         tuner.review(period, tick)
         assert tuner.threads == 2
+
+
+def test_threads_for_rows_that_wait_grow_in_every_period():
+    assert history(blocked, 2)[:3] == [4, 16, 64]
+
+
+def test_a_trial_of_fewer_threads_keeps_half_of_them():
+    def waiting_on_a_busy_machine(threads, _):
+        return Period(100 * threads, 1, threads, 1.5, 0)
+
+    assert min(history(waiting_on_a_busy_machine, 2, start=32)) == 16
