@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from jaxfeed.errors import DataError, SpecError
-from jaxfeed.plan.node import Node, stages_of
+from jaxfeed.ops.shuffle import WindowShuffle
+from jaxfeed.plan.node import Node, function_of, stages_of
 
 
 def from_saved_state(plan: Node, error: Exception) -> str:
@@ -26,13 +27,30 @@ def _sentences(plan: Node, error: Exception) -> Iterator[str]:
     raiser = "a map or a streaming reader" if isinstance(error, DataError) else "a map"
     option = f", or pass on_error={skipped} to {raiser} that raised this" if may_skip else ""
     yield (
-        "a Stream tries again. To go on from saved state, add a map or a filter before this stage"
-        f"{option}, and {allow}."
+        "a Stream tries again. To go on from saved state, add a map or a filter just before this "
+        f"stage{option}, and {allow}."
     )
+    stages = stages_of(plan)
+    if any(map(_shuffles_results, stages)):
+        yield (
+            "If a shuffle follows the function, its open window may hold the row. Then mend the "
+            "function instead, so that it gives some row."
+        )
     if plan.traits.has_shards:
         yield (
             "If a shard cannot be read, keep its file as it is, pass exclude= to its reader, and "
             'restore with allow={"shards"}.'
         )
-    if any(stage.random_access for stage in stages_of(plan)):
+    if any(stage.traits.is_remote_stream for stage in stages):
+        yield (
+            "If workers compute that stage, restore into their new plan locally, and give the "
+            "trainer the state from that iterator's get_state()."
+        )
+    if any(stage.random_access for stage in stages):
         yield "If it comes from a Dataset, mend the record or the function instead."
+
+
+def _shuffles_results(stage: Node) -> bool:
+    """A window is shuffled before its rows are computed, so it can be open with a bad one in it."""
+    is_shuffle = stage.name == WindowShuffle.name and not stage.random_access
+    return is_shuffle and any(map(function_of, stages_of(stage)))

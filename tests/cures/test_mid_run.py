@@ -279,7 +279,7 @@ def test_a_cure_works_from_the_last_checkpoint_of_a_dataset(name, tmp_path):
 
 @pytest.mark.parametrize("plan", [padded, bucketed, packed, unpadded])
 def test_a_filter_before_the_stage_gets_past_a_long_row(plan, monkeypatch):
-    before, state = failure("add a map or a filter before this stage", plan(None))
+    before, state = failure("add a map or a filter just before this stage", plan(None))
     rows = long_rows().filter(lambda row: len(row["id"]) < 9)
     monkeypatch.setitem(globals(), "long_rows", lambda: rows)
     assert sorted(ids(before + rest(plan(None), state, "functions"))) == sorted({*FEW} - {BAD})
@@ -353,7 +353,7 @@ def test_a_function_that_has_no_on_error_gets_a_filter_before_it(stage):
         return in_lanes(getattr(rows, stage)(function))
 
     rows = jf.from_shards(range(4), lambda n: ({"id": 10 * n + i} for i in range(10))).shuffle(0)
-    before, state = failure("add a map or a filter before this stage", plan(rows))
+    before, state = failure("add a map or a filter just before this stage", plan(rows))
     after = rest(plan(rows.filter(lambda row: row["id"] != 21)), state, "functions")
     assert sorted(ids(before + after)) == sorted({*range(40)} - {21})
 
@@ -479,3 +479,53 @@ def test_a_value_of_another_kind_is_read_as_an_object(tmp_path):
     before, state = failure("pass objects=['x']", plan())
     found = np.concatenate(before + rest(plan(objects=["x"]), state))
     assert found.tolist() == list(map(len, values))
+
+
+def tokens_but_for(bad):
+    def tokenise(row):
+        if row == bad:
+            raise jf.DataError("a bad document")
+        return np.full(4, row)
+
+    return tokenise
+
+
+TAILS = {
+    "batch": lambda rows: rows.batch(2, "pad", lanes=2),
+    "pack": lambda rows: rows.pack(4, window=8).batch(2, "pad", lanes=2),
+}
+NUMBERS = jf.from_shards([1, 201], lambda first: range(first, first + 200))
+
+
+def documents(batches):
+    rows = np.concatenate([np.array(batch["tokens"]) for batch in batches])
+    return sorted(rows[rows[:, 0] > 0, 0])
+
+
+@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("cure", ["on_error", "filter"])
+def test_a_map_that_follows_a_filter_in_lanes_gets_past_a_bad_row(tail, cure):
+    def plan(rows, **options):
+        tokenise = tokens_but_for(100)
+        return TAILS[tail](rows.map(lambda row: {"tokens": tokenise(row)}, **options))
+
+    rows = NUMBERS.filter(lambda row: row % 7)
+    before, state = failure("a filter just before this stage", plan(rows))
+    blocked = rows.filter(lambda row: row != 100, version="blocklist")
+    cured = plan(rows, on_error="skip") if cure == "on_error" else plan(blocked)
+    found = documents(before + rest(cured, state, "functions"))
+    assert found == [n for n in range(1, 401) if n % 7 and n != 100]
+
+
+@pytest.mark.parametrize("tail", TAILS)
+def test_a_function_before_a_shuffle_in_lanes_is_mended(tail):
+    def plan(tokenise, **options):
+        rows = NUMBERS.map(lambda row: {"tokens": tokenise(row)}, **options)
+        return rows.shuffle(0, window=200)
+
+    before, state = failure("mend the function instead, so", TAILS[tail](plan(tokens_but_for(100))))
+    with pytest.raises(jf.DataError) as raised:
+        rest(TAILS[tail](plan(tokens_but_for(100), on_error="skip")), state, "functions")
+    assert "the earlier plan computes it. Mend the function" in described(raised.value)
+    after = rest(TAILS[tail](plan(tokens_but_for(None))), state)
+    assert documents(before + after) == list(range(1, 401))

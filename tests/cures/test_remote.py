@@ -231,3 +231,16 @@ def test_shards_are_added_to_a_part_beside_one_that_workers_compute():
         assert (
             checkpoint(plan(2), 40, checkpoint(plan(2), 1, state, "shards")[1])[0] == expected[1:]
         )
+
+
+@pytest.mark.parametrize("lanes", [None, 1])
+def test_a_stage_that_workers_compute_is_cured_by_way_of_a_local_restore(lanes):
+    def plan(rows):
+        return rows.map(lambda n: 6 // (int(n) - 2), spec=INT).batch(1, "drop", lanes=lanes)
+
+    with remote(plan(IN_ORDER)) as far:
+        before, state = failure("restore into their new plan locally", far)
+    cured = plan(IN_ORDER.filter(lambda n: n != 2))
+    _, state = checkpoint(cured, 0, state, {"functions"})
+    with remote(cured) as far:
+        assert before + rest(far, state) == [[-3], [-6], [6]]

@@ -35,6 +35,11 @@ from jaxfeed.plan.streams.window_node import WindowNode
 from jaxfeed.plan.streams.windows import OneWindow, gather, open_cursor
 from jaxfeed.rows.columns import Column
 
+_IN_OPEN_WINDOW = (
+    "jaxfeed: this row's window was open when the plan changed, so the earlier plan computes it. "
+    "Mend the function, or make the change at an earlier checkpoint."
+)
+
 
 class Recipes:
     """Implements `History`."""
@@ -64,6 +69,7 @@ class _Handover(Cursor):
         self._cursor: Cursor | None = None
         self._window: OneWindow | None = None
         self._replay = replaying(traversal)
+        self._is_early = traversal.defers  # it computes the open window before that is needed
 
     def start(self) -> Position:
         self._current()
@@ -110,7 +116,9 @@ class _Handover(Cursor):
         self._old, self._outline, self._repacked = old, outline, repacked
         self._is_uncounted, self._start = at.offset == 0, at
         chain = dataclasses.replace(old.chain, stages=tuple(stages))
-        self._window = OneWindow(chain, self._replay, at)
+        self._is_early &= chain.is_row_wise
+        defers = self._replay.defers and not self._is_early
+        self._window = OneWindow(chain, self._replay.replace(defers=defers), at)
 
     def expect(self, wanted: int) -> None:
         self._current().expect(wanted)
@@ -118,7 +126,8 @@ class _Handover(Cursor):
     def ready(self, wanted: int) -> int:
         """The new plan may be the cure for a bad row, so it takes over at a row that fails twice.
 
-        A read that fails only once must not change the batches.
+        A read that fails only once must not change the batches. To find such a row, the window is
+        computed early. If that fails elsewhere, as at a row that was skipped, it is deferred again.
         """
         failed_at = None
         while True:
@@ -131,6 +140,10 @@ class _Handover(Cursor):
                 raise
             except Exception:
                 good = None if window is None else window.rows_before_error()
+                if good is None and window and self._is_early:
+                    self._drop_cursor()
+                    self._is_early = False
+                    continue
                 if good is None or failed_at not in (None, good):
                     with self._naming_excluded(self._old if window else self._new):
                         raise
@@ -181,7 +194,11 @@ class _Handover(Cursor):
         context = self._replay.run.context
 
         def read(request: Request) -> list[Column]:
-            return items.read(request.replace(context=context))
+            try:
+                return items.read(request.replace(context=context))
+            except Exception as error:
+                error.add_note(_IN_OPEN_WINDOW)
+                raise
 
         return Deferred.of(read, len(items), items, places=items.places)
 
