@@ -57,7 +57,7 @@ def _show_source_rows(plan: Plan, state: Any, source_numbers: dict[Any, int]) ->
         step = iterator.step if _STEP.value is None else _STEP.value
         if root.traits.has_named_mix:
             iterator.skip(max(step - iterator.step, 0))
-            sources.show_so_far(root, iterator.step, iterator.stats()["sources"])
+            sources.show_so_far(root, iterator.get_state(), iterator.stats()["sources"])
     print(f"\nStep {step} is made of {len(rows):,} source row(s):")
     shown = rows if _STEP.value is not None and _ROWS.value else []
     for row, value in itertools.zip_longest(rows, lineage.read_all(shown)):

@@ -56,10 +56,12 @@ class Epochs:
 
     Attributes:
         by_part: The passes of each named part, by its path. Each of the `held` lanes adds its own.
+        packed: Likewise, the rows that went into a part's `pack`, whatever its length was then.
     """
 
     def __init__(self, plan: Node, position: Any, held: Collection[Lane] | None) -> None:
         self.by_part: dict[tuple[str, ...], float] = {}
+        self.packed: dict[tuple[str, ...], float] = {}
         self._whole_shards, self._held = bool(position and position.whole_shards), held
         self._stretches = functools.cache(ShardNode.stretches)
         self._passes(plan, position and position.root, _Way())
@@ -84,10 +86,15 @@ class Epochs:
 
     def _of_chain(self, place: Place, way: _Way) -> float | None:
         at, base = place.position, place.chain.base
-        used = rows_used(place)
+        used: float = rows_used(place)
         per_item = place.chain.rows_per_item(at.window) or (used / at.offset if at.offset else 1)
         inner = at_row(place.first_row) if base.random_access else at.input
-        return self._passes(base, inner, way._replace(ahead=used + way.ahead * per_item))
+        used += way.ahead * per_item
+        passes = self._passes(base, inner, way._replace(ahead=used))
+        if any(map(is_pack, place.chain.stages)):
+            times = way.outer(passes, _whole_passes(base)) / passes if passes else 1
+            self.packed[way.path] = self.packed.get(way.path, 0) + (place.first_row + used) * times
+        return passes
 
     def _of_relay(self, node: Relay, at: Position, way: _Way) -> float | None:
         found, names = list[float | None](), part_names(node)
@@ -164,6 +171,10 @@ def _whole_passes(node: Node) -> float:
     inner = statistics.fmean(map(_whole_passes, node.parents)) if node.parents else 1
     passes = node.whole_passes(inner) if isinstance(node, Relay) else inner
     return inner if passes == ENDLESS else passes
+
+
+def is_pack(stage: Node) -> bool:
+    return bool(stage.setting and stage.setting.word == "row_length")
 
 
 def rows_used(place: Place) -> int:

@@ -7,16 +7,20 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxfeed.iteration.epochs import rows_in_a_pass, rows_used
+from jaxfeed.iteration.epochs import Epochs, is_pack, rows_in_a_pass, rows_used
 from jaxfeed.plan.node import Node, function_of, stages_of
 from jaxfeed.plan.recipes.outline import part_names
 from jaxfeed.plan.recipes.places import Place
+from jaxfeed.plan.recipes.taken import named_parts
 from jaxfeed.plan.relay import Relay
+from jaxfeed.plan.request import Request
 from jaxfeed.plan.run import Run
+from jaxfeed.plan.streams import tables
 from jaxfeed.plan.streams.cursor import Cursor, Tally, Traversal
 from jaxfeed.plan.streams.shard_node import ShardNode
+from jaxfeed.plan.streams.window import Window
 from jaxfeed.plan.streams.window_node import WindowRows, chain_of
-from jaxfeed.plan.streams.windows import open_cursor
+from jaxfeed.plan.streams.windows import gather, open_cursor
 from jaxfeed.rows import columns
 from jaxfeed.runtime import lifetime
 from jaxfeed.runtime.context import Context
@@ -63,6 +67,16 @@ def forecast(plan: Node, steps: int) -> dict[tuple[str, ...], Taken]:
 
     whole = passes(plan, steps, 1, ())
     return found or {(): Taken(steps, whole)}
+
+
+def rows_as_packed_now(plan: Node, position: Any) -> dict[tuple[str, ...], float]:
+    """Returns the rows that each packed part would have given at its present length."""
+    packed = Epochs(plan, position, None).packed
+    return {
+        path: packed[path] / _rows_per_item(next(filter(is_pack, reversed(stages_of(part)))))
+        for path, part in named_parts(plan, ())
+        if path in packed and any(map(is_pack, stages_of(part)))
+    }
 
 
 def _passes_over(node: ShardNode, rows: float) -> float | None:
@@ -112,12 +126,23 @@ def tokens_per_row(plan: Node, part: Node) -> float | None:
         rows = after.with_parents([rows])
     sampled = rows if rows.random_access else WindowRows(rows)
     with contextlib.closing(Context()) as context:
-        for request in sampled.first_items(context, _SAMPLED_ROWS // 4, _SAMPLED_ROWS // 4):
+        for request in _sample(rows, sampled, context):
             column: Any = sampled.read(request)[number]
             is_packed = rows.schema.fields[number].path.endswith('_segment_ids"]')
             tokens = np.count_nonzero(column) if is_packed else columns.lengths(column).sum()
             return float(tokens / len(column))
     return None
+
+
+def _sample(rows: Node, sampled: Node, context: Context) -> Iterator[Request]:
+    """`first_items` cuts windows short, which would leave a pack's long rows mostly empty."""
+    count = _SAMPLED_ROWS // 4
+    if rows.random_access or rows.traits.is_live or not any(map(is_pack, stages_of(rows))):
+        yield from sampled.first_items(context, count, count)
+        return
+    with _from_the_start(rows) as cursor:
+        if gather(cursor, count, taken := list[tables.Items]()):
+            yield Window.of(rows, tables.joined(taken, np.empty)).request(context)
 
 
 def _tokens_field(rows: Node) -> int | None:

@@ -17,11 +17,12 @@ from PIL import Image
 from pyarrow import parquet
 
 import jaxfeed as jf
-from jaxfeed.cli import data_files
+from jaxfeed.api.plan import node_of
+from jaxfeed.cli import data_files, sources
 from jaxfeed.orbax import Save
 from tests.cli import sharded
 from tests.streams import corpora
-from tests.support import ROOT, listed, run_python, run_with_ray, take
+from tests.support import ROOT, listed, resumed, run_python, run_with_ray, take
 
 SQUARES = [n * n for n in range(160)]
 
@@ -163,6 +164,25 @@ def test_inspect_starts_from_a_state(config, later_batches, tmp_path, state, fla
 )
 def test_inspect_refuses_the_wrong_state(config, later_batches, tmp_path, state, flag, words):
     check_refused(jaxfeed("inspect", *config, f"--state={tmp_path / state}", flag), words)
+
+
+@pytest.mark.parametrize("lengths", [(32, 32), (32, 256), (256, 32)])
+@pytest.mark.parametrize(("lanes", "repeats_first"), [(2, True), (2, False), (None, True)])
+def test_inspect_estimates_tokens_across_row_lengths(capsys, lengths, lanes, repeats_first):
+    rows = jf.from_shards(range(4), lambda _: [{"tokens": np.arange(1, 9)}] * 256)
+    tokens, state = 0, None
+    for length, steps in zip(lengths, (5120 // lengths[0], 5)):
+        web = (rows.repeat() if repeats_first else rows).pack(length, split=True, window=128)
+        inner = jf.mix({"web": web if repeats_first else web.repeat()}, {"web": 1})
+        plan = jf.mix({"all": inner}, {"all": 1}).batch(4, lanes=lanes)
+        with resumed(plan, state, allow="row_length") if state else iter(plan) as batches:
+            tokens += sum(np.count_nonzero(batch["tokens"]) for batch in take(batches, steps))
+            state, counts = batches.get_state(), batches.stats()["sources"]
+    sources.show_so_far(node_of(plan), state, counts)
+    _, header, *lines = capsys.readouterr().out.strip().splitlines()
+    assert header.endswith("tokens (estimated)")
+    found = [int(line.split()[-1].replace(",", "")) for line in lines]
+    assert found == pytest.approx([tokens, tokens], rel=0.05)
 
 
 def test_inspect_prints_a_steps_records_and_forecasts_epochs(config):
