@@ -1,8 +1,9 @@
 """Finds the stage that limits a pipeline's speed, and suggests a remedy."""
 
 import logging
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from jaxfeed.runtime.totals import JobTimes, StageTotal, Totals
@@ -20,6 +21,8 @@ _MOST_CROWDING = 8  # at most so many computing threads are taken to share a cor
 # Jobs are bound by the GIL if together they use under this many cores, and are active for under
 # this fraction of their time. The second test rules out a machine that is merely overloaded.
 _GIL_BOUND_CORES, _GIL_BOUND_ACTIVITY = 1.3, 0.88
+# Threads that wait for the GIL look like those that wait for I/O, but one of them is always active.
+_LEAST_GIL_THREADS, _MOST_GIL_THREADS = 0.7, 1.6
 _BUSY_SHARE = 0.7  # of all cores, above which they are the limit
 _SLOW_WORKER = 2  # a remote worker is slow if a row takes this many times the median
 
@@ -54,6 +57,22 @@ class Advice(NamedTuple):
 
     def __str__(self) -> str:
         return f"`{self.stage}` {self.text}"
+
+
+class _Load(NamedTuple):
+    """The averages of some stages while they were under way. Unknown ones are infinite."""
+
+    cores: float
+    active_threads: float
+    threads: float
+
+
+def _load(stages: Collection[StageTotal]) -> _Load:
+    under_way = max(stage.under_way for stage in stages)
+    times = zip(
+        *((s.cpu_seconds, s.cpu_seconds + s.queued, s.seconds) for s in stages), strict=True
+    )
+    return _Load(*(sum(each) / under_way if under_way else math.inf for each in times))
 
 
 def advise(
@@ -98,11 +117,16 @@ def advise(
     # While the cores are busy, a job that waits is waiting for one of them, or for its helpers.
     cores_used = sum(t.cpu / n for n, t in levels.items())
     are_busy = cores_used > _BUSY_SHARE * cores * sum(t.busy / n for n, t in levels.items())
-    if (
-        levels
-        and not are_busy
-        and active_threads[lowest] < _MIN_ACTIVE_THREADS * (lowest if in_processes else 1)
-    ):
+    load = _load(pooled.values())
+    if in_processes or load.cores > _GIL_BOUND_CORES:
+        least_active = _MIN_ACTIVE_THREADS * (lowest if in_processes else 1)
+        is_waiting = bool(levels) and active_threads[lowest] < least_active
+    else:  # all stages share the GIL, but one that takes nearly all the time must also hold it
+        own = _load([pooled[most_cpu]])
+        holds = own.cores / max(load.cores, 1e-9) if own.threads > 0.8 * load.threads else 1
+        holders = min(_load(stages.values()).active_threads, 1.5 * holds * load.active_threads)
+        is_waiting = holders < _LEAST_GIL_THREADS
+    if is_waiting and not are_busy:
         return Advice(
             most_waiting,
             "waits on storage or the network. Copy the data to a local disk or cache(path) it, "
@@ -121,6 +145,7 @@ def advise(
         )
     busy, active, cpu = levels.get(concurrency, JobTimes())
     is_gil_bound = cpu < _GIL_BOUND_CORES * busy and active < _GIL_BOUND_ACTIVITY * busy
+    is_gil_bound &= load.active_threads < max(_MOST_GIL_THREADS, 0.4 * load.threads)
     if cores > 1 and not (in_processes or are_busy) and is_gil_bound:
         if "(" in most_cpu or most_cpu in ("from_source", "read_jsonl", "read_csv", "read_text"):
             return Advice(most_cpu, "holds the GIL: use jf.Processes() as the executor.")
@@ -138,7 +163,9 @@ def _advise_on_shards(
     shards = {label: stages[label] for label in streamed if label in stages}
     for label, stage in sorted(shards.items(), key=lambda entry: -entry[1].seconds):
         is_idle = stage.cpu_seconds < _WAITING_SHARE * stage.seconds
-        if were_awaited and is_idle and not streamed[label]:
+        load = _load([stage])
+        fills_core = load.active_threads > _LEAST_GIL_THREADS and load.cores < _GIL_BOUND_CORES
+        if were_awaited and is_idle and not (streamed[label] or fills_core):
             return Advice(
                 label,
                 "waits on the store. Read more shards at once with shuffle(shards=) or lanes=, "
@@ -149,8 +176,14 @@ def _advise_on_shards(
     rival = max((s.cpu_seconds if were_awaited else s.elapsed for s in others), default=0)
     if not shards or reading < rival:
         return None
+    if (slowest := max(shards, key=lambda label: shards[label].cpu_seconds)) == "from_shards":
+        return Advice(
+            slowest,
+            "spends its time computing. Move its heavy work into a map, under jf.Processes() if "
+            "it holds the GIL, or do the work once with save(path) and jf.load(path).",
+        )
     return Advice(
-        max(shards, key=lambda label: shards[label].cpu_seconds),
+        slowest,
         "spends its time unpacking and parsing. Read fewer columns, share the shards among the "
         "hosts with lanes=, or do the work once with save(path) and jf.load(path).",
     )

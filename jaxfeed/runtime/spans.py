@@ -16,6 +16,7 @@ from jaxfeed.rows.columns import Column
 T = TypeVar("T")
 
 _libc = ctypes.PyDLL(None)  # PyDLL keeps the GIL, which could take milliseconds to get back
+_SHORTEST_TURN = 4e-5  # seconds on a core; a thread whose turns are shorter does little but wake up
 
 
 @dataclasses.dataclass(slots=True, kw_only=True)
@@ -24,6 +25,7 @@ class Figures:
 
     seconds: float = 0.0
     cpu_seconds: float = 0.0
+    queued: float = 0.0  # seconds spent waiting for a core to compute on, all in the outermost span
     rows: int = 0
     nbytes: int = 0
     slots: int = 0  # entries in padded or packed output
@@ -91,6 +93,7 @@ def timed(
     """Calls `work(*args)` in a span named `label`. `output` gets the columns from its result."""
     if (meter := _thread.meter) is None:
         return work(*args)
+    scheduled = None if meter.open else _scheduled()
     span, cpu = Span(label, threading.get_native_id(), time.perf_counter()), time.thread_time()
     meter.open.append(span)
     try:
@@ -111,6 +114,9 @@ def timed(
         if meter.open:
             meter.open[-1].seconds -= span.ended - span.began
             meter.open[-1].cpu_seconds -= cpu
+        elif scheduled:
+            queued, turns = _scheduled()
+            span.queued = (queued - scheduled[0]) * (cpu > _SHORTEST_TURN * (turns - scheduled[1]))
 
 
 def note(*, label: str | None = None, **amounts: int) -> None:
@@ -153,11 +159,17 @@ def absorb(other: Meter) -> None:
 
 def queued_seconds() -> float:
     """Returns the total time that this thread has waited for a core, or 0 outside Linux."""
+    return _scheduled()[0]
+
+
+def _scheduled() -> tuple[float, int]:
+    """Returns the seconds that this thread has waited for a core, and how often it got one."""
     if (descriptor := _libc.open(b"/proc/thread-self/schedstat", os.O_RDONLY | os.O_CLOEXEC)) < 0:
-        return 0.0
+        return 0.0, 0
     text = ctypes.create_string_buffer(128)
     try:
         _libc.read(descriptor, text, ctypes.c_size_t(127))
     finally:
         _libc.close(descriptor)
-    return sum(map(int, text.value.split()[1:2])) / 1e9
+    fields = text.value.split()
+    return sum(map(int, fields[1:2])) / 1e9, sum(map(int, fields[2:3]))

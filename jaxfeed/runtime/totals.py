@@ -36,15 +36,19 @@ class StageTotal(Figures):
     Attributes:
         elapsed: Wall time: each span's seconds, divided by the number of jobs then running.
         is_pooled: Whether the stage runs on the executor, not on the thread that reads in order.
+        under_way: About how long at least one of its calls was under way, up to the time `ended`.
     """
 
     elapsed: float = 0.0
     is_pooled: bool = False
+    under_way: float = 0.0
+    ended: float = 0.0
 
     def add(self, span: Span, weight: int, concurrency: int) -> None:
         """Adds a span that stands for `weight` calls. `concurrency` is 0 outside the executor."""
         self.seconds += weight * span.seconds
         self.cpu_seconds += weight * span.cpu_seconds
+        self.queued += weight * span.queued
         self.rows += weight * span.rows
         self.nbytes += weight * span.nbytes
         self.slots += weight * span.slots
@@ -52,6 +56,8 @@ class StageTotal(Figures):
         self.dropped += weight * span.dropped
         self.elapsed += weight * span.seconds / max(concurrency, 1)
         self.is_pooled |= concurrency > 0
+        self.under_way += max(min(weight * (span.ended - span.began), span.ended - self.ended), 0)
+        self.ended = max(self.ended, span.ended)
 
     def public(self) -> dict[str, Any]:
         """Returns the figures as `stats()` reports them."""
