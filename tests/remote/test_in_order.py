@@ -82,6 +82,24 @@ def test_an_error_comes_after_the_good_rows(rows):
     assert "record 112 of" in described(error)
 
 
+@pytest.mark.parametrize("has_shards", [True, False])
+def test_an_error_in_batching_lanes_names_no_false_row_and_says_how_to_find_it(rows, has_shards):
+    def noted(batches):
+        return described(until_error(iter(batches))[1])
+
+    ids = rows.map(lambda row: row["id"]) if has_shards else jf.arange(999)
+    tokens = ids.map(lambda number: {"t": [1] * (9 if number == 412 else 2)})
+    plan = tokens.padded_batch(4, pad_to=4, remainder="pad", lanes=2)
+    with jf.Worker(plan) as worker:
+        told = noted(jf.connect(worker.address))
+    assert "on a row of connect" in told
+    if has_shards:
+        assert "without connect" in told and "record 112 of" in noted(plan)
+    else:
+        assert "without lanes" in told and "without lanes" in noted(plan)
+        assert "row 412 of arange" in noted(tokens.padded_batch(4, pad_to=4, remainder="pad"))
+
+
 def test_state_from_workers_with_a_batch_schedule_restores_locally():
     plan = (
         jf.from_shards(range(4), lambda n: range(99 * n, 99 * n + 50))

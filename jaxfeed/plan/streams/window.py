@@ -37,6 +37,7 @@ class Window:
         may_end_unread: It may do so if that saves much memory.
         runs: If its first stage `reads_runs`, perhaps the tables in which the rows have been left.
         salt: A hash of the sizes by which stages have arranged the rows, if any has.
+        is_placed: Whether `positions` are true. Those of rows gathered from lanes are not known.
     """
 
     items: Items
@@ -52,12 +53,14 @@ class Window:
     may_end_unread: bool = False
     runs: Sequence[tuple[Array, Table]] = ()
     salt: int = 0
+    is_placed: bool = True
 
     @classmethod
-    def of(cls, base: Node, items: Items, start: int = 0) -> Window:
+    def of(cls, base: Node, items: Items, start: int | None = None) -> Window:
         """Returns some items of `base`, from its item `start` on, as a window."""
         rows = up_to(len(items))
-        return cls(items, base, rows + start, rows + start, rows)
+        positions = rows + (start or 0)
+        return cls(items, base, positions, positions, rows, is_placed=start is not None)
 
     @lazy
     def all_rows(self) -> Array:
@@ -95,6 +98,10 @@ class Window:
         places = self.items.cut(row, row + 1).places if len(self.items) else None
         if places is not None and (named := describe_place(base, *places[0].tolist())):
             return named if not base.traits.batch_axes else f"the batch that starts with {named}"
+        if not self.is_placed:
+            is_remote = base.traits.is_remote_stream and base.traits.has_shards
+            way = "the workers' plan itself, without connect" if is_remote else "without lanes"
+            return f"a row of {base.name}. To have that row named, iterate {way}"
         if base.random_access:
             return base.origin(self.request(context).select(slice(1), index=np.array([index])))
         return f"{'batch' if base.traits.batch_axes else 'row'} {index} of {base.name}"
