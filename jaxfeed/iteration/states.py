@@ -19,7 +19,6 @@ from jaxfeed.plan.node import Node, stages_of, varies
 from jaxfeed.plan.recipes import added_shards, changes, forms
 from jaxfeed.plan.recipes.comparison import differences
 from jaxfeed.plan.recipes.outline import (
-    DIGEST_PARTS,
     ON_WORKERS,
     Difference,
     Outline,
@@ -280,10 +279,6 @@ def _refusal(
     refused = [each for each in found if each.word not in allowed]
     fatal = [each for each in refused if each.word is None]
     details = "".join(f" {_sentence(each.text)}." for each in (fatal or refused)[:_MOST_NAMED])
-    if "lengths" in mismatch and plan.traits.lanes_agree and DIGEST_PARTS[0] in details:
-        if not {"structure", "versions"} & {*mismatch}:
-            details = details.replace(DIGEST_PARTS[0], "sizes")
-        details += " With lanes=, bucket's batch sizes, widths and window cannot change."
     if refused and not fatal:
         words = ", ".join(sorted({f'"{each.word}"' for each in found}))
         cures = [f"To go on from here with the new plan, pass allow={{{words}}}."]
@@ -302,6 +297,8 @@ def _cures(
     has_outline: bool,
 ) -> Iterator[str]:
     """Yields the ways on from a difference that no word of `allow` covers."""
+    if "lengths" in mismatch and plan.traits.lanes_agree:
+        yield "With lanes=, bucket's batch sizes, widths and window cannot change."
     yield "Build the plan as it was when the state was saved, or start afresh."
     if mismatch == ["data"] or (
         fatal and all(each.text.endswith("other data") and "," not in each.text for each in fatal)

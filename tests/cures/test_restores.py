@@ -288,7 +288,7 @@ def test_the_sizes_of_buckets_in_lanes_stay(web):
         )
 
     before, state = checkpoint(plan(4), 2)
-    refusal("has other sizes. With lanes=, bucket's batch sizes, widths and window", plan(8), state)
+    refusal("With lanes=, bucket's batch sizes, widths and window cannot change", plan(8), state)
     assert documents(before + rest(plan(4), state)) == once(WEB)
 
 

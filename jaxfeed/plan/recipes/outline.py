@@ -31,7 +31,7 @@ from jaxfeed.rows.spec import Schema
 # State must not grow with parts that have no names, so a large join of those counts as one stage.
 _MOST_STAGES = 48
 DIGEST_PARTS = (
-    "operations, options or versions (of a tokenizer, say)",
+    "operations, options, sizes or versions (of a tokenizer, say)",
     "seeds",
     "files or number of rows",
     "data",
