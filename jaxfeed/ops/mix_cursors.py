@@ -123,7 +123,7 @@ class BulkCursor(MixCursor):
 
     def __init__(self, mix: Mix, traversal: Traversal, position: Any, size: int) -> None:
         super().__init__(mix, traversal, position)
-        self._size, self._offset = size, self._start.ahead
+        self._size, self._offset, self._laps = size, self._start.ahead, 0
         self._before = self._after = self._start._replace(ahead=0, seen=None)
         self._is_checked = mix.traits.reshapes and not traversal.trace
         self._ids = Checksums(up_to(0))
@@ -172,6 +172,10 @@ class BulkCursor(MixCursor):
             self._buffer = tables.joined(taken, np.empty).picked(order, allocate)
         self._row += count
         self._after = self._after._replace(rows=self._row, parts=[p.position for p in self._parts])
+        self._laps = super().laps()
+
+    def laps(self) -> int:
+        return self._laps  # the parts move only in `_refill`, and asking them all is slow
 
     def take(self, count: int) -> Items:
         self._offset += count

@@ -1,5 +1,6 @@
 import hypothesis
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import jaxfeed as jf
@@ -45,3 +46,9 @@ def test_many_streams_mix_as_datasets_do_and_fail_in_order():
         later, error = until_error(rows)
     assert before + later == expected[: expected.index(5090)]
     assert str(error) == "A bad row."
+
+
+def test_a_filter_that_keeps_nothing_of_many_streams_raises():
+    parts = [jf.arange(200).repeat().filter(bool) for _ in range(40)]
+    with pytest.raises(jf.DataError, match="Check the filter"):
+        next(iter(jf.mix(parts, [1] * 40).filter(lambda n: n < 0)))
