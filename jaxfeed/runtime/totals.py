@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _WORK_PER_SPAN = 5e-3  # seconds of work for each span recorded: about 200 times its cost
 _ALWAYS_METERED = 32  # the first calls are all metered, so that a short run's figures are exact
+_FREE_SPANS = 5_000  # but only until this many spans, which a plan with very many stages soon has
 _MAX_TIMELINE_SPANS = 500_000
 _SHORT_JOB_SECONDS = 1e-3  # a shorter job reads its CPU time only when it is metered
 _LONG_JOB_SECONDS = 4e-3  # only a longer job reads how long it waited for a core
@@ -85,6 +86,7 @@ class Totals:
         timeline: If it is a list, every job is metered and its spans are appended.
         waited_for_shards: The seconds for which the planner waited for rows of shards.
         threads: How many threads or processes the executor uses now.
+        spans: How many spans have been added.
     """
 
     def __init__(self) -> None:
@@ -94,7 +96,7 @@ class Totals:
         self.busy = self.active = self.cpu = 0.0
         self.by_concurrency: dict[int, JobTimes] = {}
         self.timeline: list[Span] | None = None
-        self.threads = 0
+        self.threads = self.spans = 0
         self.waited_for_shards = 0.0
 
     def stages(self) -> dict[str, StageTotal]:
@@ -109,6 +111,7 @@ class Totals:
 
     def add(self, meter: Meter, weight: int, concurrency: int) -> None:
         with self._lock:
+            self.spans += len(meter.spans)
             for span in meter.spans:
                 self._stages[span.label].add(span, weight, concurrency)
             if self.timeline is not None and len(self.timeline) < _MAX_TIMELINE_SPANS:
@@ -160,7 +163,7 @@ class Sampler:
         self._since_sample += 1
         if (
             self._since_sample * self._seconds < self._sample_interval
-            and self._calls > _ALWAYS_METERED
+            and (self._calls > _ALWAYS_METERED or self._totals.spans > _FREE_SPANS)
             and self._totals.timeline is None
             and not spans.profiler()
         ):

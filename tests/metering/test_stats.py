@@ -86,6 +86,16 @@ def test_quick_calls_are_sampled_and_still_add_up():
     assert totals.stages()["quick"].rows == len(metered) > 20 * sum(metered)
 
 
+def test_the_first_calls_of_very_many_stages_are_sampled_too():
+    totals, metered = Totals(), []
+    for _ in range(2000):
+        call = Sampler(totals).stage("quick", lambda: metered.append(spans.is_metered()))
+        for _ in range(20):
+            call()
+    assert all(metered[:1000]) and all(metered[::20])
+    assert sum(metered) < len(metered) / 4
+
+
 def test_an_infeed_adds_its_own_stages():
     with jf.Infeed((np.zeros(8) for _ in range(3)), on_device=same) as feed:
         assert len(list(feed)) == 3
