@@ -70,7 +70,9 @@ def test_losing_all_workers_leaves_state_that_resumes(fault):
 
 
 def test_a_row_that_kills_every_worker_names_its_unit():
-    with processes(*[["--config.plan=fatal"]] * 5) as workers:
+    # A worker can die before its word that it has started is sent. That loss is not counted, so
+    # more than four may die.
+    with processes(*[["--config.plan=fatal"]] * 7) as workers:
         far = jf.connect([worker.address for worker in workers])
         with pytest.raises(
             jf.WorkerError, match="4 workers in turn were lost while computing batch 50"
