@@ -10,6 +10,7 @@ import itertools
 import math
 import os
 import pathlib
+import signal
 import sys
 import tempfile
 import time
@@ -192,6 +193,8 @@ def main(argv: list[str]) -> None:
         jax.distributed.initialize(
             address, _PROCESSES.value, _PROCESS_ID.value, coordinator_bind_address=address
         )
+    else:  # on several hosts, JAX takes SIGTERM for notice of a preemption
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="jaxfeed-") as scratch:
         try:
             train(config, make_batches(config, pathlib.Path(scratch)))

@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 import threading
 
 import hypothesis
@@ -24,6 +25,13 @@ hypothesis.settings.load_profile("seeded")
 def own_index_cache(tmp_path_factory):
     os.environ["JAXFEED_CACHE"] = str(tmp_path_factory.mktemp("indexes"))
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_temporary_folder():
+    """Holds what killed processes leave. Pytest's own paths are too long for Ray's sockets."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["TMPDIR"]:
+        yield
 
 
 @pytest.fixture(autouse=True)

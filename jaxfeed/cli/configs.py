@@ -7,8 +7,10 @@ for `jaxfeed save`, `make_rows` with the same arguments.
 import contextlib
 import os
 import pathlib
+import signal
 import sys
 import tempfile
+import types
 from collections.abc import Callable, Iterator
 
 from absl import app, flags
@@ -23,6 +25,15 @@ _HOW_TO_ADD = (
     "Define get_config(), and have it return an ml_collections.ConfigDict that holds the function "
     "under that name."
 )
+
+
+class Terminated(SystemExit):
+    """Raised in the main thread on SIGTERM, so that `with` blocks tidy up."""
+
+
+def _terminate(number: int, frame: types.FrameType | None) -> None:
+    signal.signal(number, signal.SIG_DFL)  # a second one ends the process at once
+    raise Terminated(128 + number)
 
 
 def executor_flags(module: str, threads_help: str) -> Callable[[], Executor]:
@@ -62,6 +73,7 @@ def run(command: Callable[..., None], needs_config: bool = True, takes_path: boo
             raise app.UsageError(f"Unexpected argument {argv[1 + takes_path]!r}.")
         if takes_path and (len(argv) > 1) == (_CONFIG.value is not None):
             sys.exit("Error: Give either the path of some data, or --config, which --state needs.")
+        signal.signal(signal.SIGTERM, _terminate)
         try:
             command(*argv[1:])
         except BrokenPipeError:  # as when piped to `head`; silence the second failure at exit

@@ -2,8 +2,6 @@
 
 import os
 import pathlib
-import signal
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,24 +50,14 @@ def _serve() -> None:
         ) as worker,
     ):
         metrics = f", metrics at {_serve_metrics(worker, _METRICS.value)}" if _METRICS.value else ""
-        signal.signal(signal.SIGTERM, _terminate)
         try:
             print(f"Serving at {worker.address}{metrics}", flush=True)
             worker.wait()
-        except _TerminatedError:
+        except configs.Terminated:
             print("Draining.", flush=True)
             worker.stop(_DRAIN.value)
         except KeyboardInterrupt:
             pass
-
-
-class _TerminatedError(Exception):
-    """Raised in the main thread on SIGTERM."""
-
-
-def _terminate(number: int, frame: types.FrameType | None) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    raise _TerminatedError
 
 
 def _serve_metrics(worker: Worker, address: str) -> str:
